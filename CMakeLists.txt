@@ -1,0 +1,43 @@
+# Builds kvext.ops._cpu and, if CMAKE_CUDA_COMPILER is given, kvext.ops._cuda. setup.py drives it.
+cmake_minimum_required(VERSION 3.24)
+project(kvext LANGUAGES CXX)
+
+include(csrc/shared.cmake)
+find_package(OpenMP REQUIRED)
+
+pybind11_add_module(_cpu NO_EXTRAS
+  csrc/cpu/module.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp
+  csrc/cpu/append.cpp csrc/cpu/compact.cpp)
+target_link_libraries(_cpu PRIVATE bind OpenMP::OpenMP_CXX)
+
+# Keep these in order from the plainest. Of a standard-library function that several builds emit,
+# the linker keeps the first copy, and every later build's processor can run that one.
+function(add_instruction_set name)
+  add_library(${name} OBJECT
+    csrc/cpu/activate.cpp csrc/cpu/attention.cpp csrc/cpu/linear.cpp
+    csrc/cpu/norm.cpp csrc/cpu/rope_append.cpp)
+  target_compile_definitions(${name} PRIVATE KVEXT_SIMD_HEADER="cpu/simd/${name}.h")
+  target_compile_options(${name} PRIVATE -fno-math-errno ${ARGN})
+  target_link_libraries(_cpu PRIVATE ${name})
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(_cpu PRIVATE KVEXT_X86)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 ${avx2_flags})
+  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+if(CMAKE_CUDA_COMPILER)
+  # Machine code serves its whole major version; newer GPUs compile the PTX.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp ${KVEXT_CUDA_KERNELS})
+  target_include_directories(_cuda PRIVATE csrc/cuda/platform)
+  target_compile_definitions(_cuda PRIVATE
+    KVEXT_CUDA_BUILD="nvcc ${CMAKE_CUDA_COMPILER_VERSION} for sm_80 and up")
+  target_link_libraries(_cuda PRIVATE bind)
+endif()

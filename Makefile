@@ -1,0 +1,46 @@
+# Every target but gpu-check sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+RUN := PATH="$(BIN):$$PATH"
+NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format bench install-check gpu-check build
+
+demo: build
+	@$(RUN) python examples/demo.py
+
+test: build
+	$(RUN) python -m pytest
+
+lint: build
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports --no-cache
+	@$(RUN) clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/ready
+	$(RUN) ruff check --fix-only .
+	$(RUN) ruff format .
+	@$(RUN) clang-format -i $(NATIVE)
+
+bench: build
+	$(RUN) python -m benchmarks.generation
+
+install-check: build
+	$(RUN) bash tests/install_check.sh
+
+# For a machine with a GPU and no network: it uses that machine's own Python and tools.
+gpu-check:
+	PYTHON="$(PYTHON)" bash tests/gpu_check.sh
+
+build: .venv/ready
+	@$(RUN) python setup.py --quiet build_ext --inplace
+
+# Editable, and built in build/, so that `make build` compiles only what has changed.
+.venv/ready: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	@echo "Installing the tools, then compiling the kernels: a few minutes, once."
+	$(RUN) pip install --quiet -r requirements-dev.txt
+	$(RUN) pip install --quiet --no-build-isolation --editable .
+	touch $@

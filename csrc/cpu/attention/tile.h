@@ -1,0 +1,101 @@
+// What attention's two inner loops share: a tile of queries, and a block of keys to meet them.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/simd/simd.h"
+
+namespace kvext::cpu {
+namespace {
+
+constexpr int kBlockKeys = 64;
+
+// Where a running maximum starts. It is finite so that a masked score minus it is not NaN.
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+// The queries that one KV head serves, for consecutive tokens of one row.
+struct Tile {
+  const int32_t* pages;  // null: a bad row, length or page, and the result is NaN
+  int first_token, n_tokens;
+  int begin, end;  // the keys that any of the tokens sees
+  int n_splits;    // 0: the tile takes the prefill loop
+  int64_t first_task, first_state;
+};
+
+struct Query {
+  int token, head;
+};
+
+inline Query query_of(const Attention& a, const Tile& tile, int kv_head, int index) {
+  return {tile.first_token + index / a.group(), kv_head * a.group() + index % a.group()};
+}
+
+// Scores are kept in base 2, so the scale takes log2(e) with it.
+inline void load_query(const Attention& a, Query query, float* to) {
+  const int n = a.pool.head_dim;
+  with_type(a.q.dtype, [&](auto t) {
+    const auto* q = a.q.at<decltype(t)>(query.token, query.head);
+    for (int i = 0; i < n; i += kLanes) store(to + i, load(q + i, n - i) * (a.scale * kLog2E));
+  });
+}
+
+// `values` is the sum of V weighted by 2^(score - top), and `total` the sum of those weights.
+inline void store_result(const Attention& a, Query query, const float* values, float top,
+                         float total) {
+  const int n = a.pool.head_dim;
+  const float scale = total == 0 ? 0 : 1 / total;
+  with_type(a.out.dtype, [&](auto t) {
+    auto* out = a.out.at<decltype(t)>(query.token, query.head);
+    for (int i = 0; i < n; i += kLanes) store(out + i, load(values + i, n - i) * scale, n - i);
+  });
+  if (a.lse) {
+    a.lse[int64_t{query.token} * a.n_heads + query.head] = top / kLog2E + std::log(total);
+  }
+}
+
+// Up to kBlockKeys keys from `first` on. Entries past `size` repeat the last key, so that loops
+// need no tail and never read an unused slot.
+template <class T>
+struct KeyBlock {
+  void locate(const Pool& pool, const int32_t* pages, int kv_head, int from, int end) {
+    first = from, size = std::min(kBlockKeys, end - from);
+    int offset = first % pool.page_size;
+    pages += first / pool.page_size;
+    for (int i = 0; i < size; ++pages, offset = 0) {
+      const char* key = pool.k.at<char>(*pages, kv_head, offset);
+      const char* value = pool.v.at<char>(*pages, kv_head, offset);
+      for (const int stop = i + std::min(size - i, pool.page_size - offset); i < stop; ++i) {
+        k[i] = reinterpret_cast<const T*>(key), key += pool.k.offset_stride;
+        v[i] = reinterpret_cast<const T*>(value), value += pool.v.offset_stride;
+      }
+    }
+    std::fill(k + size, k + kBlockKeys, k[size - 1]);
+    std::fill(v + size, v + kBlockKeys, v[size - 1]);
+  }
+
+  int first, size;
+  const T *k[kBlockKeys], *v[kBlockKeys];
+};
+
+// Sets to -infinity the scores, `stride` apart, of a block's keys that the query does not see.
+inline void mask(const Attention& a, Query query, int first_key, int n_keys, float* scores,
+                 int stride) {
+  const auto hide = [&](int64_t from, int64_t to) {
+    for (int64_t i = std::max<int64_t>(from, 0); i < std::min<int64_t>(to, kBlockKeys); ++i) {
+      scores[i * stride] = -kInfinity;
+    }
+  };
+  const KeySpan span = a.span(query.token);
+  hide(0, span.begin - first_key);
+  hide(std::min(n_keys, span.end - first_key), kBlockKeys);
+  if (const int size = a.sparsity.block_size) {
+    for (int64_t key = first_key / size * size; key < first_key + n_keys; key += size) {
+      if (!a.sparsity.sees(query.head, span.end - 1, key)) {
+        hide(key - first_key, key - first_key + size);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvext::cpu

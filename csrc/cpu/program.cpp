@@ -1,0 +1,94 @@
+#include "cpu/program.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <thread>
+
+namespace kvext::cpu {
+namespace {
+
+struct alignas(64) Counter {
+  std::atomic<int64_t> value{0};
+};
+
+// Stages last microseconds, so spin; but cores are often shared, so not for long.
+void wait_until(const Counter& counter, int64_t value) {
+  for (int spins = 0; counter.value.load(std::memory_order_acquire) < value; ++spins) {
+    if (spins > 2000) std::this_thread::yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+}  // namespace
+
+void Scratch::reserve(int64_t bytes) {
+  if (bytes <= bytes_) return;
+  lines_.reset(new Line[ceil_div(bytes, sizeof(Line))]);
+  bytes_ = bytes;
+}
+
+void* task_scratch(int64_t bytes) {
+  thread_local Scratch scratch;
+  scratch.reserve(bytes);
+  return scratch.as<void>();
+}
+
+void Program::add_counted(std::function<int64_t()> count, Task task) {
+  stages_.push_back({std::move(count), std::move(task)});
+}
+
+void Program::add(int64_t n_tasks, Task task) {
+  add_counted([n_tasks] { return n_tasks; }, std::move(task));
+}
+
+void Program::add_items(int64_t n_items, int64_t item_bytes, Task each) {
+  constexpr int64_t kTaskBytes = 32 << 10;
+  const int64_t per_task = ceil_div(kTaskBytes, std::max<int64_t>(item_bytes, 1));
+  add(ceil_div(n_items, per_task), [=, each = std::move(each)](int64_t task) {
+    const int64_t end = std::min(n_items, (task + 1) * per_task);
+    for (int64_t item = task * per_task; item < end; ++item) each(item);
+  });
+}
+
+// Each thread takes its own run of a stage's tasks, so that it streams through memory, and then
+// helps the others. A stage ends when its tasks are done, not when all threads have arrived: a
+// thread that has lost its core holds up no one unless it holds a task.
+void Program::run(int n_threads) {
+  // For each stage: how far each thread's run has been taken, then the tasks finished.
+  std::vector<Counter> counters(stages_.size() * (n_threads + 1));
+  std::atomic<bool> failed{false};
+  std::exception_ptr error;
+
+#pragma omp parallel num_threads(n_threads)
+  for (size_t index = 0; index < stages_.size(); ++index) {
+    const Stage& stage = stages_[index];
+    Counter* taken = &counters[index * (n_threads + 1)];
+    Counter& finished = taken[n_threads];
+    const int64_t n_tasks = stage.count();
+    int64_t n_done = 0;
+    for (int turn = 0; turn < n_threads; ++turn) {
+      const int owner = (omp_get_thread_num() + turn) % n_threads;
+      const int64_t first = ceil_div(n_tasks * owner, n_threads);
+      const int64_t size = ceil_div(n_tasks * (owner + 1), n_threads) - first;
+      std::atomic<int64_t>& next = taken[owner].value;
+      for (int64_t task; next.load(std::memory_order_relaxed) < size && (task = next++) < size;) {
+        try {
+          if (!failed.load(std::memory_order_relaxed)) stage.task(first + task);
+        } catch (...) {
+          if (!failed.exchange(true)) error = std::current_exception();
+        }
+        ++n_done;
+      }
+    }
+    if (n_done) finished.value.fetch_add(n_done, std::memory_order_release);
+    wait_until(finished, n_tasks);
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace kvext::cpu

@@ -1,0 +1,34 @@
+// AVX2 with FMA and F16C: 16 registers of 8 floats.
+#pragma once
+
+#include <immintrin.h>
+
+namespace kvext::cpu {
+namespace {
+
+constexpr InstructionSet kInstructionSet = InstructionSet::kAvx2;
+constexpr int kLanes = 8, kRegisters = 16;
+using Vec = float __attribute__((vector_size(32)));
+
+inline __m128i load_halves(const void* p) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(p));
+}
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec load(const Half* p) { return _mm256_cvtph_ps(load_halves(p)); }
+
+inline Vec load(const BFloat16* p) {
+  return Vec(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(p)), 16));
+}
+
+inline void store_in_range(Half* p, Vec v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Vec4 sums(Vec a, Vec b, Vec c, Vec d) {
+  const Vec abcd = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+  return _mm256_castps256_ps128(abcd) + _mm256_extractf128_ps(abcd, 1);
+}
+
+}  // namespace
+}  // namespace kvext::cpu

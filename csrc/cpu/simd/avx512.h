@@ -1,0 +1,42 @@
+// AVX-512: 32 registers of 16 floats.
+#pragma once
+
+#include <immintrin.h>
+
+namespace kvext::cpu {
+namespace {
+
+constexpr InstructionSet kInstructionSet = InstructionSet::kAvx512;
+constexpr int kLanes = 16, kRegisters = 32;
+using Vec = float __attribute__((vector_size(64)));
+
+// The masked forms compile to the plain ones, whose undefined operand GCC 12 warns about.
+constexpr __mmask16 kAll = 0xffff;
+
+inline __m256i load_halves(const void* p) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(p));
+}
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec load(const Half* p) { return _mm512_maskz_cvtph_ps(kAll, load_halves(p)); }
+
+inline Vec load(const BFloat16* p) {
+  return Vec(_mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, load_halves(p)), 16));
+}
+
+inline void store_in_range(Half* p, Vec v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
+                      _mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Vec4 sums(Vec a, Vec b, Vec c, Vec d) {
+  const Vec ab = _mm512_maskz_unpacklo_ps(kAll, a, b) + _mm512_maskz_unpackhi_ps(kAll, a, b);
+  const Vec cd = _mm512_maskz_unpacklo_ps(kAll, c, d) + _mm512_maskz_unpackhi_ps(kAll, c, d);
+  const Vec abcd =
+      _mm512_maskz_shuffle_ps(kAll, ab, cd, 0x44) + _mm512_maskz_shuffle_ps(kAll, ab, cd, 0xee);
+  const __m256 half = _mm512_extractf32x8_ps(abcd, 0) + _mm512_extractf32x8_ps(abcd, 1);
+  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+
+}  // namespace
+}  // namespace kvext::cpu

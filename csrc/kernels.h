@@ -1,0 +1,96 @@
+// What each kernel is given. Both back ends take these; bind/ fills and checks them.
+#pragma once
+
+#include "paged.h"
+
+namespace kvext {
+
+struct Append {
+  Pool pool;
+  Heads k, v;
+  const int32_t* slots;
+  int n_tokens;
+};
+
+struct RopeAppend {
+  Append append;
+  Heads q;
+  const float* rotation;  // [n_tokens, 2, n_pairs]: cosines, then sines
+  int n_heads, n_pairs;
+};
+
+struct Compact {
+  Pool pool;
+  const int32_t *src_slots, *dst_slots;
+  int n_moves;
+
+  KVEXT_BOTH bool is_move(int64_t i) const {
+    return pool.has_slot(src_slots[i]) && pool.has_slot(dst_slots[i]);
+  }
+};
+
+// A query sees its last `local_blocks` blocks, and every `stride`-th block before them.
+struct BlockSparsity {
+  int block_size;  // 0: dense
+  int local_blocks, stride, head_step;
+
+  KVEXT_BOTH bool sees(int head, int query_position, int key_position) const {
+    if (block_size == 0) return true;
+    const int block = key_position / block_size;
+    return query_position / block_size - block < local_blocks ||
+           (block + int64_t{head} * head_step + 1) % stride == 0;
+  }
+};
+
+// The keys [begin, end) of one row that a query attends to.
+struct KeySpan {
+  const int32_t* pages;  // null: the row or its length lies outside the page table
+  int begin, end;
+};
+
+struct Attention {
+  Pool pool;
+  Heads q, out;
+  float* lse;  // [n_tokens, n_heads], or null
+  const int32_t* page_table;
+  const int32_t* kv_lens;
+  const int32_t* kv_starts;  // null: 0
+  const int32_t* rows;       // null: token i is row i
+  int64_t table_stride;
+  int n_tokens, n_heads, n_rows, table_width;
+  int window;  // 0: none
+  float scale;
+  BlockSparsity sparsity;
+
+  KVEXT_BOTH int group() const { return n_heads / pool.n_kv_heads; }
+  KVEXT_BOTH int64_t capacity() const { return int64_t{table_width} * pool.page_size; }
+
+  KVEXT_BOTH KeySpan span(int token) const {
+    const int row = rows ? rows[token] : token;
+    const int end = kv_lens[token];
+    if (row < 0 || row >= n_rows || end < 0 || end > capacity()) return {nullptr, 0, 0};
+    int begin = kv_starts && kv_starts[token] > 0 ? kv_starts[token] : 0;
+    if (window > 0 && end - window > begin) begin = end - window;
+    return {page_table + row * table_stride, begin < end ? begin : end, end};
+  }
+};
+
+struct Norm {
+  Heads out, x;
+  float* residual;  // [n_tokens, n_heads, width], or null
+  const float *weight, *bias;
+  int n_tokens, n_heads, width;
+  float eps;
+  bool centered;
+};
+
+enum class Activation { kGatedSilu, kGeluTanh, kGegelu };
+
+struct Activate {
+  Heads out, x;
+  int n_tokens, width;
+  Activation kind;
+  float limit;
+};
+
+}  // namespace kvext

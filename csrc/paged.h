@@ -1,0 +1,68 @@
+// Page addressing, shared by both back ends. Strides are in bytes and offsets are 64-bit.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define KVEXT_BOTH __host__ __device__
+#else
+#define KVEXT_BOTH
+#endif
+
+namespace kvext {
+
+using std::int32_t;
+using std::int64_t;
+
+constexpr int kMaxHeadDim = 256;
+
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt32 };
+
+KVEXT_BOTH inline int size_of(Dtype dtype) {
+  return dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2 : 4;
+}
+
+KVEXT_BOTH inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// [n_tokens, n_heads, width], with the last axis contiguous.
+struct Heads {
+  char* data;
+  int64_t token_stride, head_stride;
+  Dtype dtype;
+
+  template <class T>
+  KVEXT_BOTH T* at(int64_t token, int64_t head = 0) const {
+    return reinterpret_cast<T*>(data + token * token_stride + head * head_stride);
+  }
+};
+
+// K or V: [n_layers, n_pages, n_kv_heads, page_size, head_dim], with the last axis contiguous.
+struct Pages {
+  char* data;
+  int64_t layer_stride, page_stride, head_stride, offset_stride;
+
+  template <class T>
+  KVEXT_BOTH T* at(int64_t page, int64_t head, int64_t offset, int64_t layer = 0) const {
+    return reinterpret_cast<T*>(data + layer * layer_stride + page * page_stride +
+                                head * head_stride + offset * offset_stride);
+  }
+};
+
+struct Pool {
+  Pages k, v;
+  Dtype dtype;
+  int n_layers, n_pages, n_kv_heads, page_size, head_dim;
+
+  KVEXT_BOTH int64_t n_slots() const { return int64_t{n_pages} * page_size; }
+  KVEXT_BOTH int head_bytes() const { return head_dim * size_of(dtype); }
+  KVEXT_BOTH bool has_slot(int slot) const { return slot >= 0 && slot < n_slots(); }
+  KVEXT_BOTH bool has_page(int page) const { return page >= 0 && page < n_pages; }
+
+  template <class T>
+  KVEXT_BOTH T* at_slot(bool is_v, int slot, int64_t head, int64_t layer = 0) const {
+    const Pages pages = is_v ? v : k;
+    return pages.at<T>(slot / page_size, head, slot % page_size, layer);
+  }
+};
+
+}  // namespace kvext

@@ -1,0 +1,16 @@
+# What the product's build and the tests' host build of the CUDA kernels have in common.
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+include_directories(${CMAKE_CURRENT_LIST_DIR})
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+add_library(bind OBJECT
+  ${CMAKE_CURRENT_LIST_DIR}/bind/tensor.cpp ${CMAKE_CURRENT_LIST_DIR}/bind/arguments.cpp)
+target_link_libraries(bind PUBLIC pybind11::module)
+
+file(GLOB KVEXT_CUDA_KERNELS CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/cuda/*.cu)

@@ -1,0 +1,47 @@
+"""Ask a question, rewind to just before it, and ask another. `make demo` runs this."""
+
+import sys
+import time
+
+import kvext as og
+
+NAME = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+print(f"Loading {NAME}")
+model = og.Model(NAME)
+tokenizer = og.Tokenizer(model)
+generator = og.Generator(model, og.GeneratorParams(model))
+
+
+def append(text: str) -> None:
+    tokens = tokenizer.encode(text)
+    start = time.perf_counter()
+    generator.append_tokens(tokens)
+    speed = len(tokens) / (time.perf_counter() - start)
+    print(f"\nappend    {text!r}\n          {len(tokens)} tokens, {speed:.0f} tokens/s")
+
+
+def generate(limit: int = 80) -> None:
+    stream = tokenizer.create_stream()
+    print("generate  ", end="")
+    start, count = time.perf_counter(), 0
+    while count < limit and not generator.is_done():
+        generator.generate_next_token()
+        count += 1
+        piece = stream.decode(generator.get_next_tokens()[0])
+        print(piece.replace("\n", "\n          "), end="", flush=True)
+    print(f"\n          {count} tokens, {count / (time.perf_counter() - start):.0f} tokens/s")
+
+
+template = tokenizer.apply_chat_template([{"role": "user", "content": "QUESTION"}])
+before, after = template.split("QUESTION")
+append(before)
+mark = generator.token_count()
+append("Why is the sky blue?" + after)
+generate()
+
+held = model.cache_stats().used_bytes
+generator.rewind_to(mark)
+print(f"\nrewind    to {mark} tokens, freeing {(held - model.cache_stats().used_bytes) >> 10} KiB")
+append("Give me one tip for learning to cook." + after)
+generate()

@@ -1,0 +1,5 @@
+import sys
+
+from kvext.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Which tokens' K/V is in which page, and what is missing. Integers only: no tensors."""

@@ -1,0 +1,100 @@
+"""The one rule: compare what rows have cached with what is wanted, and run the difference."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from kvext.cache.rows import Row, Rows
+from kvext.step import Segment, Step
+
+
+class Planner:
+    def __init__(self, rows: Rows, regime_of: Callable[[int], int]) -> None:
+        self._rows = rows
+        self._regime_of = regime_of  # from a row's length
+
+    def steps(self, rows: Sequence[Row], chunk_size: int) -> Iterator[Step]:
+        """The steps that yield the logits of each row's last token, with its index as the target.
+
+        A step's pages are reserved before it is yielded, and its K/V counts as cached only when
+        the next one is asked for.
+        """
+        self._rows.collect()
+        self._drop_wrong_regimes(rows)
+        lenders = self._find_lenders(rows)
+        waiting = dict(enumerate(rows))
+        while waiting:
+            step, ends = Step(), []
+            self._borrow_what_is_ready(lenders)
+            for target, row in list(waiting.items()):
+                room = chunk_size - len(step.tokens)
+                if room == 0:
+                    break
+                if row in lenders:
+                    continue
+                # With nothing missing, the last token runs again for its logits alone.
+                start = min(row.n_cached, len(row.tokens) - 1)
+                end = min(len(row.tokens), start + room)
+                self._add(step, row, start, end)
+                ends.append((row, end))
+                if end == len(row.tokens):
+                    step.logit_index.append(len(step.tokens) - 1)
+                    step.logit_targets.append(target)
+                    del waiting[target]
+            yield step
+            for row, end in ends:
+                row.n_cached = max(row.n_cached, end)
+
+    def _drop_wrong_regimes(self, rows: Sequence[Row]) -> None:
+        """For all rows before any page is reserved, so that a recompute reuses the old pages."""
+        for row in rows:
+            regime = self._regime_of(len(row.tokens))
+            if regime != row.regime:
+                self._rows.uncache(row, 0)
+                row.regime = regime
+
+    def _find_lenders(self, rows: Sequence[Row]) -> dict[Row, tuple[Row, int]]:
+        """Among rows with nothing cached: who can wait for another to compute a common prefix."""
+        empty = [row for row in rows if row.n_cached == 0]
+        if len(empty) < 2:
+            return {}
+        # Once sorted, no earlier row shares more with a row than its neighbour does.
+        empty.sort(key=lambda row: (row.regime, row.tokens.tobytes()))
+        lenders = {}
+        for lender, row in zip(empty, empty[1:], strict=False):
+            shared = common_prefix(lender.tokens, row.tokens)
+            if lender.regime == row.regime and shared >= self._rows.page_size:
+                lenders[row] = lender, shared
+        return lenders
+
+    def _borrow_what_is_ready(self, lenders: dict[Row, tuple[Row, int]]) -> None:
+        for row, (lender, shared) in list(lenders.items()):
+            if lender.n_cached >= shared:
+                self._rows.borrow(row, lender, shared)
+                del lenders[row]
+
+    def _add(self, step: Step, row: Row, start: int, end: int) -> None:
+        size, first = self._rows.page_size, len(step.tokens)
+        if end > row.n_cached:
+            self._rows.reserve(row, end)
+        positions = range(start, end)
+        step.tokens += row.tokens[start:end]
+        step.positions += positions
+        step.regimes += [row.regime] * len(positions)
+        step.slots += [
+            -1 if at < row.n_cached else row.pages[at // size] * size + at % size
+            for at in positions
+        ]
+        step.rows += [len(step.segments)] * len(positions)
+        step.kv_lens += range(start + 1, end + 1)
+        step.segments.append(Segment(first, len(positions), end))
+        step.page_tables.append(row.pages)
+        if row.embeddings:
+            for at in row.embeddings.keys() & positions:
+                step.embeddings[first + at - start] = row.embeddings[at]
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
+    return int(differences[0]) if differences.size else length

@@ -1,0 +1,1 @@
+"""The `kvext` command."""

@@ -1,0 +1,58 @@
+"""Parses the command line, and reports errors as one line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from kvext.cli import commands
+from kvext.errors import CacheFullError, InputError
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser, temperature: float) -> None:
+    add = parser.add_argument
+    add("model", help="a Hugging Face folder or hub id")
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--max-new-tokens", type=int, default=512, metavar="N", help="in a reply (default: 512)")
+    add("--temperature", type=float, default=temperature, help="0 is greedy (default: %(default)g)")
+    add("--top-k", type=int, metavar="K", help="0 is off (default: the model's, or 50)")
+    add("--top-p", type=float, metavar="P", help="1 is off (default: the model's, or 1)")
+    add("--seed", type=int, help="makes sampling repeatable")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
+    add("--dtype", default="auto", choices=["auto", "float32"], help="float32: reference precision")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvext", description="Run a local language model.", allow_abbrev=False
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(run=getattr(commands, name))
+        return added
+
+    generate = command("generate", "answer one prompt")
+    _add_model_arguments(generate, temperature=0)
+    generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the text: no chat template")
+    _add_model_arguments(command("chat", "chat, with /undo and /retry"), temperature=0.7)
+    command("info", "show the version, instruction set and CUDA build")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except BrokenPipeError:
+        # Whoever read our output has gone; keep Python's last flush from complaining too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, CacheFullError, OSError, UnicodeError) as error:
+        commands.report(f"kvext: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,73 @@
+"""The errors that kvext raises, and the checks of plain arguments that raise them."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+INT32_MAX = 2**31 - 1
+
+
+class InputError(ValueError, RuntimeError):
+    """A bad value. Also a RuntimeError, which scripts for onnxruntime-genai catch."""
+
+
+class CacheFullError(RuntimeError):
+    """The page pool cannot grow. Every generator is left as it was."""
+
+
+def checked_type(name: str, value: object, kind: type, described: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {described}, not {type(value).__name__}")
+
+
+def checked_int(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__} ({value!r:.40})")
+    number: int = value.__index__()
+    if not low <= number <= high:
+        raise InputError(f"{name} is {number}, but must be from {low} to {high}")
+    return number
+
+
+def checked_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__} ({value!r:.40})")
+    number = float(value) if abs(value) < 1e300 else math.inf
+    if not math.isfinite(number):
+        raise InputError(f"{name} is {value}, but must be finite")
+    if not low <= number <= high:
+        limit = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise InputError(f"{name} is {value}, but must be {limit}")
+    return number
+
+
+def as_array(name: str, value: Any) -> NDArray[Any]:
+    """A list, tuple, scalar, NumPy array or torch tensor, as an array that may share its memory."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if value.is_floating_point():
+            value = value.float()  # NumPy has no bfloat16
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"the rows of {name} differ in length: pad them") from error
+
+
+def checked_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> NDArray[np.int32]:
+    """A copy of `value` as token ids, in its own shape."""
+    ids = as_array(name, value)
+    # NumPy holds integers past 64 bits as objects.
+    is_huge = ids.dtype == object and all(isinstance(token, int) for token in ids.flat)
+    if ids.size and ids.dtype.kind not in "iu" and not is_huge:
+        found = "text: encode it first" if ids.dtype.kind in "US" else ids.dtype
+        raise TypeError(f"{name} must be integer token ids, not {found}")
+    outside = np.flatnonzero((ids < lowest) | (ids >= vocab_size))
+    if outside.size:
+        raise InputError(
+            f"{name} holds the id {ids.flat[outside[0]]} at index {outside[0]}, "
+            f"but the vocabulary runs from 0 to {vocab_size - 1}"
+        )
+    return ids.astype(np.int32)

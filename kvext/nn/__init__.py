@@ -1,0 +1,1 @@
+"""The one decoder, and the reading of checkpoints for it. Model families are data."""

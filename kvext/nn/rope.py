@@ -1,0 +1,86 @@
+"""Rotary position embedding: its frequencies, and the regime that a sequence's length selects."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvext.nn.settings import Settings
+
+SHORT, LONG = 0, 1
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: NDArray[np.float32]  # [n_regimes, n_pairs]
+    magnitudes: tuple[float, ...] = (1.0,)  # of cos and sin, in each regime
+    threshold: int | None = None  # the longest sequence in the short regime
+
+    @property
+    def n_pairs(self) -> int:
+        return int(self.frequencies.shape[1])
+
+    def regime_of(self, length: int) -> int:
+        return LONG if self.threshold is not None and length > self.threshold else SHORT
+
+    def rotate(
+        self, out: NDArray[np.float32], positions: Sequence[int], regimes: Sequence[int]
+    ) -> None:
+        """Fill out [n_tokens, 2, n_pairs] with cosines, then sines.
+
+        A step computes its own, so there is no table to grow with the context.
+        """
+        chosen = np.asarray(regimes)
+        angles = np.asarray(positions, np.float32)[:, None] * self.frequencies[chosen]
+        np.cos(angles, out=out[:, 0])
+        np.sin(angles, out=out[:, 1])
+        if any(magnitude != 1 for magnitude in self.magnitudes):
+            out *= np.asarray(self.magnitudes, np.float32)[chosen, None, None]
+
+
+def _periods(theta: float, n_pairs: int) -> Tensor:
+    """In torch's float32, as the models were trained: a last-bit change grows with position."""
+    return theta ** (torch.arange(n_pairs, dtype=torch.float32, device="cpu") / n_pairs)
+
+
+def plain(settings: Settings, periods: Tensor) -> Rope:
+    return Rope((1 / periods)[None].numpy())
+
+
+def llama3(settings: Settings, periods: Tensor) -> Rope:
+    """Slows the low frequencies by `factor`, keeps the high ones, and blends between."""
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    if high <= low:
+        raise settings.error(f"high_freq_factor is {high}, but must exceed low_freq_factor, {low}")
+    frequencies = 1 / periods
+    turns = settings.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    scaled = (1 - kept) * frequencies / settings.number("factor") + kept * frequencies
+    return Rope(scaled[None].numpy())
+
+
+Scaling = Callable[[Settings, Tensor], Rope]
+SCALINGS: dict[str, Scaling] = {"default": plain, "llama3": llama3}
+
+
+def read_rope(
+    config: Settings,
+    rotary_dim: int,
+    theta: float,
+    scalings: dict[str, Scaling] = SCALINGS,
+) -> Rope:
+    """`theta` is the family's default."""
+    settings = rope_settings(config)
+    kind = "rope_type" if "rope_type" in settings else "type"
+    scaling = settings.choice(kind, "default", scalings)
+    theta = settings.number("rope_theta", config.number("rope_theta", theta))
+    return scaling(settings, _periods(theta, rotary_dim // 2))
+
+
+def rope_settings(config: Settings) -> Settings:
+    """transformers 5 writes `rope_parameters`; earlier versions wrote `rope_scaling`."""
+    return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")

@@ -1,0 +1,58 @@
+"""Reads tensors from a checkpoint's safetensors files, sharded or not."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import safetensors
+from torch import Tensor
+
+from kvext.errors import InputError
+from kvext.nn.settings import Settings
+from kvext.source import Source
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class SafetensorsFiles:
+    def __init__(self, source: Source) -> None:
+        self._paths: dict[str, Path] = {}
+        for name in _file_names(source):
+            path = source.file(name)
+            with _open(path) as file:
+                self._paths.update(dict.fromkeys(file.keys(), path))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __getitem__(self, name: str) -> Tensor:
+        # A mapping for each tensor, so that the file's pages leave memory along with it.
+        with _open(self._paths[name]) as file:
+            tensor: Tensor = file.get_tensor(name)
+            return tensor
+
+
+def _file_names(source: Source) -> list[str]:
+    if source.has(_WHOLE):
+        return [_WHOLE]
+    if not source.has(_INDEX):
+        raise InputError(
+            f"found neither {_WHOLE} nor {_INDEX} in {source.name}; "
+            "kvext reads weights only from safetensors files"
+        )
+    shards = Settings(source.json(_INDEX), f"{_INDEX} in {source.name}").section("weight_map")
+    names = sorted({shards.text(tensor) for tensor in shards.values})
+    for name in names:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise shards.error(f"{name!r} lies outside the model's folder")
+    return names
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        with path.open("rb") as file:
+            is_pointer = file.read(23) == b"version https://git-lfs"
+        if is_pointer:
+            raise InputError(f"{path} is a Git LFS pointer: run `git lfs pull`") from error
+        raise InputError(f"{path} is damaged or cut short: fetch it again ({error})") from error

@@ -1,0 +1,84 @@
+"""Typed reading of a checkpoint's JSON settings."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from kvext.errors import InputError, checked_float, checked_int
+
+T = TypeVar("T")
+
+# Far above any real model, and low enough that sizes cannot overflow in the kernels.
+_LARGEST_SIZE = 1 << 24
+
+
+class Settings:
+    """A JSON object whose values are checked as they are read. Null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
+        self.origin = origin
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.origin}: {problem}")
+
+    def read(self, key: str, default: T | None, check: Callable[[Any], T]) -> T:
+        if key not in self.values:
+            if default is None:
+                raise self.error(f"{key} is missing")
+            return default
+        try:
+            return check(self.values[key])
+        except (TypeError, InputError) as error:
+            raise self.error(str(error)) from None
+
+    def size(self, key: str, default: int | None = None, low: int = 1) -> int:
+        def check(value: Any) -> int:
+            is_whole = isinstance(value, float) and value.is_integer()
+            return checked_int(key, int(value) if is_whole else value, low, _LARGEST_SIZE)
+
+        return self.read(key, default, check)
+
+    def number(self, key: str, default: float | None = None, low: float = 1e-30) -> float:
+        return self.read(key, default, lambda value: checked_float(key, value, low))
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        values = self._typed(key, None, list, "a list")
+        if len(values) != length:
+            raise self.error(f"{key} has {len(values)} entries, but must have {length}")
+        return self.read(key, None, lambda _: [checked_float(key, v, 1e-30) for v in values])
+
+    def ids(self, key: str) -> list[int]:
+        """A token id or a list of them. Some configs write a negative id for none."""
+
+        def check(value: Any) -> list[int]:
+            ids = value if isinstance(value, list) else [value]
+            return [token for token in ids if checked_int(key, token, low=-1) >= 0]
+
+        return self.read(key, [], check)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._typed(key, default, bool, "true or false")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._typed(key, default, str, "a string")
+
+    def choice(self, key: str, default: str | None, known: Mapping[str, T]) -> T:
+        if (name := self.text(key, default)) not in known:
+            raise self.error(f"{key} is {name!r}, but kvext implements only {', '.join(known)}")
+        return known[name]
+
+    def section(self, key: str) -> "Settings":
+        empty: dict[str, Any] = {}
+        return Settings(self._typed(key, empty, dict, "an object"), f"{self.origin}, {key}")
+
+    def _typed(self, key: str, default: T | None, kind: type[T], described: str) -> T:
+        def check(value: Any) -> T:
+            if not isinstance(value, kind):
+                raise TypeError(f"{key} is {value!r:.40}, but must be {described}")
+            return value
+
+        return self.read(key, default, check)

@@ -1,0 +1,57 @@
+from torch import Tensor
+
+PANEL_WIDTH: int
+
+def instruction_sets() -> list[str]: ...
+
+class Kernels:
+    """Not a run-time name: the methods that both modules' queues have."""
+
+    def append(
+        self, k_pages: Tensor, v_pages: Tensor, k: Tensor, v: Tensor, slots: Tensor, /
+    ) -> None: ...
+    def rope_append(
+        self,
+        k_pages: Tensor,
+        v_pages: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        slots: Tensor,
+        rotation: Tensor,
+        /,
+    ) -> None: ...
+    def compact(self, k_pages: Tensor, v_pages: Tensor, src: Tensor, dst: Tensor, /) -> None: ...
+    def attention(
+        self,
+        out: Tensor,
+        lse: Tensor | None,
+        q: Tensor,
+        k_pages: Tensor,
+        v_pages: Tensor,
+        page_table: Tensor,
+        kv_lens: Tensor,
+        kv_starts: Tensor | None,
+        rows: Tensor | None,
+        scale: float | None,
+        window: int,
+        sparsity: tuple[int, int, int, int] | None,
+        /,
+    ) -> None: ...
+    def norm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        centered: bool,
+        /,
+    ) -> None: ...
+    def activate(self, out: Tensor, x: Tensor, kind: str, limit: float, /) -> None: ...
+
+class Queue(Kernels):
+    def __init__(self, instruction_set: str, n_threads: int, /) -> None: ...
+    def linear(self, out: Tensor, x: Tensor, panels: Tensor, bias: Tensor | None, /) -> None: ...
+    def replay(self, n_threads: int, /) -> None: ...

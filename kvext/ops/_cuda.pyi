@@ -1,0 +1,10 @@
+from collections.abc import Callable
+
+from torch import Tensor
+
+from kvext.ops._cpu import Kernels
+
+BUILD: str
+
+class Queue(Kernels):
+    def __init__(self, device: int, stream: int, allocate: Callable[[int], Tensor], /) -> None: ...

@@ -1,0 +1,86 @@
+"""What the decoder and the runtime need from a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from kvext.ops.native import Kernels
+from kvext.step import Segment
+
+
+class BlockSparsity(NamedTuple):
+    """A query sees its last `local_blocks` blocks, and every `stride`-th block before them."""
+
+    block_size: int
+    local_blocks: int
+    stride: int
+    head_step: int  # how far each query head shifts the strided blocks
+
+
+class AttentionRule(NamedTuple):
+    scale: float
+    window: int = 0  # 0: none
+    sparsity: BlockSparsity | None = None
+
+
+@dataclass
+class StepIndices:
+    """A step's int32 arrays, on the device."""
+
+    slots: Tensor  # [n_tokens]
+    rows: Tensor  # [n_tokens]
+    kv_lens: Tensor  # [n_tokens]
+    page_table: Tensor  # [n_rows, width]
+    segments: Sequence[Segment] = ()
+
+
+class Matrix(Protocol):
+    """A linear layer's weight and bias, or an embedding table, in the device's own layout."""
+
+    def multiply(self, queue: Kernels, out: Tensor, x: Tensor) -> None:
+        """out [n, n_outputs] = x [n, n_inputs] @ weight.T + bias"""
+
+    def rows(self, ids: Sequence[int]) -> Tensor:
+        """[len(ids), n_inputs] of the weight."""
+
+
+class Backend(Protocol):
+    device: torch.device
+    activation_dtype: torch.dtype
+    kv_dtype: torch.dtype
+    chunk_size: int  # the most tokens in a step, which bounds scratch memory
+    commits_on_use: bool  # whether pages that were never written cost nothing
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        """From a CPU weight [n_outputs, n_inputs], which is not kept."""
+
+    def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
+        """A block of at least `n_pages` pages that starts with the contents of `block`."""
+
+    def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
+        """A function that runs those kernels again, on the same tensors."""
+
+    def attention(
+        self,
+        queue: Kernels,
+        out: Tensor,
+        q: Tensor,
+        pages: tuple[Tensor, Tensor],
+        step: StepIndices,
+        rule: AttentionRule,
+    ) -> None:
+        """Causal attention of q [n_tokens, n_heads, head_dim] over K and V already appended."""
+
+
+def attend_in_pages(
+    queue: Kernels,
+    out: Tensor,
+    q: Tensor,
+    pages: tuple[Tensor, Tensor],
+    step: StepIndices,
+    rule: AttentionRule,
+) -> None:
+    queue.attention(out, None, q, *pages, step.page_table, step.kv_lens, None, step.rows, *rule)

@@ -1,0 +1,93 @@
+"""The CPU back end: every kernel of a step is native, so a step can be recorded and replayed."""
+
+import contextlib
+import math
+import mmap
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from kvext.errors import CacheFullError
+from kvext.ops import native
+from kvext.ops.backend import attend_in_pages
+from kvext.ops.native import PANEL_WIDTH, Kernels
+
+if TYPE_CHECKING:
+    from kvext.ops._cpu import Queue
+
+_ARENA_BYTES = 256 << 20
+
+
+def reserve(n_bytes: int) -> Tensor:
+    """Zeroed bytes that cost memory only once they are written."""
+    memory = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Streaming through small pages loses much of the read bandwidth to TLB misses.
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class PackedMatrix:
+    def __init__(self, panels: Tensor, bias: Tensor | None) -> None:
+        self._panels = panels  # [n_panels, n_inputs, PANEL_WIDTH]
+        self._bias = bias
+
+    def multiply(self, queue: Kernels, out: Tensor, x: Tensor) -> None:
+        cast("Queue", queue).linear(out, x, self._panels, self._bias)
+
+    def rows(self, ids: Sequence[int]) -> Tensor:
+        if len(ids) == 1:  # a view is several times quicker than a gather
+            return self._panels[None, ids[0] // PANEL_WIDTH, :, ids[0] % PANEL_WIDTH]
+        index = torch.tensor(ids, device="cpu")
+        return self._panels[index // PANEL_WIDTH, :, index % PANEL_WIDTH]
+
+
+class CpuBackend:
+    """Weights stay in their stored type and widen in registers, which loses nothing."""
+
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+    chunk_size = 512
+    commits_on_use = True
+    attention = staticmethod(attend_in_pages)
+
+    def __init__(self, kv_dtype: torch.dtype) -> None:
+        self.kv_dtype = kv_dtype
+        self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
+        n_outputs, n_inputs = weight.shape
+        n_whole, n_left = divmod(n_outputs, PANEL_WIDTH)
+        panels = self._allocate((n_whole + bool(n_left), n_inputs, PANEL_WIDTH), weight.dtype)
+        whole, left = weight.split([n_whole * PANEL_WIDTH, n_left])
+        panels[:n_whole] = whole.unflatten(0, (n_whole, PANEL_WIDTH)).mT
+        panels[n_whole:, :, :n_left] = left.T
+        return PackedMatrix(panels, None if bias is None else bias.to(torch.float32, copy=True))
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Matrices lie end to end: small ones share huge pages, and prefetching runs on into the
+        next."""
+        n_bytes = math.prod(shape) * dtype.itemsize
+        if n_bytes > len(self._arena):
+            self._arena = reserve(max(n_bytes, _ARENA_BYTES))
+        taken, self._arena = self._arena[:n_bytes], self._arena[n_bytes:]
+        return taken.view(dtype).view(shape)
+
+    def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
+        """Reserves as much as the machine has, once, so that growth copies and moves nothing."""
+        page_bytes = math.prod(block.shape[1:]) * block.itemsize
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if n_pages * page_bytes > memory:
+            raise CacheFullError(
+                f"the cache needs {n_pages * page_bytes} bytes, but the machine has {memory}"
+            )
+        pages = reserve(memory // page_bytes * page_bytes)
+        return pages.view(block.dtype).view(-1, *block.shape[1:])
+
+    def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
+        recorder = native.recorder()
+        kernels(recorder)
+        return lambda: recorder.replay(torch.get_num_threads())

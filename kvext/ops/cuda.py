@@ -1,0 +1,129 @@
+"""The CUDA back end: our kernels, with torch for linear layers and for long steps' attention."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from kvext.errors import CacheFullError
+from kvext.ops import native
+from kvext.ops.backend import AttentionRule, StepIndices, attend_in_pages
+from kvext.ops.native import Kernels
+from kvext.step import Segment
+
+# Up to here, reading the pages once a token beats gathering them.
+_MOST_DECODE_TOKENS = 16
+
+
+class DenseMatrix:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = weight  # [n_outputs, n_inputs]
+        self._bias = bias
+
+    def multiply(self, queue: Kernels, out: Tensor, x: Tensor) -> None:
+        if out.dtype != x.dtype:
+            out.copy_(torch.nn.functional.linear(x, self._weight, self._bias))
+        elif self._bias is None:
+            torch.mm(x, self._weight.T, out=out)
+        else:
+            torch.addmm(self._bias, x, self._weight.T, out=out)
+
+    def rows(self, ids: Sequence[int]) -> Tensor:
+        return self._weight[torch.tensor(ids, device=self._weight.device)]
+
+
+class CudaBackend:
+    """Weights, activations and K/V share one type; the residual stream is float32."""
+
+    chunk_size = 2048
+    commits_on_use = False
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.activation_dtype = self.kv_dtype = dtype
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> DenseMatrix:
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.contiguous().to(self.device, self.activation_dtype, copy=True)
+
+        return DenseMatrix(moved(weight), None if bias is None else moved(bias))
+
+    def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
+        for size in (max(n_pages, 2 * len(block)), max(n_pages, len(block) * 9 // 8)):
+            try:
+                grown = block.new_empty(size, *block.shape[1:])
+            except torch.OutOfMemoryError:
+                continue
+            grown[: len(block)] = block
+            return grown
+        raise CacheFullError(
+            f"the cache cannot grow from {len(block)} to {n_pages} pages: "
+            f"{self.device} is out of memory"
+        )
+
+    def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
+        return lambda: kernels(native.queue(self.device))
+
+    def attention(
+        self,
+        queue: Kernels,
+        out: Tensor,
+        q: Tensor,
+        pages: tuple[Tensor, Tensor],
+        step: StepIndices,
+        rule: AttentionRule,
+    ) -> None:
+        runs = itertools.groupby(
+            enumerate(step.segments), key=lambda entry: entry[1].size > _MOST_DECODE_TOKENS
+        )
+        for is_prefill, run in runs:
+            segments = dict(run)
+            if is_prefill:
+                for row, segment in segments.items():
+                    part = slice(segment.first, segment.first + segment.size)
+                    out[part] = _attend_gathered(
+                        q[part], pages, step.page_table[row], segment, rule
+                    )
+            else:
+                last = segments[max(segments)]
+                part = slice(segments[min(segments)].first, last.first + last.size)
+                indices = StepIndices(
+                    step.slots[part], step.rows[part], step.kv_lens[part], step.page_table
+                )
+                attend_in_pages(queue, out[part], q[part], pages, indices, rule)
+
+
+def _attend_gathered(
+    q: Tensor, pages: tuple[Tensor, Tensor], table: Tensor, segment: Segment, rule: AttentionRule
+) -> Tensor:
+    """Gathers one row's K and V, and attends with torch's SDPA."""
+    _, n_kv_heads, page_size, _ = pages[0].shape
+    group = q.shape[1] // n_kv_heads
+    first_query = segment.kv_len - segment.size
+    first_key = max(0, first_query + 1 - rule.window) if rule.window else 0
+    keys = torch.arange(first_key, segment.kv_len, device=q.device)
+    queries = keys[-segment.size :, None]
+
+    seen = keys <= queries  # [n_queries, n_keys]
+    if rule.window:
+        seen &= keys > queries - rule.window
+    if rule.sparsity:
+        block_size, local_blocks, stride, head_step = rule.sparsity
+        heads = torch.arange(q.shape[1], device=q.device).view(n_kv_heads, group, 1, 1)
+        local = queries // block_size - keys // block_size < local_blocks
+        seen = seen & (local | ((keys // block_size + heads * head_step + 1) % stride == 0))
+
+    # KV heads stand as the batch, so a query group shares its K and V without a copy.
+    k, v = (
+        layer[table[keys // page_size], :, keys % page_size].transpose(0, 1).contiguous()[:, None]
+        for layer in pages
+    )
+    attended = torch.nn.functional.scaled_dot_product_attention(
+        q.transpose(0, 1).contiguous().unflatten(0, (n_kv_heads, group)),
+        k.expand(-1, group, -1, -1),
+        v.expand(-1, group, -1, -1),
+        attn_mask=seen,
+        scale=rule.scale,
+    )
+    return attended.flatten(0, 1).transpose(0, 1)

@@ -1,0 +1,48 @@
+"""Turns a model's `device` and `dtype` arguments into a back end."""
+
+import re
+
+import torch
+
+from kvext.errors import InputError
+from kvext.ops import native
+from kvext.ops.backend import Backend
+from kvext.ops.cpu import CpuBackend
+from kvext.ops.cuda import CudaBackend
+
+_OLDEST_GPU = (8, 0)
+
+
+def choose_device(device: str | torch.device) -> torch.device:
+    if not isinstance(device, str | torch.device):
+        raise TypeError(f"device must be a string, not {type(device).__name__}")
+    if device == "auto":
+        try:
+            return choose_device("cuda")
+        except InputError:
+            return torch.device("cpu")
+    if str(device) == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", str(device))):
+        raise InputError(f"device is {device!r}, but must be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+    if native.has_cuda_build() and not torch.cuda.is_available():
+        raise InputError(f"device is {device!r}, but torch {torch.__version__} sees no CUDA device")
+    native.cuda_build()
+    index = int(match[1]) if match[1] else torch.cuda.current_device()
+    if index >= (count := torch.cuda.device_count()):
+        raise InputError(f"device is {device!r}, but the last is cuda:{count - 1}")
+    if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_GPU:
+        raise InputError(f"cuda:{index} has compute capability {capability}, but kvext needs 8.0")
+    return torch.device("cuda", index)
+
+
+def is_reference_precision(dtype: str | torch.dtype) -> bool:
+    if dtype not in ("auto", "float32", torch.float32):
+        raise InputError(f"dtype is {dtype!r}, but must be 'auto' or 'float32'")
+    return dtype != "auto"
+
+
+def backend_for(device: torch.device, stored: torch.dtype, reference_precision: bool) -> Backend:
+    if device.type == "cpu":
+        return CpuBackend(torch.float32 if reference_precision else torch.float16)
+    return CudaBackend(device, torch.float32 if reference_precision else stored)

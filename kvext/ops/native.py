@@ -1,0 +1,55 @@
+"""Loads the native modules, and picks the one for a device."""
+
+import functools
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+# Torch comes first, so that our OpenMP calls bind to the runtime that it has loaded.
+import torch
+
+from kvext.errors import InputError
+from kvext.ops import _cpu
+
+if TYPE_CHECKING:
+    from kvext.ops._cpu import Kernels as Kernels
+else:
+    Kernels = Any
+
+PANEL_WIDTH = _cpu.PANEL_WIDTH
+INSTRUCTION_SETS = _cpu.instruction_sets()
+instruction_set = INSTRUCTION_SETS[-1]
+
+
+@functools.cache
+def has_cuda_build() -> bool:
+    return importlib.util.find_spec("kvext.ops._cuda") is not None
+
+
+def cuda_build() -> str:
+    """Loads the CUDA module, and describes it."""
+    if not has_cuda_build():
+        raise InputError("this kvext was built without CUDA: reinstall it with nvcc on the PATH")
+    from kvext.ops import _cuda
+
+    return _cuda.BUILD
+
+
+def recorder() -> _cpu.Queue:
+    """A CPU queue that keeps its kernels for `replay` instead of running them."""
+    return _cpu.Queue(instruction_set, 0)
+
+
+def queue(device: torch.device) -> Kernels:
+    """Runs kernels on torch's threads, or on its current stream."""
+    if device.type == "cpu":
+        return _cpu.Queue(instruction_set, torch.get_num_threads())
+    if device.type != "cuda":
+        raise InputError(f"the pages are on {device}, but kvext runs on cpu and cuda")
+    cuda_build()
+    from kvext.ops import _cuda
+
+    return _cuda.Queue(
+        device.index,
+        torch.cuda.current_stream(device).cuda_stream,
+        lambda n_bytes: torch.empty(-(-n_bytes // 4096), 1024, dtype=torch.int32, device=device),
+    )

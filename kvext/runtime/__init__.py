@@ -1,0 +1,1 @@
+"""Runs the planner's steps through the decoder, over one block of pages."""

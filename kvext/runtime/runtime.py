@@ -1,0 +1,90 @@
+"""One model's decoder, pages and planner: rows in, logits out."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvext.cache.planner import Planner
+from kvext.cache.pool import PagePool
+from kvext.cache.rows import Row, Rows
+from kvext.nn.decoder import Decoder
+from kvext.ops import native
+from kvext.runtime.frame import Frame, Shape
+from kvext.runtime.storage import PAGE_SIZE, PageStorage
+from kvext.step import Step
+
+Logits = NDArray[np.float32]
+
+# Beyond this a step's arithmetic hides Python's dispatch, and its buffers are too big to keep.
+_MOST_REPLAYED_TOKENS = 32
+_MOST_FRAMES = 8
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    used_bytes: int  # pages that live generators hold
+    reserved_bytes: int  # all that the pool holds
+    computed_tokens: int  # tokens run through the model since it was loaded
+
+
+class Runtime:
+    def __init__(self, decoder: Decoder) -> None:
+        self.architecture = decoder.architecture
+        self._decoder = decoder
+        self._storage = PageStorage(decoder.architecture, decoder.backend)
+        self.rows = Rows(PagePool(self._storage), PAGE_SIZE)
+        self._planner = Planner(self.rows, decoder.architecture.rope.regime_of)
+        self._frames: dict[Shape, Frame] = {}  # least recently used first
+        self._computed_tokens = 0
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Held around every use of the rows. Whatever is raised inside, no page leaks."""
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                self.rows.repair()
+                raise
+
+    def stats(self) -> CacheStats:
+        with self.exclusive():
+            self.rows.collect()
+            pool, storage = self.rows.pool, self._storage
+            n_held = pool.n_pages if self._decoder.backend.commits_on_use else len(storage.block)
+            return CacheStats(
+                pool.n_used * storage.page_bytes, n_held * storage.page_bytes, self._computed_tokens
+            )
+
+    @torch.inference_mode()
+    def last_logits(self, rows: Sequence[Row], chunk_size: int = 0) -> list[Logits]:
+        """For each row, the logits [vocab_size] that follow its last token."""
+        backend = self._decoder.backend
+        found: dict[int, Logits] = {}
+        chunk_size = min(chunk_size or backend.chunk_size, backend.chunk_size)
+        for step in self._planner.steps(rows, chunk_size):
+            hidden = self._run(step)
+            if step.logit_index:
+                if len(step.logit_index) < len(hidden):
+                    hidden = hidden[step.logit_index]
+                logits = self._decoder.head(native.queue(backend.device), hidden)
+                found.update(zip(step.logit_targets, logits.cpu().numpy(), strict=True))
+        return [found[target] for target in range(len(rows))]
+
+    def _run(self, step: Step) -> torch.Tensor:
+        shape = Shape.of(step)
+        replayed = shape.n_tokens <= _MOST_REPLAYED_TOKENS
+        frame = self._frames.pop(shape, None) or Frame(self._decoder, shape)
+        hidden = frame.run(step, self._storage, replayed)
+        if replayed:
+            self._frames[shape] = frame
+            if len(self._frames) > _MOST_FRAMES:
+                del self._frames[next(iter(self._frames))]
+        self._computed_tokens += shape.n_tokens
+        return hidden

@@ -1,0 +1,1 @@
+"""Owns the visible sequences, and chooses their next tokens."""

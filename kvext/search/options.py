@@ -1,0 +1,62 @@
+"""The search options, under onnxruntime-genai's names, and their limits."""
+
+import difflib
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from kvext.errors import INT32_MAX, InputError, checked_float, checked_int
+
+_LIMITS: dict[str, tuple[Any, ...]] = {
+    "max_length": (1,),
+    "random_seed": (-1, 2**64 - 1),
+    "temperature": (0,),
+    "top_p": (0, 1),
+    "min_length": (0, INT32_MAX),
+}
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    max_length: int
+    min_length: int = 0
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float = 1.0
+    random_seed: int = -1
+    chunk_size: int = 0
+
+    def updated(self, changes: Mapping[str, Any], context_length: int) -> "SearchOptions":
+        kinds = {field.name: field.type for field in fields(self)}
+        for name in changes.keys() - kinds.keys():
+            close = difflib.get_close_matches(name, kinds, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(kinds)}"
+            raise InputError(f"{name} is not a search option: {hint}")
+        options = replace(
+            self, **{name: _checked(name, value, kinds[name]) for name, value in changes.items()}
+        )
+        if options.max_length > context_length:
+            raise InputError(
+                f"max_length is {options.max_length}, "
+                f"but the model's context holds {context_length} tokens"
+            )
+        return options
+
+
+def _checked(name: str, value: Any, kind: object) -> Any:
+    if kind is bool:
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {value!r:.40}")
+        return bool(value)
+    if kind is float:
+        return checked_float(name, value, *_LIMITS.get(name, ()))
+    # get_search_options reports integers as floats, and they must be good to pass back.
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+        if not float(value).is_integer():
+            raise InputError(f"{name} is {value}, but must be a whole number")
+        value = int(float(value))
+    return checked_int(name, value, *_LIMITS.get(name, ()))

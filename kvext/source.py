@@ -1,0 +1,74 @@
+"""Where a model's files come from: a folder, or a repository on the Hugging Face hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import hf_hub_download
+
+from kvext.errors import InputError
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class Source:
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"source must be a folder or a hub id, not {type(source).__name__}")
+        self.name = os.fspath(source)
+        path = Path(os.path.expanduser(source))
+        self.folder: Path | None = None
+        if path.is_file():
+            raise InputError(f"{self.name} is a file: give the folder that holds config.json")
+        if self.name and path.is_dir():
+            self.folder = path.absolute()
+        elif not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
+            raise InputError(f"there is no model folder at {self.name!r}")
+
+    def file(self, name: str) -> Path:
+        if self.folder is None:
+            try:
+                return Path(hf_hub_download(self.name, name))
+            except (OSError, hub_errors.EntryNotFoundError, hub_errors.HFValidationError) as error:
+                raise InputError(
+                    f"{self.name!r} is not a folder, and its {name} could not be fetched from the "
+                    f"Hugging Face hub: check the name, your access and the network "
+                    f"({str(error.__cause__ or error).strip().splitlines()[0]})"
+                ) from error
+        if not (self.folder / name).is_file():
+            raise InputError(f"{self.name} has no {name}")
+        return self.folder / name
+
+    def has(self, name: str) -> bool:
+        """On the hub this fetches the file, because not every mirror can list a repository."""
+        if self.folder is not None:
+            return (self.folder / name).is_file()
+        try:
+            hf_hub_download(self.name, name)
+        except (OSError, hub_errors.EntryNotFoundError):
+            return False
+        return True
+
+    def text(self, name: str) -> str:
+        try:
+            return self.file(name).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InputError(f"{name} in {self.name} is not UTF-8: save it as UTF-8") from error
+
+    def json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        if optional and not self.has(name):
+            return {}
+        return parse_object(self.file(name).read_bytes(), f"{name} in {self.name}")
+
+
+def parse_object(text: str | bytes, described: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{described} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{described} must hold a JSON object, not a {type(value).__name__}")
+    return value

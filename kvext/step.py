@@ -1,0 +1,32 @@
+"""One forward pass, as the planner describes it to the runtime."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Segment(NamedTuple):
+    """One row's consecutive tokens within a step."""
+
+    first: int  # index in the step
+    size: int
+    kv_len: int  # of its last token
+
+
+@dataclass
+class Step:
+    # One entry for each token.
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    regimes: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # -1: its K/V is already stored
+    rows: list[int] = field(default_factory=list)
+    kv_lens: list[int] = field(default_factory=list)
+    # One entry for each row.
+    segments: list[Segment] = field(default_factory=list)
+    page_tables: list["array[int]"] = field(default_factory=list)  # the rows' own, not copies
+    # The tokens whose logits are wanted, and where in the result each goes.
+    logit_index: list[int] = field(default_factory=list)
+    logit_targets: list[int] = field(default_factory=list)
+    # By index in the step: vectors that stand in for a token's embedding.
+    embeddings: dict[int, Any] = field(default_factory=dict)

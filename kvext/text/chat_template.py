@@ -1,0 +1,48 @@
+"""Renders a checkpoint's chat template. It is someone else's code, so it runs in Jinja's sandbox."""
+
+import functools
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvext.errors import InputError
+from kvext.nn.settings import Settings
+from kvext.source import Source
+
+_FILE = "chat_template.jinja"
+
+
+def read_templates(source: Source, settings: Settings) -> dict[str, str]:
+    """By name. Most models have only a "default"; some add a "tool_use"."""
+    if source.has(_FILE):
+        return {"default": source.text(_FILE)}
+    if isinstance(named := settings.values.get("chat_template", []), list):
+        entries = [Settings({"entry": entry}, settings.origin).section("entry") for entry in named]
+        return {entry.text("name"): entry.text("template") for entry in entries}
+    return {"default": settings.text("chat_template")}
+
+
+def render(template: str, **variables: Any) -> str:
+    try:
+        return _compiled(template).render(**variables)
+    except Exception as error:  # a template can raise whatever Python can
+        raise InputError(f"the chat template failed: {error}") from error
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(template: str) -> jinja2.Template:
+    """With the settings and names that templates written for transformers count on."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+    return environment.from_string(template)

@@ -1,0 +1,55 @@
+"""A checkpoint's vocabulary, behind one interface."""
+
+from typing import Protocol
+
+import tokenizers
+
+from kvext.errors import InputError
+from kvext.source import Source
+
+
+class Codec(Protocol):
+    size: int
+    special: dict[str, int]
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]: ...
+    def encode_literally(self, text: str) -> list[int]:
+        """A special token's spelling is ordinary text here."""
+
+    def decode(self, ids: list[int], skip_special: bool) -> str: ...
+    def token_id(self, token: str) -> int | None: ...
+
+
+class JsonCodec:
+    def __init__(self, source: Source) -> None:
+        definition = source.text("tokenizer.json")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"tokenizer.json in {source.name} is damaged: {error}") from error
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self.size: int = self._tokenizer.get_vocab_size()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special = {token.content: index for index, token in added.items() if token.special}
+        self._literal: tokenizers.Tokenizer | None = None
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special).ids)
+
+    def encode_literally(self, text: str) -> list[int]:
+        if self._literal is None:
+            self._literal = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+            self._literal.encode_special_tokens = True
+        return list(self._literal.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: list[int], skip_special: bool) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+
+def read_codec(source: Source) -> Codec:
+    return JsonCodec(source)

@@ -1,0 +1,132 @@
+"""Text to token ids and back, and chat templates."""
+
+import json
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvext.errors import InputError, checked_ids, checked_type
+from kvext.model import Model
+from kvext.nn.checkpoint import TokenIds, read_settings
+from kvext.nn.settings import Settings
+from kvext.source import Source
+from kvext.text import chat_template
+from kvext.text.codec import read_codec
+from kvext.text.stream import TextStream
+
+
+class Tokenizer:
+    """From a model, or from its folder or hub id without loading the weights."""
+
+    def __init__(self, model: Model | str | os.PathLike[str]) -> None:
+        source = model._source if isinstance(model, Model) else Source(model)
+        config, generation = read_settings(source)
+        self._ids = TokenIds.read(generation, config)
+        self._codec = read_codec(source)
+        # A model's head may be padded past its tokenizer. Those ids decode to nothing.
+        self._vocab_size = max(self._codec.size, config.size("vocab_size", 1))
+        name = "tokenizer_config.json"
+        settings = Settings(source.json(name, optional=True), f"{name} in {source.name}")
+        self._templates = chat_template.read_templates(source, settings)
+        self._named_tokens = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in settings.values.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+
+    @property
+    def bos_token_id(self) -> int:
+        """-1 if the model has none."""
+        return -1 if self._ids.bos is None else self._ids.bos
+
+    @property
+    def eos_token_ids(self) -> NDArray[np.int32]:
+        return np.array(self._ids.eos, np.int32)
+
+    @property
+    def pad_token_id(self) -> int:
+        """The first end-of-sequence id if the model names no other; -1 if it has neither."""
+        return -1 if self._ids.pad is None else self._ids.pad
+
+    def encode(self, text: str) -> NDArray[np.int32]:
+        """No BOS is added. A special token's spelling becomes that token."""
+        return np.array(self._codec.encode(_checked_text("text", text)), np.int32)
+
+    def decode(self, tokens: Any) -> str:
+        """Special tokens are left out."""
+        ids = checked_ids("tokens", tokens, self._vocab_size)
+        if sum(size > 1 for size in ids.shape) > 1:
+            raise InputError(f"tokens has shape {list(ids.shape)}, but must be one row")
+        return self._decode(ids.ravel().tolist())
+
+    def to_token_id(self, token: str) -> int:
+        """-1 if no one token is spelt so."""
+        found = self._codec.token_id(_checked_text("token", token))
+        return -1 if found is None else found
+
+    def create_stream(self) -> "TokenizerStream":
+        return TokenizerStream(self)
+
+    def apply_chat_template(
+        self,
+        messages: str | list[dict[str, Any]],
+        *,
+        template_str: str | None = None,
+        tools: str | list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The prompt for a conversation. `messages` and `tools` are lists, or JSON text of them."""
+        tool_list = _objects("tools", tools) if tools else None
+        default = self._templates.get("default")
+        template = template_str or (tool_list and self._templates.get("tool_use")) or default
+        if not template:
+            raise InputError("this model has no chat template: pass template_str")
+        checked_type("template_str", template, str, "a string")
+        return chat_template.render(
+            template,
+            messages=_objects("messages", messages),
+            tools=tool_list,
+            add_generation_prompt=add_generation_prompt,
+            **self._named_tokens,
+        )
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._codec.decode(ids, skip_special=True)
+
+
+class TokenizerStream:
+    """Decodes tokens as they come. The pieces join to the text of the whole."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._vocab_size = tokenizer._vocab_size
+        self._stream = TextStream(tokenizer._decode)
+
+    def decode(self, token: Any) -> str:
+        """The text that this token completes: empty for a special one, or mid-character."""
+        ids = checked_ids("token", token, self._vocab_size)
+        if ids.size != 1:
+            raise InputError(f"token holds {ids.size} ids, but a stream takes one at a time")
+        return self._stream.add(ids.item())
+
+
+def _checked_text(name: str, text: str) -> str:
+    checked_type(name, text, str, "a string")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} has a lone surrogate at index {error.start}") from None
+    return text
+
+
+def _objects(name: str, value: Any) -> list[dict[str, Any]]:
+    if isinstance(value, str):
+        try:
+            # Scripts build this JSON with f-strings, which leave real line breaks in it.
+            value = json.loads(value, strict=False)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name} is not valid JSON: {error}") from error
+    if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
+        raise InputError(f"{name} is {value!r:.60}, but must be a list of objects")
+    return list(value)
