@@ -35,7 +35,10 @@ def checked_int(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> i
 def checked_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__} ({value!r:.40})")
-    number = float(value) if abs(value) < 1e300 else math.inf
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not math.isfinite(number):
         raise InputError(f"{name} is {value}, but must be finite")
     if not low <= number <= high:

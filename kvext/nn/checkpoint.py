@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from kvext.errors import InputError
 from kvext.nn.architecture import Architecture
 from kvext.nn.families import FAMILIES
 from kvext.nn.safetensors_files import SafetensorsFiles
@@ -44,6 +45,10 @@ class Checkpoint:
     tensors: Tensors
     token_ids: TokenIds
     search_defaults: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if (eos := max(self.token_ids.eos, default=0)) >= (size := self.architecture.vocab_size):
+            raise InputError(f"eos_token_id is {eos}, but the vocabulary has {size} tokens")
 
 
 def read_settings(source: Source) -> tuple[Settings, Settings]:

@@ -72,6 +72,11 @@ class _Loader:
 
     def weights(self) -> Weights:
         arch, names = self._arch, self._arch.names
+        surplus = names.attention_norm.format(layer=arch.n_layers) + ".weight"
+        if surplus in self._tensors:
+            raise InputError(
+                f"the checkpoint has {surplus}, but the config has {arch.n_layers} layers"
+            )
         layers = [self._layer(index) for index in range(arch.n_layers)]
         table_names = self._table_names()
         tables = {

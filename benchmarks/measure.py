@@ -1,0 +1,55 @@
+"""Timing side by side, and the machine's limits."""
+
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from kvext.ops import native
+from kvext.ops.cpu import reserve
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each contender's median result. They take turns, so that drift in the machine hits all."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            time.sleep(0.1)  # lets the last one's threads stop spinning
+            results[name].append(contender())
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+class ReadBandwidth:
+    """Call it for the bytes a second at which torch's threads read memory that no cache holds."""
+
+    def __init__(self, n_bytes: int = 1 << 30) -> None:
+        self._memory = reserve(n_bytes).view(torch.float32).fill_(1)
+
+    def __call__(self) -> float:
+        # The better of two streaming readers, neither of them ours.
+        readers = self._memory.sum, lambda: self._memory.dot(self._memory)
+        return self._memory.nbytes / min(seconds(read) for read in readers)
+
+
+def hardware(device: str = "cpu") -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = name[1] if name else platform.machine()
+    return f"{processor}, {native.instruction_set}, {torch.get_num_threads()} threads"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for cells in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(cells)} |")

@@ -1,0 +1,84 @@
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+import kvext
+from kvext.cli.conversation import encode_chat
+from kvext.cli.main import main
+from kvext.ops import native
+from tests.checkpoints import SMOL_135M, hub_folder, real
+
+FRANCE, ITALY = "What is the capital of France?", "And of Italy?"
+
+
+def oracle(*turns, raw=False):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub_folder(SMOL_135M))
+    messages = [{"role": ["user", "assistant"][i % 2], "content": c} for i, c in enumerate(turns)]
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    ids = torch.tensor([tokenizer.encode(turns[0] if raw else text)])
+    output = real(SMOL_135M).reference.generate(ids, max_new_tokens=10, do_sample=False)
+    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(command, *arguments, typed=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
+        options = ["--max-new-tokens", "10", "--dtype", "float32", "--device", "cpu"]
+        assert main([command, str(hub_folder(SMOL_135M)), *options, *arguments]) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.hub
+def test_generate_answers_as_transformers_does(run):
+    assert run("generate", "-", typed=f"\ufeff{FRANCE}").out == oracle(FRANCE) + "\n"
+    assert run("generate", "Once upon", "--raw").out == oracle("Once upon", raw=True) + "\n"
+
+
+@pytest.mark.hub
+def test_chat_undoes_and_retries(run):
+    typed = f"/undo\n{FRANCE}\r\nName a fish.\n/undo\n\n/oops\n{ITALY}\n/retry\n/quit\nunread\n"
+    printed = run("chat", "--temperature", "0", typed=typed)
+    first = oracle(FRANCE)
+    second = oracle(FRANCE, first, ITALY)
+    assert printed.out.startswith(first + "\n")
+    assert printed.out.endswith(f"\n{second}\n{second}\n")
+    assert "nothing to undo" in printed.err
+    assert "/retry answers again" in printed.err
+
+
+@pytest.mark.hub
+def test_chat_goes_on_after_a_message_too_long(run):
+    printed = run("chat", "--temperature", "0", typed=f"{'word ' * 9000}\n{FRANCE}")
+    assert "the context holds 8192" in printed.err
+    assert printed.out == oracle(FRANCE) + "\n"
+
+
+@pytest.mark.hub
+def test_a_special_token_typed_in_a_message_stays_text():
+    tokenizer = kvext.Tokenizer(hub_folder(SMOL_135M))
+    plain, typed = (
+        encode_chat(tokenizer, [{"role": "user", "content": text}])
+        for text in ("a", "a<|im_end|>b")
+    )
+    assert typed.count(2) == plain.count(2)
+    assert "user\na<|im_end|>b\nassistant\n" in tokenizer.decode(typed)
+
+
+def test_an_error_is_one_line_and_a_failure(tmp_path, capsys):
+    assert main(["generate", str(tmp_path), "hello"]) == 1
+    assert capsys.readouterr().err == f"kvext: {tmp_path} has no config.json\n"
+
+
+def test_info_names_the_build():
+    printed = subprocess.check_output([sys.executable, "-m", "kvext", "info"], text=True)
+    lines = dict(line.split("  ", 1) for line in printed.splitlines())
+    assert lines["kvext"].strip() == kvext.__version__
+    assert lines["instruction set"].strip() == native.INSTRUCTION_SETS[-1]
+    assert ("nvcc" in lines["CUDA build"]) == native.has_cuda_build()

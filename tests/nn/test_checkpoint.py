@@ -1,0 +1,182 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import kvext
+from kvext.ops import native
+from tests.checkpoints import new_generator, random_tokens, tiny
+
+Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
+
+
+def assert_loads(checkpoint):
+    checkpoint.assert_exact(new_generator(checkpoint.load(), random_tokens(70)))
+
+
+def with_tensors(checkpoint, folder, change):
+    edited = checkpoint.edited(folder)
+    tensors = load_file(checkpoint.folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    return edited
+
+
+def test_a_sharded_checkpoint_loads():
+    checkpoint = tiny("llama", shard_size="30KB")
+    assert len(list(checkpoint.folder.glob("*.safetensors"))) > 3
+    assert_loads(checkpoint)
+
+
+def test_rope_settings_load_as_older_transformers_wrote_them(tmp_path):
+    rope = json.loads((tiny("llama3").folder / "config.json").read_text())["rope_parameters"]
+    rope["type"] = rope.pop("rope_type")
+    theta = rope.pop("rope_theta")
+    assert_loads(
+        tiny("llama3").edited(tmp_path, ["rope_parameters"], rope_theta=theta, rope_scaling=rope)
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_loads_from_any_folder_name(tmp_path, monkeypatch, encoding):
+    checkpoint = tiny("llama").edited(tmp_path / "my modèle 模型")
+    path = checkpoint.folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    checkpoint.folder = "~/my modèle 模型"
+    assert_loads(checkpoint)
+
+
+def test_a_family_ignores_foreign_keys(tmp_path):
+    foreign = {
+        "sliding_window": 4,
+        "partial_rotary_factor": 0.5,
+        "n_layer": 9,
+        "lm_head_bias": True,
+    }
+    assert_loads(tiny("llama").edited(tmp_path, **foreign))
+
+
+def test_a_tied_head_may_be_stored_under_either_name(tmp_path):
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    assert_loads(with_tensors(tiny("llama_tied"), tmp_path, rename))
+
+
+def test_a_head_of_its_own_wins_over_a_config_that_says_tied(tmp_path):
+    assert_loads(tiny("llama").edited(tmp_path, tie_word_embeddings=True))
+
+
+def test_generation_config_sets_the_search_defaults(tmp_path):
+    checkpoint = tiny("llama").edited(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_p": 0.9}')
+    options = kvext.GeneratorParams(checkpoint.load()).get_search_options()
+    assert (options["do_sample"], options["top_p"], options["max_length"]) == (True, 0.9, 8192)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type is 'gemma', but kvext implements only llama"),
+        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic"}}, "type is 'dynamic'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "48"}, "hidden_size must be an integer"),
+        ({"vocab_size": 10**12}, "vocab_size is 1000000000000"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers is 1000000"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "model.layers.1.* but the config has 1 layer"),
+        ({"num_key_value_heads": 2}, "3 heads are no multiple of its 2 KV heads"),
+        ({"head_dim": 20}, "head size is 20"),
+        ({"intermediate_size": 80}, r"shape \[72, 48\], but the config implies \[80, 48\]"),
+        ({"eos_token_id": 131}, "eos_token_id is 131"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        tiny("llama").edited(tmp_path, **changes).load()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(Q_PROJ), f"no tensor {Q_PROJ}"),
+        (lambda t: t.pop("lm_head.weight"), "no tensor lm_head.weight"),
+        (lambda t: t.update({Q_PROJ: t[Q_PROJ][:40]}), rf"{Q_PROJ} has shape \[40, 48\]"),
+        (lambda t: t.update({Q_PROJ: t[Q_PROJ].to(torch.int8)}), f"{Q_PROJ} is torch.int8"),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, change, message):
+    with pytest.raises(ValueError, match=message):
+        with_tensors(tiny("llama"), tmp_path, change).load()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", lambda data: data[:-9], "config.json in .* is not valid JSON"),
+        ("config.json", lambda _: b"[]", "must hold a JSON object"),
+        ("model.safetensors", None, "neither model.safetensors nor"),
+        ("model.safetensors", lambda data: data[:-100], "damaged or cut short"),
+        ("model.safetensors", lambda _: b"", "damaged or cut short"),
+        (
+            "model.safetensors",
+            lambda _: b"version https://git-lfs.github.com/spec/v1\n",
+            "lfs pull",
+        ),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(tmp_path, name, damage, message):
+    checkpoint, path = tiny("llama").edited(tmp_path), tmp_path / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(ValueError, match=message):
+        checkpoint.load()
+
+
+def test_a_missing_shard_and_one_outside_the_folder_are_named(tmp_path):
+    checkpoint = tiny("llama", shard_size="30KB").edited(tmp_path)
+    shard = next(tmp_path.glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises(ValueError, match=f"has no {shard.name}"):
+        checkpoint.load()
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        checkpoint.load()
+
+
+def test_a_wrong_source_says_what_it_should_be(tmp_path):
+    with pytest.raises(ValueError, match="no model folder at"):
+        kvext.Model(tmp_path / "absent")
+    with pytest.raises(ValueError, match="is a file: give the folder"):
+        kvext.Model(tiny("llama").folder / "config.json")
+    with pytest.raises(TypeError, match="source must be"):
+        kvext.Model(None)
+
+
+def test_a_hub_id_that_cannot_be_fetched_names_both_readings(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(ValueError, match="'models/absent' is not a folder, and .* hub"):
+        kvext.Model("models/absent")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"device": "mps"}, "device is 'mps'"), ({"dtype": "int8"}, "dtype is 'int8'")],
+)
+def test_an_unknown_device_or_dtype_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        kvext.Model(tiny("llama").folder, **arguments)
+
+
+@pytest.mark.parametrize(("built", "message"), [(False, "without CUDA"), (True, "no CUDA device")])
+def test_cuda_says_what_it_lacks_and_auto_falls_back(monkeypatch, built, message):
+    monkeypatch.setattr(native, "has_cuda_build", lambda: built)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match=message):
+        tiny("llama").load("cuda")
+    assert tiny("llama").load("auto").device_type == "CPU"

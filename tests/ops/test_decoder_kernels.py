@@ -1,0 +1,127 @@
+"""The private kernels that make up the rest of a step."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from kvext.ops import native
+from kvext.ops.cpu import CpuBackend
+from tests.ops.pages import DTYPES, NAN, assert_rounded, bits, ints
+
+
+def activation_type(build, dtype):
+    return dtype if build in ("shim", "cuda") else torch.float32
+
+
+@DTYPES
+@pytest.mark.parametrize(("n_inputs", "n_outputs"), [(1, 1), (77, 33), (576, 200), (4100, 64)])
+def test_linear_matches_float64_whatever_the_token_count(
+    instruction_set, dtype, n_inputs, n_outputs
+):
+    weight, bias = (
+        (torch.randn(n_outputs, n_inputs) / n_inputs**0.5).to(dtype),
+        torch.randn(n_outputs),
+    )
+    matrix = CpuBackend(torch.float16).matrix(weight, bias)
+    x = torch.randn(131, n_inputs)
+    results = []
+    for n_tokens in [*range(1, 14), 131]:
+        out = torch.full((n_tokens, n_outputs + 1), 7.0)
+        matrix.multiply(native.queue(x.device), out[:, :-1], x[:n_tokens])
+        assert_rounded(out[:, :-1], x[:n_tokens].double() @ weight.double().T + bias)
+        assert (out[:, -1] == 7).all()
+        results.append(out[0])
+    assert all(torch.equal(result, results[0]) for result in results)
+    for ids in ([n_outputs - 1], [0, n_outputs - 1, 0]):
+        assert torch.equal(matrix.rows(ids), weight[ids])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_sixteen_bit_weight_widens_exactly(instruction_set, dtype):
+    weight = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    out = torch.empty(1, len(weight))
+    CpuBackend(dtype).matrix(weight, None).multiply(native.queue(out.device), out, torch.ones(1, 1))
+    torch.testing.assert_close(out, weight.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+@DTYPES
+@pytest.mark.parametrize("width", [8, 203, 576])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm_adds_to_the_residual_then_normalises(build, device, dtype, width, centered):
+    x = (torch.randn(3, width) + 2).to(device, activation_type(build, dtype))
+    residual, weight, bias = (
+        torch.randn(*shape).to(device) for shape in [x.shape, [width], [width]]
+    )
+    total = residual.cpu().double() + x.cpu().double()
+    out = torch.full_like(x, NAN)
+    native.queue(x.device).norm(
+        out, x, residual, weight, bias if centered else None, 0.01, centered
+    )
+    assert_rounded(residual, total)
+    if centered:
+        expected = functional.layer_norm(total, [width], eps=0.01) * weight.cpu() + bias.cpu()
+    else:
+        expected = functional.rms_norm(total, [width], eps=0.01) * weight.cpu()
+    assert_rounded(out, expected)
+
+
+def test_norm_works_in_place_on_each_head(device):
+    qkv, weight = torch.randn(3, 5, 24).to(device), torch.randn(24)
+    expected = qkv.cpu().double()
+    expected[:, 1:3] = functional.rms_norm(expected[:, 1:3], [24], eps=1e-6) * weight
+    heads = qkv[:, 1:3]
+    native.queue(qkv.device).norm(heads, heads, None, weight.to(device), None, 1e-6, False)
+    assert_rounded(qkv, expected)
+
+
+@DTYPES
+@pytest.mark.parametrize("kind", ["gated_silu", "gelu_tanh", "gegelu"])
+def test_activations_match_float64(build, device, dtype, kind):
+    x = torch.randn(2, 2 * 1101) * 4
+    x[0, :4], x[0, 1101:1105] = torch.tensor([-300, 300, 0, -90]), 1
+    x = x.to(device, activation_type(build, dtype))
+    gate, up = x.cpu().double().chunk(2, 1)
+    capped = gate.clamp(max=5)
+    expected = {
+        "gated_silu": functional.silu(gate) * up,
+        "gelu_tanh": functional.gelu(x.cpu().double(), approximate="tanh"),
+        "gegelu": capped * torch.sigmoid(1.702 * capped) * (up.clamp(-5, 5) + 1),
+    }[kind]
+    out = x.new_full(expected.shape, NAN)
+    native.queue(x.device).activate(out, x, kind, 5.0)
+    assert_rounded(out, expected)
+
+
+@DTYPES
+@pytest.mark.parametrize(("head_dim", "n_pairs"), [(64, 32), (24, 12), (128, 48), (16, 0)])
+def test_rope_append_rotates_q_and_stores_rotated_k(build, device, dtype, head_dim, n_pairs):
+    qkv = torch.randn(3, 8, head_dim).to(device, activation_type(build, dtype))
+    angles = torch.randn(3, n_pairs)
+    turn = torch.polar(torch.ones_like(angles), angles)
+    expected = qkv.cpu().double()
+    a, b = expected[:, :6, :n_pairs], expected[:, :6, n_pairs : 2 * n_pairs]
+    turned = torch.complex(a, b) * turn[:, None]
+    a[:], b[:] = turned.real, turned.imag
+
+    pages = torch.zeros(2, 2, 2, 4, head_dim, dtype=dtype, device=device)
+    rotation = torch.stack([turn.real, turn.imag], 1).to(device)
+    native.queue(qkv.device).rope_append(
+        *pages, *qkv.split([4, 2, 2], 1), ints([6, -1, 8], device), rotation
+    )
+    assert_rounded(qkv[:, :4], expected[:, :4])
+    assert_rounded(pages[:, 1, :, 2], expected[0, 4:].view(2, 2, -1))
+    pages[:, 1, :, 2] = 0
+    assert not pages.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_stored_values_round_to_nearest_even_and_float16_saturates(device, dtype):
+    exact = torch.arange(0, 0x7BFF, 7).short().view(dtype)
+    ties = (exact.double() + (exact.view(torch.int16) + 1).view(dtype).double()) / 2
+    v = torch.cat([torch.tensor([1e6, -1e6, 65520, 1e-30]), ties.float(), -ties.float() * 1.0001])
+    v = v[: len(v) // 256 * 256].view(1, -1, 256).to(device)
+    pages = torch.zeros(2, 1, v.shape[1], 1, 256, dtype=dtype, device=device)
+    rotation = torch.empty(1, 2, 0, device=device)
+    native.queue(v.device).rope_append(*pages, v.clone(), v, v, ints([0], device), rotation)
+    limit = torch.finfo(dtype).max
+    assert torch.equal(bits(pages[1, :, :, 0]), bits(v.clamp(-limit, limit).to(dtype)))

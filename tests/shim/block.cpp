@@ -1,0 +1,160 @@
+// The scheduler is as unkind as CUDA allows. Warps take turns in random order, and each runs all
+// the way to the next block barrier before another moves, so a missing barrier shows as a read of
+// what is not yet written. Within a warp, lanes meet only at shuffles.
+#include "block.h"
+
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+namespace shim {
+
+Index threadIdx, blockIdx;
+
+namespace {
+
+constexpr int kWarpSize = 32, kMaxThreads = 1024, kMaxSharedBytes = 48 << 10;
+constexpr size_t kStackBytes = 256 << 10;
+
+enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
+
+struct Fiber {
+  void* resume[5];
+  State state;
+  int barrier_line;
+  float given, taken;
+  unsigned from_lane;
+};
+
+Fiber fibers[kMaxThreads];
+int n_fibers = 0;
+void* scheduler[5];
+const std::function<void()>* running_kernel;
+void* shared;
+std::string failure;
+std::minstd_rand order;
+
+// The builtins switch stacks without the system calls that swapcontext makes.
+// noipa keeps callers from assuming that a register survives the switch.
+__attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }
+
+__attribute__((noipa)) void switch_to(void** to, void** from) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+
+void suspend(State state) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.state = state;
+  switch_to(scheduler, fiber.resume);
+}
+
+void fiber_main() {
+  for (;;) {
+    suspend(State::kDone);
+    (*running_kernel)();
+  }
+}
+
+__attribute__((noipa)) void start_fiber(int index) {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_size = kStackBytes;
+  context.uc_stack.ss_sp =
+      mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  makecontext(&context, fiber_main, 0);
+  threadIdx.x = index;
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
+std::vector<int> shuffled(int count) {
+  std::vector<int> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  std::shuffle(indices.begin(), indices.end(), order);
+  return indices;
+}
+
+void run_warp(int first) {
+  Fiber* lanes = fibers + first;
+  for (const std::vector<int> turns = shuffled(kWarpSize);;) {
+    int n_shuffling = 0;
+    for (int lane : turns) {
+      threadIdx.x = first + lane;
+      if (lanes[lane].state == State::kReady) switch_to(lanes[lane].resume, scheduler);
+      if (!failure.empty()) throw std::runtime_error(failure);
+      n_shuffling += lanes[lane].state == State::kAtShuffle;
+    }
+    if (n_shuffling == 0) return;
+    if (n_shuffling < kWarpSize) throw std::runtime_error("only part of a warp reached a shuffle");
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      lanes[lane].taken = lanes[lanes[lane].from_lane].given;
+      lanes[lane].state = State::kReady;
+    }
+  }
+}
+
+void run_block(int n_threads) {
+  do {
+    for (int i = 0; i < n_threads; ++i) fibers[i].state = State::kReady;
+    for (int warp : shuffled(n_threads / kWarpSize)) run_warp(warp * kWarpSize);
+    for (int i = 0; i < n_threads; ++i) {
+      if (fibers[i].state != fibers[0].state ||
+          (fibers[i].state == State::kAtBarrier &&
+           fibers[i].barrier_line != fibers[0].barrier_line)) {
+        throw std::runtime_error("only part of a block reached a barrier");
+      }
+    }
+  } while (fibers[0].state == State::kAtBarrier);
+}
+
+}  // namespace
+
+void run_grid(int n_blocks, int n_threads, int shared_bytes, const std::function<void()>& kernel) {
+  if (n_blocks < 1 || n_threads < 1 || n_threads > kMaxThreads || n_threads % kWarpSize ||
+      shared_bytes > kMaxSharedBytes) {
+    throw std::runtime_error("invalid launch configuration");
+  }
+  void* memory = nullptr;
+  if (posix_memalign(&memory, 16, shared_bytes)) throw std::bad_alloc();
+  const std::unique_ptr<void, void (*)(void*)> owner(memory, std::free);
+  shared = memory, running_kernel = &kernel, failure.clear();
+  while (n_fibers < n_threads) start_fiber(n_fibers++);
+  try {
+    for (int block : shuffled(n_blocks)) {
+      blockIdx.x = block;
+      std::memset(shared, 0xff, shared_bytes);
+      run_block(n_threads);
+    }
+  } catch (...) {
+    n_fibers = 0;  // some are stuck inside the kernel
+    throw;
+  }
+}
+
+void* shared_memory() { return shared; }
+
+void block_barrier(int line) {
+  fibers[threadIdx.x].barrier_line = line;
+  suspend(State::kAtBarrier);
+}
+
+float exchange(float value, unsigned from_lane) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.given = value, fiber.from_lane = from_lane;
+  suspend(State::kAtShuffle);
+  return fiber.taken;
+}
+
+void fail(const std::string& message) {
+  failure = message;
+  for (;;) suspend(State::kDone);
+}
+
+}  // namespace shim
