@@ -36,8 +36,10 @@ class ReadBandwidth:
         self._memory = reserve(n_bytes).view(torch.float32).fill_(1)
 
     def __call__(self) -> float:
-        # The better of two streaming readers, neither of them ours.
-        readers = self._memory.sum, lambda: self._memory.dot(self._memory)
+        # The better of torch's sum and one huge matrix-vector product: neither wins everywhere.
+        panels = self._memory.view(-1, 1024, native.PANEL_WIDTH)
+        x, out = torch.ones(1, 1024), torch.empty(1, len(panels) * native.PANEL_WIDTH)
+        readers = self._memory.sum, lambda: native.queue(x.device).linear(out, x, panels, None)
         return self._memory.nbytes / min(seconds(read) for read in readers)
 
 

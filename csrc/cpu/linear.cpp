@@ -9,7 +9,7 @@ namespace kvext::cpu {
 namespace {
 
 constexpr int kTileTokens = kRegisters == 32 ? 12 : 6;
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 4096;
 constexpr int kBlockBytes = 384 << 10;  // of x: it stays in L2 while the panels pass by
 constexpr int kTaskBytes = 32 << 10;    // of W
 

@@ -1,5 +1,6 @@
 """The one rule: compare what rows have cached with what is wanted, and run the difference."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -61,7 +62,7 @@ class Planner:
         # Once sorted, no earlier row shares more with a row than its neighbour does.
         empty.sort(key=lambda row: (row.regime, row.tokens.tobytes()))
         lenders = {}
-        for lender, row in zip(empty, empty[1:], strict=False):
+        for lender, row in itertools.pairwise(empty):
             shared = common_prefix(lender.tokens, row.tokens)
             if lender.regime == row.regime and shared >= self._rows.page_size:
                 lenders[row] = lender, shared

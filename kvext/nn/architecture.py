@@ -52,7 +52,8 @@ class Architecture:
             )
         if self.n_heads % self.n_kv_heads:
             raise InputError(
-                f"the model's {self.n_heads} heads are no multiple of its {self.n_kv_heads} KV heads"
+                f"the model's {self.n_heads} heads are no multiple of "
+                f"its {self.n_kv_heads} KV heads"
             )
 
     @property

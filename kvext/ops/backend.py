@@ -83,4 +83,6 @@ def attend_in_pages(
     step: StepIndices,
     rule: AttentionRule,
 ) -> None:
-    queue.attention(out, None, q, *pages, step.page_table, step.kv_lens, None, step.rows, *rule)
+    scale, window, sparsity = rule
+    table, lengths = step.page_table, step.kv_lens
+    queue.attention(out, None, q, *pages, table, lengths, None, step.rows, scale, window, sparsity)

@@ -1,4 +1,4 @@
-"""Renders a checkpoint's chat template. It is someone else's code, so it runs in Jinja's sandbox."""
+"""Renders a checkpoint's chat template. It is a stranger's code, so it runs in Jinja's sandbox."""
 
 import functools
 import json

@@ -160,7 +160,7 @@ def test_a_wrong_source_says_what_it_should_be(tmp_path):
 
 def test_a_hub_id_that_cannot_be_fetched_names_both_readings(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(ValueError, match="'models/absent' is not a folder, and .* hub"):
+    with pytest.raises(ValueError, match=r"'models/absent' is not a folder, and .* hub"):
         kvext.Model("models/absent")
 
 

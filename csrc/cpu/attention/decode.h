@@ -14,6 +14,7 @@ constexpr int kQueriesAtOnce = kRegisters == 32 ? 4 : 3;
 inline int padded_dim(const Attention& a) { return ceil_div(a.pool.head_dim, kLanes) * kLanes; }
 inline int state_size(const Attention& a) { return padded_dim(a) + kLanes; }
 
+// Into L2 only: pages lie a multiple of 4 KiB apart, so in L1 they would evict each other.
 template <class T>
 inline void prefetch(const T* head, int head_dim) {
   for (int i = 0; i < head_dim; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);

@@ -1,0 +1,34 @@
+"""The code in the docs and examples runs, and says what they say it does."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCKS = {
+    f"{page.name}-{index}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_each_script_prints_what_its_comments_say(block, capsys):
+    exec(BLOCKS[block], {})
+    printed, promised = capsys.readouterr().out, re.findall(r"print\(.*  # (.*)", BLOCKS[block])
+    assert promised
+    assert all(text in printed for text in promised), printed
+
+
+def test_the_demo_answers_twice(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["demo.py"])
+    runpy.run_path(str(ROOT / "examples" / "demo.py"))
+    printed = capsys.readouterr().out
+    steps = re.findall(r"^(append|generate|rewind)", printed, re.MULTILINE)
+    assert steps == ["append", "append", "generate", "rewind", "append", "generate"]
+    assert "scattering" in printed
