@@ -1,5 +1,6 @@
-"""The errors that kvext raises, and the checks of plain arguments that raise them."""
+"""The errors that kvext raises, and the checks that raise them."""
 
+import importlib
 import math
 import numbers
 from typing import Any
@@ -74,3 +75,22 @@ def checked_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> NDAr
             f"but the vocabulary runs from 0 to {vocab_size - 1}"
         )
     return ids.astype(np.int32)
+
+
+def checked_floats(name: str, value: Any) -> NDArray[np.float32]:
+    """A copy of `value` as float32, in its own shape."""
+    array = as_array(name, value)
+    if array.dtype.kind not in "fiu":
+        raise TypeError(f"{name} must be an array of numbers, not {array.dtype}")
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32, order="C")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs {module.partition('.')[0]}, from kvext's extra {extra!r}: "
+            f'run pip install ".[{extra}]" in a clone of kvext'
+        ) from error

@@ -1,57 +1,105 @@
 """The Generator: it validates, delegates and documents."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvext.errors import InputError, checked_ids, checked_type
+from kvext.errors import InputError, checked_floats, checked_ids, checked_int, checked_type
 from kvext.model import Model
 from kvext.params import GeneratorParams
 from kvext.search.search import Search
+from kvext.search.streaming import Streaming
+from kvext.search.termination import Termination
+from kvext.text.stop_strings import StopStrings
+from kvext.text.stream import TextStream
 
 
 class Generator:
-    """A sequence that can be appended to, extended by the model and rewound, in any order.
+    """Rows of tokens that can be appended to, extended by the model and rewound, in any order.
 
-    Its logits are always those of a fresh forward pass over its tokens. A call that raises
-    leaves it as it was.
+    A row's logits are always those of a fresh forward pass over its tokens. A call that raises
+    leaves the generator as it was.
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
         checked_type("model", model, Model, "a kvext.Model")
         checked_type("params", params, GeneratorParams, "a kvext.GeneratorParams")
+        self._model = model
         self._runtime = model._runtime
-        self._token_ids = model._token_ids
         self._options = params._options.updated({}, self._runtime.architecture.context_length)
+        self._grammar = params._grammar
+        if self._grammar and params._model is not model:
+            raise InputError("params holds guidance for another model: make it from this one")
+        self._termination = Termination()
         with self._runtime.exclusive():
             self._search: Search | None = self._new_search()
 
-    def append_tokens(self, tokens: Any) -> None:
-        """Add token ids, as a list, array or tensor, and run the model on them."""
+    def append_tokens(self, tokens: Any, row: int | None = None) -> None:
+        """Add token ids to every row, or literally to one, and run the model on them."""
         ids = checked_ids("tokens", tokens, self._runtime.architecture.vocab_size)
         with self._exclusive() as search:
-            search.append(ids)
+            search.append(ids, row)
+
+    def append_embeddings(self, rows: Any, row: int | None = None) -> None:
+        """Add [n, hidden_size] vectors in place of tokens' embeddings. Each shows as the id -1."""
+        vectors = checked_floats("rows", rows)
+        width = self._runtime.architecture.hidden_size
+        if vectors.ndim != 2 or vectors.shape[1] != width or not vectors.size:
+            raise InputError(
+                f"rows has shape {list(vectors.shape)}, but must be [n, {width}], n > 0"
+            )
+        if not np.isfinite(vectors).all():
+            raise InputError("rows holds NaN or infinity, but must be finite")
+        with self._exclusive() as search:
+            search.append_embeddings(vectors, row)
 
     def generate_next_token(self) -> None:
-        """Choose one more token. End-of-sequence is not stored: it only ends the row."""
+        """Choose one more token for each row. End-of-sequence only ends a row."""
         with self._exclusive() as search:
             search.step()
 
-    def rewind_to(self, length: int) -> None:
+    def rewind_to(self, length: int, row: int | None = None) -> None:
         """Keep the first `length` tokens and release the pages behind them."""
         with self._exclusive() as search:
-            search.truncate(length)
+            search.truncate(length, row)
+
+    def stream(
+        self, max_new_tokens: int | None = None, stop: str | Iterable[str] = ()
+    ) -> Iterator[str]:
+        """Generate, and yield the text as it comes, up to but without the first stop string."""
+        if (n_rows := self._options.batch_size * self._options.num_beams) > 1:
+            raise InputError(f"stream needs one row, but batch_size times num_beams is {n_rows}")
+        limit = self._options.max_length if max_new_tokens is None else max_new_tokens
+        decode = partial(self._model._codec.decode, skip_special=True)
+        text = TextStream(decode, after=self.get_sequence(0)[-16:].tolist())
+        return self._pieces(
+            Streaming(text, checked_int("max_new_tokens", limit), StopStrings(stop))
+        )
 
     def get_logits(self) -> NDArray[np.float32]:
-        """[n_rows, 1, vocab_size]: the raw logits that follow the last token."""
+        """[n_rows, 1, vocab_size]: the raw logits that follow each row's last token."""
         with self._exclusive() as search:
             return search.logits()[:, None]
 
+    def set_logits(self, logits: Any) -> None:
+        """Have the next step choose from these logits. Any edit discards them."""
+        values = checked_floats("logits", logits)
+        with self._exclusive() as search:
+            search.set_logits(values)
+
+    def get_output(self, name: str) -> NDArray[np.float32]:
+        """For "logits": [n_rows, n_tokens, vocab_size], at each token of the last forward pass."""
+        if name != "logits":
+            raise InputError(f"name is {name!r}, but the only output is 'logits'")
+        with self._exclusive() as search:
+            return search.logits_of_last_pass()
+
     def get_sequence(self, index: int) -> NDArray[np.int32]:
-        """A copy of that row's tokens, prompt included."""
+        """A copy of row `index // num_return_sequences`, at the rank that is the remainder."""
         with self._exclusive() as search:
             return search.sequence(index)
 
@@ -60,20 +108,38 @@ class Generator:
         with self._exclusive() as search:
             return search.next_tokens()
 
-    def token_count(self) -> int:
+    def token_count(self, row: int | None = None) -> int:
+        """The length of that row or of the longest, padding included."""
         with self._exclusive() as search:
-            return search.length()
+            return search.length(row)
 
     def is_done(self) -> bool:
-        """Whether generation reached end-of-sequence or `max_length`. An edit reopens it."""
+        """Whether every row has stopped generating. An edit reopens a row."""
         with self._exclusive() as search:
             return search.is_done()
+
+    def stop_reason(self, row: int = 0) -> str | None:
+        """None, "eos", "length", "stop" or "cancelled"."""
+        with self._exclusive() as search:
+            return search.stop_reason(row)
+
+    def set_runtime_option(self, key: str, value: str) -> None:
+        """("terminate_session", "1") cancels from any thread, even mid-prefill; "0" resumes."""
+        if key != "terminate_session":
+            raise InputError(f"key is {key!r}, but the only runtime option is 'terminate_session'")
+        if value not in ("0", "1"):
+            raise InputError(f"terminate_session is {value!r}, but must be '0' or '1'")
+        self._termination.is_set = value == "1"
+
+    def snapshot_state(self) -> None:
+        """Needs to do nothing: every earlier state can be rewound to."""
 
     def reset(self) -> None:
         """Become as new, random state included."""
         with self._exclusive() as search:
             search.truncate(0)
             self._search = self._new_search()
+            self._termination.is_set = False
 
     def close(self) -> None:
         """Release the pages now, not at garbage collection. Only `close` may be called again."""
@@ -82,6 +148,9 @@ class Generator:
                 self._search.truncate(0)
                 self._search = None
 
+    def __reduce__(self) -> NoReturn:
+        self._runtime.__reduce__()
+
     def __enter__(self) -> Self:
         return self
 
@@ -89,7 +158,15 @@ class Generator:
         self.close()
 
     def _new_search(self) -> Search:
-        return Search(self._runtime, self._options, self._token_ids)
+        ids = self._model._description.token_ids
+        return Search(self._runtime, self._options, ids, self._grammar, self._termination)
+
+    def _pieces(self, streaming: Streaming) -> Iterator[str]:
+        while not streaming.has_ended:
+            with self._exclusive() as search:
+                piece = streaming.advance(search)
+            if piece:
+                yield piece
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[Search]:

@@ -1,17 +1,20 @@
 """A loaded checkpoint and its page pool."""
 
+import functools
 import os
+from typing import Any
 
 import torch
 
 from kvext.errors import InputError
-from kvext.nn.checkpoint import read_checkpoint
+from kvext.nn.checkpoint import describe, read_checkpoint
 from kvext.nn.decoder import Decoder
 from kvext.nn.weights import load_weights, stored_dtype
 from kvext.ops import devices
 from kvext.runtime.runtime import CacheStats, Runtime
 from kvext.search.options import SearchOptions
 from kvext.source import Source
+from kvext.text.codec import Codec, read_codec
 
 
 class Model:
@@ -31,20 +34,20 @@ class Model:
         self._device = devices.choose_device(device)
         reference_precision = devices.is_reference_precision(dtype)
         self._source = Source(source)
-        checkpoint = read_checkpoint(self._source)
-        arch, tensors = checkpoint.architecture, checkpoint.tensors
+        self._description = describe(self._source)
+        checkpoint = read_checkpoint(self._source, self._description)
+        arch = checkpoint.architecture
         self._family = checkpoint.family
-        self._token_ids = checkpoint.token_ids
+        if (eos := max(self._description.token_ids.eos, default=0)) >= arch.vocab_size:
+            raise InputError(f"eos_token_id is {eos}, but the vocabulary has {arch.vocab_size} ids")
         try:
             self._search_defaults = SearchOptions(max_length=arch.context_length).updated(
-                checkpoint.search_defaults, arch.context_length
+                self._description.search_defaults, arch.context_length
             )
         except (TypeError, InputError) as error:
             raise InputError(f"the search defaults of {self._source.name}: {error}") from None
-        backend = devices.backend_for(
-            self._device, stored_dtype(arch, tensors), reference_precision
-        )
-        self._runtime = Runtime(Decoder(arch, load_weights(arch, tensors, backend), backend))
+        backend = devices.backend_for(self._device, stored_dtype(checkpoint), reference_precision)
+        self._runtime = Runtime(Decoder(arch, load_weights(checkpoint, backend), backend))
 
     @property
     def type(self) -> str:
@@ -59,3 +62,13 @@ class Model:
     def cache_stats(self) -> CacheStats:
         """The pool's `used_bytes` and `reserved_bytes`, and the `computed_tokens` so far."""
         return self._runtime.stats()
+
+    @functools.cached_property
+    def _codec(self) -> Codec:
+        return read_codec(self._source)
+
+    @functools.cached_property
+    def _guidance_vocabulary(self) -> Any:
+        if not (eos := list(self._description.token_ids.eos)):
+            raise InputError("guidance needs an end-of-sequence token, and this model has none")
+        return self._codec.for_guidance(self._runtime.architecture.vocab_size, eos)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from kvext.errors import InputError, checked_ids, checked_type
 from kvext.model import Model
-from kvext.nn.checkpoint import TokenIds, read_settings
+from kvext.nn.checkpoint import describe
 from kvext.nn.settings import Settings
+from kvext.search.sequence import EMBEDDING
 from kvext.source import Source
 from kvext.text import chat_template
 from kvext.text.codec import read_codec
@@ -22,11 +23,11 @@ class Tokenizer:
 
     def __init__(self, model: Model | str | os.PathLike[str]) -> None:
         source = model._source if isinstance(model, Model) else Source(model)
-        config, generation = read_settings(source)
-        self._ids = TokenIds.read(generation, config)
-        self._codec = read_codec(source)
+        description = model._description if isinstance(model, Model) else describe(source)
+        self._ids = description.token_ids
+        self._codec = model._codec if isinstance(model, Model) else read_codec(source)
         # A model's head may be padded past its tokenizer. Those ids decode to nothing.
-        self._vocab_size = max(self._codec.size, config.size("vocab_size", 1))
+        self._vocab_size = max(self._codec.size, description.model.size("vocab_size", 1))
         name = "tokenizer_config.json"
         settings = Settings(source.json(name, optional=True), f"{name} in {source.name}")
         self._templates = chat_template.read_templates(source, settings)
@@ -56,10 +57,10 @@ class Tokenizer:
 
     def decode(self, tokens: Any) -> str:
         """Special tokens are left out."""
-        ids = checked_ids("tokens", tokens, self._vocab_size)
+        ids = checked_ids("tokens", tokens, self._vocab_size, lowest=EMBEDDING)
         if sum(size > 1 for size in ids.shape) > 1:
             raise InputError(f"tokens has shape {list(ids.shape)}, but must be one row")
-        return self._decode(ids.ravel().tolist())
+        return self._decode(ids[ids != EMBEDDING].tolist())
 
     def to_token_id(self, token: str) -> int:
         """-1 if no one token is spelt so."""
@@ -97,7 +98,8 @@ class Tokenizer:
 
 
 class TokenizerStream:
-    """Decodes tokens as they come. The pieces join to the text of the whole."""
+    """Decodes tokens as they come. The pieces join to the text of the whole, except that a last
+    U+FFFD is held back: it looks like an unfinished character."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._vocab_size = tokenizer._vocab_size
@@ -127,6 +129,8 @@ def _objects(name: str, value: Any) -> list[dict[str, Any]]:
             value = json.loads(value, strict=False)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{name} is not valid JSON: {error}") from error
+    elif not isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be a list or JSON text, not {type(value).__name__}")
     if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
         raise InputError(f"{name} is {value!r:.60}, but must be a list of objects")
     return list(value)

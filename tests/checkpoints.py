@@ -1,11 +1,12 @@
 """Small random checkpoints and real ones, each with its oracle: a cache-free transformers pass."""
 
 import atexit
+import copy
 import functools
 import json
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,28 @@ _SMALL = {
     "pad_token_id": PAD,
 }
 
+THRESHOLD = 40  # of the models that switch rope factors
+
+
+def longrope(n_pairs, name="longrope", **more):
+    ramp = np.linspace(0, 1, n_pairs)
+    factors = {
+        "short_factor": (1 + ramp / 2).tolist(),
+        "long_factor": (1.3 + 20 * ramp**2).tolist(),
+    }
+    return {"rope_type": name, "type": name, "rope_theta": 1e4, **factors, **more}
+
+
+def _phi3(head_dim, n_heads, n_kv_heads, threshold=THRESHOLD, **more):
+    return "phi3", {
+        "hidden_size": head_dim * n_heads,
+        "num_attention_heads": n_heads,
+        "num_key_value_heads": n_kv_heads,
+        "original_max_position_embeddings": threshold,
+        **more,
+    }
+
+
 # By name: the model type, and its config beyond the small default.
 RECIPES = {
     "llama": ("llama", {}),
@@ -62,6 +85,41 @@ RECIPES = {
     ),
     "mistral": ("mistral", {"head_dim": 128, "num_attention_heads": 4, "sliding_window": 21}),
     "mistral_unwindowed": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {"hidden_size": 448, "num_attention_heads": 7, "sliding_window": 5}),
+    "qwen2_windowed": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2}),
+    "gpt2": ("gpt2", {"hidden_size": 128, "num_attention_heads": 2}),
+    "gpt2_fading": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40}),
+    "phi3_4k": _phi3(96, 2, 2, 8192, sliding_window=23),
+    "phi3_128k": _phi3(96, 2, 2, rope_parameters=longrope(48), sliding_window=262144),
+    "phi3_narrow": _phi3(16, 3, 1, rope_parameters=longrope(8)),
+    "phi3_real_threshold": _phi3(
+        96, 1, 1, 4096, rope_parameters=longrope(48), max_position_embeddings=131072
+    ),
+    "phi4_mini": _phi3(
+        128,
+        3,
+        1,
+        rope_parameters=longrope(48, partial_rotary_factor=0.75),
+        tie_word_embeddings=True,
+    ),
+    "phimoe": (
+        "phimoe",
+        {
+            "hidden_size": 512,
+            "num_attention_heads": 4,
+            "num_local_experts": 6,
+            "router_jitter_noise": 0.1,  # so that experts often nearly tie
+            "attention_bias": True,
+            "lm_head_bias": True,
+            "rope_parameters": longrope(
+                64, original_max_position_embeddings=THRESHOLD, short_mscale=1.1, long_mscale=1.25
+            ),
+        },
+    ),
 }
 
 
@@ -69,6 +127,7 @@ RECIPES = {
 class Checkpoint:
     folder: Path
     reference: torch.nn.Module
+    long_reference: torch.nn.Module | None = None  # if it takes another past the threshold
 
     def load(self, device="cpu", dtype="float32"):
         return kvext.Model(self.folder, device=device, dtype=dtype)
@@ -76,13 +135,17 @@ class Checkpoint:
     @torch.no_grad()
     def all_logits(self, tokens):
         ids = torch.tensor(np.asarray(tokens, np.int64))[None]
-        return self.reference(ids, use_cache=False).logits[0].numpy()
+        is_long = self.long_reference and len(tokens) > THRESHOLD
+        reference = self.long_reference if is_long else self.reference
+        return reference(ids, use_cache=False).logits[0].numpy()
 
     def logits(self, tokens):
         return self.all_logits(tokens)[-1]
 
-    def assert_exact(self, generator):
-        assert_close(generator.get_logits()[0, 0], self.logits(generator.get_sequence(0)))
+    def assert_exact(self, generator, rows=None):
+        """`rows` is each row's tokens without padding. By default there is one, and none."""
+        rows = [generator.get_sequence(0)] if rows is None else rows
+        assert_close(generator.get_logits()[:, 0], [self.logits(tokens) for tokens in rows])
 
     def edited(self, folder, drop=(), **changes):
         """A copy in `folder`, with those changes to config.json."""
@@ -90,7 +153,7 @@ class Checkpoint:
         config = json.loads((folder / "config.json").read_text()) | changes
         kept = {key: value for key, value in config.items() if key not in drop}
         (folder / "config.json").write_text(json.dumps(kept))
-        return Checkpoint(folder, self.reference)
+        return replace(self, folder=folder)
 
 
 def assert_close(actual, expected):
@@ -110,26 +173,38 @@ def randomise(module, dtype=torch.float32):
     for name, parameter in module.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)
         if parameter.ndim > 1:
-            value = noise * 1.5 / parameter.shape[-1] ** 0.5
+            is_transposed = ".c_" in name  # GPT-2
+            value = noise * 1.5 / parameter.shape[0 if is_transposed else -1] ** 0.5
         else:
             value = noise * 0.2 + name.endswith("weight")
         parameter.copy_(value.to(dtype))
 
 
+def _with_weights_of(reference, config, dtype=torch.float32):
+    model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+    model.load_state_dict(reference.state_dict())
+    return model.eval()
+
+
+def new_folder():
+    return Path(tempfile.mkdtemp(dir=_FOLDER))
+
+
 @functools.cache
 def tiny(name, dtype=torch.float32, shard_size="1GB"):
     model_type, changes = RECIPES[name]
-    config = transformers.AutoConfig.for_model(
-        model_type, **json.loads(json.dumps(_SMALL | changes))
-    )
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_SMALL | changes))
     reference = transformers.AutoModelForCausalLM.from_config(config).eval()
     randomise(reference, dtype)
-    folder = Path(tempfile.mkdtemp(dir=_FOLDER))
-    weights = reference.state_dict()
-    stored = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    stored.load_state_dict(weights)
-    stored.save_pretrained(folder, max_shard_size=shard_size)
-    return Checkpoint(folder, reference)
+    checkpoint = Checkpoint(new_folder(), reference)
+    stored = _with_weights_of(reference, config, dtype)
+    stored.save_pretrained(checkpoint.folder, max_shard_size=shard_size)
+    if model_type == "phimoe":
+        # transformers never applies this family's long factors, so they stand in for the short.
+        config = copy.deepcopy(config)
+        config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
+        checkpoint.long_reference = _with_weights_of(reference, config)
+    return checkpoint
 
 
 @functools.cache

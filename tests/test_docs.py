@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkpoints import TOLERANCE
+
 ROOT = Path(__file__).parents[1]
 BLOCKS = {
     f"{page.name}-{index}": code
@@ -32,3 +34,10 @@ def test_the_demo_answers_twice(capsys, monkeypatch):
     steps = re.findall(r"^(append|generate|rewind)", printed, re.MULTILINE)
     assert steps == ["append", "append", "generate", "rewind", "append", "generate"]
     assert "scattering" in printed
+
+
+def test_the_rope_example_crosses_both_ways_exactly(capsys):
+    runpy.run_path(str(ROOT / "examples" / "rope_switch.py"))
+    lines = re.findall(r"(short|long) +error (\S+)", capsys.readouterr().out)
+    assert [regime for regime, _ in lines] == ["short", "short", "long", "long", "short", "long"]
+    assert all(float(error) < TOLERANCE for _, error in lines)

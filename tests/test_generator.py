@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import threading
 import tracemalloc
 
@@ -178,6 +180,7 @@ def test_seeds_repeat_reset_restarts_them_and_a_rewind_draws_anew(model):
         (lambda g: g.append_tokens([True]), TypeError, "not bool"),
         (lambda g: g.append_tokens("hello"), TypeError, "encode it first"),
         (lambda g: g.append_tokens(None), TypeError, "integer token ids"),
+        (lambda g: g.append_tokens([[3, 4], [5, 6]]), ValueError, r"shape \[2, 2\]"),
         (lambda g: g.append_tokens([]), ValueError, "empty"),
         (lambda g: g.append_tokens([3] * 11), ValueError, "11 tokens to 20: max_length is 30"),
         (lambda g: g.rewind_to(21), ValueError, "rewind to 21: the sequence has 20 tokens"),
@@ -310,3 +313,26 @@ def test_a_full_pool_leaves_the_generator_usable(checkpoint, monkeypatch):
     generator.append_tokens(random_tokens(28))
     assert generator.token_count() == 48
     checkpoint.assert_exact(generator)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_copying_is_refused(checkpoint, duplicate):
+    model = checkpoint.load()
+    with pytest.raises(TypeError, match="cannot be copied"):
+        duplicate(new_generator(model))
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(model)
+
+
+@pytest.mark.gpu
+def test_a_decode_step_on_cuda_allocates_the_same_at_any_context(checkpoint):
+    model = checkpoint.load("cuda")
+
+    def allocated(context):
+        generator = new_generator(model, random_tokens(context), **NO_EOS)
+        generate(generator, 3)
+        before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+        generator.generate_next_token()
+        return torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
+
+    assert allocated(100) == allocated(8004)

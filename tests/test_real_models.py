@@ -22,7 +22,7 @@ PROSE = (
 )
 
 
-@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])
+@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M, "openai-community/gpt2"])
 def test_any_mix_of_edits_matches_the_oracle(name):
     checkpoint = real(name)
     model = kvext.Model(name, device="cpu", dtype="float32")
@@ -43,7 +43,7 @@ def test_any_mix_of_edits_matches_the_oracle(name):
             assert_close(logits[0, 0], expected[count - 1])
 
 
-@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])
+@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M, "openai-community/gpt2"])
 def test_default_precision_stays_near_the_oracle(name):
     checkpoint = real(name)
     model = checkpoint.load(dtype="auto")

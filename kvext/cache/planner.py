@@ -1,7 +1,7 @@
 """The one rule: compare what rows have cached with what is wanted, and run the difference."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,34 +14,38 @@ class Planner:
         self._rows = rows
         self._regime_of = regime_of  # from a row's length
 
-    def steps(self, rows: Sequence[Row], chunk_size: int) -> Iterator[Step]:
-        """The steps that yield the logits of each row's last token, with its index as the target.
+    def steps(self, wanted: Mapping[Row, int], chunk_size: int) -> Iterator[Step]:
+        """The steps that yield the logits of that many of each row's last tokens. A logit's target
+        is its row's index in `wanted`, and a row's logits come in order.
 
         A step's pages are reserved before it is yielded, and its K/V counts as cached only when
         the next one is asked for.
         """
+        rows = list(wanted)
         self._rows.collect()
         self._drop_wrong_regimes(rows)
         lenders = self._find_lenders(rows)
-        waiting = dict(enumerate(rows))
+        # For each row with work left: its target, and the first token whose logits are still owed.
+        waiting = {row: (i, len(row.tokens) - wanted[row]) for i, row in enumerate(rows)}
         while waiting:
             step, ends = Step(), []
             self._borrow_what_is_ready(lenders)
-            for target, row in list(waiting.items()):
+            for row, (target, owed) in list(waiting.items()):
                 room = chunk_size - len(step.tokens)
                 if room == 0:
                     break
                 if row in lenders:
                     continue
-                # With nothing missing, the last token runs again for its logits alone.
-                start = min(row.n_cached, len(row.tokens) - 1)
+                # A cached token runs again if its logits are wanted.
+                start = min(row.n_cached, owed)
                 end = min(len(row.tokens), start + room)
                 self._add(step, row, start, end)
                 ends.append((row, end))
+                step.logit_index += range(len(step.tokens) - (end - owed), len(step.tokens))
+                step.logit_targets += [target] * (end - owed)
+                waiting[row] = target, max(owed, end)
                 if end == len(row.tokens):
-                    step.logit_index.append(len(step.tokens) - 1)
-                    step.logit_targets.append(target)
-                    del waiting[target]
+                    del waiting[row]
             yield step
             for row, end in ends:
                 row.n_cached = max(row.n_cached, end)

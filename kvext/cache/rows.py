@@ -4,6 +4,7 @@ import itertools
 import weakref
 from array import array
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from kvext.cache.pool import PagePool
@@ -49,6 +50,11 @@ class Rows:
         self.pool.share(pages)
         row.pages += pages
         row.regime, row.n_cached = lender.regime, n_tokens
+
+    def extend_embeddings(self, row: Row, vectors: Sequence[Any]) -> None:
+        """Each gets a negative token of its own, so that rows agree only where they share one."""
+        row.embeddings.update(enumerate(vectors, len(row.tokens)))
+        row.tokens.extend(-1 - next(self._keys) % 2**31 for _ in vectors)
 
     def truncate(self, row: Row, length: int) -> None:
         self.uncache(row, length)

@@ -26,12 +26,13 @@ def report(message: str) -> None:
     print(_printable(message), file=sys.stderr)
 
 
-def _show(pieces: Iterable[str], shown: list[str]) -> None:
+def _show(pieces: Iterable[str], shown: list[str], is_continuation: bool = False) -> None:
     """Print the pieces as they come, and collect them in `shown`."""
     try:
         for piece in pieces:
-            shown.append(piece)
-            print(_printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+            shown.append(piece if shown or is_continuation else piece.removeprefix(" "))
+            print(_printable(shown[-1]) if sys.stdout.isatty() else shown[-1], end="", flush=True)
+        shown.append("")  # an empty reply is still a reply
     finally:
         if shown:
             print()
@@ -56,14 +57,14 @@ def generate(options: argparse.Namespace) -> None:
     if not text:
         raise InputError("the prompt is empty")
     generator, tokenizer, system = _load(options)
-    if options.raw or not tokenizer._templates:
+    if is_raw := options.raw or not tokenizer._templates:
         if system:
             raise InputError("--system needs a chat template, and none is in use")
         tokenizer.encode(text)  # refuses what is not valid text
         prompt = tokenizer._codec.encode(text, add_special=True)
     else:
         prompt = encode_chat(tokenizer, [*system, {"role": "user", "content": text}])
-    _show(reply(generator, tokenizer, prompt, options.max_new_tokens), [])
+    _show(reply(generator, tokenizer, prompt, options.max_new_tokens), [], is_raw)
 
 
 def chat(options: argparse.Namespace) -> None:
@@ -87,13 +88,18 @@ def chat(options: argparse.Namespace) -> None:
         except KeyboardInterrupt:
             report("(interrupted)")
         if shown:
-            history[:] = [*asked, {"role": "assistant", "content": "".join(shown).lstrip(" ")}]
+            history[:] = [*asked, {"role": "assistant", "content": "".join(shown)}]
 
     while True:
         try:
             line = input("> " if interactive else "").strip()
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            report("\n(/quit or Ctrl-D leaves)")
+            continue
         if line == "/quit":
             return
         if line in ("/undo", "/retry") and not history:
@@ -103,7 +109,7 @@ def chat(options: argparse.Namespace) -> None:
             report("(undone)")
         elif line == "/retry":
             answer(history[:-1])
-        elif re.fullmatch(r"/\w+", line):
+        elif re.fullmatch(r"/\w+|/(undo|retry|quit)\s.*", line):
             report(_CHAT_HELP)
         elif line:
             answer([*history, {"role": "user", "content": line}])

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from kvext.cache.planner import common_prefix
 from kvext.errors import InputError
 from kvext.generator import Generator
-from kvext.text.stream import TextStream
 from kvext.tokenizer import Tokenizer
 
 Message = dict[str, str]
@@ -48,15 +47,4 @@ def reply(
     generator.rewind_to(n_kept)
     if n_kept < len(prompt):
         generator.append_tokens(prompt[n_kept:])
-    stream = TextStream(tokenizer.decode)
-    # Some tokenizers drop a text's first space, which a continuation must keep.
-    stream.add(prompt[-1])
-    stream.flush()
-    for _ in range(max_new_tokens):
-        length = generator.token_count()
-        generator.generate_next_token()
-        if generator.token_count() > length:
-            yield stream.add(int(generator.get_next_tokens()[0]))
-        if generator.is_done():
-            break
-    yield stream.flush()
+    return generator.stream(max_new_tokens)

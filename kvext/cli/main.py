@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+import kvext
 from kvext.cli import commands
 from kvext.errors import CacheFullError, InputError
 
@@ -26,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvext", description="Run a local language model.", allow_abbrev=False
     )
+    parser.add_argument("--version", action="version", version=f"kvext {kvext.__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Whoever read our output has gone; keep Python's last flush from complaining too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (InputError, CacheFullError, OSError, UnicodeError) as error:
+    except (InputError, CacheFullError, ImportError, OSError, UnicodeError) as error:
         commands.report(f"kvext: {error}")
         return 1
     except KeyboardInterrupt:

@@ -7,24 +7,32 @@ from kvext.nn.rope import Rope
 from kvext.ops.backend import AttentionRule
 
 _MAX_HEAD_DIM = 256
+LAYER = "model.layers.{layer}."
 
 
 @dataclass(frozen=True)
-class TensorNames:
-    """Where a checkpoint keeps each part, without `.weight`. `{layer}` stands for the index.
+class Layout:
+    """Where and how a checkpoint keeps each part. Names are without `.weight` and `.bias`.
 
     Several names are stacked into one matrix: q, k, v; or gate, up.
     """
 
     embedding: str = "model.embed_tokens"
+    positions: str | None = None  # a learned table
     final_norm: str = "model.norm"
     head: str = "lm_head"
-    attention_norm: str = "model.layers.{layer}.input_layernorm"
-    qkv: tuple[str, ...] = tuple(f"model.layers.{{layer}}.self_attn.{x}_proj" for x in "qkv")
-    attention_out: str = "model.layers.{layer}.self_attn.o_proj"
-    mlp_norm: str = "model.layers.{layer}.post_attention_layernorm"
-    up: tuple[str, ...] = ("model.layers.{layer}.mlp.gate_proj", "model.layers.{layer}.mlp.up_proj")
-    down: str = "model.layers.{layer}.mlp.down_proj"
+    attention_norm: str = LAYER + "input_layernorm"
+    qkv: tuple[str, ...] = tuple(f"{LAYER}self_attn.{x}_proj" for x in "qkv")
+    qk_norms: tuple[str, ...] = ()
+    attention_out: str = LAYER + "self_attn.o_proj"
+    mlp_norm: str = LAYER + "post_attention_layernorm"
+    router: str = LAYER + "block_sparse_moe.gate"
+    up: tuple[str, ...] = (LAYER + "mlp.gate_proj", LAYER + "mlp.up_proj")  # may hold {expert}
+    down: str = LAYER + "mlp.down_proj"
+    optional_prefix: str = ""
+    transposed: bool = False  # the layers' weights are [n_inputs, n_outputs]
+    grouped_qkv: bool = False  # each KV head's queries, then its key and value
+    interleaved_gates: bool = False  # gate, up, gate, up, ...
 
 
 @dataclass(frozen=True)
@@ -40,9 +48,16 @@ class Architecture:
     rope: Rope
     norm_eps: float
     tied_head: bool
-    names: TensorNames = TensorNames()
-    biased: frozenset[str] = frozenset()  # of "qkv", "attention_out", "mlp"
+    layout: Layout = Layout()
+    biased: frozenset[str] = frozenset()  # of "qkv", "attention_out", "mlp", "head"
+    layer_norm: bool = False  # with a bias; otherwise RMSNorm
     activation: str = "gated_silu"
+    activation_limit: float = 0.0
+    n_experts: int = 0
+    router_jitter: float = 0.0
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    unused_ids: tuple[int, ...] = ()  # their logits are the lowest float
 
     def __post_init__(self) -> None:
         if self.head_dim % 8 or not 0 < self.head_dim <= _MAX_HEAD_DIM:
@@ -66,4 +81,4 @@ class Architecture:
 
     @property
     def up_sizes(self) -> list[int]:
-        return [self.mlp_size] * 2
+        return [self.mlp_size] * (1 if self.activation == "gelu_tanh" else 2)

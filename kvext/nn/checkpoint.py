@@ -1,14 +1,14 @@
 """A checkpoint, whatever its format: an architecture, its tensors and its token ids."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from kvext.errors import InputError
 from kvext.nn.architecture import Architecture
 from kvext.nn.families import FAMILIES
+from kvext.nn.families.phi import SMALL_END_OF_TURN
 from kvext.nn.safetensors_files import SafetensorsFiles
 from kvext.nn.settings import Settings
 from kvext.source import Source
@@ -43,35 +43,42 @@ class Checkpoint:
     family: str
     architecture: Architecture
     tensors: Tensors
+
+
+@dataclass(frozen=True)
+class Description:
+    """What can be known of a checkpoint without opening its weights."""
+
+    model: Settings
     token_ids: TokenIds
     search_defaults: Mapping[str, Any]
 
-    def __post_init__(self) -> None:
-        if (eos := max(self.token_ids.eos, default=0)) >= (size := self.architecture.vocab_size):
-            raise InputError(f"eos_token_id is {eos}, but the vocabulary has {size} tokens")
 
-
-def read_settings(source: Source) -> tuple[Settings, Settings]:
-    """config.json, and generation_config.json if there is one."""
+def describe(source: Source) -> Description:
     config, generation = (
         Settings(source.json(name, optional=optional), f"{name} in {source.name}")
         for name, optional in [("config.json", False), ("generation_config.json", True)]
     )
-    return config, generation
+    ids = TokenIds.read(generation, config)
+    # Phi-3-small's turns end with a token that its configs do not name.
+    is_small = config.text("model_type", "") == "phi3small"
+    if is_small and config.size("vocab_size") > SMALL_END_OF_TURN:
+        ids = replace(ids, eos=tuple(dict.fromkeys([*ids.eos, SMALL_END_OF_TURN])))
+    defaults = {key: generation.values[key] for key in _SEARCH_DEFAULTS if key in generation}
+    return Description(config, ids, defaults)
 
 
-def read_checkpoint(source: Source) -> Checkpoint:
-    config, generation = read_settings(source)
+def read_checkpoint(source: Source, description: Description) -> Checkpoint:
+    config = description.model
     architecture = config.choice("model_type", None, FAMILIES)(config)
+    if "architectures" in config:
+        names = config.items("architectures")
+        for name in map(names.text, names.values):
+            if not name.endswith(("ForCausalLM", "LMHeadModel")):
+                raise config.error(
+                    f"the architecture is {name}, which is not a causal language model"
+                )
     if "quantization_config" in config:
         method = config.section("quantization_config").text("quant_method", "an unnamed method")
         raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
-    return Checkpoint(
-        family=config.text("model_type"),
-        architecture=architecture,
-        tensors=SafetensorsFiles(source),
-        token_ids=TokenIds.read(generation, config),
-        search_defaults={
-            key: generation.values[key] for key in _SEARCH_DEFAULTS if key in generation
-        },
-    )
+    return Checkpoint(config.text("model_type"), architecture, SafetensorsFiles(source))

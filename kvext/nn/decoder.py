@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvext.nn.architecture import Architecture
-from kvext.nn.weights import Mlp, Norm, Weights
+from kvext.nn.routing import route
+from kvext.nn.weights import Experts, Mlp, Norm, Weights
 from kvext.ops.backend import Backend, StepIndices
 from kvext.ops.native import Kernels
 from kvext.step import Step
@@ -38,9 +40,22 @@ class Decoder:
         self.backend = backend
         self._weights = weights
 
+    @property
+    def is_replayable(self) -> bool:
+        """Whether `layers` launches the same kernels whatever the tokens."""
+        return not self.architecture.n_experts
+
     def embed(self, step: Step, a: Activations) -> None:
-        a.residual.copy_(self._weights.embedding.rows(step.tokens))
-        a.update.zero_()
+        a.residual.copy_(self._weights.embedding.rows([max(token, 0) for token in step.tokens]))
+        if step.embeddings:
+            vectors = torch.from_numpy(np.stack(list(step.embeddings.values())))
+            a.residual[list(step.embeddings)] = vectors.to(a.residual.device)
+        if self.architecture.embedding_scale != 1:
+            a.residual.mul_(self.architecture.embedding_scale)
+        if self._weights.positions:
+            a.update.copy_(self._weights.positions.rows(step.positions))
+        else:
+            a.update.zero_()
 
     def layers(
         self,
@@ -52,26 +67,50 @@ class Decoder:
         """Store the embedded tokens' K/V, and leave their final hidden states in `a.normed`."""
         rules = self.architecture.attention
         for layer, kv, rule in zip(self._weights.layers, pages, rules, strict=True):
-            self._add_and_norm(queue, a, layer.attention_norm)
+            self._norm(queue, layer.attention_norm, a.normed, a.update, a.residual)
             layer.qkv.multiply(queue, a.qkv, a.normed)
+            for norm, heads in zip(layer.qk_norms, (a.q, a.k), strict=False):
+                self._norm(queue, norm, heads, heads)
             queue.rope_append(*kv, a.q, a.k, a.v, step.slots, a.rotation)
             self.backend.attention(queue, a.attended, a.q, kv, step, rule)
             layer.attention_out.multiply(queue, a.update, a.attended.flatten(1))
-            self._add_and_norm(queue, a, layer.mlp_norm)
-            self._mlp(queue, a, layer.mlp)
-        self._add_and_norm(queue, a, self._weights.final_norm)
+            self._norm(queue, layer.mlp_norm, a.normed, a.update, a.residual)
+            if isinstance(layer.mlp, Experts):
+                self._experts(queue, a, layer.mlp)
+            else:
+                self._mlp(queue, a, layer.mlp, a.update, a.normed)
+        self._norm(queue, self._weights.final_norm, a.normed, a.update, a.residual)
 
     def head(self, queue: Kernels, hidden: Tensor) -> Tensor:
         """[n, hidden_size] to float32 logits [n, vocab_size]."""
-        logits = hidden.new_empty(len(hidden), self.architecture.vocab_size, dtype=torch.float32)
+        arch = self.architecture
+        logits = hidden.new_empty(len(hidden), arch.vocab_size, dtype=torch.float32)
         self._weights.head.multiply(queue, logits, hidden)
+        if arch.logit_scale != 1:
+            logits *= arch.logit_scale
+        if arch.unused_ids:
+            logits[:, list(arch.unused_ids)] = torch.finfo(torch.float32).min
         return logits
 
-    def _add_and_norm(self, queue: Kernels, a: Activations, norm: Norm) -> None:
-        eps = self.architecture.norm_eps
-        queue.norm(a.normed, a.update, a.residual, norm.weight, norm.bias, eps, False)
+    def _norm(
+        self, queue: Kernels, norm: Norm, out: Tensor, x: Tensor, residual: Tensor | None = None
+    ) -> None:
+        arch = self.architecture
+        queue.norm(out, x, residual, norm.weight, norm.bias, arch.norm_eps, arch.layer_norm)
 
-    def _mlp(self, queue: Kernels, a: Activations, mlp: Mlp) -> None:
-        mlp.up.multiply(queue, a.up, a.normed)
-        queue.activate(a.activated, a.up, self.architecture.activation, 0.0)
-        mlp.down.multiply(queue, a.update, a.activated)
+    def _mlp(self, queue: Kernels, a: Activations, mlp: Mlp, out: Tensor, x: Tensor) -> None:
+        arch, up, activated = self.architecture, a.up[: len(x)], a.activated[: len(x)]
+        mlp.up.multiply(queue, up, x)
+        queue.activate(activated, up, arch.activation, arch.activation_limit)
+        mlp.down.multiply(queue, out, activated)
+
+    def _experts(self, queue: Kernels, a: Activations, experts: Experts) -> None:
+        scores = a.normed.new_empty(len(a.normed), len(experts.mlps))
+        experts.router.multiply(queue, scores, a.normed)
+        chosen, weights = route(scores, self.architecture.router_jitter)
+        for expert in chosen.unique().tolist():
+            tokens, turns = torch.where(chosen == expert)
+            out = a.update[: len(tokens)]
+            self._mlp(queue, a, experts.mlps[expert], out, a.normed[tokens])
+            a.residual.index_add_(0, tokens, out * weights[tokens, turns, None])
+        a.update.zero_()

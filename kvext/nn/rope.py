@@ -42,6 +42,9 @@ class Rope:
             out *= np.asarray(self.magnitudes, np.float32)[chosen, None, None]
 
 
+NONE = Rope(np.empty((1, 0), np.float32))
+
+
 def _periods(theta: float, n_pairs: int) -> Tensor:
     """In torch's float32, as the models were trained: a last-bit change grows with position."""
     return theta ** (torch.arange(n_pairs, dtype=torch.float32, device="cpu") / n_pairs)
@@ -63,6 +66,14 @@ def llama3(settings: Settings, periods: Tensor) -> Rope:
     return Rope(scaled[None].numpy())
 
 
+def longrope(
+    settings: Settings, periods: Tensor, threshold: int, magnitudes: tuple[float, float]
+) -> Rope:
+    """Past the threshold, the long factors hold for every position, the early ones too."""
+    factors = [settings.numbers(key, len(periods)) for key in ("short_factor", "long_factor")]
+    return Rope((1 / (periods.new_tensor(factors) * periods)).numpy(), magnitudes, threshold)
+
+
 Scaling = Callable[[Settings, Tensor], Rope]
 SCALINGS: dict[str, Scaling] = {"default": plain, "llama3": llama3}
 
@@ -70,14 +81,15 @@ SCALINGS: dict[str, Scaling] = {"default": plain, "llama3": llama3}
 def read_rope(
     config: Settings,
     rotary_dim: int,
-    theta: float,
+    theta: float = 1e4,
     scalings: dict[str, Scaling] = SCALINGS,
+    theta_key: str = "rope_theta",
 ) -> Rope:
     """`theta` is the family's default."""
     settings = rope_settings(config)
     kind = "rope_type" if "rope_type" in settings else "type"
     scaling = settings.choice(kind, "default", scalings)
-    theta = settings.number("rope_theta", config.number("rope_theta", theta))
+    theta = settings.number(theta_key, config.number(theta_key, theta))
     return scaling(settings, _periods(theta, rotary_dim // 2))
 
 

@@ -35,21 +35,31 @@ class Settings:
         except (TypeError, InputError) as error:
             raise self.error(str(error)) from None
 
-    def size(self, key: str, default: int | None = None, low: int = 1) -> int:
+    def size(
+        self, key: str, default: int | None = None, low: int = 1, high: int = _LARGEST_SIZE
+    ) -> int:
         def check(value: Any) -> int:
             is_whole = isinstance(value, float) and value.is_integer()
-            return checked_int(key, int(value) if is_whole else value, low, _LARGEST_SIZE)
+            return checked_int(key, int(value) if is_whole else value, low, high)
 
         return self.read(key, default, check)
 
     def number(self, key: str, default: float | None = None, low: float = 1e-30) -> float:
         return self.read(key, default, lambda value: checked_float(key, value, low))
 
-    def numbers(self, key: str, length: int) -> list[float]:
+    def items(self, key: str, length: int | None = None) -> "Settings":
+        """A list, under the keys `key[0]`, `key[1]` and so on."""
         values = self._typed(key, None, list, "a list")
-        if len(values) != length:
+        if length not in (None, len(values)):
             raise self.error(f"{key} has {len(values)} entries, but must have {length}")
-        return self.read(key, None, lambda _: [checked_float(key, v, 1e-30) for v in values])
+        items = Settings({f"{key}[{i}]": value for i, value in enumerate(values)}, self.origin)
+        if items.nulls:
+            raise self.error(f"{min(items.nulls)} is null")
+        return items
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        items = self.items(key, length)
+        return [items.number(index) for index in items.values]
 
     def ids(self, key: str) -> list[int]:
         """A token id or a list of them. Some configs write a negative id for none."""

@@ -1,6 +1,6 @@
 """Checks a checkpoint's tensors against its architecture, and lays them out for a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvext.errors import InputError
 from kvext.nn.architecture import Architecture
-from kvext.nn.checkpoint import Tensors
+from kvext.nn.checkpoint import Checkpoint
 from kvext.ops.backend import Backend, Matrix
 
 _STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,12 +27,19 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class Experts:
+    router: Matrix
+    mlps: list[Mlp]
+
+
+@dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
     qkv: Matrix
+    qk_norms: list[Norm]  # none, or q's and k's
     attention_out: Matrix
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: Mlp | Experts
 
 
 @dataclass(frozen=True)
@@ -40,98 +47,159 @@ class Weights:
     layers: list[Layer]
     final_norm: Norm
     embedding: Matrix
+    positions: Matrix | None
     head: Matrix
 
 
-def stored_dtype(architecture: Architecture, tensors: Tensors) -> torch.dtype:
-    return _read(tensors, architecture.names.attention_out.format(layer=0) + ".weight").dtype
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    name = checkpoint.architecture.layout.attention_out.format(layer=0)
+    return _read(checkpoint, f"{name}.weight").dtype
 
 
-def load_weights(architecture: Architecture, tensors: Tensors, backend: Backend) -> Weights:
-    return _Loader(architecture, tensors, backend).weights()
+def load_weights(checkpoint: Checkpoint, backend: Backend) -> Weights:
+    return _Loader(checkpoint, backend).weights()
 
 
-def _read(tensors: Tensors, name: str, *shape: int) -> Tensor:
-    if name not in tensors:
+def _stored_name(checkpoint: Checkpoint, name: str) -> str | None:
+    spellings = name, checkpoint.architecture.layout.optional_prefix + name
+    return next((spelling for spelling in spellings if spelling in checkpoint.tensors), None)
+
+
+def _read(checkpoint: Checkpoint, name: str, *shape: int) -> Tensor:
+    if (stored := _stored_name(checkpoint, name)) is None:
         raise InputError(f"the checkpoint has no tensor {name}")
-    tensor = tensors[name]
+    tensor = checkpoint.tensors[stored]
     if tensor.dtype not in _STORED_TYPES:
-        raise InputError(f"{name} is {tensor.dtype}, but must be float32, float16 or bfloat16")
+        raise InputError(f"{stored} is {tensor.dtype}, but must be float32, float16 or bfloat16")
     if shape and tensor.shape != shape:
         raise InputError(
-            f"{name} has shape {list(tensor.shape)}, but the config implies {list(shape)}"
+            f"{stored} has shape {list(tensor.shape)}, but the config implies {list(shape)}"
         )
     return tensor
 
 
+def _ungroup_qkv(arch: Architecture, outputs: Tensor) -> Tensor:
+    heads = outputs.unflatten(0, (arch.n_kv_heads, -1, arch.head_dim))
+    return torch.cat([part.flatten(0, 2) for part in heads.tensor_split([-2, -1], 1)])
+
+
+def _gates_first(arch: Architecture, outputs: Tensor) -> Tensor:
+    return torch.cat([outputs[0::2], outputs[1::2]])
+
+
 class _Loader:
-    def __init__(self, architecture: Architecture, tensors: Tensors, backend: Backend) -> None:
-        self._arch = architecture
-        self._tensors = tensors
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self._checkpoint = checkpoint
+        self._arch = checkpoint.architecture
+        self._layout = checkpoint.architecture.layout
         self._backend = backend
 
     def weights(self) -> Weights:
-        arch, names = self._arch, self._arch.names
-        surplus = names.attention_norm.format(layer=arch.n_layers) + ".weight"
-        if surplus in self._tensors:
+        arch, layout = self._arch, self._layout
+        if self._has(surplus := layout.attention_norm.format(layer=arch.n_layers)):
             raise InputError(
                 f"the checkpoint has {surplus}, but the config has {arch.n_layers} layers"
             )
         layers = [self._layer(index) for index in range(arch.n_layers)]
-        table_names = self._table_names()
-        tables = {
-            name: self._matrix([name], [arch.vocab_size], arch.hidden_size, biased=False)
-            for name in dict.fromkeys(table_names)
-        }
-        embedding, head = (tables[name] for name in table_names)
-        return Weights(layers, self._norm(names.final_norm), embedding, head)
+        embedding_name, head_name = self._table_names()
+        bias = None
+        if "head" in arch.biased:
+            bias = _read(self._checkpoint, f"{layout.head}.bias", arch.vocab_size)
+        head = self._table(head_name, arch.vocab_size, bias)
+        return Weights(
+            layers=layers,
+            final_norm=self._norm(layout.final_norm, arch.hidden_size),
+            embedding=head
+            if embedding_name == head_name
+            else self._table(embedding_name, arch.vocab_size),
+            positions=self._table(layout.positions, arch.context_length)
+            if layout.positions
+            else None,
+            head=head,
+        )
+
+    def _has(self, name: str) -> bool:
+        return _stored_name(self._checkpoint, f"{name}.weight") is not None
 
     def _table_names(self) -> tuple[str, str]:
         """Of the embedding and the head. A tied pair may be stored under either name, or both."""
-        names = self._arch.names.embedding, self._arch.names.head
-        stored = [name for name in names if f"{name}.weight" in self._tensors]
+        names = self._layout.embedding, self._layout.head
+        stored = [name for name in names if self._has(name)]
         if not self._arch.tied_head or not stored:
             return names
         # Fine-tuning can untie the two and leave the config behind.
-        if len(stored) == 2 and not torch.equal(*(self._tensors[f"{n}.weight"] for n in stored)):
-            return names
-        return stored[0], stored[0]
+        tables = (_read(self._checkpoint, f"{name}.weight") for name in stored)
+        return names if len(stored) == 2 and not torch.equal(*tables) else (stored[0], stored[0])
+
+    def _table(self, name: str, n_rows: int, bias: Tensor | None = None) -> Matrix:
+        weight = _read(self._checkpoint, f"{name}.weight", n_rows, self._arch.hidden_size)
+        return self._backend.matrix(weight, bias)
 
     def _layer(self, index: int) -> Layer:
-        arch, names = self._arch, self._arch.names
+        arch, layout, hidden = self._arch, self._layout, self._arch.hidden_size
 
-        def matrix(role: str, parts: Sequence[str], sizes: list[int], n_inputs: int) -> Matrix:
-            parts = [part.format(layer=index) for part in parts]
-            return self._matrix(parts, sizes, n_inputs, biased=role in arch.biased)
+        def named(*names: str, expert: int = 0) -> list[str]:
+            return [name.format(layer=index, expert=expert) for name in names]
 
-        hidden = arch.hidden_size
+        def mlp(expert: int) -> Mlp:
+            reorder = _gates_first if layout.interleaved_gates else None
+            return Mlp(
+                self._matrix(
+                    "mlp", named(*layout.up, expert=expert), arch.up_sizes, hidden, reorder
+                ),
+                self._matrix("mlp", named(layout.down, expert=expert), [hidden], arch.mlp_size),
+            )
+
+        def experts() -> Experts:
+            router = self._matrix("router", named(layout.router), [arch.n_experts], hidden)
+            return Experts(router, [mlp(expert) for expert in range(arch.n_experts)])
+
+        attention_norm, mlp_norm = named(layout.attention_norm, layout.mlp_norm)
+        ungroup = _ungroup_qkv if layout.grouped_qkv else None
         return Layer(
-            attention_norm=self._norm(names.attention_norm.format(layer=index)),
-            qkv=matrix("qkv", names.qkv, arch.qkv_sizes, hidden),
-            attention_out=matrix(
-                "attention_out", [names.attention_out], [hidden], arch.qkv_sizes[0]
+            attention_norm=self._norm(attention_norm, hidden),
+            qkv=self._matrix("qkv", named(*layout.qkv), arch.qkv_sizes, hidden, ungroup),
+            qk_norms=[self._norm(name, arch.head_dim) for name in named(*layout.qk_norms)],
+            attention_out=self._matrix(
+                "attention_out", named(layout.attention_out), [hidden], arch.qkv_sizes[0]
             ),
-            mlp_norm=self._norm(names.mlp_norm.format(layer=index)),
-            mlp=Mlp(
-                up=matrix("mlp", names.up, arch.up_sizes, hidden),
-                down=matrix("mlp", [names.down], [hidden], arch.mlp_size),
-            ),
+            mlp_norm=self._norm(mlp_norm, hidden),
+            mlp=experts() if arch.n_experts else mlp(0),
         )
 
     def _matrix(
-        self, names: Sequence[str], sizes: list[int], n_inputs: int, biased: bool
+        self,
+        role: str,
+        names: Sequence[str],
+        sizes: list[int],
+        n_inputs: int,
+        reorder: Callable[[Architecture, Tensor], Tensor] | None = None,
     ) -> Matrix:
-        def stacked(suffix: str, *trailing: int) -> Tensor:
-            parts = [
-                _read(self._tensors, f"{name}.{suffix}", size, *trailing)
-                for name, size in zip(names, sizes, strict=True)
-            ]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+        """Outputs of those sizes, from a tensor for each or from one for all."""
+
+        def weight(name: str, size: int) -> Tensor:
+            if self._layout.transposed:
+                return _read(self._checkpoint, f"{name}.weight", n_inputs, size).T
+            return _read(self._checkpoint, f"{name}.weight", size, n_inputs)
+
+        def bias(name: str, size: int) -> Tensor:
+            return _read(self._checkpoint, f"{name}.bias", size)
+
+        def stacked(read: Callable[[str, int], Tensor]) -> Tensor:
+            whole = (
+                torch.cat(list(map(read, names, sizes)))
+                if names[1:]
+                else read(names[0], sum(sizes))
+            )
+            return reorder(self._arch, whole) if reorder else whole
 
         return self._backend.matrix(
-            stacked("weight", n_inputs), stacked("bias") if biased else None
+            stacked(weight), stacked(bias) if role in self._arch.biased else None
         )
 
-    def _norm(self, name: str) -> Norm:
-        weight = _read(self._tensors, f"{name}.weight", self._arch.hidden_size)
-        return Norm(weight.to(self._backend.device, torch.float32, copy=True), None)
+    def _norm(self, name: str, width: int) -> Norm:
+        def part(suffix: str) -> Tensor:
+            stored = _read(self._checkpoint, f"{name}.{suffix}", width)
+            return stored.to(self._backend.device, torch.float32, copy=True)
+
+        return Norm(part("weight"), part("bias") if self._arch.layer_norm else None)

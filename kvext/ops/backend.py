@@ -54,6 +54,9 @@ class Backend(Protocol):
     chunk_size: int  # the most tokens in a step, which bounds scratch memory
     commits_on_use: bool  # whether pages that were never written cost nothing
 
+    def queue(self) -> Kernels:
+        """Runs kernels at once."""
+
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         """From a CPU weight [n_outputs, n_inputs], which is not kept."""
 

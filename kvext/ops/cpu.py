@@ -58,6 +58,9 @@ class CpuBackend:
         self.kv_dtype = kv_dtype
         self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+    def queue(self) -> Kernels:
+        return native.queue(self.device)
+
     def matrix(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
         n_outputs, n_inputs = weight.shape
         n_whole, n_left = divmod(n_outputs, PANEL_WIDTH)

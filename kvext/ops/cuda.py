@@ -42,6 +42,10 @@ class CudaBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.activation_dtype = self.kv_dtype = dtype
+        self._workspace = native.Workspace(device)
+
+    def queue(self) -> Kernels:
+        return native.queue(self.device, self._workspace)
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> DenseMatrix:
         def moved(tensor: Tensor) -> Tensor:
@@ -63,7 +67,7 @@ class CudaBackend:
         )
 
     def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
-        return lambda: kernels(native.queue(self.device))
+        return lambda: kernels(self.queue())
 
     def attention(
         self,
@@ -110,20 +114,18 @@ def _attend_gathered(
         seen &= keys > queries - rule.window
     if rule.sparsity:
         block_size, local_blocks, stride, head_step = rule.sparsity
-        heads = torch.arange(q.shape[1], device=q.device).view(n_kv_heads, group, 1, 1)
+        heads = torch.arange(q.shape[1], device=q.device)[:, None, None]
         local = queries // block_size - keys // block_size < local_blocks
         seen = seen & (local | ((keys // block_size + heads * head_step + 1) % stride == 0))
 
-    # KV heads stand as the batch, so a query group shares its K and V without a copy.
+    # Copied for each query head, not expanded: with a head stride of 0, torch's memory-efficient
+    # kernel reads the wrong row of the mask when its last tile holds one query.
     k, v = (
-        layer[table[keys // page_size], :, keys % page_size].transpose(0, 1).contiguous()[:, None]
+        layer[table[keys // page_size], :, keys % page_size].repeat_interleave(group, 1)
         for layer in pages
     )
+    q, k, v = (x.contiguous()[None].transpose(1, 2) for x in (q, k, v))
     attended = torch.nn.functional.scaled_dot_product_attention(
-        q.transpose(0, 1).contiguous().unflatten(0, (n_kv_heads, group)),
-        k.expand(-1, group, -1, -1),
-        v.expand(-1, group, -1, -1),
-        attn_mask=seen,
-        scale=rule.scale,
+        q, k, v, attn_mask=seen.view(1, -1, *seen.shape[-2:]), scale=rule.scale
     )
-    return attended.flatten(0, 1).transpose(0, 1)
+    return attended[0].transpose(0, 1)

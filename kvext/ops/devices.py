@@ -21,7 +21,7 @@ def choose_device(device: str | torch.device) -> torch.device:
             return choose_device("cuda")
         except InputError:
             return torch.device("cpu")
-    if str(device) == "cpu":
+    if str(device) in ("cpu", "cpu:0"):
         return torch.device("cpu")
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", str(device))):
         raise InputError(f"device is {device!r}, but must be 'auto', 'cpu', 'cuda' or 'cuda:N'")
@@ -37,6 +37,8 @@ def choose_device(device: str | torch.device) -> torch.device:
 
 
 def is_reference_precision(dtype: str | torch.dtype) -> bool:
+    if not isinstance(dtype, str | torch.dtype):
+        raise TypeError(f"dtype must be a string, not {type(dtype).__name__}")
     if dtype not in ("auto", "float32", torch.float32):
         raise InputError(f"dtype is {dtype!r}, but must be 'auto' or 'float32'")
     return dtype != "auto"

@@ -23,7 +23,7 @@ def append(k_pages: Tensor, v_pages: Tensor, k: Tensor, v: Tensor, slots: Tensor
     """Copy each token's K and V into its slot. A negative slot is padding and is skipped.
 
     k_pages, v_pages  [n_pages, n_kv_heads, page_size, head_dim]
-    k, v              [n_tokens, n_kv_heads, head_dim], of the pages' type
+    k, v              [n_tokens, n_kv_heads, head_dim], of the pages' type; no view of the pages
     slots             [n_tokens] int32, distinct: page * page_size + offset
     """
     _queue(k_pages=k_pages, v_pages=v_pages, k=k, v=v).append(k_pages, v_pages, k, v, slots)
@@ -88,7 +88,7 @@ def decode_attention(
     [n_rows, n_heads]. `scale` defaults to head_dim ** -0.5.
     """
     queue = _queue(q=q, k_pages=k_pages, v_pages=v_pages)
-    scale = None if scale is None else checked_float("scale", scale)
+    scale = None if scale is None else checked_float("scale", scale, -1e30, 1e30)
     window = 0 if window is None else checked_int("window", window, low=1)
     out = q.new_empty(q.shape)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None

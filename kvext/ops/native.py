@@ -39,7 +39,19 @@ def recorder() -> _cpu.Queue:
     return _cpu.Queue(instruction_set, 0)
 
 
-def queue(device: torch.device) -> Kernels:
+class Workspace:
+    """Scratch memory for CUDA kernels. It only grows, so a steady loop allocates nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._memory = torch.empty(0, dtype=torch.int32, device=device)
+
+    def __call__(self, n_bytes: int) -> torch.Tensor:
+        if n_bytes > self._memory.nbytes:
+            self._memory = self._memory.new_empty(-(-n_bytes // 4096), 1024)
+        return self._memory
+
+
+def queue(device: torch.device, workspace: Workspace | None = None) -> Kernels:
     """Runs kernels on torch's threads, or on its current stream."""
     if device.type == "cpu":
         return _cpu.Queue(instruction_set, torch.get_num_threads())
@@ -48,8 +60,5 @@ def queue(device: torch.device) -> Kernels:
     cuda_build()
     from kvext.ops import _cuda
 
-    return _cuda.Queue(
-        device.index,
-        torch.cuda.current_stream(device).cuda_stream,
-        lambda n_bytes: torch.empty(-(-n_bytes // 4096), 1024, dtype=torch.int32, device=device),
-    )
+    stream = torch.cuda.current_stream(device).cuda_stream
+    return _cuda.Queue(device.index, stream, workspace or Workspace(device))

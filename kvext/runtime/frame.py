@@ -53,7 +53,7 @@ class Frame:
             self._replay = self._replay or decoder.backend.record(layers)
             self._replay()
         else:
-            layers(native.queue(decoder.backend.device))
+            layers(decoder.backend.queue())
         return activations.normed
 
     def _load(self, step: Step) -> None:

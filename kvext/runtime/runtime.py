@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from kvext.cache.planner import Planner
 from kvext.cache.pool import PagePool
 from kvext.cache.rows import Row, Rows
 from kvext.nn.decoder import Decoder
-from kvext.ops import native
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.storage import PAGE_SIZE, PageStorage
 from kvext.step import Step
@@ -43,6 +43,10 @@ class Runtime:
         self._computed_tokens = 0
         self._lock = threading.RLock()
 
+    def __reduce__(self) -> NoReturn:
+        # A copy would write to every page of the block, which is as large as the machine's memory.
+        raise TypeError("a kvext model or generator cannot be copied or pickled: make another")
+
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Held around every use of the rows. Whatever is raised inside, no page leaks."""
@@ -63,23 +67,30 @@ class Runtime:
             )
 
     @torch.inference_mode()
-    def last_logits(self, rows: Sequence[Row], chunk_size: int = 0) -> list[Logits]:
-        """For each row, the logits [vocab_size] that follow its last token."""
+    def logits(
+        self, wanted: Mapping[Row, int], chunk_size: int, between_steps: Callable[[], None]
+    ) -> dict[Row, list[Logits]]:
+        """For each row, the logits [vocab_size] that follow that many of its last tokens.
+
+        `between_steps` may raise to cancel. A `chunk_size` of 0 is the back end's own.
+        """
         backend = self._decoder.backend
-        found: dict[int, Logits] = {}
+        found: list[list[Logits]] = [[] for _ in wanted]
         chunk_size = min(chunk_size or backend.chunk_size, backend.chunk_size)
-        for step in self._planner.steps(rows, chunk_size):
+        for step in self._planner.steps(wanted, chunk_size):
+            between_steps()
             hidden = self._run(step)
             if step.logit_index:
                 if len(step.logit_index) < len(hidden):
                     hidden = hidden[step.logit_index]
-                logits = self._decoder.head(native.queue(backend.device), hidden)
-                found.update(zip(step.logit_targets, logits.cpu().numpy(), strict=True))
-        return [found[target] for target in range(len(rows))]
+                logits = self._decoder.head(backend.queue(), hidden).cpu().numpy()
+                for target, row_logits in zip(step.logit_targets, logits, strict=True):
+                    found[target].append(row_logits)
+        return dict(zip(wanted, found, strict=True))
 
     def _run(self, step: Step) -> torch.Tensor:
         shape = Shape.of(step)
-        replayed = shape.n_tokens <= _MOST_REPLAYED_TOKENS
+        replayed = shape.n_tokens <= _MOST_REPLAYED_TOKENS and self._decoder.is_replayable
         frame = self._frames.pop(shape, None) or Frame(self._decoder, shape)
         hidden = frame.run(step, self._storage, replayed)
         if replayed:

@@ -8,14 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from kvext.errors import INT32_MAX, InputError, checked_float, checked_int
+from kvext.errors import InputError, checked_float, checked_int
 
+_MOST_ROWS = 1 << 16
 _LIMITS: dict[str, tuple[Any, ...]] = {
     "max_length": (1,),
-    "random_seed": (-1, 2**64 - 1),
+    "batch_size": (1, _MOST_ROWS),
+    "num_beams": (1, 1024),
+    "num_return_sequences": (1,),
+    "random_seed": (
+        -1,
+        2**53,
+    ),  # so that get_search_options, which gives floats, reports it exactly
     "temperature": (0,),
     "top_p": (0, 1),
-    "min_length": (0, INT32_MAX),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
 }
 
 
@@ -23,12 +31,35 @@ _LIMITS: dict[str, tuple[Any, ...]] = {
 class SearchOptions:
     max_length: int
     min_length: int = 0
+    batch_size: int = 1
+    chunk_size: int = 0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
     do_sample: bool = False
     temperature: float = 1.0
     top_k: int = 50
     top_p: float = 1.0
+    min_p: float = 0.0
     random_seed: int = -1
-    chunk_size: int = 0
+    num_beams: int = 1
+    num_return_sequences: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool = True
+    # Scripts set these two. Neither changes a result, here or in onnxruntime-genai.
+    diversity_penalty: float = 0.0
+    past_present_share_buffer: bool = True
+
+    def check_together(self) -> None:
+        """What can be checked only once all the options have been set."""
+        if self.num_return_sequences > self.num_beams:
+            raise InputError(
+                f"num_return_sequences is {self.num_return_sequences}, "
+                f"but can be at most num_beams, which is {self.num_beams}"
+            )
+        if (n_rows := self.batch_size * self.num_beams) > _MOST_ROWS:
+            raise InputError(
+                f"batch_size times num_beams is {n_rows}, but the limit is {_MOST_ROWS}"
+            )
 
     def updated(self, changes: Mapping[str, Any], context_length: int) -> "SearchOptions":
         kinds = {field.name: field.type for field in fields(self)}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -13,16 +14,18 @@ from kvext.nn.settings import Settings
 from kvext.source import Source
 
 _FILE = "chat_template.jinja"
+_GENERATION = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
 
 
 def read_templates(source: Source, settings: Settings) -> dict[str, str]:
     """By name. Most models have only a "default"; some add a "tool_use"."""
     if source.has(_FILE):
         return {"default": source.text(_FILE)}
-    if isinstance(named := settings.values.get("chat_template", []), list):
-        entries = [Settings({"entry": entry}, settings.origin).section("entry") for entry in named]
+    if isinstance(settings.values.get("chat_template"), list):
+        items = settings.items("chat_template")
+        entries = map(items.section, items.values)
         return {entry.text("name"): entry.text("template") for entry in entries}
-    return {"default": settings.text("chat_template")}
+    return {"default": settings.text("chat_template")} if "chat_template" in settings else {}
 
 
 def render(template: str, **variables: Any) -> str:
@@ -45,4 +48,7 @@ def _compiled(template: str) -> jinja2.Template:
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    return environment.from_string(template)
+    # This pair of tags marks the assistant's text for training, and changes no output.
+    return environment.from_string(
+        _GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], template)
+    )

@@ -1,11 +1,12 @@
 """A checkpoint's vocabulary, behind one interface."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import tokenizers
 
-from kvext.errors import InputError
+from kvext.errors import InputError, import_extra
 from kvext.source import Source
+from kvext.text import tiktoken_codec
 
 
 class Codec(Protocol):
@@ -18,6 +19,8 @@ class Codec(Protocol):
 
     def decode(self, ids: list[int], skip_special: bool) -> str: ...
     def token_id(self, token: str) -> int | None: ...
+    def for_guidance(self, vocab_size: int, eos: list[int]) -> Any:
+        """The same vocabulary, as llguidance takes it."""
 
 
 class JsonCodec:
@@ -50,6 +53,13 @@ class JsonCodec:
         found: int | None = self._tokenizer.token_to_id(token)
         return found
 
+    def for_guidance(self, vocab_size: int, eos: list[int]) -> Any:
+        library = import_extra("llguidance", "guidance")
+        size = max(vocab_size, self.size)
+        return library.LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=eos)
+
 
 def read_codec(source: Source) -> Codec:
+    if not source.has("tokenizer.json") and source.has(tiktoken_codec.FILE):
+        return tiktoken_codec.TiktokenCodec(source)
     return JsonCodec(source)

@@ -1,6 +1,6 @@
 """Decoding one token at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 
 class TextStream:
@@ -9,10 +9,16 @@ class TextStream:
     The tokenizers library has such a stream, but it raises on invalid UTF-8, which sampling gives.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], after: Sequence[int] = ()) -> None:
+        """`after` is the last few tokens of the text that is being continued."""
         self._decode = decode
         self._context: list[int] = []
         self._pending: list[int] = []
+        known = [token for token in after if token >= 0]
+        while known and decode(known).startswith("\ufffd"):  # it starts inside a character
+            del known[0]
+        for token in known:
+            self.add(token)
 
     def add(self, token: int) -> str:
         self._pending.append(token)

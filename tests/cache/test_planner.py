@@ -28,9 +28,9 @@ class Pretend:
     def stored(self, pages, position):
         return self.slots[pages[position // PAGE] * PAGE + position % PAGE]
 
-    def run(self, rows, chunk_size, fail_at=None):
-        results = {}
-        for number, step in enumerate(self.planner.steps(rows, chunk_size)):
+    def run(self, wanted, chunk_size, fail_at=None):
+        results = [[] for _ in wanted]
+        for number, step in enumerate(self.planner.steps(wanted, chunk_size)):
             assert 0 < len(step.tokens) <= chunk_size
             states = []
             for token, at, regime, slot, row in zip(
@@ -45,9 +45,10 @@ class Pretend:
             if number == fail_at:
                 return self.rows.repair()
             for index, target in zip(step.logit_index, step.logit_targets, strict=True):
-                results[target] = states[index]
-        for target, row in enumerate(rows):
-            assert results[target] == (int(len(row.tokens) > THRESHOLD), *row.tokens)
+                results[target].append(states[index])
+        for found, (row, count) in zip(results, wanted.items(), strict=True):
+            whole = (int(len(row.tokens) > THRESHOLD), *row.tokens)
+            assert found == [whole[: end + 1] for end in range(len(whole) - count, len(whole))]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -68,7 +69,11 @@ def test_any_edits_leave_the_right_kv_and_the_right_counts(seed):
         elif move == "drop":
             live[index] = model.rows.new()
         else:
-            wanted = [row for row in live if row.tokens and rng.random() < 0.8]
+            wanted = {
+                row: rng.choice([1, rng.randint(1, len(row.tokens))])
+                for row in live
+                if row.tokens and rng.random() < 0.8
+            }
             model.run(wanted, rng.choice([1, 5, 64]), rng.choice([None, None, 0, 1]))
             del wanted
 

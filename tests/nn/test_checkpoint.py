@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import kvext
 from kvext.ops import native
-from tests.checkpoints import new_generator, random_tokens, tiny
+from tests.checkpoints import longrope, new_generator, random_tokens, tiny
 
 Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
 
@@ -48,7 +48,51 @@ def test_a_config_saved_on_windows_loads_from_any_folder_name(tmp_path, monkeypa
     assert_loads(checkpoint)
 
 
-def test_a_family_ignores_foreign_keys(tmp_path):
+@pytest.mark.parametrize("old_name", ["su", "yarn", "longrope"])
+def test_phi3_loads_under_its_old_rope_names_and_the_top_threshold_wins(tmp_path, old_name):
+    rope = longrope(8, old_name, original_max_position_embeddings=4096)
+    del rope["rope_type"], rope["rope_theta"]
+    assert_loads(tiny("phi3_narrow").edited(tmp_path, ["rope_parameters"], rope_scaling=rope))
+
+
+def test_phi4_mini_loads_with_its_rotary_share_at_the_top(tmp_path):
+    released = {"rope_scaling": longrope(48), "partial_rotary_factor": 0.75}
+    assert_loads(tiny("phi4_mini").edited(tmp_path, ["rope_parameters"], **released))
+
+
+def test_qwen_derives_its_windows_without_layer_types(tmp_path):
+    assert_loads(tiny("qwen2_windowed").edited(tmp_path / "on", ["layer_types"]))
+    assert_loads(
+        tiny("qwen2").edited(
+            tmp_path / "off", ["layer_types"], sliding_window=5, max_window_layers=0
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("phi3_narrow", {"rope_parameters": longrope(7)}, "short_factor has 7 entries, .* 8"),
+        ("phi3_narrow", {"rope_parameters": {"rope_type": "llama3"}}, "rope_type is 'llama3'"),
+        ("llama", {"rope_parameters": longrope(8)}, "rope_type is 'longrope'"),
+        ("qwen2", {"rope_scaling": longrope(32, "yarn")}, "rope_type is 'yarn'"),
+        ("gpt2", {"activation_function": "gelu"}, "activation_function is 'gelu'"),
+        ("phimoe", {"num_experts_per_tok": 3}, "num_experts_per_tok is 3"),
+        ("phimoe", {"num_local_experts": 7}, "gate.weight has shape"),
+        ("qwen3", {"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
+    ],
+)
+def test_a_family_refuses_what_it_does_not_implement(tmp_path, name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        tiny(name).edited(tmp_path, **changes).load()
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "phi3_narrow", "gpt2"])
+def test_other_families_ignore_llamas_keys(tmp_path, name):
+    assert_loads(tiny(name).edited(tmp_path, mlp_bias=True, lm_head_bias=True, num_local_experts=4))
+
+
+def test_llama_ignores_foreign_keys(tmp_path):
     foreign = {
         "sliding_window": 4,
         "partial_rotary_factor": 0.5,
@@ -80,6 +124,7 @@ def test_generation_config_sets_the_search_defaults(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "gemma"}, "model_type is 'gemma', but kvext implements only llama"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "is LlamaForSequenceClass"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ({"rope_scaling": {"type": "dynamic"}}, "type is 'dynamic'"),

@@ -22,15 +22,21 @@ def test_each_family_matches_the_oracle(name, each_backend):
     generator.append_tokens(random_tokens(4, seed=1))
     checkpoint.assert_exact(generator)
     generator.rewind_to(30)
+    checkpoint.assert_exact(generator)
     generator.append_tokens(random_tokens(20, seed=2))
     checkpoint.assert_exact(generator)
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_wrong_position_would_show(name):
-    tokens = random_tokens(45)
-    swapped = [*tokens[:-3], tokens[-2], tokens[-3], tokens[-1]]
-    assert np.abs(tiny(name).logits(tokens) - tiny(name).logits(swapped)).max() > 20 * TOLERANCE
+    tokens = random_tokens(30)
+    positions = torch.arange(30)[None]
+    positions[0, -1] += 1
+    with torch.no_grad():
+        moved = tiny(name).reference(
+            torch.tensor([tokens]), position_ids=positions, attention_mask=torch.ones(1, 30)
+        )
+    assert np.abs(moved.logits[0, -1].numpy() - tiny(name).logits(tokens)).max() > 20 * TOLERANCE
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -45,3 +51,11 @@ def test_every_stored_type_loads_at_both_precisions(dtype, each_backend, request
     # CUDA's activations are of the stored type, and bfloat16 has three bits fewer than float16.
     coarse = dtype == torch.bfloat16 and request.node.callspec.params["each_backend"] != "cpu"
     assert mean_kl(checkpoint.all_logits(tokens)[20:], logits) < (2e-3 if coarse else 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+@pytest.mark.parametrize("length", [33, 65, 129])
+def test_a_prompt_one_token_past_a_tile_is_right(each_device, dtype, length):
+    checkpoint, tokens = tiny("llama3", torch.float16), random_tokens(length)
+    logits = new_generator(checkpoint.load(each_device, dtype), tokens).get_logits()[0]
+    assert mean_kl([checkpoint.logits(tokens)], logits) < 1e-4

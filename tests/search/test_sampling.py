@@ -3,30 +3,41 @@ import pytest
 import torch
 
 import kvext
-from kvext.search.sampling import greedy, sample
+from kvext.search.sampling import candidates, greedy
 from tests.checkpoints import tiny
 
 
-def intended(logits, temperature, top_k, top_p):
+def intended(logits, temperature, top_k, top_p, min_p=0):
     scores = torch.tensor(logits).double() / temperature
     if 0 < top_k < len(scores):
         scores[scores < scores.topk(top_k).values[-1]] = -torch.inf
     ranked, order = scores.softmax(0).sort(descending=True, stable=True)
     scores[order[ranked.cumsum(0) - ranked >= top_p]] = -torch.inf
+    scores[scores.softmax(0) < min_p * scores.softmax(0).max()] = -torch.inf
     return scores.softmax(0).numpy()
 
 
 @pytest.mark.parametrize(
     "settings",
-    [(1, 0, 1), (0.5, 0, 1), (2, 7, 1), (1, 0, 0.3), (1.5, 0, 0.95), (0.8, 20, 0.7), (1, 999, 1)],
+    [
+        (1, 0, 1),
+        (0.5, 0, 1),
+        (2, 7, 1),
+        (1, 0, 0.3),
+        (1.5, 0, 0.95),
+        (0.8, 20, 0.7),
+        (1, 999, 1),
+        (2, 0, 1, 0.1),
+        (1, 30, 0.9, 0.2),
+        (1, 0, 0.5, 0.01),
+    ],
     ids=str,
 )
 def test_tokens_are_drawn_with_their_intended_probabilities(settings):
     logits = np.random.default_rng(0).normal(0, 2, 300).astype(np.float32)
     logits[::7] = -np.inf
     before, n = logits.copy(), 4000
-    evenly = iter((np.arange(n) + 0.5) / n)
-    drawn = [sample(logits, lambda: next(evenly), *settings) for _ in range(n)]
+    drawn = list(map(candidates(logits, *settings).draw, (np.arange(n) + 0.5) / n))
     counts, expected = np.bincount(drawn, minlength=300), intended(logits, *settings)
     assert np.abs(counts - expected * n).max() < 1.01
     assert not counts[expected == 0].any()
@@ -35,12 +46,12 @@ def test_tokens_are_drawn_with_their_intended_probabilities(settings):
 
 def test_ties_with_the_kth_value_stay():
     logits = np.array([1, 2, 1, 0], np.float32)
-    assert {sample(logits, lambda u=u: u, 1, 2, 1) for u in np.linspace(0, 0.999, 50)} == {0, 1, 2}
+    assert {candidates(logits, top_k=2).draw(u) for u in np.linspace(0, 0.999, 50)} == {0, 1, 2}
 
 
-@pytest.mark.parametrize("settings", [(0, 0, 1), (1, 1, 1), (1, 0, 0)], ids=str)
+@pytest.mark.parametrize("settings", [(0, 0, 1), (1, 1, 1), (1, 0, 1e-9)], ids=str)
 def test_greedy_settings_take_the_lowest_best_id(settings):
-    assert sample(np.array([0, 5, 5], np.float32), lambda: 0.99, *settings) == 1
+    assert candidates(np.array([0, 5, 5], np.float32), *settings).draw(0.99) == 1
 
 
 @pytest.mark.parametrize(

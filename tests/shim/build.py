@@ -50,7 +50,7 @@ def module():
     return loaded
 
 
-def queue(device):
+def queue(device, workspace=None):
     """In place of `native.queue`: the CUDA kernels on CPU tensors, with NaN in their workspace."""
     return module().Queue(-1, 0, lambda n_bytes: torch.full((n_bytes // 4,), -1, dtype=torch.int32))
 

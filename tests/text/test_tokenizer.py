@@ -53,6 +53,11 @@ def test_the_chat_template_matches_transformers(tokenizer, reference, prompted):
     assert "{{ 6 * 7 }}" in expected
 
 
+def test_generation_tags_change_nothing(tokenizer):
+    template = "a {%- generation %}b{% endgeneration -%} c"
+    assert tokenizer.apply_chat_template(MESSAGES, template_str=template) == "abc"
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [

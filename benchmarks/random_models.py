@@ -1,0 +1,66 @@
+"""Checkpoints of real models' shapes, with random weights, written a shard at a time."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+FOLDER = Path(__file__).parents[1] / "build" / "random"
+SHARD_BYTES = 2 << 30
+
+PHI3_MINI = {
+    "model_type": "phi3",
+    "vocab_size": 32064,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 131072,
+    "original_max_position_embeddings": 4096,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [8.0] * 48},
+}
+
+
+def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    hidden, mlp = config["hidden_size"], config["intermediate_size"]
+    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = {
+        "input_layernorm": (hidden,),
+        "self_attn.qkv_proj": (hidden + 2 * kv, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_up_proj": (2 * mlp, hidden),
+        "mlp.down_proj": (hidden, mlp),
+    }
+    shapes = dict.fromkeys(["model.embed_tokens", "lm_head"], (config["vocab_size"], hidden))
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes | {"model.norm": (hidden,)}
+
+
+def write(name: str, config: dict[str, Any]) -> Path:
+    """A sharded bfloat16 checkpoint in Phi-3's layout. One that is already there is kept."""
+    folder, text = FOLDER / name, json.dumps(config)
+    if (folder / "config.json").exists() and (folder / "config.json").read_text() == text:
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    random, shapes = torch.Generator().manual_seed(0), _shapes(config)
+    shard, index = {}, {}
+    for count, (tensor, shape) in enumerate(shapes.items(), 1):
+        weight = torch.ones(shape, dtype=torch.bfloat16, device="cpu")
+        if len(shape) > 1:
+            bound = (3 / shape[1]) ** 0.5
+            weight.uniform_(-bound, bound, generator=random)
+        shard[f"{tensor}.weight"] = weight
+        if count == len(shapes) or sum(t.nbytes for t in shard.values()) >= SHARD_BYTES:
+            file = f"model-{len(set(index.values()))}.safetensors"
+            save_file(shard, folder / file)
+            shard, index = {}, index | dict.fromkeys(shard, file)
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": index})
+    )
+    (folder / "config.json").write_text(text)
+    return folder

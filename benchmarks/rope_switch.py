@@ -1,0 +1,55 @@
+"""The cost of crossing the rope threshold, beside a fresh prefill of the same tokens."""
+
+import argparse
+
+import numpy as np
+import torch
+
+import kvext
+from benchmarks import random_models
+from benchmarks.measure import hardware, medians, print_table, seconds
+
+# Phi-3-mini's heads and threshold, at a width and depth that prefill in seconds on a CPU.
+CONFIG = random_models.PHI3_MINI | {
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    model = kvext.Model(random_models.write("phi3-narrow", CONFIG), device=options.device)
+    tokens = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=4097)
+    logits = {}
+
+    def cost(name: str, n_cached: int) -> float:
+        with kvext.Generator(model, kvext.GeneratorParams(model)) as generator:
+            if n_cached:
+                generator.append_tokens(tokens[:n_cached])
+            time = seconds(lambda: generator.append_tokens(tokens[n_cached:]))
+            logits[name] = generator.get_logits()
+        return time
+
+    times = medians(
+        {"crossing": lambda: cost("crossing", 4096), "fresh": lambda: cost("fresh", 0)},
+        options.rounds,
+    )
+    difference = np.abs(logits["crossing"] - logits["fresh"]).max()
+    print(f"From 4096 to 4097 tokens on {hardware(options.device)}")
+    figures = [f"{x:.2f}" for x in (*times.values(), times["crossing"] / times["fresh"])]
+    print_table(
+        ["crossing, s", "fresh prefill, s", "ratio", "logit difference"],
+        [[*figures, f"{difference:g}"]],
+    )
+
+
+if __name__ == "__main__":
+    main()

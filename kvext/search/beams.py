@@ -1,0 +1,179 @@
+"""Beam search for one prompt, scored as onnxruntime-genai scores it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from kvext.cache.planner import common_prefix
+from kvext.cache.rows import Rows
+from kvext.nn.checkpoint import TokenIds
+from kvext.runtime.runtime import Logits
+from kvext.search.options import SearchOptions
+from kvext.search.sampling import candidates, greedy
+from kvext.search.sequence import Sequence
+
+
+class Beam(NamedTuple):
+    sequence: Sequence
+    log_probability: float
+
+
+class Continuation(NamedTuple):
+    log_probability: float
+    parent: int
+    token: int
+
+
+class BeamLane:
+    def __init__(
+        self,
+        sequence: Sequence,
+        options: SearchOptions,
+        ids: TokenIds,
+        random: np.random.Generator,
+        rows: Rows,
+    ) -> None:
+        self._options = options
+        self._ids = ids
+        self._random = random
+        self._rows = rows
+        self.restart(sequence)
+
+    def restart(self, sequence: Sequence) -> None:
+        self._finished: list[Beam] = []  # best first
+        self.stop_reason: str | None = None
+        self._is_resting = False
+        self._follow([Beam(sequence, 0.0)])
+
+    def _follow(self, beams: list[Beam]) -> None:
+        """There are fewer than num_beams at the start, and wherever few tokens are allowed."""
+        self._beams = beams
+        self.sequences = [
+            beams[min(i, len(beams) - 1)].sequence for i in range(self._options.num_beams)
+        ]
+
+    def plan(self, scores: list[Logits]) -> Callable[[], bool]:
+        totals = np.stack(
+            [
+                self._log_probabilities(logits) + beam.log_probability
+                for beam, logits in zip(self._beams, scores, strict=False)
+            ]
+        )
+        return lambda: self._advance(self._best_continuations(totals))
+
+    def _log_probabilities(self, logits: Logits) -> Logits:
+        o = self._options
+        if self._samples():
+            ids, weights = candidates(logits, o.temperature, o.top_k, o.top_p, o.min_p)
+            logits = np.full_like(logits, -np.inf)
+            with np.errstate(divide="ignore"):
+                logits[slice(None) if ids is None else ids] = np.log(weights)
+        with np.errstate(over="ignore"):
+            shifted: Logits = logits - logits[greedy(logits)]
+        return shifted - math.log(np.exp(shifted).sum())
+
+    def _samples(self) -> bool:
+        return (
+            self._options.do_sample and self._options.temperature > 0 and self._options.top_k != 1
+        )
+
+    def _best_continuations(self, totals: Logits) -> list[Continuation]:
+        """Enough that num_beams are left even if every beam offers every stop id."""
+        flat = totals.ravel()
+        count = min(len(flat), self._options.num_beams * (1 + len(self._ids.eos)))
+        # The top of log-probabilities plus Gumbel noise is a sample without replacement.
+        keys = flat + self._random.gumbel(size=len(flat)) if self._samples() else flat
+        best = np.flatnonzero((keys >= np.partition(keys, -count)[-count]) & (flat > -np.inf))
+        best = best[np.argsort(-keys[best], kind="stable")[:count]]
+        return [Continuation(float(flat[i]), *divmod(int(i), totals.shape[1])) for i in best]
+
+    def _advance(self, continuations: list[Continuation]) -> bool:
+        width, kept = self._options.num_beams, []
+        for rank, continuation in enumerate(continuations):
+            if continuation.token not in self._ids.eos:
+                kept.append(continuation)
+                if len(kept) == width:
+                    break
+            elif rank < width:
+                self._finish(
+                    self._beams[continuation.parent].sequence, continuation.log_probability
+                )
+        if not kept:
+            self.stop_reason, self._is_resting = "eos", True
+            return False
+
+        best = max(continuation.log_probability for continuation in continuations)
+        if len(self._finished) == width and (
+            self._options.early_stopping
+            or self._score(Beam(self.sequences[0], best)) <= self._score(self._finished[-1])
+        ):
+            self.stop_reason = "eos"
+        # A parent lives on as its first child, so that only its other children copy a page.
+        parents = [continuation.parent for continuation in kept]
+        children = [
+            self._beams[parent].sequence.fork()
+            if parent in parents[:i]
+            else self._beams[parent].sequence
+            for i, parent in enumerate(parents)
+        ]
+        for child, continuation in zip(children, kept, strict=True):
+            child.extend([continuation.token], generated=True)
+        self._follow(
+            [Beam(child, c.log_probability) for child, c in zip(children, kept, strict=True)]
+        )
+        self._note_if_full()
+        return True
+
+    def _finish(self, sequence: Sequence, log_probability: float) -> None:
+        finished = sequence.fork()
+        self._rows.uncache(finished.row, 0)
+        self._finished = self._ranked([*self._finished, Beam(finished, log_probability)])
+        del self._finished[self._options.num_beams :]
+
+    def _score(self, beam: Beam) -> float:
+        """Ordered as log_probability / length ** length_penalty, but unable to overflow."""
+        if beam.log_probability >= 0:
+            return math.inf
+        length = len(beam.sequence.row.tokens)
+        return self._options.length_penalty * math.log(length) - math.log(-beam.log_probability)
+
+    def _ranked(self, beams: list[Beam]) -> list[Beam]:
+        return sorted(beams, key=self._score, reverse=True)
+
+    def _results(self) -> list[Beam]:
+        return self._ranked(self._finished + ([] if self.stop_reason == "eos" else self._beams))
+
+    def _note_if_full(self) -> None:
+        if len(self.sequences[0]) >= self._options.max_length:
+            self.stop_reason = self.stop_reason or "length"
+
+    def rest(self) -> None:
+        self._is_resting = True
+        self._note_if_full()
+
+    def keep_pace(self) -> None:
+        """Beams are returned unpadded."""
+
+    def next_tokens(self) -> list[int]:
+        if self._is_resting and self._ids.pad is not None:
+            return [self._ids.pad] * len(self.sequences)
+        return [sequence.tokens[-1] for sequence in self.sequences]
+
+    def result(self, rank: int) -> Sequence:
+        results = self._results()
+        return results[min(rank, len(results) - 1)].sequence
+
+    def editable(self, length: int = 0) -> Sequence:
+        long_enough = (beam.sequence for beam in self._results() if len(beam.sequence) >= length)
+        sequence = next(long_enough, self._beams[0].sequence)
+        # It takes the lane's K/V. Should the edit fail, the other beams compute theirs again.
+        live = self._beams[0].sequence.row
+        if sequence.row.n_cached == 0 and sequence.row is not live:
+            shared = min(live.n_cached, common_prefix(live.tokens, sequence.row.tokens))
+            self._rows.borrow(sequence.row, live, shared)
+        for beam in self._beams:
+            if beam.sequence is not sequence:
+                self._rows.uncache(beam.sequence.row, 0)
+        return sequence

@@ -1,0 +1,68 @@
+"""Phi-3-small's vocabulary: OpenAI's cl100k, with special tokens for chat."""
+
+import base64
+from typing import Any
+
+from kvext.errors import InputError, import_extra
+from kvext.source import Source
+
+FILE = "cl100k_base.tiktoken"
+
+# How cl100k cuts text before merging. tiktoken has it too, but only along with a download.
+_WORDS = "|".join(
+    [
+        r"'(?i:[sdmt]|ll|ve|re)",
+        r"[^\r\n\p{L}\p{N}]?+\p{L}++",
+        r"\p{N}{1,3}+",
+        r" ?[^\s\p{L}\p{N}]++[\r\n]*+",
+        r"\s*[\r\n]",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
+_SPECIAL = {
+    "<|endoftext|>": 100257,
+    "<|system|>": 100261,
+    "<|user|>": 100262,
+    "<|assistant|>": 100263,
+    "<|end|>": 100266,
+}
+
+
+class TiktokenCodec:
+    def __init__(self, source: Source) -> None:
+        tiktoken = import_extra("tiktoken", "tiktoken")
+        try:
+            entries = [line.split() for line in source.text(FILE).splitlines() if line.strip()]
+            self._ranks = {
+                base64.b64decode(token, validate=True): int(rank) for token, rank in entries
+            }
+        except ValueError as error:
+            raise InputError(f"{FILE} in {source.name} is damaged: {error}") from error
+        self._ordinary = set(self._ranks.values())
+        # tiktoken panics on either.
+        lacks_bytes = any(bytes([byte]) not in self._ranks for byte in range(256))
+        if lacks_bytes or self._ordinary != set(range(len(self._ranks))):
+            raise InputError(f"{FILE} in {source.name} is damaged: it lacks some tokens")
+        self.special = _SPECIAL
+        self._encoding = tiktoken.Encoding(
+            "phi3small", pat_str=_WORDS, mergeable_ranks=self._ranks, special_tokens=_SPECIAL
+        )
+        self.size: int = self._encoding.n_vocab
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        return list(self._encoding.encode(text, allowed_special="all"))
+
+    def encode_literally(self, text: str) -> list[int]:
+        return list(self._encoding.encode_ordinary(text))
+
+    def decode(self, ids: list[int], skip_special: bool) -> str:
+        shown = () if skip_special else _SPECIAL.values()
+        return str(self._encoding.decode([i for i in ids if i in self._ordinary or i in shown]))
+
+    def token_id(self, token: str) -> int | None:
+        return _SPECIAL.get(token, self._ranks.get(token.encode()))
+
+    def for_guidance(self, vocab_size: int, eos: list[int]) -> Any:
+        adapter = import_extra("llguidance.tiktoken", "guidance")
+        return adapter.lltokenizer_from_encoding(self._encoding, n_vocab=vocab_size, eos_token=eos)
