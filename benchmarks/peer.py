@@ -1,9 +1,11 @@
 """onnxruntime-genai: exporting a model for it, and loading that on a given number of threads."""
 
 import json
+import multiprocessing
 import os
-import subprocess
+import runpy
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,10 +13,12 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 
 EXPORTS = Path(__file__).parents[1] / "build" / "exports"
+_BUILDER = "onnxruntime_genai.models.builder"
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def module() -> ModuleType:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime_genai
 
     return onnxruntime_genai
@@ -27,19 +31,27 @@ def hub_folder(repository: str) -> Path:
     return Path(hf_hub_download(repository, "config.json")).parent
 
 
-def export(folder: Path, target: Path, precision: str = "fp32") -> Path:
+def _run_builder(arguments: list[str], log: Path) -> None:
+    with log.open("w") as file, redirect_stdout(file), redirect_stderr(file):
+        sys.argv[1:] = arguments
+        runpy.run_module(_BUILDER, run_name="__main__")
+
+
+def export(folder: Path, target: Path, precision: str = "fp32", provider: str = "cpu") -> Path:
     """Does nothing if `target` already holds a finished export."""
     if not (finished := target / "finished").exists():
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
-        arguments = ["-i", folder, "-o", target, "-p", precision, "-c", target / "cache"]
-        done = subprocess.run(
-            [*builder, *arguments, "--extra_options", "hf_token=false"],
-            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode:
-            raise RuntimeError(f"the export failed:\n{done.stderr[-2000:]}")
+        target.mkdir(parents=True, exist_ok=True)
+        arguments = ["-i", folder, "-o", target, "-p", precision, "-e", provider]
+        arguments += ["-c", target / "cache", "--extra_options", "hf_token=false"]
+        # Its imports take far longer than a small export, so one server does them once.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([_BUILDER])
+        log = target / "export.log"
+        process = context.Process(target=_run_builder, args=(list(map(str, arguments)), log))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise RuntimeError(f"the export failed: see {log}")
         finished.touch()
     return target
 

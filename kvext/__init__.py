@@ -4,19 +4,59 @@ The names in `__all__`, here and in `kvext.ops`, are public. Everything else is 
 """
 
 from kvext import ops
+from kvext.config import Config
 from kvext.errors import CacheFullError
+from kvext.genai import (
+    Adapters,
+    Audios,
+    Engine,
+    Images,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_current_gpu_device_id,
+    is_cuda_available,
+    is_dml_available,
+    is_openvino_available,
+    is_qnn_available,
+    is_webgpu_available,
+    register_execution_provider_library,
+    set_current_gpu_device_id,
+    set_log_callback,
+    set_log_options,
+    unregister_execution_provider_library,
+)
 from kvext.generator import Generator
 from kvext.model import Model
 from kvext.params import GeneratorParams
+from kvext.tensor import Tensor
 from kvext.tokenizer import Tokenizer, TokenizerStream
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adapters",
+    "Audios",
     "CacheFullError",
+    "Config",
+    "Engine",
     "Generator",
     "GeneratorParams",
+    "Images",
     "Model",
+    "Tensor",
     "Tokenizer",
     "TokenizerStream",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_current_gpu_device_id",
+    "is_cuda_available",
+    "is_dml_available",
+    "is_openvino_available",
+    "is_qnn_available",
+    "is_webgpu_available",
     "ops",
+    "register_execution_provider_library",
+    "set_current_gpu_device_id",
+    "set_log_callback",
+    "set_log_options",
+    "unregister_execution_provider_library",
 ]

@@ -30,7 +30,7 @@ class Generator:
         checked_type("params", params, GeneratorParams, "a kvext.GeneratorParams")
         self._model = model
         self._runtime = model._runtime
-        self._options = params._options.updated({}, self._runtime.architecture.context_length)
+        self._options = params._options.updated({}, model._context_length)
         self._grammar = params._grammar
         if self._grammar and params._model is not model:
             raise InputError("params holds guidance for another model: make it from this one")
@@ -158,7 +158,7 @@ class Generator:
         self.close()
 
     def _new_search(self) -> Search:
-        ids = self._model._description.token_ids
+        ids = self._model._token_ids
         return Search(self._runtime, self._options, ids, self._grammar, self._termination)
 
     def _pieces(self, streaming: Streaming) -> Iterator[str]:

@@ -2,51 +2,58 @@
 
 import functools
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from kvext.config import Config
 from kvext.errors import InputError
-from kvext.nn.checkpoint import describe, read_checkpoint
+from kvext.nn.checkpoint import read_checkpoint
 from kvext.nn.decoder import Decoder
+from kvext.nn.settings import Settings
 from kvext.nn.weights import load_weights, stored_dtype
 from kvext.ops import devices
 from kvext.runtime.runtime import CacheStats, Runtime
 from kvext.search.options import SearchOptions
-from kvext.source import Source
 from kvext.text.codec import Codec, read_codec
 
 
 class Model:
     """Weights, and one pool of pages that all of the model's generators share.
 
-    source  a Hugging Face folder or hub id
-    device  "auto" (a GPU if there is one), "cpu", "cuda" or "cuda:N"
+    source  a Hugging Face folder or hub id, an onnxruntime-genai folder, or a Config
+    device  "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
     dtype   "auto", or "float32" for reference precision, K/V included
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: str | os.PathLike[str] | Config,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
     ) -> None:
-        self._device = devices.choose_device(device)
         reference_precision = devices.is_reference_precision(dtype)
-        self._source = Source(source)
-        self._description = describe(self._source)
-        checkpoint = read_checkpoint(self._source, self._description)
+        if device != "auto":
+            device = devices.choose_device(device)  # before anything is fetched
+        config = source if isinstance(source, Config) else Config(source)
+        self._device = devices.choose_device(config._device() if device == "auto" else device)
+        self._description = description = config._description
+        checkpoint = read_checkpoint(description)
         arch = checkpoint.architecture
         self._family = checkpoint.family
-        if (eos := max(self._description.token_ids.eos, default=0)) >= arch.vocab_size:
+        self._token_ids = description.token_ids
+        if (eos := max(self._token_ids.eos, default=0)) >= arch.vocab_size:
             raise InputError(f"eos_token_id is {eos}, but the vocabulary has {arch.vocab_size} ids")
-        try:
-            self._search_defaults = SearchOptions(max_length=arch.context_length).updated(
-                self._description.search_defaults, arch.context_length
-            )
-        except (TypeError, InputError) as error:
-            raise InputError(f"the search defaults of {self._source.name}: {error}") from None
-        backend = devices.backend_for(self._device, stored_dtype(checkpoint), reference_precision)
+        limit = arch.context_length
+        self._context_length = description.model.size("context_length", limit, high=limit)
+        self._search_defaults = _search_defaults(
+            description.genai.section("search"), self._context_length
+        )
+        n_threads = description.session.size("intra_op_num_threads", 0, low=0, high=1024)
+        backend = devices.backend_for(
+            self._device, stored_dtype(checkpoint), reference_precision, n_threads
+        )
         self._runtime = Runtime(Decoder(arch, load_weights(checkpoint, backend), backend))
 
     @property
@@ -65,10 +72,18 @@ class Model:
 
     @functools.cached_property
     def _codec(self) -> Codec:
-        return read_codec(self._source)
+        return read_codec(self._description.source)
 
     @functools.cached_property
     def _guidance_vocabulary(self) -> Any:
-        if not (eos := list(self._description.token_ids.eos)):
+        if not (eos := list(self._token_ids.eos)):
             raise InputError("guidance needs an end-of-sequence token, and this model has none")
         return self._codec.for_guidance(self._runtime.architecture.vocab_size, eos)
+
+
+def _search_defaults(search: Settings, context_length: int) -> SearchOptions:
+    try:
+        options = SearchOptions(max_length=context_length).updated(search.values)
+    except (TypeError, InputError) as error:
+        raise search.error(str(error)) from None
+    return replace(options, max_length=min(options.max_length, context_length))

@@ -19,8 +19,7 @@ class GeneratorParams:
 
     def set_search_options(self, **options: Any) -> None:
         """Change the named options and keep the rest. If one is bad, none changes."""
-        context_length = self._model._runtime.architecture.context_length
-        self._options = self._options.updated(options, context_length)
+        self._options = self._options.updated(options, self._model._context_length)
 
     def get_search_options(self) -> dict[str, float | bool]:
         """Every option. Numbers are floats, as in onnxruntime-genai."""

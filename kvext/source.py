@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from kvext.errors import InputError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Source:
@@ -22,13 +23,18 @@ class Source:
         path = Path(os.path.expanduser(source))
         self.folder: Path | None = None
         if path.is_file():
-            raise InputError(f"{self.name} is a file: give the folder that holds config.json")
+            raise InputError(f"{self.name} is a file: give the folder that holds it")
         if self.name and path.is_dir():
             self.folder = path.absolute()
         elif not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
             raise InputError(f"there is no model folder at {self.name!r}")
 
     def file(self, name: str) -> Path:
+        # By name, not by where links lead: the hub's cache is made of links out of the folder.
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise InputError(
+                f"{self.name} refers to {name!r}, which lies outside the model's folder"
+            )
         if self.folder is None:
             try:
                 return Path(hf_hub_download(self.name, name))
@@ -51,6 +57,14 @@ class Source:
         except (OSError, hub_errors.EntryNotFoundError):
             return False
         return True
+
+    def damaged(self, name: str, cause: object) -> InputError:
+        with self.file(name).open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                return InputError(f"{name} in {self.name} is a Git LFS pointer: run `git lfs pull`")
+        return InputError(
+            f"{name} in {self.name} is damaged or cut short: fetch it again ({cause})"
+        )
 
     def text(self, name: str) -> str:
         try:

@@ -2,32 +2,36 @@
 
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvext.errors import InputError, checked_ids, checked_type
+from kvext.config import Config
+from kvext.errors import InputError, as_array, checked_ids, checked_type
 from kvext.model import Model
-from kvext.nn.checkpoint import describe
 from kvext.nn.settings import Settings
 from kvext.search.sequence import EMBEDDING
-from kvext.source import Source
+from kvext.tensor import Tensor
 from kvext.text import chat_template
 from kvext.text.codec import read_codec
 from kvext.text.stream import TextStream
 
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
 
 class Tokenizer:
-    """From a model, or from its folder or hub id without loading the weights."""
+    """From a model; or from its Config, folder or hub id, without loading the weights."""
 
-    def __init__(self, model: Model | str | os.PathLike[str]) -> None:
-        source = model._source if isinstance(model, Model) else Source(model)
-        description = model._description if isinstance(model, Model) else describe(source)
+    def __init__(self, model: Model | Config | str | os.PathLike[str]) -> None:
+        description = (model if isinstance(model, Model | Config) else Config(model))._description
+        source = description.source
         self._ids = description.token_ids
         self._codec = model._codec if isinstance(model, Model) else read_codec(source)
         # A model's head may be padded past its tokenizer. Those ids decode to nothing.
         self._vocab_size = max(self._codec.size, description.model.size("vocab_size", 1))
+        self._options = {"add_special_tokens": False, "skip_special_tokens": True}
         name = "tokenizer_config.json"
         settings = Settings(source.json(name, optional=True), f"{name} in {source.name}")
         self._templates = chat_template.read_templates(source, settings)
@@ -51,12 +55,40 @@ class Tokenizer:
         """The first end-of-sequence id if the model names no other; -1 if it has neither."""
         return -1 if self._ids.pad is None else self._ids.pad
 
+    def update_options(self, **options: str | bool) -> None:
+        """Set `add_special_tokens` (at first "false") or `skip_special_tokens` ("true")."""
+        for name, value in options.items():
+            if name not in self._options:
+                raise InputError(
+                    f"{name} is not a tokenizer option: there are {', '.join(self._options)}"
+                )
+            if str(value).lower() not in _TRUTHS:
+                raise InputError(f"{name} is {value!r:.40}, but must be 'true' or 'false'")
+        self._options |= {name: _TRUTHS[str(value).lower()] for name, value in options.items()}
+
     def encode(self, text: str) -> NDArray[np.int32]:
-        """No BOS is added. A special token's spelling becomes that token."""
-        return np.array(self._codec.encode(_checked_text("text", text)), np.int32)
+        """By default no BOS is added. A special token's spelling becomes that token."""
+        ids = self._codec.encode(_checked_text("text", text), self._options["add_special_tokens"])
+        return np.array(ids, np.int32)
+
+    def encode_batch(self, texts: Iterable[str]) -> Tensor:
+        """[n_texts, longest], padded on the right."""
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            raise TypeError(f"texts must be a list of strings, not {type(texts).__name__}")
+        rows = [self.encode(text) for text in texts]
+        batch = np.full((len(rows), max(map(len, rows), default=0)), self.pad_token_id, np.int32)
+        for padded, row in zip(batch, rows, strict=True):
+            padded[: len(row)] = row
+        if (batch < 0).any():
+            raise InputError("texts differ in length, and the model has no pad or stop token")
+        return Tensor(batch)
+
+    def decode_batch(self, tokens: Any) -> list[str]:
+        """From [n_rows, length]."""
+        return [self.decode(row) for row in np.atleast_2d(as_array("tokens", tokens))]
 
     def decode(self, tokens: Any) -> str:
-        """Special tokens are left out."""
+        """By default special tokens are left out."""
         ids = checked_ids("tokens", tokens, self._vocab_size, lowest=EMBEDDING)
         if sum(size > 1 for size in ids.shape) > 1:
             raise InputError(f"tokens has shape {list(ids.shape)}, but must be one row")
@@ -94,7 +126,7 @@ class Tokenizer:
         )
 
     def _decode(self, ids: list[int]) -> str:
-        return self._codec.decode(ids, skip_special=True)
+        return self._codec.decode(ids, self._options["skip_special_tokens"])
 
 
 class TokenizerStream:

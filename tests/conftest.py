@@ -1,15 +1,11 @@
 """Fixtures that run one test on each build of the kernels."""
 
-import os
-
 import pytest
 import torch
 
 from kvext.ops import devices, native
 from kvext.ops.cuda import CudaBackend
 from tests.shim import build as shim
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -32,7 +28,9 @@ def use_build(name, monkeypatch):
         monkeypatch.setattr(
             devices,
             "backend_for",
-            lambda device, stored, exact: CudaBackend(device, torch.float32 if exact else stored),
+            lambda device, stored, exact, _: CudaBackend(
+                device, torch.float32 if exact else stored
+            ),
         )
     elif name not in ("cpu", "cuda"):
         if name not in native.INSTRUCTION_SETS:

@@ -1,6 +1,9 @@
 """Everything in which one model differs from another, as data for the one decoder."""
 
 from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
 
 from kvext.errors import InputError
 from kvext.nn.rope import Rope
@@ -8,6 +11,7 @@ from kvext.ops.backend import AttentionRule
 
 _MAX_HEAD_DIM = 256
 LAYER = "model.layers.{layer}."
+QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")
 
 
 @dataclass(frozen=True)
@@ -82,3 +86,15 @@ class Architecture:
     @property
     def up_sizes(self) -> list[int]:
         return [self.mlp_size] * (1 if self.activation == "gelu_tanh" else 2)
+
+
+class Tensors(Protocol):
+    def __contains__(self, name: object) -> bool: ...
+    def __getitem__(self, name: str) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    family: str
+    architecture: Architecture
+    tensors: Tensors

@@ -1,25 +1,20 @@
-"""A checkpoint, whatever its format: an architecture, its tensors and its token ids."""
+"""Opens either kind of model folder: Hugging Face's, or one exported for onnxruntime-genai."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
-from torch import Tensor
-
-from kvext.nn.architecture import Architecture
+from kvext.nn.architecture import Checkpoint
+from kvext.nn.exported.reader import read_exported
 from kvext.nn.families import FAMILIES
 from kvext.nn.families.phi import SMALL_END_OF_TURN
 from kvext.nn.safetensors_files import SafetensorsFiles
 from kvext.nn.settings import Settings
 from kvext.source import Source
 
+_EXPORTED = "genai_config.json"
 # What onnxruntime-genai's exporter carries over, so both kinds of folder search alike.
 _SEARCH_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p")
-
-
-class Tensors(Protocol):
-    def __contains__(self, name: object) -> bool: ...
-    def __getitem__(self, name: str) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -39,46 +34,67 @@ class TokenIds:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    family: str
-    architecture: Architecture
-    tensors: Tensors
-
-
-@dataclass(frozen=True)
 class Description:
     """What can be known of a checkpoint without opening its weights."""
 
-    model: Settings
-    token_ids: TokenIds
-    search_defaults: Mapping[str, Any]
+    source: Source
+    genai: Settings  # in the shape of genai_config.json, whichever kind the folder is
+    config: Settings | None  # a Hugging Face folder's config.json
+
+    @property
+    def model(self) -> Settings:
+        return self.genai.section("model")
+
+    @property
+    def session(self) -> Settings:
+        return self.model.section("decoder").section("session_options")
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return TokenIds.read(self.model)
+
+    def overlaid(self, changes: Mapping[str, Any]) -> "Description":
+        return replace(self, genai=Settings(_merged(self.genai.values, changes), self.genai.origin))
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
 
 
 def describe(source: Source) -> Description:
-    config, generation = (
-        Settings(source.json(name, optional=optional), f"{name} in {source.name}")
-        for name, optional in [("config.json", False), ("generation_config.json", True)]
-    )
-    ids = TokenIds.read(generation, config)
+    def read(name: str, optional: bool = False) -> Settings:
+        return Settings(source.json(name, optional=optional), f"{name} in {source.name}")
+
+    if source.has(_EXPORTED):
+        return Description(source, read(_EXPORTED), None)
+    config, generation = read("config.json"), read("generation_config.json", optional=True)
+    ids, vocab_size = TokenIds.read(generation, config), config.size("vocab_size", 1)
+    model = {
+        "bos_token_id": ids.bos,
+        "eos_token_id": list(ids.eos),
+        "pad_token_id": ids.pad,
+        "vocab_size": vocab_size,
+    }
     # Phi-3-small's turns end with a token that its configs do not name.
-    is_small = config.text("model_type", "") == "phi3small"
-    if is_small and config.size("vocab_size") > SMALL_END_OF_TURN:
-        ids = replace(ids, eos=tuple(dict.fromkeys([*ids.eos, SMALL_END_OF_TURN])))
-    defaults = {key: generation.values[key] for key in _SEARCH_DEFAULTS if key in generation}
-    return Description(config, ids, defaults)
+    if config.text("model_type", "") == "phi3small" and vocab_size > SMALL_END_OF_TURN:
+        model["eos_token_id"] = [*ids.eos, SMALL_END_OF_TURN]
+    search = {key: generation.values[key] for key in _SEARCH_DEFAULTS if key in generation}
+    genai = Settings({"model": model, "search": search}, f"the settings of {source.name}")
+    return Description(source, genai, config)
 
 
-def read_checkpoint(source: Source, description: Description) -> Checkpoint:
-    config = description.model
+def read_checkpoint(description: Description) -> Checkpoint:
+    if (config := description.config) is None:
+        return read_exported(description.source, description.model)
     architecture = config.choice("model_type", None, FAMILIES)(config)
     if "architectures" in config:
         names = config.items("architectures")
         for name in map(names.text, names.values):
             if not name.endswith(("ForCausalLM", "LMHeadModel")):
-                raise config.error(
-                    f"the architecture is {name}, which is not a causal language model"
-                )
+                raise config.error(f"the architecture is {name}, which is no causal language model")
     if "quantization_config" in config:
         method = config.section("quantization_config").text("quant_method", "an unnamed method")
         raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
-    return Checkpoint(config.text("model_type"), architecture, SafetensorsFiles(source))
+    return Checkpoint(config.text("model_type"), architecture, SafetensorsFiles(description.source))

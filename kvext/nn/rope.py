@@ -1,6 +1,7 @@
 """Rotary position embedding: its frequencies, and the regime that a sequence's length selects."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,25 +16,30 @@ SHORT, LONG = 0, 1
 
 
 @dataclass(frozen=True)
-class Rope:
-    frequencies: NDArray[np.float32]  # [n_regimes, n_pairs]
-    magnitudes: tuple[float, ...] = (1.0,)  # of cos and sin, in each regime
-    threshold: int | None = None  # the longest sequence in the short regime
-
-    @property
-    def n_pairs(self) -> int:
-        return int(self.frequencies.shape[1])
+class Rope(ABC):
+    n_pairs: int
+    threshold: int | None  # the longest sequence in the short regime
 
     def regime_of(self, length: int) -> int:
         return LONG if self.threshold is not None and length > self.threshold else SHORT
 
+    @abstractmethod
     def rotate(
         self, out: NDArray[np.float32], positions: Sequence[int], regimes: Sequence[int]
     ) -> None:
-        """Fill out [n_tokens, 2, n_pairs] with cosines, then sines.
+        """Fill out [n_tokens, 2, n_pairs] with cosines, then sines."""
 
-        A step computes its own, so there is no table to grow with the context.
-        """
+
+@dataclass(frozen=True)
+class FrequencyRope(Rope):
+    """A step computes its own angles, so there is no table to grow with the context."""
+
+    frequencies: NDArray[np.float32]  # [n_regimes, n_pairs]
+    magnitudes: tuple[float, ...]  # of cos and sin, in each regime
+
+    def rotate(
+        self, out: NDArray[np.float32], positions: Sequence[int], regimes: Sequence[int]
+    ) -> None:
         chosen = np.asarray(regimes)
         angles = np.asarray(positions, np.float32)[:, None] * self.frequencies[chosen]
         np.cos(angles, out=out[:, 0])
@@ -42,7 +48,25 @@ class Rope:
             out *= np.asarray(self.magnitudes, np.float32)[chosen, None, None]
 
 
-NONE = Rope(np.empty((1, 0), np.float32))
+@dataclass(frozen=True)
+class TableRope(Rope):
+    tables: list[tuple[Tensor, Tensor]]  # each regime's cosines and sines, [n_positions, n_pairs]
+
+    def rotate(
+        self, out: NDArray[np.float32], positions: Sequence[int], regimes: Sequence[int]
+    ) -> None:
+        for regime in set(regimes):
+            chosen = np.asarray(regimes) == regime
+            rows = torch.from_numpy(np.asarray(positions)[chosen])
+            for half, table in enumerate(self.tables[regime]):
+                out[chosen, half] = table[rows].float().numpy()
+
+
+def _one_regime(frequencies: Tensor) -> Rope:
+    return FrequencyRope(len(frequencies), None, frequencies[None].numpy(), (1.0,))
+
+
+NONE = FrequencyRope(0, None, np.empty((1, 0), np.float32), (1.0,))
 
 
 def _periods(theta: float, n_pairs: int) -> Tensor:
@@ -51,7 +75,7 @@ def _periods(theta: float, n_pairs: int) -> Tensor:
 
 
 def plain(settings: Settings, periods: Tensor) -> Rope:
-    return Rope((1 / periods)[None].numpy())
+    return _one_regime(1 / periods)
 
 
 def llama3(settings: Settings, periods: Tensor) -> Rope:
@@ -63,7 +87,7 @@ def llama3(settings: Settings, periods: Tensor) -> Rope:
     turns = settings.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     scaled = (1 - kept) * frequencies / settings.number("factor") + kept * frequencies
-    return Rope(scaled[None].numpy())
+    return _one_regime(scaled)
 
 
 def longrope(
@@ -71,7 +95,8 @@ def longrope(
 ) -> Rope:
     """Past the threshold, the long factors hold for every position, the early ones too."""
     factors = [settings.numbers(key, len(periods)) for key in ("short_factor", "long_factor")]
-    return Rope((1 / (periods.new_tensor(factors) * periods)).numpy(), magnitudes, threshold)
+    frequencies = 1 / (periods.new_tensor(factors) * periods)
+    return FrequencyRope(len(periods), threshold, frequencies.numpy(), magnitudes)
 
 
 Scaling = Callable[[Settings, Tensor], Rope]

@@ -1,6 +1,6 @@
 """Reads tensors from a checkpoint's safetensors files, sharded or not."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -18,8 +18,11 @@ class SafetensorsFiles:
         self._paths: dict[str, Path] = {}
         for name in _file_names(source):
             path = source.file(name)
-            with _open(path) as file:
-                self._paths.update(dict.fromkeys(file.keys(), path))
+            try:
+                with _open(path) as file:
+                    self._paths.update(dict.fromkeys(file.keys(), path))
+            except safetensors.SafetensorError as error:
+                raise source.damaged(name, error) from error
 
     def __contains__(self, name: object) -> bool:
         return name in self._paths
@@ -40,19 +43,8 @@ def _file_names(source: Source) -> list[str]:
             "kvext reads weights only from safetensors files"
         )
     shards = Settings(source.json(_INDEX), f"{_INDEX} in {source.name}").section("weight_map")
-    names = sorted({shards.text(tensor) for tensor in shards.values})
-    for name in names:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise shards.error(f"{name!r} lies outside the model's folder")
-    return names
+    return sorted({shards.text(tensor) for tensor in shards.values})
 
 
 def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "pt")
-    except safetensors.SafetensorError as error:
-        with path.open("rb") as file:
-            is_pointer = file.read(23) == b"version https://git-lfs"
-        if is_pointer:
-            raise InputError(f"{path} is a Git LFS pointer: run `git lfs pull`") from error
-        raise InputError(f"{path} is damaged or cut short: fetch it again ({error})") from error
+    return safetensors.safe_open(path, "pt")

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kvext.errors import InputError
-from kvext.nn.architecture import Architecture
-from kvext.nn.checkpoint import Checkpoint
+from kvext.nn.architecture import Architecture, Checkpoint
 from kvext.ops.backend import Backend, Matrix
 
 _STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)

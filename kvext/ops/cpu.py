@@ -30,6 +30,15 @@ def reserve(n_bytes: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
+def _narrowed(weight: Tensor) -> Tensor:
+    """Float32 files mostly hold widened 16-bit weights. Narrowing those again halves the bytes
+    that a step reads, and changes no result."""
+    for dtype in (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ():
+        if all(torch.equal(rows.to(dtype).float(), rows) for rows in weight.split(256)):
+            return weight.to(dtype)
+    return weight
+
+
 class PackedMatrix:
     def __init__(self, panels: Tensor, bias: Tensor | None) -> None:
         self._panels = panels  # [n_panels, n_inputs, PANEL_WIDTH]
@@ -46,7 +55,7 @@ class PackedMatrix:
 
 
 class CpuBackend:
-    """Weights stay in their stored type and widen in registers, which loses nothing."""
+    """Weights stay narrow and widen in registers, which loses nothing."""
 
     device = torch.device("cpu")
     activation_dtype = torch.float32
@@ -54,14 +63,19 @@ class CpuBackend:
     commits_on_use = True
     attention = staticmethod(attend_in_pages)
 
-    def __init__(self, kv_dtype: torch.dtype) -> None:
+    def __init__(self, kv_dtype: torch.dtype, n_threads: int = 0) -> None:
+        self._n_threads = n_threads  # 0: as many as torch has at the time
         self.kv_dtype = kv_dtype
         self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def queue(self) -> Kernels:
-        return native.queue(self.device)
+        return native.cpu_queue(self._threads())
+
+    def _threads(self) -> int:
+        return self._n_threads or torch.get_num_threads()
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
+        weight = _narrowed(weight)
         n_outputs, n_inputs = weight.shape
         n_whole, n_left = divmod(n_outputs, PANEL_WIDTH)
         panels = self._allocate((n_whole + bool(n_left), n_inputs, PANEL_WIDTH), weight.dtype)
@@ -93,4 +107,4 @@ class CpuBackend:
     def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
         recorder = native.recorder()
         kernels(recorder)
-        return lambda: recorder.replay(torch.get_num_threads())
+        return lambda: recorder.replay(self._threads())

@@ -44,7 +44,9 @@ def is_reference_precision(dtype: str | torch.dtype) -> bool:
     return dtype != "auto"
 
 
-def backend_for(device: torch.device, stored: torch.dtype, reference_precision: bool) -> Backend:
+def backend_for(
+    device: torch.device, stored: torch.dtype, reference_precision: bool, n_threads: int
+) -> Backend:
     if device.type == "cpu":
-        return CpuBackend(torch.float32 if reference_precision else torch.float16)
+        return CpuBackend(torch.float32 if reference_precision else torch.float16, n_threads)
     return CudaBackend(device, torch.float32 if reference_precision else stored)

@@ -39,6 +39,10 @@ def recorder() -> _cpu.Queue:
     return _cpu.Queue(instruction_set, 0)
 
 
+def cpu_queue(n_threads: int) -> _cpu.Queue:
+    return _cpu.Queue(instruction_set, n_threads)
+
+
 class Workspace:
     """Scratch memory for CUDA kernels. It only grows, so a steady loop allocates nothing."""
 
@@ -54,7 +58,7 @@ class Workspace:
 def queue(device: torch.device, workspace: Workspace | None = None) -> Kernels:
     """Runs kernels on torch's threads, or on its current stream."""
     if device.type == "cpu":
-        return _cpu.Queue(instruction_set, torch.get_num_threads())
+        return cpu_queue(torch.get_num_threads())
     if device.type != "cuda":
         raise InputError(f"the pages are on {device}, but kvext runs on cpu and cuda")
     cuda_build()

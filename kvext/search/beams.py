@@ -11,7 +11,7 @@ from kvext.cache.rows import Rows
 from kvext.nn.checkpoint import TokenIds
 from kvext.runtime.runtime import Logits
 from kvext.search.options import SearchOptions
-from kvext.search.sampling import candidates, greedy
+from kvext.search.sampling import candidates, greedy, largest
 from kvext.search.sequence import Sequence
 
 
@@ -85,7 +85,8 @@ class BeamLane:
         count = min(len(flat), self._options.num_beams * (1 + len(self._ids.eos)))
         # The top of log-probabilities plus Gumbel noise is a sample without replacement.
         keys = flat + self._random.gumbel(size=len(flat)) if self._samples() else flat
-        best = np.flatnonzero((keys >= np.partition(keys, -count)[-count]) & (flat > -np.inf))
+        best = largest(keys, count)
+        best = best[flat[best] > -np.inf]
         best = best[np.argsort(-keys[best], kind="stable")[:count]]
         return [Continuation(float(flat[i]), *divmod(int(i), totals.shape[1])) for i in best]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvext.errors import InputError, checked_float, checked_int
+from kvext.errors import INT32_MAX, InputError, checked_float, checked_int
 
 _MOST_ROWS = 1 << 16
 _LIMITS: dict[str, tuple[Any, ...]] = {
@@ -61,7 +61,9 @@ class SearchOptions:
                 f"batch_size times num_beams is {n_rows}, but the limit is {_MOST_ROWS}"
             )
 
-    def updated(self, changes: Mapping[str, Any], context_length: int) -> "SearchOptions":
+    def updated(
+        self, changes: Mapping[str, Any], context_length: int = INT32_MAX
+    ) -> "SearchOptions":
         kinds = {field.name: field.type for field in fields(self)}
         for name in changes.keys() - kinds.keys():
             close = difflib.get_close_matches(name, kinds, n=1)

@@ -26,7 +26,7 @@ class Outputs:
         return [sequence.logits for sequence in sequences if sequence.logits is not None]
 
     def of_last_pass(self, sequences: list[Sequence]) -> Logits:
-        """[n_sequences, longest pass, vocab_size], with zeros for padding and after a shorter pass."""
+        """[n_sequences, longest pass, vocab_size], with zeros where there is no token."""
         passes = {}
         for sequence in dict.fromkeys(sequences):
             last = sequence.last_real_index()

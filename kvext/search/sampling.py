@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from kvext.errors import InputError
 
+_FLOORS = (1e-2, 1e-3, 2e-4, 3e-5, 1e-6, 1e-8, 0)  # as shares of the best token's weight
+
 
 class Candidates(NamedTuple):
     ids: NDArray[np.intp] | None  # None: the whole vocabulary
@@ -29,6 +31,16 @@ def greedy(logits: NDArray[np.float32]) -> int:
     return best
 
 
+def largest(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:
+    """Where the `count` largest values are, and any that tie with the last, in index order."""
+    # The count-th largest of a few columns' maxima is a floor that only a few values pass.
+    n_columns = min(len(values), max(1024, 4 * count))
+    maxima = values[: len(values) // n_columns * n_columns].reshape(-1, n_columns).max(0)
+    above = np.flatnonzero(values >= np.partition(maxima, -count)[-count])
+    found = values[above]
+    return np.compress(found >= np.partition(found, -count)[-count], above)
+
+
 def candidates(
     logits: NDArray[np.float32],
     temperature: float = 1.0,
@@ -43,7 +55,7 @@ def candidates(
         return Candidates(np.array([best]), np.ones(1, np.float32))
     top, ids = logits[best], None
     if 0 < top_k < len(logits):
-        ids = np.flatnonzero(logits >= np.partition(logits, -top_k)[-top_k])
+        ids = largest(logits, top_k)
         logits = logits[ids]
     with np.errstate(over="ignore", under="ignore"):
         weights = logits - top
@@ -51,12 +63,14 @@ def candidates(
         np.exp(weights, out=weights)
 
     if 0 < top_p < 1:
-        total = float(weights.sum())
-        # All the tokens under this weight together hold less than the tail that top-p cuts off.
-        kept = np.flatnonzero(weights >= max(min_p, 0.99 * (1 - top_p) * total / len(weights)))
+        needed = top_p * float(weights.sum())
+        # Lower a floor until the tokens above it hold enough, so that only those are sorted.
+        for floor in _FLOORS:
+            kept = np.flatnonzero(weights >= max(floor, min_p))
+            if floor <= min_p or weights[kept].sum(dtype=np.float64) >= needed:
+                break
         kept = kept[np.argsort(-weights[kept], kind="stable")]
-        running = np.cumsum(weights[kept], dtype=np.float64)
-        kept = kept[: np.searchsorted(running, top_p * total) + 1]
+        kept = kept[: np.searchsorted(np.cumsum(weights[kept], dtype=np.float64), needed) + 1]
     elif min_p > 0:
         kept = np.flatnonzero(weights >= min_p)
     else:

@@ -180,7 +180,8 @@ class Search:
         longest = max(len(lane.result(0)) for lane in lanes)
         if longest + count > self._options.max_length:
             raise InputError(
-                f"cannot append {count} tokens to {longest}: max_length is {self._options.max_length}"
+                f"cannot append {count} tokens to {longest}: "
+                f"max_length is {self._options.max_length}"
             )
         sequences = [lane.editable() for lane in lanes]
         marks = [sequence.mark() for sequence in sequences]

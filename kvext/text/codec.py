@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import tokenizers
 
-from kvext.errors import InputError, import_extra
+from kvext.errors import import_extra
 from kvext.source import Source
 from kvext.text import tiktoken_codec
 
@@ -29,7 +29,7 @@ class JsonCodec:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"tokenizer.json in {source.name} is damaged: {error}") from error
+            raise source.damaged("tokenizer.json", error) from error
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.size: int = self._tokenizer.get_vocab_size()

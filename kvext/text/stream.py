@@ -14,6 +14,7 @@ class TextStream:
         self._decode = decode
         self._context: list[int] = []
         self._pending: list[int] = []
+        self._n_shown = 0  # characters of the pending tokens' text
         known = [token for token in after if token >= 0]
         while known and decode(known).startswith("\ufffd"):  # it starts inside a character
             del known[0]
@@ -22,18 +23,20 @@ class TextStream:
 
     def add(self, token: int) -> str:
         self._pending.append(token)
-        piece = self._unread()
+        text = self._pending_text()
         # Bytes of an unfinished character decode to the replacement character.
-        return "" if piece.endswith("\ufffd") else self._take(piece)
+        return self._show(text, len(text.rstrip("\ufffd")))
 
     def flush(self) -> str:
         """What is held back, even if it is an unfinished character."""
-        return self._take(self._unread())
+        text = self._pending_text()
+        return self._show(text, len(text))
 
-    def _unread(self) -> str:
+    def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
-    def _take(self, piece: str) -> str:
-        if piece:
-            self._context, self._pending = self._pending, []
+    def _show(self, text: str, end: int) -> str:
+        piece, self._n_shown = text[self._n_shown : end], max(self._n_shown, end)
+        if 0 < end == len(text):
+            self._context, self._pending, self._n_shown = self._pending, [], 0
         return piece

@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from kvext.errors import InputError, import_extra
+from kvext.errors import import_extra
 from kvext.source import Source
 
 FILE = "cl100k_base.tiktoken"
@@ -38,12 +38,12 @@ class TiktokenCodec:
                 base64.b64decode(token, validate=True): int(rank) for token, rank in entries
             }
         except ValueError as error:
-            raise InputError(f"{FILE} in {source.name} is damaged: {error}") from error
+            raise source.damaged(FILE, error) from error
         self._ordinary = set(self._ranks.values())
         # tiktoken panics on either.
         lacks_bytes = any(bytes([byte]) not in self._ranks for byte in range(256))
         if lacks_bytes or self._ordinary != set(range(len(self._ranks))):
-            raise InputError(f"{FILE} in {source.name} is damaged: it lacks some tokens")
+            raise source.damaged(FILE, "it lacks some tokens")
         self.special = _SPECIAL
         self._encoding = tiktoken.Encoding(
             "phi3small", pat_str=_WORDS, mergeable_ranks=self._ranks, special_tokens=_SPECIAL

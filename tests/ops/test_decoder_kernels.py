@@ -125,3 +125,11 @@ def test_stored_values_round_to_nearest_even_and_float16_saturates(device, dtype
     native.queue(v.device).rope_append(*pages, v.clone(), v, v, ints([0], device), rotation)
     limit = torch.finfo(dtype).max
     assert torch.equal(bits(pages[1, :, :, 0]), bits(v.clamp(-limit, limit).to(dtype)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_float32_weights_are_narrowed_only_if_nothing_is_lost(dtype):
+    backend, weight = CpuBackend(torch.float16), torch.randn(600, 8).to(dtype).float()
+    assert backend.matrix(weight, None).rows([599]).dtype == dtype
+    weight[599, 7] = 1 + 2**-20
+    assert torch.equal(backend.matrix(weight, None).rows([599, 0]), weight[[599, 0]])

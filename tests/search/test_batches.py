@@ -1,6 +1,17 @@
+import numpy as np
 import pytest
 
-from tests.checkpoints import BOS, EOS, PAD, finish, generate, new_generator, random_tokens, tiny
+from tests.checkpoints import (
+    BOS,
+    EOS,
+    PAD,
+    VOCAB,
+    finish,
+    generate,
+    new_generator,
+    random_tokens,
+    tiny,
+)
 
 PROMPTS = [random_tokens(n, seed=n) for n in (5, 20, 1)]
 
@@ -65,21 +76,21 @@ def test_a_leading_pad_is_a_token_if_it_is_also_bos(checkpoint, tmp_path):
     checkpoint.assert_exact(generator, [[BOS, 5], [BOS, 6, 7]])
 
 
-def test_rows_that_end_apart_show_the_stop_id_then_pads(checkpoint, tmp_path):
-    prompts = [[5, 6], [17, 18]]
-    free = [generate(new_generator(checkpoint.load(), p, min_length=99), 5) for p in prompts]
-    stops = [free[0][3], free[1][6]]
-    assert not set(stops) & {*free[0][2:3], *free[1][2:6]}
-    model = checkpoint.edited(tmp_path, eos_token_id=[EOS, *stops]).load()
-    generator = new_generator(model, prompts, batch_size=2)
-    generate(generator, 2)
-    assert generator.get_next_tokens().tolist() == [stops[0], free[1][3]]
+def test_rows_that_end_apart_show_the_stop_id_then_pads(checkpoint):
+    generator = new_generator(checkpoint.load(), [[5], [6]], batch_size=2)
+
+    def step(*tokens):
+        generator.set_logits(np.eye(VOCAB)[list(tokens)])
+        generator.generate_next_token()
+        return generator.get_next_tokens().tolist()
+
+    assert [step(7, 8), step(EOS, 9)] == [[7, 8], [EOS, 9]]
     assert [generator.stop_reason(row) for row in (0, 1)] == ["eos", None]
-    finish(generator)
-    assert generator.get_next_tokens().tolist() == [PAD, stops[1]]
-    assert visible(generator, 2) == [[*free[0][:4], PAD, PAD], free[1][:6]]
-    generator.append_tokens([[9], [9]])
-    checkpoint.assert_exact(generator, [[*free[0][:3], 9], [*free[1][:6], 9]])
+    assert [step(20, 10), step(20, EOS)] == [[PAD, 10], [PAD, EOS]]
+    assert generator.is_done()
+    assert visible(generator, 2) == [[5, 7, EOS, PAD], [6, 8, 9, 10]]
+    generator.append_tokens([[11], [11]])
+    checkpoint.assert_exact(generator, [[5, 7, 11], [6, 8, 9, 10, 11]])
 
 
 def test_ragged_rows_each_run_to_max_length(checkpoint):

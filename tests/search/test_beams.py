@@ -139,5 +139,5 @@ def test_sampled_beams_vary_with_the_seed_and_stay_within_top_k():
 
 
 def test_more_results_than_beams_are_refused(checkpoint):
-    with pytest.raises(ValueError, match="num_return_sequences is 3, .* num_beams, which is 2"):
+    with pytest.raises(ValueError, match=r"num_return_sequences is 3, .* num_beams, which is 2"):
         new_generator(checkpoint.load(), num_beams=2, num_return_sequences=3)

@@ -44,6 +44,14 @@ def test_tokens_are_drawn_with_their_intended_probabilities(settings):
     assert np.array_equal(logits, before)
 
 
+@pytest.mark.parametrize("settings", [(1, 50, 1), (1, 3000, 1), (1, 0, 0.9), (4, 0, 0.99)], ids=str)
+def test_the_shortcuts_keep_the_right_tokens_of_a_large_vocabulary(settings):
+    logits = np.random.default_rng(0).normal(0, 3, 50_003).astype(np.float32)
+    logits[-1] = 9
+    kept = candidates(logits, *settings).ids
+    assert sorted(kept) == np.flatnonzero(intended(logits, *settings)).tolist()
+
+
 def test_ties_with_the_kth_value_stay():
     logits = np.array([1, 2, 1, 0], np.float32)
     assert {candidates(logits, top_k=2).draw(u) for u in np.linspace(0, 0.999, 50)} == {0, 1, 2}

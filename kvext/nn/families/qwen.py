@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvext.nn.architecture import LAYER, Architecture, Layout
+from kvext.nn.architecture import QK_NORMS, Architecture, Layout
 from kvext.nn.families.llama import biases, llama_like, sliding_window
 from kvext.nn.settings import Settings
 
@@ -32,6 +32,6 @@ def qwen3(config: Settings) -> Architecture:
     base = replace(
         llama_like(config, n_kv_heads=32, head_dim=128),
         biased=biases(config, "attention_bias"),
-        layout=Layout(qk_norms=(LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")),
+        layout=Layout(qk_norms=QK_NORMS),
     )
     return _with_windows(config, base)

@@ -1,0 +1,84 @@
+"""A model's settings before it is loaded, as onnxruntime-genai scripts change them."""
+
+import difflib
+import os
+from typing import Any
+
+from kvext.errors import InputError, checked_type
+from kvext.nn.checkpoint import describe
+from kvext.nn.settings import Settings
+from kvext.search.options import SearchOptions
+from kvext.source import Source, parse_object
+
+_SECTIONS = ["model", "search"]
+_MODEL_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id", "context_length", "decoder"]
+
+
+def checked_provider(name: str) -> str:
+    checked_type("the provider", name, str, "a string")
+    if (short := name.lower().removesuffix("executionprovider")) not in ("cpu", "cuda"):
+        raise InputError(f"the provider is {name!r}, but kvext has only 'cpu' and 'cuda'")
+    return short
+
+
+class Config:
+    """From a folder of either kind, or a hub id. A model takes it as it then stands."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self._description = describe(Source(source))
+
+    def overlay(self, json: str) -> None:
+        """Merge JSON text in the shape of genai_config.json into the settings."""
+        checked_type("the overlay", json, str, "JSON text")
+        changes = Settings(parse_object(json, "the overlay"), "the overlay")
+        _check_keys(changes, [*_SECTIONS, *self._description.genai.values])
+        _check_keys(changes.section("model"), [*_MODEL_KEYS, *self._description.model.values])
+        SearchOptions(max_length=1).updated(changes.section("search").values)
+        self._description = self._description.overlaid(changes.values)
+
+    def clear_providers(self) -> None:
+        """With none, the model runs on the CPU."""
+        self._set_providers({})
+
+    def append_provider(self, provider: str) -> None:
+        """Either "cpu" or "cuda". The first in the list is the model's device."""
+        providers = self._providers() or {}
+        providers.setdefault(checked_provider(provider), {})
+        self._set_providers(providers)
+
+    def set_provider_option(self, provider: str, key: str, value: str) -> None:
+        """Appends the provider if it is new. Only CUDA's "device_id" has an effect."""
+        checked_type("key", key, str, "a string")
+        checked_type("value", value, str, "a string")
+        providers, name = self._providers() or {}, checked_provider(provider)
+        self._set_providers(providers | {name: providers.get(name, {}) | {key: value}})
+
+    def _device(self) -> str:
+        if (providers := self._providers()) is None:
+            return "auto"
+        names = [checked_provider(name) for name in providers]
+        if not names or names[0] == "cpu":
+            return "cpu"
+        index = next(iter(providers.values())).get("device_id")
+        return "cuda" if index is None else f"cuda:{index}"
+
+    def _providers(self) -> dict[str, dict[str, Any]] | None:
+        """Each one's options, in order. None if nothing has been said of providers."""
+        if "provider_options" not in (session := self._description.session):
+            return None
+        items = session.items("provider_options")
+        entries = map(items.section, items.values)
+        return {
+            name.lower(): entry.section(name).values for entry in entries for name in entry.values
+        }
+
+    def _set_providers(self, providers: dict[str, dict[str, Any]]) -> None:
+        session = {"provider_options": [{name: options} for name, options in providers.items()]}
+        changes = {"model": {"decoder": {"session_options": session}}}
+        self._description = self._description.overlaid(changes)
+
+
+def _check_keys(settings: Settings, known: list[str]) -> None:
+    for key in settings.values.keys() - set(known):
+        close = difflib.get_close_matches(key, known, n=1)
+        raise settings.error(f"{key} is unknown" + "".join(f": did you mean {c}?" for c in close))

@@ -1,0 +1,79 @@
+"""The rest of onnxruntime-genai's module: what scripts call at start-up, or name at import."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from kvext.config import checked_provider
+from kvext.errors import InputError, checked_int
+from kvext.ops import devices
+
+
+def is_cuda_available() -> bool:
+    """Whether kvext was built with CUDA and has a GPU to run on."""
+    return devices.choose_device("auto").type == "cuda"
+
+
+def is_dml_available() -> bool:
+    """kvext has only the CPU and CUDA."""
+    return False
+
+
+is_openvino_available = is_qnn_available = is_webgpu_available = is_dml_available
+
+
+def get_current_gpu_device_id() -> int:
+    return devices.choose_device("cuda").index
+
+
+def set_current_gpu_device_id(device_id: int) -> None:
+    torch.cuda.set_device(devices.choose_device(f"cuda:{checked_int('device_id', device_id)}"))
+
+
+def register_execution_provider_library(provider: str, path: str) -> None:
+    """The CPU and CUDA are built in, so nothing is loaded. Any other provider is refused."""
+    checked_provider(provider)
+
+
+def unregister_execution_provider_library(provider: str) -> None:
+    checked_provider(provider)
+
+
+def set_log_options(**options: bool | str) -> None:
+    """Has no effect: kvext keeps no log."""
+    for name, value in options.items():
+        if not isinstance(value, bool | str):
+            raise InputError(f"the log option {name} is {value!r:.40}, but must be a bool or text")
+
+
+def set_log_callback(callback: Callable[[str], object] | None) -> None:
+    """It is never called: kvext keeps no log."""
+
+
+def disable_telemetry_events() -> None:
+    """Has no effect: kvext has no telemetry."""
+
+
+enable_telemetry_events = disable_telemetry_events
+
+
+class _Missing(type):
+    """A class that can be named, as in an annotation, but not used."""
+
+    def __call__(cls, *_arguments: Any, **_keywords: Any) -> NoReturn:
+        raise NotImplementedError(f"kvext lacks onnxruntime-genai's {cls.__name__}")
+
+    open = open_bytes = __call__
+
+
+class Images(metaclass=_Missing): ...
+
+
+class Audios(metaclass=_Missing): ...
+
+
+class Adapters(metaclass=_Missing): ...
+
+
+class Engine(metaclass=_Missing): ...

@@ -1,0 +1,167 @@
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import kvext
+from benchmarks import peer
+from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens
+from tests.dropin.exports import exported
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama_tied",
+        "llama_biased",
+        "llama3",
+        "mistral",
+        "qwen2",
+        "qwen2_windowed",
+        "qwen3",
+        "phi3_4k",
+        "phi3_128k",
+        "phi4_mini",
+    ],
+)
+def test_an_fp32_export_matches_the_oracle_across_the_threshold(name, each_device):
+    checkpoint = exported(name)
+    generator = new_generator(checkpoint.load(each_device), random_tokens(THRESHOLD), min_length=99)
+    checkpoint.assert_exact(generator)
+    generate(generator, 2)
+    checkpoint.assert_exact(generator)
+    generator.rewind_to(30)
+    checkpoint.assert_exact(generator)
+
+
+@pytest.mark.parametrize("provider", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", ["llama_tied", "mistral", "qwen2", "qwen3", "phi3_128k"])
+def test_an_fp16_export_is_off_only_by_its_rounded_rope_tables(name, provider):
+    checkpoint, tokens = exported(name, "fp16", provider), random_tokens(THRESHOLD + 5)
+    generator = new_generator(checkpoint.load(), tokens)
+    # This export does not record Mistral's window, so it is right only within it.
+    for length in (21,) if (name, provider) == ("mistral", "cpu") else (len(tokens), THRESHOLD):
+        generator.rewind_to(length)
+        assert mean_kl([checkpoint.logits(tokens[:length])], generator.get_logits()[0]) < 1e-4
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(exported("llama_biased").folder, tmp_path / "model")
+
+
+def edit_graph(folder, change):
+    import onnx
+
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    change(model.graph, onnx.helper)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+
+
+def node(graph, name):
+    return next(node for node in graph.node if node.name == f"/model/layers.1/{name}")
+
+
+def other_activation(graph, helper):
+    node(graph, "mlp/act_fn/Sigmoid").op_type = "Tanh"
+
+
+def capped_scores(graph, helper):
+    node(graph, "attn/GroupQueryAttention").attribute.append(
+        helper.make_attribute("smooth_softmax", 1)
+    )
+
+
+def scaled_embedding(graph, helper):
+    gather = next(node for node in graph.node if node.name == "/model/embed_tokens/Gather")
+    graph.node.append(helper.make_node("Mul", ["plain", "plain"], list(gather.output), "scaling"))
+    gather.output[0] = "plain"
+
+
+def parallel_residual(graph, helper):
+    node(graph, "post_attention_layernorm/SkipLayerNorm").input[0] = (
+        "/model/embed_tokens/Gather/output_0"
+    )
+
+
+def missing_input(graph, helper):
+    del node(graph, "mlp/Mul").input[1]
+
+
+def moved(location):
+    def change(graph, helper):
+        for tensor in graph.initializer:
+            tensor.external_data[0].value = location
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (other_activation, "Tanh node /model/layers.1/mlp/act_fn/Sigmoid"),
+        (capped_scores, "node /model/layers.1/attn/GroupQueryAttention: its smooth_softmax is 1"),
+        (scaled_embedding, "Mul node scaling"),
+        (parallel_residual, "layers.1/post_attention_layernorm.* residual stream"),
+        (missing_input, "the graph is malformed"),
+        (moved("../other.data"), "outside the model's folder"),
+        (moved("absent.data"), "has no absent.data"),
+    ],
+)
+def test_a_graph_that_we_do_not_recognise_is_refused_by_node(folder, change, message):
+    shutil.copy(folder / "model.onnx.data", folder.parent / "other.data")
+    edit_graph(folder, change)
+    with pytest.raises(ValueError, match=message):
+        kvext.Model(folder)
+
+
+def test_an_absolute_path_to_the_data_is_refused(folder):
+    edit_graph(folder, moved(str(folder / "model.onnx.data")))
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        kvext.Model(folder)
+
+
+def test_an_int4_export_is_refused_with_the_remedy():
+    with pytest.raises(ValueError, match=r"MatMulNBits node /lm_head.* export in fp32 or fp16"):
+        exported("llama_tied", "int4").load()
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
+def test_a_file_cut_short_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-1001])
+    with pytest.raises(ValueError, match=f"{name} in .* is damaged or cut short"):
+        kvext.Model(folder)
+
+
+@pytest.mark.parametrize(
+    ("overlay", "message"),
+    [
+        ({"decoder": {"num_hidden_layers": 1}}, "the config has only 1 layers"),
+        ({"decoder": {"num_attention_heads": 6}}, "its num_heads is 3"),
+        ({"context_length": 9000}, "must cover 9000 positions"),
+    ],
+)
+def test_a_config_at_odds_with_its_graph_is_refused(folder, overlay, message):
+    config = kvext.Config(folder)
+    config.overlay(json.dumps({"model": overlay}))
+    with pytest.raises(ValueError, match=message):
+        kvext.Model(config)
+
+
+def test_it_needs_onnx_and_not_onnxruntime(monkeypatch):
+    folder = exported("llama_tied").folder
+    theirs = peer.module().Generator(
+        model := peer.load(folder, 1), peer.module().GeneratorParams(model)
+    )
+    theirs.append_tokens([5, 6, 7])
+    for name in ("onnxruntime", "onnxruntime_genai"):
+        monkeypatch.setitem(sys.modules, name, None)
+    ours = new_generator(kvext.Model(folder, dtype="float32"), [5, 6, 7])
+    np.testing.assert_allclose(ours.get_logits(), theirs.get_logits(), atol=1e-4, equal_nan=False)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[onnx\]"'):
+        kvext.Model(folder)
