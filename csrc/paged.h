@@ -41,10 +41,13 @@ struct Pages {
   char* data;
   int64_t layer_stride, page_stride, head_stride, offset_stride;
 
+  KVEXT_BOTH int64_t byte_offset(int64_t page, int64_t head, int64_t offset) const {
+    return page * page_stride + head * head_stride + offset * offset_stride;
+  }
+
   template <class T>
   KVEXT_BOTH T* at(int64_t page, int64_t head, int64_t offset, int64_t layer = 0) const {
-    return reinterpret_cast<T*>(data + layer * layer_stride + page * page_stride +
-                                head * head_stride + offset * offset_stride);
+    return reinterpret_cast<T*>(data + layer * layer_stride + byte_offset(page, head, offset));
   }
 };
 

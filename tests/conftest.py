@@ -3,11 +3,14 @@
 import pytest
 import torch
 
-from kvext.ops import devices, native
+from kvext.ops import devices, graph, native
 from kvext.ops.cuda import CudaBackend
 from tests.shim import build as shim
+from tests.shim import fake_graph
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+# With tensor cores and graphs.
+EXPERIMENTAL = ["shim_experimental", pytest.param("cuda_experimental", marks=pytest.mark.gpu)]
 
 
 def pytest_addoption(parser):
@@ -23,7 +26,10 @@ def pytest_runtest_setup(item):
 
 def use_build(name, monkeypatch):
     """Routes kvext to that build, and returns the device that its tensors go on."""
+    name, _, flavour = name.partition("_")
+    monkeypatch.setattr(native, "experimental", bool(flavour))
     if name == "shim":
+        monkeypatch.setattr(graph, "capture", fake_graph.capture)
         monkeypatch.setattr(native, "queue", shim.queue)
         monkeypatch.setattr(
             devices,
@@ -55,7 +61,12 @@ def instruction_set(request, monkeypatch):
     use_build(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["cpu", "shim", CUDA])
+@pytest.fixture(params=EXPERIMENTAL)
+def experimental(request, monkeypatch):
+    return use_build(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "shim", CUDA, EXPERIMENTAL[1]])
 def each_backend(request, monkeypatch):
     """The best CPU build, and the CUDA back end."""
     return use_build(request.param, monkeypatch)

@@ -45,8 +45,8 @@ __device__ inline float lane_sum(float x, int n_lanes = kWarpSize) {
   return x;
 }
 
-__device__ inline float lane_max(float x) {
-  for (int step = kWarpSize / 2; step > 0; step /= 2) {
+__device__ inline float lane_max(float x, int n_lanes = kWarpSize) {
+  for (int step = n_lanes / 2; step > 0; step /= 2) {
     x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, step));
   }
   return x;

@@ -10,6 +10,7 @@ namespace kvext::cuda {
 struct Stream {
   int device;
   void* handle;
+  bool tensor_cores;  // whether attention may use them
   // Device memory that may be used by what is launched on this stream before the call returns.
   std::function<void*(int64_t bytes)> workspace;
 };

@@ -11,8 +11,11 @@ class Queue {
  public:
   // `allocate(n_bytes)` returns a tensor on the device. Torch's allocator orders its reuse behind
   // the stream's work, so it need not outlive the launch.
-  Queue(int device, std::uintptr_t stream, py::function allocate)
-      : device_(device), stream_(reinterpret_cast<void*>(stream)), allocate_(std::move(allocate)) {}
+  Queue(int device, std::uintptr_t stream, bool tensor_cores, py::function allocate)
+      : device_(device),
+        stream_(reinterpret_cast<void*>(stream)),
+        tensor_cores_(tensor_cores),
+        allocate_(std::move(allocate)) {}
 
   bind::Target target() const { return {device_, 16}; }
 
@@ -24,12 +27,13 @@ class Queue {
       held.append(tensor);
       return bind::Tensor(tensor, "workspace", target()).data;
     };
-    launch(Stream{device_, stream_, workspace}, kernel);
+    launch(Stream{device_, stream_, tensor_cores_, workspace}, kernel);
   }
 
  private:
   int device_;
   void* stream_;
+  bool tensor_cores_;
   py::function allocate_;
 };
 
@@ -38,7 +42,7 @@ class Queue {
 PYBIND11_MODULE(_cuda, module) {
   module.attr("BUILD") = KVEXT_CUDA_BUILD;
   py::class_<Queue> queue(module, "Queue", py::module_local());
-  queue.def(py::init<int, std::uintptr_t, py::function>());
+  queue.def(py::init<int, std::uintptr_t, bool, py::function>());
   bind::def_kernels(queue);
 }
 

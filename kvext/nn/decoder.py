@@ -39,6 +39,7 @@ class Decoder:
         self.architecture = architecture
         self.backend = backend
         self._weights = weights
+        self._unused_ids = torch.tensor(architecture.unused_ids, device=backend.device)
 
     @property
     def is_replayable(self) -> bool:
@@ -46,16 +47,18 @@ class Decoder:
         return not self.architecture.n_experts
 
     def embed(self, step: Step, a: Activations) -> None:
-        a.residual.copy_(self._weights.embedding.rows([max(token, 0) for token in step.tokens]))
+        n_tokens = len(step.tokens)  # any buffer rows beyond are padding
+        a.residual[:n_tokens] = self._weights.embedding.rows([max(t, 0) for t in step.tokens])
+        if n_tokens < len(a.residual):
+            a.residual[n_tokens:].zero_()
         if step.embeddings:
             vectors = torch.from_numpy(np.stack(list(step.embeddings.values())))
             a.residual[list(step.embeddings)] = vectors.to(a.residual.device)
         if self.architecture.embedding_scale != 1:
             a.residual.mul_(self.architecture.embedding_scale)
+        a.update.zero_()
         if self._weights.positions:
-            a.update.copy_(self._weights.positions.rows(step.positions))
-        else:
-            a.update.zero_()
+            a.update[:n_tokens] = self._weights.positions.rows(step.positions)
 
     def layers(
         self,
@@ -89,7 +92,7 @@ class Decoder:
         if arch.logit_scale != 1:
             logits *= arch.logit_scale
         if arch.unused_ids:
-            logits[:, list(arch.unused_ids)] = torch.finfo(torch.float32).min
+            logits.index_fill_(1, self._unused_ids, torch.finfo(torch.float32).min)
         return logits
 
     def _norm(

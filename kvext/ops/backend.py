@@ -52,7 +52,7 @@ class Backend(Protocol):
     activation_dtype: torch.dtype
     kv_dtype: torch.dtype
     chunk_size: int  # the most tokens in a step, which bounds scratch memory
-    commits_on_use: bool  # whether pages that were never written cost nothing
+    is_host: bool  # whether its memory is the host's, where unwritten pages cost nothing
 
     def queue(self) -> Kernels:
         """Runs kernels at once."""
@@ -63,8 +63,14 @@ class Backend(Protocol):
     def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
         """A block of at least `n_pages` pages that starts with the contents of `block`."""
 
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        """Copy from the host without waiting for the device. `source` may be reused at once."""
+
+    def replay_size(self, segments: Sequence[Segment]) -> int | None:
+        """The token count, padding included, at which such a step is replayed; None if it is not."""
+
     def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
-        """A function that runs those kernels again, on the same tensors."""
+        """A function that runs those kernels, as often as it is called, on the same tensors."""
 
     def attention(
         self,

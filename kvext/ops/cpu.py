@@ -14,11 +14,14 @@ from kvext.errors import CacheFullError
 from kvext.ops import native
 from kvext.ops.backend import attend_in_pages
 from kvext.ops.native import PANEL_WIDTH, Kernels
+from kvext.step import Segment
 
 if TYPE_CHECKING:
     from kvext.ops._cpu import Queue
 
 _ARENA_BYTES = 256 << 20
+# Beyond this a step's arithmetic hides Python's dispatch, and its buffers are too big to keep.
+_MOST_REPLAYED_TOKENS = 32
 
 
 def reserve(n_bytes: int) -> Tensor:
@@ -60,7 +63,7 @@ class CpuBackend:
     device = torch.device("cpu")
     activation_dtype = torch.float32
     chunk_size = 512
-    commits_on_use = True
+    is_host = True
     attention = staticmethod(attend_in_pages)
 
     def __init__(self, kv_dtype: torch.dtype, n_threads: int = 0) -> None:
@@ -103,6 +106,14 @@ class CpuBackend:
             )
         pages = reserve(memory // page_bytes * page_bytes)
         return pages.view(block.dtype).view(-1, *block.shape[1:])
+
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        if target is not source:
+            target.copy_(source)
+
+    def replay_size(self, segments: Sequence[Segment]) -> int | None:
+        n_tokens = sum(segment.size for segment in segments)
+        return n_tokens if n_tokens <= _MOST_REPLAYED_TOKENS else None
 
     def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
         recorder = native.recorder()

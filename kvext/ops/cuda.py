@@ -7,13 +7,19 @@ import torch
 from torch import Tensor
 
 from kvext.errors import CacheFullError
-from kvext.ops import native
+from kvext.ops import graph, native
 from kvext.ops.backend import AttentionRule, StepIndices, attend_in_pages
 from kvext.ops.native import Kernels
 from kvext.step import Segment
 
 # Up to here, reading the pages once a token beats gathering them.
 _MOST_DECODE_TOKENS = 16
+_MOST_REPLAYED_TOKENS = 256
+
+
+def _pinned(source: Tensor, device: torch.device) -> Tensor:
+    """A copy from other memory would wait for the GPU. Torch keeps this one until it is read."""
+    return source.pin_memory() if device.type == "cuda" else source
 
 
 class DenseMatrix:
@@ -30,14 +36,16 @@ class DenseMatrix:
             torch.addmm(self._bias, x, self._weight.T, out=out)
 
     def rows(self, ids: Sequence[int]) -> Tensor:
-        return self._weight[torch.tensor(ids, device=self._weight.device)]
+        device = self._weight.device
+        index = _pinned(torch.tensor(ids, device="cpu"), device).to(device, non_blocking=True)
+        return self._weight.index_select(0, index)
 
 
 class CudaBackend:
     """Weights, activations and K/V share one type; the residual stream is float32."""
 
     chunk_size = 2048
-    commits_on_use = False
+    is_host = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -66,7 +74,19 @@ class CudaBackend:
             f"{self.device} is out of memory"
         )
 
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(_pinned(source, self.device), non_blocking=True)
+
+    def replay_size(self, segments: Sequence[Segment]) -> int | None:
+        """A power of two, so that a batch whose rows come and go needs few graphs."""
+        n_tokens = sum(segment.size for segment in segments)
+        if n_tokens > _MOST_REPLAYED_TOKENS or _has_prefill(segments):
+            return None
+        return 1 << (n_tokens - 1).bit_length()
+
     def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
+        if native.experimental:
+            return graph.Replay(kernels, self.device)
         return lambda: kernels(self.queue())
 
     def attention(
@@ -78,6 +98,9 @@ class CudaBackend:
         step: StepIndices,
         rule: AttentionRule,
     ) -> None:
+        if not _has_prefill(step.segments):  # one launch whatever the rows, so it can be replayed
+            attend_in_pages(queue, out, q, pages, step, rule)
+            return
         runs = itertools.groupby(
             enumerate(step.segments), key=lambda entry: entry[1].size > _MOST_DECODE_TOKENS
         )
@@ -96,6 +119,10 @@ class CudaBackend:
                     step.slots[part], step.rows[part], step.kv_lens[part], step.page_table
                 )
                 attend_in_pages(queue, out[part], q[part], pages, indices, rule)
+
+
+def _has_prefill(segments: Sequence[Segment]) -> bool:
+    return any(segment.size > _MOST_DECODE_TOKENS for segment in segments)
 
 
 def _attend_gathered(

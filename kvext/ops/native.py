@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from typing import TYPE_CHECKING, Any
 
 # Torch comes first, so that our OpenMP calls bind to the runtime that it has loaded.
@@ -18,6 +19,8 @@ else:
 PANEL_WIDTH = _cpu.PANEL_WIDTH
 INSTRUCTION_SETS = _cpu.instruction_sets()
 instruction_set = INSTRUCTION_SETS[-1]
+# Tensor cores and graphs: only a GPU can prove them, and none has yet.
+experimental = os.environ.get("KVEXT_CUDA_EXPERIMENTAL") == "1"
 
 
 @functools.cache
@@ -65,4 +68,4 @@ def queue(device: torch.device, workspace: Workspace | None = None) -> Kernels:
     from kvext.ops import _cuda
 
     stream = torch.cuda.current_stream(device).cuda_stream
-    return _cuda.Queue(device.index, stream, workspace or Workspace(device))
+    return _cuda.Queue(device.index, stream, experimental, workspace or Workspace(device))

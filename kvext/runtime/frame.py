@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from kvext.runtime.storage import PageStorage
 from kvext.step import Step
 
 _NARROWEST_TABLE = 64
+_PADDING = np.array([[-1], [0], [0]], np.int32)  # no slot, any row, no keys
 
 
 class Shape(NamedTuple):
@@ -21,9 +23,11 @@ class Shape(NamedTuple):
     table_width: int  # a power of two, so that a growing row rarely needs a new frame
 
     @classmethod
-    def of(cls, step: Step) -> "Shape":
+    def of(cls, step: Step, n_tokens: int) -> "Shape":
+        """`n_tokens` may pad the step. Rows are padded alike."""
+        n_rows = min(n_tokens, 1 << (len(step.page_tables) - 1).bit_length())
         n_pages = max(_NARROWEST_TABLE, *map(len, step.page_tables))
-        return cls(len(step.tokens), len(step.page_tables), 1 << (n_pages - 1).bit_length())
+        return cls(n_tokens, n_rows, 1 << (n_pages - 1).bit_length())
 
 
 class Frame:
@@ -34,7 +38,7 @@ class Frame:
         sizes = [shape.n_tokens] * 3 + [shape.n_rows * shape.table_width]
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
         self._device = self._host.to(decoder.backend.device)
-        self._host_rotation = self._activations.rotation.cpu()
+        self._host_rotation = self._activations.rotation.zero_().cpu()
         slots, rows, kv_lens, table = self._device.split(sizes)
         self._indices = StepIndices(slots, rows, kv_lens, table.view(shape.n_rows, -1))
         self._per_token = self._host.numpy()[: -sizes[3]].reshape(3, -1)
@@ -54,16 +58,17 @@ class Frame:
             self._replay()
         else:
             layers(decoder.backend.queue())
-        return activations.normed
+        return activations.normed[: len(step.tokens)]
 
     def _load(self, step: Step) -> None:
-        self._per_token[:] = step.slots, step.rows, step.kv_lens
-        for table, pages in zip(self._table, step.page_tables, strict=True):
+        n_tokens = len(step.tokens)
+        self._per_token[:, :n_tokens] = step.slots, step.rows, step.kv_lens
+        self._per_token[:, n_tokens:] = _PADDING
+        for table, pages in zip(self._table, step.page_tables, strict=False):
             table[: len(pages)] = pages
         self._indices.segments = step.segments
         rope = self._decoder.architecture.rope
-        rope.rotate(self._host_rotation.numpy(), step.positions, step.regimes)
-        if self._device is not self._host:
-            self._device.copy_(self._host)
-            self._activations.rotation.copy_(self._host_rotation)
+        rope.rotate(self._host_rotation.numpy()[:n_tokens], step.positions, step.regimes)
+        self._decoder.backend.upload(self._device, self._host)
+        self._decoder.backend.upload(self._activations.rotation, self._host_rotation)
         self._decoder.embed(step, self._activations)

@@ -9,7 +9,7 @@ import numpy as np
 from kvext.cache.planner import common_prefix
 from kvext.cache.rows import Rows
 from kvext.nn.checkpoint import TokenIds
-from kvext.runtime.runtime import Logits
+from kvext.runtime.logits import Logits, RowLogits
 from kvext.search.options import SearchOptions
 from kvext.search.sampling import candidates, greedy, largest
 from kvext.search.sequence import Sequence
@@ -54,10 +54,10 @@ class BeamLane:
             beams[min(i, len(beams) - 1)].sequence for i in range(self._options.num_beams)
         ]
 
-    def plan(self, scores: list[Logits]) -> Callable[[], bool]:
+    def plan(self, scores: list[RowLogits]) -> Callable[[], bool]:
         totals = np.stack(
             [
-                self._log_probabilities(logits) + beam.log_probability
+                self._log_probabilities(logits.values) + beam.log_probability
                 for beam, logits in zip(self._beams, scores, strict=False)
             ]
         )

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from kvext.nn.checkpoint import TokenIds
-from kvext.runtime.runtime import Logits
+from kvext.runtime.logits import RowLogits
 from kvext.search.options import SearchOptions
 from kvext.search.sampling import candidates, greedy
 from kvext.search.sequence import Sequence
@@ -18,7 +18,7 @@ class Lane(Protocol):
     @property
     def stop_reason(self) -> str | None: ...
 
-    def plan(self, scores: list[Logits]) -> Callable[[], bool]:
+    def plan(self, scores: list[RowLogits]) -> Callable[[], bool]:
         """From each sequence's processed logits, a move that cannot fail and says whether it
         stored a token. Planning changes nothing, so an error in one lane leaves all as they were.
         """
@@ -57,12 +57,12 @@ class SingleLane:
     def stop_reason(self) -> str | None:
         return self._sequence.stop_reason
 
-    def plan(self, scores: list[Logits]) -> Callable[[], bool]:
+    def plan(self, scores: list[RowLogits]) -> Callable[[], bool]:
         o = self._options
         if o.do_sample:
-            choices = candidates(scores[0], o.temperature, o.top_k, o.top_p, o.min_p)
+            choices = candidates(scores[0].values, o.temperature, o.top_k, o.top_p, o.min_p)
             return lambda: self._take(choices.draw(self._random.random()))
-        best = greedy(scores[0])
+        best = greedy(scores[0].values) if scores[0].best is None else scores[0].best
         return lambda: self._take(best)
 
     def _take(self, token: int) -> bool:

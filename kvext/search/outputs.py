@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvext.runtime.runtime import Logits, Runtime
+from kvext.runtime.logits import Logits, RowLogits
+from kvext.runtime.runtime import Runtime
 from kvext.search.sequence import Sequence
 
 
@@ -15,7 +16,7 @@ class Outputs:
         self._runtime = runtime
         self._settings = chunk_size, between_steps
 
-    def last(self, sequences: list[Sequence]) -> list[Logits]:
+    def last(self, sequences: list[Sequence]) -> list[RowLogits]:
         """[vocab_size] for each: the logits that follow it."""
         if stale := [s for s in dict.fromkeys(sequences) if s.logits is None]:
             found = self._runtime.logits({s.row: 1 for s in stale}, *self._settings)
@@ -44,5 +45,5 @@ class Outputs:
         )
         for out, (row, real, _) in zip(result, map(passes.__getitem__, sequences), strict=True):
             for index, logits in zip(real, found.get(row, ()), strict=True):
-                out[index] = logits
+                out[index] = logits.values
         return result

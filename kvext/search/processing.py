@@ -4,23 +4,24 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from kvext.runtime.runtime import Logits
+from kvext.runtime.logits import RowLogits
 from kvext.search.options import SearchOptions
 from kvext.search.sequence import Sequence
 
 
 def processed(
-    logits: Logits,
+    raw: RowLogits,
     sequence: Sequence,
     options: SearchOptions,
     eos: tuple[int, ...],
     allowed: NDArray[np.bool_] | None,
-) -> Logits:
+) -> RowLogits:
     """`allowed` is a grammar's mask. Where the options would leave it no token, it prevails."""
     is_short = len(sequence.row.tokens) < options.min_length
     has_history = options.repetition_penalty != 1 or options.no_repeat_ngram_size
     if not (is_short or has_history or allowed is not None):
-        return logits
+        return raw
+    logits = raw.values
     scores = logits.copy() if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
     banned = list(eos) if is_short else []
     if has_history:
@@ -35,7 +36,7 @@ def processed(
     scores[banned] = -np.inf
     if allowed is not None and scores.max() == -np.inf:
         scores[banned] = kept
-    return scores
+    return RowLogits(scores)
 
 
 def _repeats(tokens: NDArray[np.int32], size: int) -> list[int]:

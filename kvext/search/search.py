@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from kvext.errors import InputError, checked_int
 from kvext.nn.checkpoint import TokenIds
-from kvext.runtime.runtime import Logits, Runtime
+from kvext.runtime.logits import Logits, RowLogits
+from kvext.runtime.runtime import Runtime
 from kvext.search.beams import BeamLane
 from kvext.search.guidance import Grammar, Guide
 from kvext.search.lane import Lane, SingleLane
@@ -78,7 +79,7 @@ class Search:
         self._require_tokens("read the logits")
         if self._given_logits is not None:
             return self._given_logits.reshape(-1, self._vocab_size).copy()
-        return np.stack(self._outputs.last(self._sequences(self._lanes)))
+        return np.stack([row.values for row in self._outputs.last(self._sequences(self._lanes))])
 
     def logits_of_last_pass(self) -> Logits:
         self._require_tokens("read the logits")
@@ -144,7 +145,7 @@ class Search:
             if grown and lane not in grown:
                 lane.keep_pace()
 
-    def _scores(self, lanes: list[Lane]) -> dict[Lane, list[Logits]]:
+    def _scores(self, lanes: list[Lane]) -> dict[Lane, list[RowLogits]]:
         """The processed logits of each lane's sequences."""
         allowed = {
             sequence: self._guides[lane].allowed(sequence) if self._guides else None
@@ -160,16 +161,16 @@ class Search:
 
     def _raw_logits(
         self, allowed: dict[Sequence, NDArray[np.bool_] | None]
-    ) -> dict[Sequence, Logits]:
+    ) -> dict[Sequence, RowLogits]:
         if self._given_logits is not None:
-            given = self._given_logits.reshape(-1, self._vocab_size)
+            given = map(RowLogits, self._given_logits.reshape(-1, self._vocab_size))
             # Reversed, so that a sequence that stands for several beams takes its first row.
             return dict(reversed(list(zip(self._sequences(self._lanes), given, strict=True))))
         raw = {}
         if self._grammar and self._grammar.skips_forced:
             for sequence, mask in allowed.items():
                 if mask is not None and np.count_nonzero(mask) == 1:
-                    raw[sequence] = np.zeros(self._vocab_size, np.float32)
+                    raw[sequence] = RowLogits(np.zeros(self._vocab_size, np.float32))
         needed = [sequence for sequence in allowed if sequence not in raw]
         return raw | dict(zip(needed, self._outputs.last(needed), strict=True))
 

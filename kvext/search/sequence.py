@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 from kvext.cache.rows import Rows
-from kvext.runtime.runtime import Logits
+from kvext.runtime.logits import RowLogits
 
 EMBEDDING = -1  # what stands in the visible sequence for an appended embedding
 
@@ -16,7 +16,7 @@ class Mark(NamedTuple):
     """Enough to take an append back."""
 
     length: int
-    logits: Logits | None
+    logits: RowLogits | None
     ended_by: int | None
     is_full: bool
     last_pass: range
@@ -31,7 +31,7 @@ class Sequence:
         self.tokens = array("i")
         self._padding: list[int] = []  # ascending indices into `tokens`
         self.is_generated = bytearray()  # for each of the row's tokens
-        self.logits: Logits | None = None  # that follow the row, if known
+        self.logits: RowLogits | None = None  # that follow the row, if known
         self.last_pass = range(0)  # the visible tokens that the model was last given
         self.ended_by: int | None = None  # the stop id that was chosen
         self.is_full = False  # generation reached max_length

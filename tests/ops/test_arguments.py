@@ -124,3 +124,24 @@ def test_torch_ops_pass_opcheck(each_device):
         (torch.ops.kvext.decode_attention, (a["q"], *pages, a["page_table"], a["kv_lens"])),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.large
+def test_torch_ops_compile_into_one_graph(each_device):
+    def step(
+        k_pages, v_pages, k, v, q, slots, src_slots, dst_slots, page_table, kv_lens, kv_starts
+    ):
+        torch.ops.kvext.append(k_pages, v_pages, k * 2, v + 1, slots)
+        torch.ops.kvext.compact(k_pages, v_pages, src_slots, dst_slots)
+        attend, arguments = (
+            torch.ops.kvext.decode_attention,
+            (q, k_pages, v_pages, page_table, kv_lens),
+        )
+        return attend(*arguments) + 1, *attend(
+            *arguments, kv_starts=kv_starts, window=2, return_lse=True
+        )
+
+    eager, compiled = good(each_device), good(each_device)
+    torch.testing.assert_close(torch.compile(step, fullgraph=True)(**compiled), step(**eager))
+    torch.testing.assert_close(compiled, eager)
+    assert eager["k_pages"].sum() == 4 * 2 * 16 * 2

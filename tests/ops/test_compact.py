@@ -66,3 +66,21 @@ def test_a_move_past_the_pool_touches_nothing(build, device):
         recorder.compact(*arguments)
         recorder.replay(2)
     assert torch.equal(block, before)
+
+
+@pytest.mark.parametrize("n_layers", [1, 100, 400])
+@pytest.mark.parametrize("kind", ["down", "up", "gaps", "permutation"])
+def test_moves_that_span_several_batches_and_ranges(device, kind, n_layers):
+    n = 70 if n_layers > 1 else 200
+    src = {
+        "down": torch.arange(3, n),
+        "up": torch.arange(n - 3),
+        "gaps": torch.randperm(n)[: n * 3 // 4].sort().values,
+        "permutation": torch.randperm(n),
+    }[kind]
+    dst = torch.arange(len(src)) + 3 * (kind == "up")
+    pages = random_bits(2, n_layers, n, 1, 1, 136, dtype=torch.float32, device=device)
+    expected = bits(pages).clone()
+    expected[:, :, dst] = expected[:, :, src]
+    ops.compact(*pages, src.int().to(device), dst.int().to(device))
+    assert torch.equal(bits(pages), expected)

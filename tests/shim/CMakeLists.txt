@@ -5,12 +5,13 @@ project(kvext_shim LANGUAGES CXX)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 include(../../csrc/shared.cmake)
 include_directories(.)
-add_compile_options(-Wno-unknown-pragmas)
+add_compile_options(-Wno-unknown-pragmas -fno-strict-aliasing)
 
 add_library(host OBJECT block.cpp ../../csrc/cuda/module.cpp)
 target_link_libraries(host PUBLIC pybind11::module)
 target_compile_definitions(host PRIVATE KVEXT_CUDA_BUILD="the host shim")
-set_source_files_properties(block.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fcf-protection=none")
+# A real memmove is one that AddressSanitizer sees.
+set_source_files_properties(block.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fcf-protection=none;-fno-builtin-memmove")
 
 set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
 set(flags_plain -O2)

@@ -21,17 +21,23 @@ Index threadIdx, blockIdx;
 
 namespace {
 
-constexpr int kWarpSize = 32, kMaxThreads = 1024, kMaxSharedBytes = 48 << 10;
+constexpr int kWarpSize = 32, kMaxThreads = 1024, kMaxSharedBytes = 99 << 10;  // as on sm_86
 constexpr size_t kStackBytes = 256 << 10;
 
 enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
+
+struct Copy {
+  void* to;
+  const void* from;
+  int group;
+};
 
 struct Fiber {
   void* resume[5];
   State state;
   int barrier_line;
-  float given, taken;
-  unsigned from_lane;
+  std::vector<Copy> copies;  // not yet waited for
+  int n_groups;
 };
 
 Fiber fibers[kMaxThreads];
@@ -39,6 +45,7 @@ int n_fibers = 0;
 void* scheduler[5];
 const std::function<void()>* running_kernel;
 void* shared;
+alignas(16) char given[kWarpSize * kGatherBytes], gathered[kWarpSize * kGatherBytes];
 std::string failure;
 std::minstd_rand order;
 
@@ -93,14 +100,13 @@ void run_warp(int first) {
     }
     if (n_shuffling == 0) return;
     if (n_shuffling < kWarpSize) throw std::runtime_error("only part of a warp reached a shuffle");
-    for (int lane = 0; lane < kWarpSize; ++lane) {
-      lanes[lane].taken = lanes[lanes[lane].from_lane].given;
-      lanes[lane].state = State::kReady;
-    }
+    std::memcpy(gathered, given, sizeof given);
+    for (int lane = 0; lane < kWarpSize; ++lane) lanes[lane].state = State::kReady;
   }
 }
 
 void run_block(int n_threads) {
+  for (int i = 0; i < n_threads; ++i) fibers[i].copies.clear(), fibers[i].n_groups = 0;
   do {
     for (int i = 0; i < n_threads; ++i) fibers[i].state = State::kReady;
     for (int warp : shuffled(n_threads / kWarpSize)) run_warp(warp * kWarpSize);
@@ -145,11 +151,31 @@ void block_barrier(int line) {
   suspend(State::kAtBarrier);
 }
 
-float exchange(float value, unsigned from_lane) {
-  Fiber& fiber = fibers[threadIdx.x];
-  fiber.given = value, fiber.from_lane = from_lane;
+const void* gather(const void* value, int n_bytes) {
+  std::memcpy(given + threadIdx.x % kWarpSize * n_bytes, value, n_bytes);
   suspend(State::kAtShuffle);
-  return fiber.taken;
+  return gathered;
+}
+
+void copy_async(void* to, const void* from) {
+  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16) {
+    fail("an asynchronous copy is not aligned");
+  }
+  std::memset(to, 0xff, 16);
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.copies.push_back({to, from, fiber.n_groups});
+}
+
+void commit_copies() { ++fibers[threadIdx.x].n_groups; }
+
+void wait_for_copies(int n_pending_groups) {
+  static const char zeros[16] = {};
+  Fiber& fiber = fibers[threadIdx.x];
+  auto copy = fiber.copies.begin();
+  for (; copy != fiber.copies.end() && copy->group < fiber.n_groups - n_pending_groups; ++copy) {
+    std::memmove(copy->to, copy->from ? copy->from : zeros, size_t(16));
+  }
+  fiber.copies.erase(fiber.copies.begin(), copy);
 }
 
 void fail(const std::string& message) {

@@ -17,7 +17,15 @@ void run_grid(int n_blocks, int n_threads, int shared_bytes, const std::function
 // For the running thread.
 void* shared_memory();  // starts as NaN, and is exactly as long as the launch asked
 void block_barrier(int line);
-float exchange(float value, unsigned from_lane);  // waits for the whole warp
+
+// Waits for the whole warp, and returns what each lane gave: valid until the next call.
+constexpr int kGatherBytes = 48;
+const void* gather(const void* value, int n_bytes);
+
+// The destination turns to NaN at once, and gets its 16 bytes only when they are waited for.
+void copy_async(void* to, const void* from);  // zeros if `from` is null
+void commit_copies();
+void wait_for_copies(int n_pending_groups);
 
 [[noreturn]] void fail(const std::string& message);
 

@@ -10,6 +10,9 @@ from pathlib import Path
 import pybind11
 import torch
 
+from kvext.ops import native
+from tests.shim import fake_graph
+
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / f"{sys.implementation.cache_tag}-shim"
 
@@ -52,7 +55,14 @@ def module():
 
 def queue(device, workspace=None):
     """In place of `native.queue`: the CUDA kernels on CPU tensors, with NaN in their workspace."""
-    return module().Queue(-1, 0, lambda n_bytes: torch.full((n_bytes // 4,), -1, dtype=torch.int32))
+    if fake_graph.calls is not None:
+        return fake_graph.Recorder(lambda: queue(device))
+    return module().Queue(
+        -1,
+        0,
+        native.experimental,
+        lambda n_bytes: torch.full((n_bytes // 4,), -1, dtype=torch.int32),
+    )
 
 
 def sanitized_pytest(variant, *arguments):

@@ -13,9 +13,16 @@ BARRIERS = [
     for path in sorted(KERNELS.glob("*.cu"))
     for index in range(path.read_text().count(BARRIER))
 ]
+SMALL_ATTENTION = "tests/ops/test_attention.py::test_small_attention_over_two_splits[shim]"
+SMALL_MMA = (
+    "tests/ops/test_tensor_cores.py::test_small_attention_on_tensor_cores[shim_experimental]"
+)
 TEST_OF = {
-    "attention": "tests/ops/test_attention.py::test_small_attention_over_two_splits",
-    "norm": "tests/ops/test_decoder_kernels.py::test_norm_works_in_place_on_each_head",
+    "attention": SMALL_ATTENTION,
+    "attention_plain": SMALL_ATTENTION,
+    "attention_mma": SMALL_MMA,
+    "compact": "tests/ops/test_compact.py::test_compact_acts_as_if_all_reads_came_first[shim-reversal-True]",
+    "norm": "tests/ops/test_decoder_kernels.py::test_norm_works_in_place_on_each_head[shim]",
 }
 
 
@@ -25,21 +32,35 @@ def test_the_kernels_are_clean_under_the_sanitizers():
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 100
 
 
+def assert_caught(variant, kernel, source):
+    plant(variant, kernel, source)
+    done = sanitized_pytest(variant, TEST_OF[kernel])
+    assert done.returncode != 0
+    assert re.search(r"are not close|assert False|AddressSanitizer|not aligned", done.stdout), (
+        done.stdout
+    )
+
+
 @pytest.mark.parametrize(("kernel", "index"), BARRIERS)
 def test_the_shim_catches_each_missing_barrier(kernel, index):
     parts = (KERNELS / f"{kernel}.cu").read_text().split(BARRIER)
-    variant = f"no_barrier_{kernel}_{index}"
-    plant(variant, kernel, BARRIER.join(parts[: index + 1]) + BARRIER.join(parts[index + 1 :]))
-    done = sanitized_pytest(variant, f"{TEST_OF[kernel]}[shim]")
-    assert done.returncode != 0
-    assert "Tensor-likes are not close" in done.stdout, done.stdout
+    source = BARRIER.join(parts[: index + 1]) + BARRIER.join(parts[index + 1 :])
+    assert_caught(f"no_barrier_{kernel}_{index}", kernel, source)
+
+
+def test_the_shim_catches_a_copy_that_is_not_waited_for():
+    source = (KERNELS / "attention_mma.cu").read_text()
+    assert_caught("early_read", "attention_mma", source.replace("copies<1>", "copies<2>"))
 
 
 def test_the_shim_catches_a_read_outside_the_pool():
-    source = (KERNELS / "attention.cu").read_text()
-    assert source.count("pool.has_page(page) ? page : -1") == 1
-    plant("unguarded_page", "attention", source.replace("pool.has_page(page) ? page : -1", "page"))
+    header = (KERNELS / "attention.cuh").read_text().replace("#pragma once", "")
+    unguarded = header.replace("pool.has_page(page)", "page >= 0")
+    source = (KERNELS / "attention_plain.cu").read_text()
+    plant(
+        "unguarded", "attention_plain", source.replace('#include "cuda/attention.cuh"', unguarded)
+    )
     test = "tests/ops/test_attention.py::test_a_page_outside_the_pool_is_never_read[shim-next]"
-    done = sanitized_pytest("unguarded_page", test)
+    done = sanitized_pytest("unguarded", test)
     assert done.returncode != 0
     assert re.search(r"heap-buffer-overflow.*\nREAD of size 16", done.stdout), done.stdout

@@ -1,5 +1,5 @@
-// All that the kernels need from CUDA beyond its built-in names. The tests compile the same
-// kernels for the host by putting their own version of this header on the include path.
+// All that the kernels need from CUDA beyond its built-in names, PTX included. The tests compile
+// the same kernels for the host by putting their own version of this header on the include path.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -8,6 +8,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "cuda/kernels.h"
 
@@ -17,6 +18,58 @@ template <class T>
 __device__ inline T& shared_memory() {
   extern __shared__ uint4 bytes[];
   return *reinterpret_cast<T*>(bytes);
+}
+
+__device__ inline unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts copying 16 bytes into shared memory; or zeros, without reading, unless `exists`.
+__device__ inline void copy_async(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `kPending` of this thread's committed groups are unfinished.
+template <int kPending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Lanes 8 i to 8 i + 7 give the rows of matrix i.
+template <bool kTransposed>
+__device__ inline void load_matrices(unsigned (&to)[4], const void* row) {
+#define KVEXT_LDMATRIX(suffix)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                         \
+               : "r"(shared_address(row))                                                   \
+               : "memory")
+  if constexpr (kTransposed) {
+    KVEXT_LDMATRIX(".trans");
+  } else {
+    KVEXT_LDMATRIX("");
+  }
+#undef KVEXT_LDMATRIX
+}
+
+// sums (16 x 8) += a (16 x 16) times b (16 x 8), across the warp.
+template <class T>
+__device__ inline void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b_low,
+                                    unsigned b_high) {
+#define KVEXT_MMA(type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+  if constexpr (std::is_same_v<T, __half>) {
+    KVEXT_MMA("f16");
+  } else {
+    KVEXT_MMA("bf16");
+  }
+#undef KVEXT_MMA
 }
 
 inline void check(cudaError_t status) {
@@ -32,9 +85,16 @@ void launch_blocks(const Stream& stream, int n_blocks, int n_threads, int shared
   check(cudaGetDevice(&previous));
   if (previous != stream.device) check(cudaSetDevice(stream.device));
   void* pointers[] = {&arguments...};
-  const cudaError_t status =
-      cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(n_blocks), dim3(n_threads),
-                       pointers, shared_bytes, static_cast<cudaStream_t>(stream.handle));
+  const void* function = reinterpret_cast<const void*>(kernel);
+  cudaError_t status = cudaSuccess;
+  if (shared_bytes > 48 << 10) {  // the most that a block gets without asking
+    status =
+        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  }
+  if (status == cudaSuccess) {
+    status = cudaLaunchKernel(function, dim3(n_blocks), dim3(n_threads), pointers, shared_bytes,
+                              static_cast<cudaStream_t>(stream.handle));
+  }
   if (previous != stream.device) check(cudaSetDevice(previous));
   check(status);
 }
