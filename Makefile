@@ -1,10 +1,10 @@
-# Every target but gpu-check sets up what it needs, in .venv.
+# Every target but gpu-check and bench-cuda sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench install-check gpu-check build
+.PHONY: demo test lint format bench bench-cuda cuda-report install-check gpu-check build
 
 demo: build
 	@$(RUN) python examples/demo.py
@@ -30,7 +30,14 @@ bench: build
 install-check: build
 	$(RUN) bash tests/install_check.sh
 
-# For a machine with a GPU and no network: it uses that machine's own Python and tools.
+cuda-report: build
+	$(RUN) python -m tests.machine_code
+
+# These two are for a machine with a GPU and no network: they use its own Python and tools.
+bench-cuda:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m benchmarks.micro --device cuda
+
 gpu-check:
 	PYTHON="$(PYTHON)" bash tests/gpu_check.sh
 

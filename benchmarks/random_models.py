@@ -22,6 +22,17 @@ PHI3_MINI = {
     "original_max_position_embeddings": 4096,
     "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [8.0] * 48},
 }
+LLAMA3_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 5e5,
+}
 
 
 def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -29,32 +40,36 @@ def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {
         "input_layernorm": (hidden,),
-        "self_attn.qkv_proj": (hidden + 2 * kv, hidden),
         "self_attn.o_proj": (hidden, hidden),
         "post_attention_layernorm": (hidden,),
-        "mlp.gate_up_proj": (2 * mlp, hidden),
         "mlp.down_proj": (hidden, mlp),
     }
+    if config["model_type"] == "phi3":
+        layer["self_attn.qkv_proj"] = hidden + 2 * kv, hidden
+        layer["mlp.gate_up_proj"] = 2 * mlp, hidden
+    else:
+        layer |= {f"self_attn.{x}_proj": (hidden if x == "q" else kv, hidden) for x in "qkv"}
+        layer |= {f"mlp.{x}_proj": (mlp, hidden) for x in ("gate", "up")}
     shapes = dict.fromkeys(["model.embed_tokens", "lm_head"], (config["vocab_size"], hidden))
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes | {"model.norm": (hidden,)}
 
 
-def write(name: str, config: dict[str, Any]) -> Path:
-    """A sharded bfloat16 checkpoint in Phi-3's layout. One that is already there is kept."""
+def write(name: str, config: dict[str, Any], device: str = "cpu") -> Path:
+    """A sharded bfloat16 checkpoint, drawn on `device`. One that is already there is kept."""
     folder, text = FOLDER / name, json.dumps(config)
     if (folder / "config.json").exists() and (folder / "config.json").read_text() == text:
         return folder
     folder.mkdir(parents=True, exist_ok=True)
-    random, shapes = torch.Generator().manual_seed(0), _shapes(config)
+    random, shapes = torch.Generator(device).manual_seed(0), _shapes(config)
     shard, index = {}, {}
     for count, (tensor, shape) in enumerate(shapes.items(), 1):
-        weight = torch.ones(shape, dtype=torch.bfloat16, device="cpu")
+        weight = torch.ones(shape, dtype=torch.bfloat16, device=device)
         if len(shape) > 1:
             bound = (3 / shape[1]) ** 0.5
             weight.uniform_(-bound, bound, generator=random)
-        shard[f"{tensor}.weight"] = weight
+        shard[f"{tensor}.weight"] = weight.cpu()
         if count == len(shapes) or sum(t.nbytes for t in shard.values()) >= SHARD_BYTES:
             file = f"model-{len(set(index.values()))}.safetensors"
             save_file(shard, folder / file)

@@ -1,7 +1,5 @@
 """The cost of crossing the rope threshold, beside a fresh prefill of the same tokens."""
 
-import argparse
-
 import numpy as np
 import torch
 
@@ -19,16 +17,9 @@ CONFIG = random_models.PHI3_MINI | {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    model = kvext.Model(random_models.write("phi3-narrow", CONFIG), device=options.device)
-    tokens = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=4097)
-    logits = {}
+def crossing(model: kvext.Model, rounds: int) -> tuple[dict[str, float], float]:
+    """The median seconds of a crossing and of a fresh prefill, and how far their logits differ."""
+    tokens, logits = np.random.default_rng(0).integers(1000, size=4097), {}
 
     def cost(name: str, n_cached: int) -> float:
         with kvext.Generator(model, kvext.GeneratorParams(model)) as generator:
@@ -39,11 +30,16 @@ def main() -> None:
         return time
 
     times = medians(
-        {"crossing": lambda: cost("crossing", 4096), "fresh": lambda: cost("fresh", 0)},
-        options.rounds,
+        {"crossing": lambda: cost("crossing", 4096), "fresh": lambda: cost("fresh", 0)}, rounds
     )
-    difference = np.abs(logits["crossing"] - logits["fresh"]).max()
-    print(f"From 4096 to 4097 tokens on {hardware(options.device)}")
+    return times, float(np.abs(logits["crossing"] - logits["fresh"]).max())
+
+
+def main() -> None:
+    torch.set_num_threads(2)
+    model = kvext.Model(random_models.write("phi3-narrow", CONFIG), device="cpu")
+    times, difference = crossing(model, rounds=7)
+    print(f"From 4096 to 4097 tokens on {hardware()}")
     figures = [f"{x:.2f}" for x in (*times.values(), times["crossing"] / times["fresh"])]
     print_table(
         ["crossing, s", "fresh prefill, s", "ratio", "logit difference"],

@@ -13,11 +13,11 @@ command -v compute-sanitizer >/dev/null || { echo "gpu-check: no compute-sanitiz
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds memcheck can see.
 small='outside_the_pool or past_the_pool or small_attention or reads_came_first or any_page_size'
-small+=' or in_place or rope_append or activations'
+small+=' or several_batches or in_place or rope_append or activations'
 for tool in memcheck racecheck; do
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
     --kernel-name kns=kvext "$python" -m pytest -q --require-gpu -m gpu -k "$small" tests/ops
 done
 
-"$python" -m benchmarks.kernels --device cuda
+"$python" -m benchmarks.micro --device cuda --size quick
 echo "gpu-check passed"

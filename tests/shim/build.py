@@ -15,10 +15,11 @@ from tests.shim import fake_graph
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / f"{sys.implementation.cache_tag}-shim"
+variant_in_use = "plain"
 
 
 def plant(variant, kernel, source):
-    """Make `variant` a sanitized build in which `source` replaces that kernel's."""
+    """Make `variant` a build in which `source` replaces that kernel's."""
     path = BUILD / "planted" / variant / f"{kernel}.cu"
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists() or path.read_text() != source:
@@ -45,9 +46,9 @@ def build(variant):
 
 
 @functools.cache
-def module():
-    path = os.environ.get("KVEXT_SHIM") or build("plain")
-    spec = importlib.util.spec_from_file_location("shim._cuda", path)
+def module(variant):
+    path = os.environ.get("KVEXT_SHIM") or build(variant)
+    spec = importlib.util.spec_from_file_location(f"{variant}._cuda", path)
     loaded = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(loaded)
     return loaded
@@ -57,7 +58,7 @@ def queue(device, workspace=None):
     """In place of `native.queue`: the CUDA kernels on CPU tensors, with NaN in their workspace."""
     if fake_graph.calls is not None:
         return fake_graph.Recorder(lambda: queue(device))
-    return module().Queue(
+    return module(variant_in_use).Queue(
         -1,
         0,
         native.experimental,
