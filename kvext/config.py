@@ -10,7 +10,7 @@ from kvext.nn.settings import Settings
 from kvext.search.options import SearchOptions
 from kvext.source import Source, parse_object
 
-_SECTIONS = ["model", "search"]
+_SECTIONS = ["model", "search", "engine"]
 _MODEL_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id", "context_length", "decoder"]
 
 
@@ -33,6 +33,10 @@ class Config:
         changes = Settings(parse_object(json, "the overlay"), "the overlay")
         _check_keys(changes, [*_SECTIONS, *self._description.genai.values])
         _check_keys(changes.section("model"), [*_MODEL_KEYS, *self._description.model.values])
+        decoder = self._description.model.section("decoder")
+        _check_keys(
+            changes.section("model").section("decoder"), ["session_options", *decoder.values]
+        )
         SearchOptions(max_length=1).updated(changes.section("search").values)
         self._description = self._description.overlaid(changes.values)
 

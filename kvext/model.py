@@ -47,8 +47,9 @@ class Model:
             raise InputError(f"eos_token_id is {eos}, but the vocabulary has {arch.vocab_size} ids")
         limit = arch.context_length
         self._context_length = description.model.size("context_length", limit, high=limit)
-        self._search_defaults = _search_defaults(
-            description.genai.section("search"), self._context_length
+        options = _search_defaults(description.genai.section("search"), limit)
+        self._search_defaults = replace(
+            options, max_length=min(options.max_length, self._context_length)
         )
         n_threads = description.session.size("intra_op_num_threads", 0, low=0, high=1024)
         backend = devices.backend_for(
@@ -83,7 +84,6 @@ class Model:
 
 def _search_defaults(search: Settings, context_length: int) -> SearchOptions:
     try:
-        options = SearchOptions(max_length=context_length).updated(search.values)
+        return SearchOptions(max_length=context_length).updated(search.values, context_length)
     except (TypeError, InputError) as error:
         raise search.error(str(error)) from None
-    return replace(options, max_length=min(options.max_length, context_length))

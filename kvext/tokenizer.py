@@ -13,10 +13,12 @@ from kvext.errors import InputError, as_array, checked_ids, checked_type
 from kvext.model import Model
 from kvext.nn.settings import Settings
 from kvext.search.sequence import EMBEDDING
+from kvext.source import parse_object
 from kvext.tensor import Tensor
 from kvext.text import chat_template
 from kvext.text.codec import read_codec
 from kvext.text.stream import TextStream
+from kvext.text.tools import as_template_takes
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -32,6 +34,7 @@ class Tokenizer:
         # A model's head may be padded past its tokenizer. Those ids decode to nothing.
         self._vocab_size = max(self._codec.size, description.model.size("vocab_size", 1))
         self._options = {"add_special_tokens": False, "skip_special_tokens": True}
+        self._template_variables: dict[str, Any] = {}
         name = "tokenizer_config.json"
         settings = Settings(source.json(name, optional=True), f"{name} in {source.name}")
         self._templates = chat_template.read_templates(source, settings)
@@ -56,14 +59,21 @@ class Tokenizer:
         return -1 if self._ids.pad is None else self._ids.pad
 
     def update_options(self, **options: str | bool) -> None:
-        """Set `add_special_tokens` (at first "false") or `skip_special_tokens` ("true")."""
+        """Set `add_special_tokens` (at first "false"), `skip_special_tokens` ("true"), or
+        `chat_template_kwargs`: JSON text of more variables for the chat template."""
+        variables = self._template_variables
+        if (text := options.pop("chat_template_kwargs", None)) is not None:
+            checked_type("chat_template_kwargs", text, str, "JSON text")
+            variables = parse_object(str(text) or "{}", "chat_template_kwargs")
         for name, value in options.items():
             if name not in self._options:
                 raise InputError(
-                    f"{name} is not a tokenizer option: there are {', '.join(self._options)}"
+                    f"{name} is not a tokenizer option: there are {', '.join(self._options)}, "
+                    f"chat_template_kwargs"
                 )
             if str(value).lower() not in _TRUTHS:
                 raise InputError(f"{name} is {value!r:.40}, but must be 'true' or 'false'")
+        self._template_variables = variables
         self._options |= {name: _TRUTHS[str(value).lower()] for name, value in options.items()}
 
     def encode(self, text: str) -> NDArray[np.int32]:
@@ -117,12 +127,18 @@ class Tokenizer:
         if not template:
             raise InputError("this model has no chat template: pass template_str")
         checked_type("template_str", template, str, "a string")
+        turns = _objects("messages", messages)
+        if isinstance(messages, str):
+            turns = [_with_flat_tools(template, turn) for turn in turns]
+        if tool_list and isinstance(tools, str):
+            tool_list = as_template_takes(template, tool_list)
+        variables = {
+            "messages": turns,
+            "tools": chat_template.NO_TOOLS if tool_list is None else tool_list,
+            "add_generation_prompt": add_generation_prompt,
+        }
         return chat_template.render(
-            template,
-            messages=_objects("messages", messages),
-            tools=tool_list,
-            add_generation_prompt=add_generation_prompt,
-            **self._named_tokens,
+            template, self._named_tokens | self._template_variables | variables
         )
 
     def _decode(self, ids: list[int]) -> str:
@@ -143,6 +159,14 @@ class TokenizerStream:
         if ids.size != 1:
             raise InputError(f"token holds {ids.size} ids, but a stream takes one at a time")
         return self._stream.add(ids.item())
+
+
+def _with_flat_tools(template: str, message: dict[str, Any]) -> dict[str, Any]:
+    """Phi-4-mini's template takes tools as JSON text inside a message."""
+    if not (isinstance(text := message.get("tools"), str) and text):
+        return message
+    tools = as_template_takes(template, _objects("a message's tools", text))
+    return message | {"tools": json.dumps(tools, ensure_ascii=False)}
 
 
 def _checked_text(name: str, text: str) -> str:

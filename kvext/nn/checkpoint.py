@@ -94,6 +94,8 @@ def read_checkpoint(description: Description) -> Checkpoint:
         for name in map(names.text, names.values):
             if not name.endswith(("ForCausalLM", "LMHeadModel")):
                 raise config.error(f"the architecture is {name}, which is no causal language model")
+    if not config.flag("is_causal", True):
+        raise config.error("is_causal is false, but kvext implements only causal attention")
     if "quantization_config" in config:
         method = config.section("quantization_config").text("quant_method", "an unnamed method")
         raise config.error(f"the weights are quantised with {method}, which kvext cannot read")

@@ -120,4 +120,6 @@ def read_rope(
 
 def rope_settings(config: Settings) -> Settings:
     """transformers 5 writes `rope_parameters`; earlier versions wrote `rope_scaling`."""
-    return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    return config.section(
+        "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    )

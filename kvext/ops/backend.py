@@ -67,7 +67,7 @@ class Backend(Protocol):
         """Copy from the host without waiting for the device. `source` may be reused at once."""
 
     def replay_size(self, segments: Sequence[Segment]) -> int | None:
-        """The token count, padding included, at which such a step is replayed; None if it is not."""
+        """The padded token count at which such a step is replayed; None if it is not."""
 
     def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
         """A function that runs those kernels, as often as it is called, on the same tensors."""

@@ -154,7 +154,7 @@ class BeamLane:
         self._is_resting = True
         self._note_if_full()
 
-    def keep_pace(self) -> None:
+    def keep_pace(self, length: int) -> None:
         """Beams are returned unpadded."""
 
     def next_tokens(self) -> list[int]:
@@ -168,7 +168,7 @@ class BeamLane:
 
     def editable(self, length: int = 0) -> Sequence:
         long_enough = (beam.sequence for beam in self._results() if len(beam.sequence) >= length)
-        sequence = next(long_enough, self._beams[0].sequence)
+        sequence = next(long_enough, self.result(0))
         # It takes the lane's K/V. Should the edit fail, the other beams compute theirs again.
         live = self._beams[0].sequence.row
         if sequence.row.n_cached == 0 and sequence.row is not live:

@@ -26,8 +26,8 @@ class Lane(Protocol):
     def rest(self) -> None:
         """Called in place of a move, on a lane that has finished."""
 
-    def keep_pace(self) -> None:
-        """Called on a finished lane when another has stored a token."""
+    def keep_pace(self, length: int) -> None:
+        """Called on a finished lane when others have grown, the longest to `length`."""
 
     def next_tokens(self) -> list[int]: ...
 
@@ -52,6 +52,7 @@ class SingleLane:
         self._sequence = sequence
         self.sequences = [sequence]
         self._next_token: int | None = None  # the last step's, which need not be stored
+        self._has_shown_end = False
 
     @property
     def stop_reason(self) -> str | None:
@@ -68,7 +69,7 @@ class SingleLane:
     def _take(self, token: int) -> bool:
         self._next_token = token
         if token in self._ids.eos:
-            self._sequence.ended_by = token
+            self._sequence.ended_by, self._has_shown_end = token, False
             return False
         self._sequence.extend([token], generated=True)
         self._sequence.is_full = len(self._sequence) >= self._options.max_length
@@ -78,10 +79,12 @@ class SingleLane:
         self._sequence.is_full = len(self._sequence) >= self._options.max_length
         self._next_token = self._ids.pad
 
-    def keep_pace(self) -> None:
+    def keep_pace(self, length: int) -> None:
         """Shows the stop id, then pads. To the model both are padding, as in a row run alone."""
-        if len(self._sequence) < self._options.max_length:
-            self._sequence.pad(self.next_tokens())
+        sequence = self._sequence
+        if len(sequence) < length and sequence.ended_by is not None and self._ids.pad is not None:
+            sequence.pad([self._ids.pad if self._has_shown_end else sequence.ended_by])
+            self._has_shown_end = True
 
     def next_tokens(self) -> list[int]:
         return [self._sequence.tokens[-1] if self._next_token is None else self._next_token]

@@ -101,9 +101,11 @@ class Search:
 
     def append(self, tokens: NDArray[np.int32], row: int | None) -> None:
         lanes = self._chosen(row)
-        rows = split_rows(tokens, len(lanes), self._ids)
-        with self._appending(lanes, tokens.size // len(lanes)) as sequences:
-            for sequence, (before, real, after) in zip(sequences, rows, strict=True):
+        rows = dict(zip(lanes, split_rows(tokens, len(lanes), self._ids), strict=True))
+        if self._options.num_beams > 1:  # padding alone is no reason to give up a row's beams
+            rows = {lane: padded for lane, padded in rows.items() if padded.tokens}
+        with self._appending(list(rows), tokens.size // len(lanes)) as sequences:
+            for sequence, (before, real, after) in zip(sequences, rows.values(), strict=True):
                 sequence.pad(before)
                 sequence.extend(real)
                 sequence.pad(after)
@@ -139,11 +141,12 @@ class Search:
         moves = {lane: lane.plan(scores) for lane, scores in self._scores(live).items()}
         self._given_logits = self.paused_by = None
         grown = {lane for lane, move in moves.items() if move()}
+        longest = max((len(lane.sequences[0]) for lane in grown), default=0)
         for lane in self._lanes:
             if lane not in moves:
                 lane.rest()
-            if grown and lane not in grown:
-                lane.keep_pace()
+            if lane not in grown:
+                lane.keep_pace(longest)
 
     def _scores(self, lanes: list[Lane]) -> dict[Lane, list[RowLogits]]:
         """The processed logits of each lane's sequences."""
@@ -178,7 +181,7 @@ class Search:
     def _appending(self, lanes: list[Lane], count: int) -> Iterator[list[Sequence]]:
         """Yields the sequences to extend, then runs the model on them; or undoes it all."""
         self._termination.check()
-        longest = max(len(lane.result(0)) for lane in lanes)
+        longest = max((len(lane.result(0)) for lane in lanes), default=0)
         if longest + count > self._options.max_length:
             raise InputError(
                 f"cannot append {count} tokens to {longest}: "

@@ -26,9 +26,9 @@ class Streaming:
         except TerminatedError:
             self.has_ended = True
         self.has_ended |= self._n_left == 0 or search.has_finished()
-        piece = self._stops.add(
-            piece + self._text.flush() if self.has_ended else piece, self.has_ended
-        )
+        if search.has_finished():  # otherwise the next stream completes an unfinished character
+            piece += self._text.flush()
+        piece = self._stops.add(piece, self.has_ended)
         if self._stops.found or self._n_left == 0:
             self.has_ended = True
             search.paused_by = "stop" if self._stops.found else "length"

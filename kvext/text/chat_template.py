@@ -15,6 +15,8 @@ from kvext.source import Source
 
 _FILE = "chat_template.jinja"
 _GENERATION = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
+# Undefined, as in onnxruntime-genai; but it also passes `is none`, as in transformers.
+NO_TOOLS = jinja2.Undefined(name="tools")
 
 
 def read_templates(source: Source, settings: Settings) -> dict[str, str]:
@@ -28,9 +30,9 @@ def read_templates(source: Source, settings: Settings) -> dict[str, str]:
     return {"default": settings.text("chat_template")} if "chat_template" in settings else {}
 
 
-def render(template: str, **variables: Any) -> str:
+def render(template: str, variables: dict[str, Any]) -> str:
     try:
-        return _compiled(template).render(**variables)
+        return _compiled(template).render(variables)
     except Exception as error:  # a template can raise whatever Python can
         raise InputError(f"the chat template failed: {error}") from error
 
@@ -46,6 +48,7 @@ def _compiled(template: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.tests["none"] = lambda value: value is None or value is NO_TOOLS
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     # This pair of tags marks the assistant's text for training, and changes no output.

@@ -125,6 +125,16 @@ def test_an_absolute_path_to_the_data_is_refused(folder):
         kvext.Model(folder)
 
 
+def test_a_link_may_lead_out_only_to_where_the_graph_is(folder, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    for name in ("model.onnx.data", "model.onnx"):
+        (folder / name).symlink_to((folder / name).rename(tmp_path / "blobs" / name))
+        if name == "model.onnx.data":
+            with pytest.raises(ValueError, match="link that leads outside"):
+                kvext.Model(folder)
+    assert kvext.Model(folder).type == "llama"
+
+
 def test_an_int4_export_is_refused_with_the_remedy():
     with pytest.raises(ValueError, match=r"MatMulNBits node /lm_head.* export in fp32 or fp16"):
         exported("llama_tied", "int4").load()

@@ -72,6 +72,21 @@ def surface(s):
     yield fresh.decode(ids)
 
 
+def tools(s):
+    parameters = {"city": {"type": ["string", "null"], "description": "où", "enum": ["a"]}, "n": {}}
+    function = {"name": "f", "parameters": {"type": "object", "properties": parameters}}
+    text = json.dumps([{"type": "function", "function": function}, {"name": "flat"}])
+    messages = json.dumps([{"role": "system", "content": "", "tools": text}])
+    tokenizer = s.og.Tokenizer(s.model)
+    tokenizer.update_options(chat_template_kwargs='{"mood": "calm"}')
+    for template in [
+        "{{ mood + messages[0].tools }}{% for t in tools %}{{ t | tojson }}{% endfor %}",
+        "{% if tools is defined %}{{ tools | tojson }}{% endif %}",
+    ]:
+        for given in (text, ""):
+            yield tokenizer.apply_chat_template(messages, template_str=template, tools=given)
+
+
 def chat(s):
     generator = s.generator()
     for question in ("What is the capital of France?", "And of Italy?", "And of Spain?"):
@@ -216,6 +231,7 @@ def session(kind):
     "script",
     [
         surface,
+        tools,
         chat,
         kept_system_prompt,
         edited_prompt,

@@ -46,6 +46,7 @@ def test_overlays_accumulate_and_a_model_keeps_what_it_was_given(config):
         ("", "not valid JSON"),
         ('{"serch": {}}', "did you mean search"),
         ('{"search": {"max_lenght": 5}}', "did you mean max_length"),
+        ('{"model": {"decoder": {"session_option": {}}}}', "did you mean session_options"),
         ('{"search": {"top_p": 2}}', "top_p is 2"),
         ('{"model": {"eos_token_ids": 5}}', "did you mean eos_token_id"),
     ],
@@ -53,6 +54,12 @@ def test_overlays_accumulate_and_a_model_keeps_what_it_was_given(config):
 def test_a_bad_overlay_is_named(config, overlay, message):
     with pytest.raises(RuntimeError, match=message):
         config.overlay(overlay)
+
+
+def test_an_overlay_cannot_outgrow_the_context(config):
+    config.overlay('{"search": {"max_length": 9000}}')
+    with pytest.raises(ValueError, match="max_length is 9000"):
+        og.Model(config)
 
 
 def test_providers_choose_the_device(config, monkeypatch):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import kvext
@@ -58,6 +59,18 @@ def test_phi3_loads_under_its_old_rope_names_and_the_top_threshold_wins(tmp_path
 def test_phi4_mini_loads_with_its_rotary_share_at_the_top(tmp_path):
     released = {"rope_scaling": longrope(48), "partial_rotary_factor": 0.75}
     assert_loads(tiny("phi4_mini").edited(tmp_path, ["rope_parameters"], **released))
+
+
+def test_an_empty_rope_scaling_counts_as_absent(tmp_path):
+    assert_loads(tiny("phi3_narrow").edited(tmp_path, rope_scaling={}))
+
+
+def test_mistral_may_name_the_layers_that_have_a_window(tmp_path):
+    checkpoint = tiny("mistral").edited(
+        tmp_path, layer_types=["full_attention", "sliding_attention"]
+    )
+    checkpoint.reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_loads(checkpoint)
 
 
 def test_qwen_derives_its_windows_without_layer_types(tmp_path):
@@ -125,6 +138,7 @@ def test_generation_config_sets_the_search_defaults(tmp_path):
     [
         ({"model_type": "gemma"}, "model_type is 'gemma', but kvext implements only llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "is LlamaForSequenceClass"),
+        ({"is_causal": False}, "is_causal is false"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ({"rope_scaling": {"type": "dynamic"}}, "type is 'dynamic'"),

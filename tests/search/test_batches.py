@@ -93,6 +93,17 @@ def test_rows_that_end_apart_show_the_stop_id_then_pads(checkpoint):
     checkpoint.assert_exact(generator, [[5, 7, 11], [6, 8, 9, 10, 11]])
 
 
+def test_a_finished_row_is_padded_only_as_far_as_the_others_grow(checkpoint):
+    generator = new_generator(checkpoint.load(), [[5] * 3, [6] * 3], batch_size=2)
+    generator.set_logits(np.eye(VOCAB)[[EOS, EOS]])
+    generator.generate_next_token()
+    generator.rewind_to(1, row=1)
+    for _ in range(4):
+        generator.set_logits(np.eye(VOCAB)[[9, 9]])
+        generator.generate_next_token()
+    assert visible(generator, 2) == [[5, 5, 5, EOS, PAD], [6, 9, 9, 9, 9]]
+
+
 def test_ragged_rows_each_run_to_max_length(checkpoint):
     generator = new_generator(checkpoint.load(), batch_size=2, max_length=6, min_length=6)
     generator.append_tokens(random_tokens(6), row=0)

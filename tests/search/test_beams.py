@@ -125,6 +125,19 @@ def test_an_edit_goes_on_from_the_best_beam(checkpoint):
     assert (generator.token_count(), model.cache_stats().used_bytes) == (0, 0)
 
 
+def test_finished_results_survive_padding_and_a_rewind_past_them(tmp_path):
+    model = tiny("phi3_narrow").edited(tmp_path, eos_token_id=list(range(2, 131, 13))).load()
+    options = {"batch_size": 2, "num_beams": 3, "num_return_sequences": 3, "max_length": 30}
+    generator = new_generator(model, [random_tokens(5)] * 2, **options)
+    finish(generator)
+    found = results(generator, 3)
+    generator.append_tokens([[PAD], [7]])
+    assert (results(generator, 3), generator.stop_reason(0)) == (found, "eos")
+    assert generator.token_count(0) > max(map(len, found))
+    generator.rewind_to(generator.token_count(0), row=0)
+    assert results(generator, 1) == found[:1]
+
+
 def test_sampled_beams_vary_with_the_seed_and_stay_within_top_k():
     checkpoint, runs = tiny("llama"), set()
     for seed in (0, 0, 1):

@@ -58,6 +58,14 @@ def test_guidance_follows_a_rewind_to_any_point_of_any_turn(model, tokenizer):
         assert re.fullmatch(PATTERN, tokenizer.decode(finish(generator)[start:]))
 
 
+def test_a_stream_that_pauses_inside_a_character_resumes_cleanly(model):
+    generator = guided(model, "regex", "🦩🦩")
+    pieces = []
+    while not generator.is_done():
+        pieces.append("".join(generator.stream(1)))
+    assert ("".join(pieces), pieces[0]) == ("🦩🦩", "")
+
+
 def test_an_append_mid_grammar_is_invisible_to_it(model, tokenizer):
     generator = guided(model, "regex", "[0-9]{4}")
     generate(generator, 2)

@@ -53,6 +53,14 @@ def test_the_chat_template_matches_transformers(tokenizer, reference, prompted):
     assert "{{ 6 * 7 }}" in expected
 
 
+def test_absent_tools_are_none_and_a_list_of_tools_passes_unchanged(tokenizer):
+    template, tool = "{{ tools is none or tools[0].type }}", {"type": "function", "function": {}}
+    assert tokenizer.apply_chat_template(MESSAGES, template_str=template) == "True"
+    assert (
+        tokenizer.apply_chat_template(MESSAGES, template_str=template, tools=[tool]) == "function"
+    )
+
+
 def test_generation_tags_change_nothing(tokenizer):
     template = "a {%- generation %}b{% endgeneration -%} c"
     assert tokenizer.apply_chat_template(MESSAGES, template_str=template) == "abc"

@@ -114,6 +114,12 @@ class Graph:
             entries = {entry.key: entry.value for entry in stored.external_data}
             name = str(PurePosixPath(self._name).parent / entries["location"])
             path, offset = self._source.file(name), int(entries.get("offset", 0))
+            # A link may leave the folder only for where the graph's own file is: the hub's cache.
+            real, own = path.resolve(), self._source.file(self._name)
+            if not (
+                real.is_relative_to(own.parent.resolve()) or real.parent == own.resolve().parent
+            ):
+                raise self.error(f"{name} is a link that leads outside the model's folder")
             if not 0 <= offset <= path.stat().st_size - n_bytes:
                 raise self._source.damaged(name, f"{stored.name} lies past its end")
             raw = np.memmap(path, np.uint8, "c", offset, n_bytes)

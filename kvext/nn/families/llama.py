@@ -9,6 +9,7 @@ from kvext.nn.settings import Settings
 from kvext.ops.backend import AttentionRule
 
 MOST_LAYERS = 4096
+_SLIDES = {"full_attention": False, "sliding_attention": True}
 
 
 def llama_like(
@@ -56,9 +57,20 @@ def sliding_window(config: Settings, default: int = 0) -> int:
     return 0 if "sliding_window" in config.nulls else config.size("sliding_window", default)
 
 
+def with_windows(config: Settings, base: Architecture, first: int = 0) -> Architecture:
+    """On the layers that `layer_types` names; or, without it, on those from `first` on."""
+    slides = [index >= first for index in range(base.n_layers)]
+    if "layer_types" in config:
+        kinds = config.items("layer_types", base.n_layers)
+        slides = [kinds.choice(index, None, _SLIDES) for index in kinds.values]
+    rule = base.attention[0]
+    windowed = rule._replace(window=sliding_window(config, 4096))
+    return replace(base, attention=tuple(windowed if slide else rule for slide in slides))
+
+
 def llama(config: Settings) -> Architecture:
     return replace(llama_like(config), biased=biases(config, "attention_bias", "mlp_bias"))
 
 
 def mistral(config: Settings) -> Architecture:
-    return llama_like(config, n_kv_heads=8, window=sliding_window(config, 4096))
+    return with_windows(config, llama_like(config, n_kv_heads=8))

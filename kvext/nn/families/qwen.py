@@ -3,24 +3,15 @@
 from dataclasses import replace
 
 from kvext.nn.architecture import QK_NORMS, Architecture, Layout
-from kvext.nn.families.llama import biases, llama_like, sliding_window
+from kvext.nn.families.llama import biases, llama_like, with_windows
 from kvext.nn.settings import Settings
-
-_SLIDES = {"full_attention": False, "sliding_attention": True}
 
 
 def _with_windows(config: Settings, base: Architecture) -> Architecture:
     if not config.flag("use_sliding_window", False):
         return base
-    if "layer_types" in config:
-        kinds = config.items("layer_types", base.n_layers)
-        slides = [kinds.choice(index, None, _SLIDES) for index in kinds.values]
-    else:
-        first = config.size("max_window_layers", 28, low=0)
-        slides = [index >= first for index in range(base.n_layers)]
-    rule = base.attention[0]
-    windowed = rule._replace(window=sliding_window(config, 4096))
-    return replace(base, attention=tuple(windowed if slide else rule for slide in slides))
+    first = config.size("max_window_layers", 28, low=0)
+    return with_windows(config, base, first)
 
 
 def qwen2(config: Settings) -> Architecture:
