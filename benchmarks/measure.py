@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from kvext.ops import native
 from kvext.ops.cpu import reserve
@@ -50,6 +52,17 @@ def hardware(device: str = "cpu") -> str:
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     processor = name[1] if name else platform.machine()
     return f"{processor}, {native.instruction_set}, {torch.get_num_threads()} threads"
+
+
+def new_plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    """Against a length that doubles."""
+    figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:.0f}")
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.grid(alpha=0.25)
+    return figure, axes
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

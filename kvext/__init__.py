@@ -1,6 +1,7 @@
 """A paged KV cache you can edit, with exact and fast generation on CPU and CUDA.
 
-The names in `__all__`, here and in `kvext.ops`, are public. Everything else is private.
+The names in `__all__`, here, in `kvext.ops` and in the modules of `kvext.integrations`, are
+public. Everything else is private.
 """
 
 from kvext import ops
@@ -26,6 +27,9 @@ from kvext.genai import (
     unregister_execution_provider_library,
 )
 from kvext.generator import Generator
+from kvext.integrations.editing import gather_kv_cache, trim_kv_cache
+from kvext.integrations.generation import generate, sample
+from kvext.integrations.paged_cache import PagedCache, PagedLayer
 from kvext.model import Model
 from kvext.params import GeneratorParams
 from kvext.tensor import Tensor
@@ -42,11 +46,15 @@ __all__ = [
     "GeneratorParams",
     "Images",
     "Model",
+    "PagedCache",
+    "PagedLayer",
     "Tensor",
     "Tokenizer",
     "TokenizerStream",
     "disable_telemetry_events",
     "enable_telemetry_events",
+    "gather_kv_cache",
+    "generate",
     "get_current_gpu_device_id",
     "is_cuda_available",
     "is_dml_available",
@@ -55,8 +63,10 @@ __all__ = [
     "is_webgpu_available",
     "ops",
     "register_execution_provider_library",
+    "sample",
     "set_current_gpu_device_id",
     "set_log_callback",
     "set_log_options",
+    "trim_kv_cache",
     "unregister_execution_provider_library",
 ]

@@ -48,6 +48,13 @@ def checked_float(name: str, value: Any, low: float = -math.inf, high: float = m
     return number
 
 
+def checked_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    checked_type(name, value, str, "a string")
+    if value not in choices:
+        raise InputError(f"{name} is {value!r:.40}, but must be {' or '.join(map(repr, choices))}")
+    return str(value)
+
+
 def as_array(name: str, value: Any) -> NDArray[Any]:
     """A list, tuple, scalar, NumPy array or torch tensor, as an array that may share its memory."""
     if hasattr(value, "detach"):
@@ -75,6 +82,21 @@ def checked_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> NDAr
             f"but the vocabulary runs from 0 to {vocab_size - 1}"
         )
     return ids.astype(np.int32)
+
+
+def checked_index(name: str, value: Any, length: int) -> NDArray[np.int64]:
+    """A copy of `value` as a 1-D index into `length` entries."""
+    index = as_array(name, value)
+    if index.size and index.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers of up to 64 bits, not {index.dtype}")
+    if index.ndim != 1:
+        raise InputError(f"{name} has shape {list(index.shape)}, but must be 1-D")
+    if (outside := np.flatnonzero((index < 0) | (index >= length))).size:
+        raise InputError(
+            f"{name}[{outside[0]}] is {index[outside[0]]}, but must be at least 0 "
+            f"and under the length, which is {length}"
+        )
+    return index.astype(np.int64)
 
 
 def checked_floats(name: str, value: Any) -> NDArray[np.float32]:

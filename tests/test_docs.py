@@ -41,3 +41,15 @@ def test_the_rope_example_crosses_both_ways_exactly(capsys):
     lines = re.findall(r"(short|long) +error (\S+)", capsys.readouterr().out)
     assert [regime for regime, _ in lines] == ["short", "short", "long", "long", "short", "long"]
     assert all(float(error) < TOLERANCE for _, error in lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "promised"),
+    [
+        ("ternary_model", "equal tokens: True"),
+        ("verify_draft", "accepted 4 of 6; equal tokens: True"),
+    ],
+)
+def test_the_examples_check_themselves(name, promised, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert promised in capsys.readouterr().out

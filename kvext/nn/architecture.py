@@ -8,8 +8,8 @@ from torch import Tensor
 from kvext.errors import InputError
 from kvext.nn.rope import Rope
 from kvext.ops.backend import AttentionRule
+from kvext.ops.native import MAX_HEAD_DIM
 
-_MAX_HEAD_DIM = 256
 LAYER = "model.layers.{layer}."
 QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")
 
@@ -64,10 +64,10 @@ class Architecture:
     unused_ids: tuple[int, ...] = ()  # their logits are the lowest float
 
     def __post_init__(self) -> None:
-        if self.head_dim % 8 or not 0 < self.head_dim <= _MAX_HEAD_DIM:
+        if self.head_dim % 8 or not 0 < self.head_dim <= MAX_HEAD_DIM:
             raise InputError(
                 f"the model's head size is {self.head_dim}, "
-                f"but kvext needs a multiple of 8, up to {_MAX_HEAD_DIM}"
+                f"but kvext needs a multiple of 8, up to {MAX_HEAD_DIM}"
             )
         if self.n_heads % self.n_kv_heads:
             raise InputError(

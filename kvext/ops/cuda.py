@@ -9,11 +9,10 @@ from torch import Tensor
 from kvext.errors import CacheFullError
 from kvext.ops import graph, native
 from kvext.ops.backend import AttentionRule, StepIndices, attend_in_pages
+from kvext.ops.dense import MOST_DECODE_TOKENS
 from kvext.ops.native import Kernels
 from kvext.step import Segment
 
-# Up to here, reading the pages once a token beats gathering them.
-_MOST_DECODE_TOKENS = 16
 _MOST_REPLAYED_TOKENS = 256
 
 
@@ -102,7 +101,7 @@ class CudaBackend:
             attend_in_pages(queue, out, q, pages, step, rule)
             return
         runs = itertools.groupby(
-            enumerate(step.segments), key=lambda entry: entry[1].size > _MOST_DECODE_TOKENS
+            enumerate(step.segments), key=lambda entry: entry[1].size > MOST_DECODE_TOKENS
         )
         for is_prefill, run in runs:
             segments = dict(run)
@@ -122,7 +121,7 @@ class CudaBackend:
 
 
 def _has_prefill(segments: Sequence[Segment]) -> bool:
-    return any(segment.size > _MOST_DECODE_TOKENS for segment in segments)
+    return any(segment.size > MOST_DECODE_TOKENS for segment in segments)
 
 
 def _attend_gathered(

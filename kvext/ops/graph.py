@@ -29,7 +29,7 @@ class Replay:
 
     def __init__(self, kernels: Callable[[Kernels], None], device: torch.device) -> None:
         workspace = native.Workspace(device)  # its own, because a graph keeps the address
-        self._launch = lambda: kernels(native.queue(device, workspace))
+        self._launch: Callable[[], None] = lambda: kernels(native.queue(device, workspace))
         self._device = device
         self._has_run = False
         self._graph: Callable[[], None] | None = None

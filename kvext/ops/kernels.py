@@ -9,13 +9,17 @@ from kvext.errors import InputError, checked_float, checked_int, checked_type
 from kvext.ops import native
 
 
-def _queue(**tensors: Tensor) -> native.Kernels:
+def refuse_autograd(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         checked_type(name, tensor, Tensor, "a torch.Tensor")
         if tensor.requires_grad and torch.is_grad_enabled():
             raise InputError(
                 f"{name} requires grad, but kvext has no backward: use torch.no_grad()"
             )
+
+
+def _queue(**tensors: Tensor) -> native.Kernels:
+    refuse_autograd(**tensors)
     return native.queue(tensors["k_pages"].device)
 
 

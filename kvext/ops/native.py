@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 else:
     Kernels = Any
 
+MAX_HEAD_DIM = 256
 PANEL_WIDTH = _cpu.PANEL_WIDTH
 INSTRUCTION_SETS = _cpu.instruction_sets()
 instruction_set = INSTRUCTION_SETS[-1]

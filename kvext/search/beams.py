@@ -65,7 +65,7 @@ class BeamLane:
 
     def _log_probabilities(self, logits: Logits) -> Logits:
         o = self._options
-        if self._samples():
+        if o.samples:
             ids, weights = candidates(logits, o.temperature, o.top_k, o.top_p, o.min_p)
             logits = np.full_like(logits, -np.inf)
             with np.errstate(divide="ignore"):
@@ -74,17 +74,12 @@ class BeamLane:
             shifted: Logits = logits - logits[greedy(logits)]
         return shifted - math.log(np.exp(shifted).sum())
 
-    def _samples(self) -> bool:
-        return (
-            self._options.do_sample and self._options.temperature > 0 and self._options.top_k != 1
-        )
-
     def _best_continuations(self, totals: Logits) -> list[Continuation]:
         """Enough that num_beams are left even if every beam offers every stop id."""
         flat = totals.ravel()
         count = min(len(flat), self._options.num_beams * (1 + len(self._ids.eos)))
         # The top of log-probabilities plus Gumbel noise is a sample without replacement.
-        keys = flat + self._random.gumbel(size=len(flat)) if self._samples() else flat
+        keys = flat + self._random.gumbel(size=len(flat)) if self._options.samples else flat
         best = largest(keys, count)
         best = best[flat[best] > -np.inf]
         best = best[np.argsort(-keys[best], kind="stable")[:count]]

@@ -60,7 +60,7 @@ class SingleLane:
 
     def plan(self, scores: list[RowLogits]) -> Callable[[], bool]:
         o = self._options
-        if o.do_sample:
+        if o.samples:
             choices = candidates(scores[0].values, o.temperature, o.top_k, o.top_p, o.min_p)
             return lambda: self._take(choices.draw(self._random.random()))
         best = greedy(scores[0].values) if scores[0].best is None else scores[0].best

@@ -49,6 +49,10 @@ class SearchOptions:
     diversity_penalty: float = 0.0
     past_present_share_buffer: bool = True
 
+    @property
+    def samples(self) -> bool:
+        return self.do_sample and self.temperature > 0 and self.top_k != 1
+
     def check_together(self) -> None:
         """What can be checked only once all the options have been set."""
         if self.num_return_sequences > self.num_beams:

@@ -51,7 +51,7 @@ def candidates(
     """Temperature; then top-k, where ties with the k-th stay; then top-p, where a token stays
     while the probability before it is under top_p; then min-p. A limit of 0 is off."""
     best = greedy(logits)
-    if temperature < 1e-30 or top_k == 1:
+    if temperature < 1e-30:
         return Candidates(np.array([best]), np.ones(1, np.float32))
     top, ids = logits[best], None
     if 0 < top_k < len(logits):

@@ -24,7 +24,7 @@ def _flat(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parameter(schema: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: schema[key] for key in ("type", "description") if key in schema}
+    kept: dict[str, Any] = {key: schema[key] for key in ("type", "description") if key in schema}
     if isinstance(kinds := kept.get("type"), list):
         kept["type"] = next((kind for kind in kinds if kind != "null"), "null")
     return kept | {"type": "str"} if kept.get("type") == "string" else kept

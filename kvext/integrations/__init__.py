@@ -1,0 +1,1 @@
+"""kvext inside other people's code: their own torch models, and transformers."""

@@ -1,0 +1,150 @@
+"""Trimming and gathering any of the usual KV caches. Every check comes before any change."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvext.errors import INT32_MAX, InputError, checked_index, checked_int
+from kvext.integrations.paged_cache import PagedCache, PagedLayer
+
+# transformers' classes that hold K and V and nothing else that follows from the tokens.
+_PLAIN = {
+    "Cache",
+    "DynamicCache",
+    "CacheLayerMixin",
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "DummyLayer",
+}
+
+
+class _Dense(NamedTuple):
+    k: Tensor
+    v: Tensor
+    store: Callable[[Tensor, Tensor], None]
+    window: int | None = None
+
+    @property
+    def seq_len(self) -> int:
+        return self.k.shape[-2]
+
+
+def trim_kv_cache(past_kv: Any, n_trim: int) -> Any:
+    """Drop the last `n_trim` entries. An object changes in place; tuples come back new."""
+    n_trim = max(0, checked_int("n_trim", n_trim, low=-INT32_MAX))
+    layers, result = _layers_of(past_kv, is_edited=n_trim > 0)
+    if n_trim > (length := _length(layers)):
+        raise InputError(f"n_trim is {n_trim}, but the cache holds {length} entries")
+    for layer in layers if n_trim else ():
+        if isinstance(layer, PagedLayer):
+            layer._truncate(layer.seq_len - n_trim)
+        else:
+            layer.store(layer.k[..., :-n_trim, :], layer.v[..., :-n_trim, :])
+    return result()
+
+
+def gather_kv_cache(past_kv: Any, keep_index: Any) -> Any:
+    """Keep those entries, in that order. An object changes in place; tuples come back new."""
+    layers, result = _layers_of(past_kv, is_edited=True)
+    index = torch.from_numpy(checked_index("keep_index", keep_index, _length(layers)))
+    for layer in layers:
+        if isinstance(layer, _Dense) and layer.window and len(index) >= layer.window:
+            raise InputError(
+                f"keep_index has {len(index)} entries, which would fill "
+                f"a layer's sliding window of {layer.window}"
+            )
+    for layer in layers:
+        if isinstance(layer, PagedLayer):
+            layer._gather(index)
+        else:
+            layer.store(*(x.index_select(-2, index.to(x.device)) for x in (layer.k, layer.v)))
+    return result()
+
+
+def _length(layers: list[PagedLayer | _Dense]) -> int:
+    return min((layer.seq_len for layer in layers), default=0)
+
+
+def _layers_of(cache: Any, is_edited: bool) -> tuple[list[Any], Callable[[], Any]]:
+    """The layers that hold anything, and what to return once they have been edited."""
+    if isinstance(cache, PagedCache | list | tuple):
+        if len(cache) and all(isinstance(layer, PagedLayer) for layer in cache):
+            return list(cache), lambda: cache
+        return _layers_of_pairs(list(cache))
+    if not (hasattr(cache, "layers") or hasattr(cache, "key_cache")):
+        raise TypeError(
+            "past_kv must be a PagedCache, a KvextCache, a DynamicCache or tuples of (k, v), "
+            f"not {type(cache).__name__}"
+        )
+    if not is_edited:
+        return [], lambda: cache
+    _require_plain("past_kv", cache)
+    if hasattr(cache, "layers"):
+        layers = [_layer_of(f"layer {i} of past_kv", layer) for i, layer in enumerate(cache.layers)]
+    else:
+        layers = [_older_layer(cache, index) for index in range(len(cache.key_cache))]
+    return [layer for layer in layers if layer is not None], lambda: cache
+
+
+def _layers_of_pairs(pairs: list[Any]) -> tuple[list[_Dense], Callable[[], Any]]:
+    def layer(index: int, pair: Any) -> _Dense:
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not (is_pair and all(_has_tokens(x) for x in pair)):
+            raise TypeError(
+                f"layer {index} of past_kv must be a pair (k, v) of [..., tokens, head_dim] tensors"
+            )
+        if (lengths := [x.shape[-2] for x in pair])[0] != lengths[1]:
+            raise InputError(f"layer {index} of past_kv has k and v of lengths {lengths}")
+        return _Dense(pair[0], pair[1], lambda k, v: pairs.__setitem__(index, (k, v)))
+
+    layers = [layer(index, pair) for index, pair in enumerate(pairs)]
+    return layers, lambda: tuple(map(tuple, pairs))
+
+
+def _layer_of(name: str, layer: Any) -> PagedLayer | _Dense | None:
+    _require_plain(name, layer)
+    if isinstance(paged := getattr(layer, "_paged", None), PagedLayer):
+        return paged if paged._pages else None
+    if not _has_tokens(getattr(layer, "keys", None)):
+        return None
+    window = getattr(layer, "sliding_window", None)
+    if window and (length := layer.get_seq_length()) >= window:
+        raise InputError(
+            f"{name} has seen {length} tokens, which fills its sliding window of {window}, "
+            "so the earliest are gone: a KvextCache keeps them"
+        )
+
+    def store(k: Tensor, v: Tensor) -> None:
+        layer.keys, layer.values = k, v
+        _set_counts(layer, k.shape[-2])
+
+    return _Dense(layer.keys, layer.values, store, window)
+
+
+def _older_layer(cache: Any, index: int) -> _Dense | None:
+    def store(k: Tensor, v: Tensor) -> None:
+        cache.key_cache[index], cache.value_cache[index] = k, v
+        _set_counts(cache, k.shape[-2])
+
+    k, v = cache.key_cache[index], cache.value_cache[index]
+    return _Dense(k, v, store) if _has_tokens(k) else None
+
+
+def _has_tokens(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and tensor.ndim >= 2
+
+
+def _set_counts(holder: Any, length: int) -> None:
+    for name in {"cumulative_length", "_seen_tokens", "seen_tokens"} & vars(holder).keys():
+        setattr(holder, name, length)
+
+
+def _require_plain(name: str, holder: Any) -> None:
+    for kind in type(holder).__mro__:
+        if kind.__module__.startswith("transformers.") and kind.__name__ not in _PLAIN:
+            raise InputError(
+                f"{name} is a {type(holder).__name__}, which cannot be edited rightly: "
+                "use a DynamicCache or a KvextCache, on a model with attention layers alone"
+            )

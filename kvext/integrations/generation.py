@@ -1,0 +1,176 @@
+"""Sampling, and a generate loop for a torch model that its user wrote or transformers loaded."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from kvext.errors import (
+    INT32_MAX,
+    InputError,
+    checked_choice,
+    checked_float,
+    checked_ids,
+    checked_int,
+    checked_type,
+)
+from kvext.integrations.paged_cache import PagedCache
+from kvext.search.sampling import candidates
+
+
+def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+    """A token for each row: [batch, vocab] gives [batch]. It draws from torch's random state.
+
+    Temperature comes first (0 is greedy); then top-k (0 is off, and ties with the k-th value stay);
+    then top-p (a token stays if the probability before it is under `top_p`).
+    """
+    checked_type("logits", logits, Tensor, "a torch.Tensor")
+    if logits.ndim != 2 or not logits.shape[1]:
+        raise InputError(f"logits has shape {list(logits.shape)}, but must be [batch, vocab]")
+    temperature, top_k, top_p = _checked_settings(temperature, top_k, top_p)
+    rows = logits.detach().cpu().float().numpy()
+    choices = [candidates(row, temperature, top_k, top_p) for row in rows]
+    uniforms = [0.0] * len(rows)
+    if temperature > 0:
+        uniforms = torch.rand(len(rows), dtype=torch.float64, device=logits.device).tolist()
+    tokens = [choice.draw(uniform) for choice, uniform in zip(choices, uniforms, strict=True)]
+    return torch.tensor(tokens, dtype=torch.long, device=logits.device)
+
+
+def _checked_settings(temperature: float, top_k: int, top_p: float) -> tuple[float, int, float]:
+    return (
+        checked_float("temperature", temperature, low=0),
+        checked_int("top_k", top_k, high=sys.maxsize),
+        max(checked_float("top_p", top_p, 0, 1), 1e-30),  # the best token always stays
+    )
+
+
+class Caller(Protocol):
+    """A model, with a cache of the tokens that it has been given."""
+
+    max_seq_len: int
+    rope_threshold: int  # past this length, all K/V must be computed again
+
+    def forget(self) -> None: ...
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """[batch, new] gives the last position's logits, [batch, vocab]."""
+
+
+class _OwnModel:
+    rope_threshold = INT32_MAX
+
+    def __init__(self, model: Any, batch_size: int, weight: Tensor | None) -> None:
+        def size(name: str) -> int:
+            if not hasattr(getattr(model, "config", None), name):
+                raise InputError(
+                    f"model.config has no {name}: generate needs n_layers, n_kv_heads, head_dim "
+                    "and max_seq_len"
+                )
+            return checked_int(f"model.config.{name}", getattr(model.config, name), low=1)
+
+        self._model = model
+        sizes = size("n_layers"), size("n_kv_heads"), size("head_dim"), batch_size
+        kind = (None, None) if weight is None else (weight.dtype, weight.device)
+        self._layers = list(PagedCache(*sizes, *kind))
+        self.max_seq_len = size("max_seq_len")
+
+    def forget(self) -> None:
+        for layer in self._layers:
+            layer._truncate(0)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self._model(tokens, kv_caches=self._layers)
+        checked_type("the model's result", logits, Tensor, "a tensor of logits")
+        if logits.ndim != 3 or len(logits) != len(tokens):
+            raise InputError(
+                f"the model returned shape {list(logits.shape)}, but logits must be "
+                f"[batch, len, vocab] = [{len(tokens)}, {tokens.shape[1]}, any]"
+            )
+        return logits[:, -1]
+
+
+def generate(
+    model: torch.nn.Module,
+    prompt_tokens: Any,
+    max_new_tokens: int,
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    eos_token_id: Any = None,
+    context_overflow: str = "error",
+) -> Tensor:
+    """The prompt [batch, prompt_len] with up to `max_new_tokens` more tokens in each row.
+
+    `model` is a transformers causal model, or has a `config` with n_layers, n_kv_heads, head_dim
+    and max_seq_len, and returns logits from `model(tokens, kv_caches=layers)`.
+    """
+    checked_type("model", model, torch.nn.Module, "a torch.nn.Module")
+    settings = _checked_settings(temperature, top_k, top_p)
+    n_new = checked_int("max_new_tokens", max_new_tokens)
+    slides = checked_choice("context_overflow", context_overflow, ("error", "slide")) == "slide"
+    stop_ids = checked_ids("eos_token_id", [] if eos_token_id is None else eos_token_id, INT32_MAX)
+    prompt = torch.from_numpy(checked_ids("prompt_tokens", prompt_tokens, INT32_MAX))
+    if prompt.ndim != 2 or not prompt.numel():
+        raise InputError(
+            f"prompt_tokens has shape {list(prompt.shape)}, "
+            "but must be [batch, prompt_len], both at least 1"
+        )
+    batch, length = prompt.shape
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+    call = _caller(model, batch, weight)
+    if length + n_new > call.max_seq_len and not slides:
+        raise InputError(
+            f"prompt_len {length} plus max_new_tokens {n_new} is past max_seq_len "
+            f"{call.max_seq_len}: ask for fewer, or pass context_overflow='slide'"
+        )
+
+    home = prompt_tokens.device if isinstance(prompt_tokens, Tensor) else None
+    device = home if weight is None else weight.device
+    tokens = torch.empty(batch, length + n_new, dtype=torch.long, device=device)
+    tokens[:, :length] = prompt
+    stops = torch.from_numpy(stop_ids).flatten().to(tokens)
+    has_ended = tokens.new_zeros(batch, dtype=torch.bool)
+    first = given = 0  # the cache holds tokens[:, first:given]
+    with _evaluating(model):
+        while length < tokens.shape[1] and not (len(stops) and has_ended.all()):
+            if length - first > call.max_seq_len:
+                first = given = length - max(1, call.max_seq_len // 2)
+                call.forget()
+            elif given - first <= call.rope_threshold < length - first:
+                given = first
+                call.forget()
+            chosen = sample(call(tokens[:, given:length].contiguous()), *settings).to(tokens)
+            tokens[:, length] = torch.where(has_ended, tokens[:, length - 1], chosen)
+            has_ended |= torch.isin(chosen, stops)
+            given, length = length, length + 1
+    return tokens[:, :length].to(home).contiguous()
+
+
+def _caller(model: torch.nn.Module, batch_size: int, weight: Tensor | None) -> Caller:
+    # By its config, so that a compiled or adapted model counts, and nothing need be imported.
+    kinds = type(getattr(model, "config", None)).__mro__
+    if any(kind.__module__.startswith("transformers.") for kind in kinds):
+        from kvext.integrations.transformers import _CausalModel
+
+        return _CausalModel(model)
+    return _OwnModel(model, batch_size, weight)
+
+
+@contextlib.contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}  # parents first
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, was_training in modes.items():
+            if module.training != was_training:
+                module.train(was_training)

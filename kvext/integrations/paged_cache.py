@@ -1,0 +1,189 @@
+"""A KV cache for a model that its user wrote."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvext import ops
+from kvext.errors import INT32_MAX, InputError, checked_float, checked_int, checked_type
+from kvext.ops import dense
+from kvext.ops.kernels import refuse_autograd
+
+_FIRST_CAPACITY = 64
+
+
+class RowPages:
+    """K or V, in one page for each row: [batch, heads, capacity, head_dim]."""
+
+    def __init__(self, like: Tensor, dtype: torch.dtype | None = None) -> None:
+        batch, heads, _, head_dim = like.shape
+        self.block = like.new_empty(batch, heads, 0, head_dim, dtype=dtype)
+        self.length = 0
+
+    def used(self) -> Tensor:
+        return self.block.narrow(2, 0, self.length)
+
+    def reserve(self, length: int) -> None:
+        batch, heads, capacity, head_dim = self.block.shape
+        if length > capacity:
+            # Room beyond a prompt, or its first new token would copy it all.
+            capacity = max(_FIRST_CAPACITY, length * 3 // 2)
+            with torch.inference_mode(False):  # or it could be written only in inference mode
+                block = self.block.new_empty(batch, heads, capacity, head_dim)
+            block[:, :, : self.length] = self.used()
+            self.block = block
+
+    def append(self, new: Tensor) -> None:
+        self.reserve(self.length + new.shape[2])
+        self.block.narrow(2, self.length, new.shape[2]).copy_(new)
+        self.length += new.shape[2]
+
+
+class PagedLayer:
+    """One layer's K and V. All tensors are [batch, heads, tokens, head_dim]."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int] | None = None,  # batch, KV heads, head size
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self._shape, self._dtype, self._device = shape, dtype, device
+        self._pages: tuple[RowPages, ...] = ()  # K's and V's, from the first append on
+
+    @property
+    def seq_len(self) -> int:
+        """How many tokens are stored, which is the next one's position."""
+        return self._pages[0].length if self._pages else 0
+
+    def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Append, and return all of K and V as views. They hold until the cache is edited."""
+        self._check(k, v)
+        keys, values = self._append(k, v)
+        return keys.to(k.dtype), values.to(v.dtype)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
+        """Append, and return q's causal attention over all that is stored, shaped like q."""
+        self._check(k, v)
+        _check_queries(q, k)
+        scale = None if scale is None else checked_float("scale", scale, -1e30, 1e30)
+        length = self.seq_len
+        try:
+            return _causal_attention(q, *self._append(k, v), scale)
+        except BaseException:
+            self._truncate(length)
+            raise
+
+    def _check(self, k: Tensor, v: Tensor) -> None:
+        refuse_autograd(k=k, v=v)
+        for index, (name, new) in enumerate({"k": k, "v": v}.items()):
+            if not new.is_floating_point():
+                raise TypeError(f"{name} must hold floats, not {new.dtype}")
+            block = self._pages[index].block if self._pages else None
+            shape = self._shape if block is None else (*block.shape[:2], block.shape[3])
+            if new.ndim != 4 or (shape and (*new.shape[:2], new.shape[3]) != shape):
+                sizes = " = [{}, {}, any, {}]".format(*shape) if shape else ""
+                raise InputError(
+                    f"{name} has shape {list(new.shape)}, but must be "
+                    f"[batch_size, n_kv_heads, new, head_dim]{sizes}"
+                )
+            if new.device != (device := self._device or (k if block is None else block).device):
+                raise InputError(f"{name} is on {new.device}, but the cache is on {device}")
+        if k.shape[2] != v.shape[2]:
+            raise InputError(f"k has {k.shape[2]} tokens, but v has {v.shape[2]}")
+
+    def _append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        self._pages = self._pages or (RowPages(k, self._dtype), RowPages(v, self._dtype))
+        keys, values = self._pages
+        values.reserve(values.length + v.shape[2])  # so that running out of memory changes neither
+        keys.append(k)
+        values.append(v)
+        return keys.used(), values.used()
+
+    def _truncate(self, length: int) -> None:
+        for pages in self._pages:
+            pages.length = length
+
+    def _gather(self, index: Tensor) -> None:
+        for pages in self._pages:
+            pages.reserve(len(index))
+        if len(index):
+            _move([pages.block for pages in self._pages], index.to(self._pages[0].block.device))
+        self._truncate(len(index))
+
+
+class PagedCache:
+    """`cache[i]` is layer i. Without a `dtype` or a `device`, it takes those of the first K."""
+
+    def __init__(
+        self,
+        n_layers: int,
+        n_kv_heads: int,
+        head_dim: int,
+        batch_size: int = 1,
+        dtype: torch.dtype | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        shape = (
+            checked_int("batch_size", batch_size, low=1),
+            checked_int("n_kv_heads", n_kv_heads, low=1),
+            checked_int("head_dim", head_dim, low=1),
+        )
+        if dtype is not None:
+            checked_type("dtype", dtype, torch.dtype, "a torch.dtype")
+            if not dtype.is_floating_point:
+                raise InputError(f"dtype is {dtype}, but must be a floating-point type")
+        place = None if device is None else torch.empty(0, device=device).device  # with its index
+        n_layers = checked_int("n_layers", n_layers, low=1, high=1 << 16)
+        self._layers = [PagedLayer(shape, dtype, place) for _ in range(n_layers)]
+
+    def __getitem__(self, index: int) -> PagedLayer:
+        return self._layers[index]
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator[PagedLayer]:
+        return iter(self._layers)
+
+
+def _check_queries(q: Tensor, k: Tensor) -> None:
+    refuse_autograd(q=q)
+    batch, n_kv_heads, n_new, head_dim = k.shape
+    if q.ndim != 4 or q.shape != (batch, q.shape[1], n_new, head_dim) or q.shape[1] % n_kv_heads:
+        raise InputError(
+            f"q has shape {list(q.shape)}, but must be [batch_size, n_heads, new, head_dim] = "
+            f"[{batch}, a multiple of {n_kv_heads}, {n_new}, {head_dim}]"
+        )
+    if not q.is_floating_point():
+        raise TypeError(f"q must hold floats, not {q.dtype}")
+    if q.device != k.device:
+        raise InputError(f"q is on {q.device}, but the cache is on {k.device}")
+
+
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    n_new, n_keys = q.shape[2], k.shape[2]
+    if dense.are_pages(k, v) and (q.is_cpu or n_new <= dense.MOST_DECODE_TOKENS):
+        spans = dense.Spans.causal(len(q), n_new, n_keys, q.device)
+        return dense.attend(q, k, v, spans, scale).transpose(1, 2)
+    seen = None
+    if n_new < n_keys:
+        seen = q.new_ones(n_new, n_keys, dtype=torch.bool).tril(n_keys - n_new)
+    return scaled_dot_product_attention(
+        q, k.to(q.dtype), v.to(q.dtype), seen, is_causal=seen is None, scale=scale, enable_gqa=True
+    )
+
+
+def _move(blocks: list[Tensor], index: Tensor) -> None:
+    """Token index[i] of each row becomes its token i. Those already in place are not touched."""
+    k, v = blocks
+    [targets] = torch.where(index != torch.arange(len(index), device=index.device))
+    batch, _, capacity, _ = k.shape
+    if dense.are_pages(k, v) and batch * capacity <= INT32_MAX:
+        firsts = torch.arange(batch, device=index.device)[:, None] * capacity
+        ops.compact(k, v, *((firsts + at).flatten().int() for at in (index[targets], targets)))
+    else:
+        for block in blocks:
+            block[:, :, targets] = block[:, :, index[targets]]

@@ -1,0 +1,63 @@
+"""Attention over K and V of shape [batch, n_kv_heads, n_keys, head_dim]: one page for each row."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvext.ops import native
+
+# On CUDA, reading the pages once a token beats a prefill kernel up to here.
+MOST_DECODE_TOKENS = 16
+_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Spans(NamedTuple):
+    """The keys that each query sees. Tensors are int32, [batch * n_queries] but for `table`."""
+
+    table: Tensor
+    rows: Tensor | None  # None: one query a row
+    starts: Tensor | None
+    ends: Tensor
+
+    @classmethod
+    def between(cls, starts: Tensor | None, ends: Tensor) -> "Spans":
+        """From [batch, n_queries] int32."""
+        rows = torch.arange(len(ends), dtype=torch.int32, device=ends.device)
+        return cls(
+            rows.view(-1, 1),
+            rows.repeat_interleave(ends.shape[1]) if ends.shape[1] != 1 else None,
+            None if starts is None else starts.flatten().contiguous(),
+            ends.flatten().contiguous(),
+        )
+
+    @classmethod
+    def causal(cls, batch: int, n_queries: int, n_keys: int, device: torch.device) -> "Spans":
+        ends = torch.arange(n_keys - n_queries + 1, n_keys + 1, dtype=torch.int32, device=device)
+        return cls.between(None, ends.expand(batch, -1))
+
+
+def are_pages(k: Tensor, v: Tensor) -> bool:
+    """Whether the kernels take these as they lie."""
+    head_dim = k.shape[3]
+    if k.shape != v.shape or k.dtype != v.dtype or k.dtype not in _TYPES or not k.numel():
+        return False
+    if head_dim % 8 or head_dim > native.MAX_HEAD_DIM or k.stride(3) != 1 or v.stride(3) != 1:
+        return False
+    if k.is_cuda and native.has_cuda_build():
+        return not any(n % 8 for x in (k, v) for n in (x.storage_offset(), *x.stride()[:3]))
+    return k.is_cpu
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float | None) -> Tensor:
+    """q [batch, n_heads, n_queries, head_dim] gives [batch, n_queries, n_heads, head_dim]."""
+    queries = q.transpose(1, 2).contiguous()
+    if q.dtype != k.dtype:
+        queries = queries.float()
+    out = torch.empty_like(queries)
+    table, rows, starts, ends = spans
+    flat_out, flat_q = out.flatten(0, 1), queries.flatten(0, 1)
+    native.queue(k.device).attention(
+        flat_out, None, flat_q, k, v, table, ends, starts, rows, scale, 0, None
+    )
+    return out.to(q.dtype)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+import kvext
+
+
+def reference(q, k, v, scale=None):
+    """Causal attention of the last queries, in float64."""
+    q, k, v = (x.double().cpu() for x in (q, k, v))
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (scale or q.shape[3] ** -0.5)
+    seen = torch.ones(scores.shape[2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+    return scores.masked_fill(~seen, -torch.inf).softmax(3) @ v
+
+
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+@pytest.mark.parametrize(
+    ("group", "head_dim", "dtype"),
+    [
+        (1, 64, torch.float32),
+        (3, 24, torch.float16),
+        (7, 8, torch.bfloat16),
+        (2, 12, torch.float32),
+        (2, 16, torch.float64),
+    ],
+)
+def test_attend_is_causal_for_a_prompt_a_chunk_and_a_token(each_backend, group, head_dim, dtype):
+    q = torch.randn(2, 2 * group, 110, head_dim).to(each_backend, dtype)
+    k, v = torch.randn(2, 2, 2, 110, head_dim).to(each_backend, dtype)
+    layer = kvext.PagedCache(1, 2, head_dim, 2, dtype, each_backend)[0]
+    parts = zip(*(x.split([20, 1, 5, 1, 0, 50, 32, 1], 2) for x in (q, k, v)), strict=True)
+    out = torch.cat([layer.attend(*part, scale=0.2) for part in parts], 2)
+    assert (layer.seq_len, out.dtype) == (110, dtype)
+    expected = reference(q, k, v, 0.2)
+    torch.testing.assert_close(out.double().cpu(), expected, rtol=0, atol=TOLERANCES[dtype])
+
+
+def test_a_narrow_cache_serves_a_float32_model(each_backend):
+    q, k, v = torch.randn(3, 1, 2, 9, 16, device=each_backend)
+    cache = kvext.PagedCache(2, 2, 16, dtype=torch.float16)
+    out = cache[0].attend(q, k, v)
+    torch.testing.assert_close(out.cpu(), reference(q, k.half(), v.half()).float())
+    assert torch.equal(cache[1].update(k, v)[0], k.half().float())
+
+
+def test_update_returns_views_that_seldom_move(each_device):
+    k, v = torch.randn(2, 2, 3, 1000, 8, device=each_device)
+    layer, blocks = kvext.PagedCache(1, 3, 8, batch_size=2)[0], []
+    for at in range(1000):
+        keys, values = layer.update(k[:, :, at : at + 1], v[:, :, at : at + 1])
+        blocks.append(keys)
+    assert torch.equal(keys, k)
+    assert torch.equal(values, v)
+    assert len({block.data_ptr() for block in blocks}) < 10
+
+
+def test_a_cache_filled_in_inference_mode_goes_on_outside_it():
+    layer, k = kvext.PagedCache(1, 1, 8)[0], torch.randn(1, 1, 2, 8)
+    with torch.inference_mode():
+        layer.update(k, k)
+    assert torch.equal(layer.update(k, k)[0], torch.cat([k, k], 2))
+
+
+GOOD = torch.zeros(1, 2, 3, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error", "message"),
+    [
+        ("q", GOOD.clone().requires_grad_(), RuntimeError, r"q requires grad.*no_grad"),
+        ("v", GOOD.clone().requires_grad_(), RuntimeError, r"v requires grad.*no_grad"),
+        ("k", GOOD.transpose(1, 2), ValueError, r"k has shape \[1, 3, 2, 8\].*\[1, 2, any, 8\]"),
+        ("k", GOOD[0], ValueError, "k has shape"),
+        ("v", GOOD[:, :, :2], ValueError, "k has 3 tokens, but v has 2"),
+        ("q", torch.zeros(1, 3, 3, 8), ValueError, "a multiple of 2"),
+        ("q", GOOD[:, :, :1], ValueError, "q has shape"),
+        ("k", GOOD.long(), TypeError, "k must hold floats"),
+        ("q", GOOD.to("meta"), ValueError, "q is on meta"),
+        ("v", GOOD.to("meta"), ValueError, "v is on meta"),
+        ("k", [1.0], TypeError, "k must be a torch.Tensor"),
+    ],
+)
+def test_bad_input_leaves_the_layer_as_it_was(name, value, error, message):
+    layer = kvext.PagedCache(1, 2, 8)[0]
+    layer.update(GOOD, GOOD)
+    with pytest.raises(error, match=message):
+        layer.attend(**{"q": GOOD, "k": GOOD, "v": GOOD, name: value})
+    assert layer.seq_len == 3
