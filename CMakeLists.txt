@@ -6,27 +6,30 @@ include(csrc/shared.cmake)
 find_package(OpenMP REQUIRED)
 
 pybind11_add_module(_cpu NO_EXTRAS
-  csrc/cpu/module.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp
+  csrc/cpu/module.cpp csrc/cpu/arguments.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp
   csrc/cpu/append.cpp csrc/cpu/compact.cpp)
 target_link_libraries(_cpu PRIVATE bind OpenMP::OpenMP_CXX)
 
 # Keep these in order from the plainest. Of a standard-library function that several builds emit,
 # the linker keeps the first copy, and every later build's processor can run that one.
-function(add_instruction_set name)
-  add_library(${name} OBJECT
-    csrc/cpu/activate.cpp csrc/cpu/attention.cpp csrc/cpu/linear.cpp
-    csrc/cpu/norm.cpp csrc/cpu/rope_append.cpp)
-  target_compile_definitions(${name} PRIVATE KVEXT_SIMD_HEADER="cpu/simd/${name}.h")
+function(add_instruction_set name header kernels)
+  list(TRANSFORM kernels REPLACE "(.+)" "csrc/cpu/\\1.cpp")
+  add_library(${name} OBJECT ${kernels})
+  target_compile_definitions(${name} PRIVATE KVEXT_SIMD_HEADER="cpu/simd/${header}.h")
   target_compile_options(${name} PRIVATE -fno-math-errno ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
-add_instruction_set(portable)
+set(kernels activate attention block_linear linear norm quantize rope_append)
+add_instruction_set(portable portable "${kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_cpu PRIVATE KVEXT_X86)
-  set(avx2_flags -mavx2 -mfma -mf16c)
-  add_instruction_set(avx2 ${avx2_flags})
-  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 avx2 "${kernels}" ${avx2})
+  add_instruction_set(avx2vnni avx2 block_linear ${avx2} -mavxvnni)
+  add_instruction_set(avx512 avx512 "${kernels}" ${avx512})
+  add_instruction_set(avx512vnni avx512 block_linear ${avx512} -mavx512vnni)
 endif()
 
 if(CMAKE_CUDA_COMPILER)

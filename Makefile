@@ -24,7 +24,7 @@ format: .venv/ready
 	$(RUN) ruff format .
 	@$(RUN) clang-format -i $(NATIVE)
 
-bench: build
+bench: build .venv/peers
 	$(RUN) python -m benchmarks.generation
 
 install-check: build
@@ -43,6 +43,12 @@ gpu-check:
 
 build: .venv/ready
 	@$(RUN) python setup.py --quiet build_ext --inplace
+
+# From source, so that llama.cpp is built for this processor.
+.venv/peers: .venv/ready
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(RUN) pip install --quiet \
+		--no-binary llama-cpp-python llama-cpp-python==0.3.36 gguf
+	touch $@
 
 # Editable, and built in build/, so that `make build` compiles only what has changed.
 .venv/ready: requirements-dev.txt pyproject.toml

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -21,12 +22,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def medians(contenders: Mapping[Any, Callable[[], float]], rounds: int) -> dict[Any, float]:
     """Each contender's median result. They take turns, so that drift in the machine hits all."""
-    results: dict[str, list[float]] = {name: [] for name in contenders}
+    results: dict[Any, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            time.sleep(0.1)  # lets the last one's threads stop spinning
+            time.sleep(0.05)  # lets the last one's threads stop spinning
             results[name].append(contender())
     return {name: statistics.median(values) for name, values in results.items()}
 

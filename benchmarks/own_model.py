@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import kvext
 from benchmarks import peer
 from benchmarks.measure import hardware, medians, new_plot, print_table, seconds
+from benchmarks.workload import SMOL_135M
 from kvext.integrations.transformers import KvextCache
 
 N_LAYERS, N_HEADS, N_KV_HEADS, HEAD_DIM = 30, 9, 3, 64  # SmolLM2-135M's
@@ -124,7 +125,7 @@ def main() -> None:
 
     context = max(options.contexts)
     print(f"\nSmolLM2-135M under transformers at {context}; tokens/s")
-    row = transformers_speeds("HuggingFaceTB/SmolLM2-135M-Instruct", context, options.rounds)
+    row = transformers_speeds(SMOL_135M, context, options.rounds)
     print_table(["DynamicCache, SDPA", "KvextCache, kvext", "ratio", "logit error"], [row])
 
 

@@ -1,6 +1,7 @@
 """onnxruntime-genai: exporting a model for it, and loading that on a given number of threads."""
 
 import json
+import logging
 import multiprocessing
 import os
 import runpy
@@ -32,6 +33,7 @@ def hub_folder(repository: str) -> Path:
 
 
 def _run_builder(arguments: list[str], log: Path) -> None:
+    logging.disable(logging.INFO)
     with log.open("w") as file, redirect_stdout(file), redirect_stderr(file):
         sys.argv[1:] = arguments
         runpy.run_module(_BUILDER, run_name="__main__")
@@ -56,8 +58,9 @@ def export(folder: Path, target: Path, precision: str = "fp32", provider: str = 
     return target
 
 
-def exported(repository: str) -> Path:
-    return export(hub_folder(repository), EXPORTS / repository.replace("/", "--"))
+def exported(repository: str, precision: str = "fp32") -> Path:
+    target = EXPORTS / f"{repository.replace('/', '--')}-{precision}"
+    return export(hub_folder(repository), target, precision)
 
 
 def load(folder: Path, threads: int) -> Any:

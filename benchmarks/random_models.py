@@ -33,6 +33,16 @@ LLAMA3_8B = {
     "max_position_embeddings": 8192,
     "rope_theta": 5e5,
 }
+# Four of its layers, in the form that every peer's converter takes.
+PHI3_MINI_AS_LLAMA = {key: PHI3_MINI[key] for key in LLAMA3_8B if key in PHI3_MINI} | {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 8192,
+    "rope_theta": 1e4,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
 
 
 def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -50,7 +60,8 @@ def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     else:
         layer |= {f"self_attn.{x}_proj": (hidden if x == "q" else kv, hidden) for x in "qkv"}
         layer |= {f"mlp.{x}_proj": (mlp, hidden) for x in ("gate", "up")}
-    shapes = dict.fromkeys(["model.embed_tokens", "lm_head"], (config["vocab_size"], hidden))
+    tables = ["model.embed_tokens"] + ["lm_head"] * (not config.get("tie_word_embeddings"))
+    shapes = dict.fromkeys(tables, (config["vocab_size"], hidden))
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes | {"model.norm": (hidden,)}

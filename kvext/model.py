@@ -22,9 +22,10 @@ from kvext.text.codec import Codec, read_codec
 class Model:
     """Weights, and one pool of pages that all of the model's generators share.
 
-    source  a Hugging Face folder or hub id, an onnxruntime-genai folder, or a Config
-    device  "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
-    dtype   "auto", or "float32" for reference precision, K/V included
+    source    a Hugging Face folder or hub id, an onnxruntime-genai folder, or a Config
+    device    "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
+    dtype     "auto", or "float32" for reference precision, K/V included
+    quantize  "int8" or "int4", to round the weights as they load; it runs on the CPU
     """
 
     def __init__(
@@ -32,12 +33,16 @@ class Model:
         source: str | os.PathLike[str] | Config,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
+        quantize: str | None = None,
     ) -> None:
+        devices.check_quantize(quantize, device)
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
             device = devices.choose_device(device)  # before anything is fetched
         config = source if isinstance(source, Config) else Config(source)
-        self._device = devices.choose_device(config._device() if device == "auto" else device)
+        device = config._device() if device == "auto" else device
+        devices.check_quantize(quantize, device)
+        self._device = devices.choose_device("cpu" if quantize else device)
         self._description = description = config._description
         checkpoint = read_checkpoint(description)
         arch = checkpoint.architecture
@@ -53,7 +58,7 @@ class Model:
         )
         n_threads = description.session.size("intra_op_num_threads", 0, low=0, high=1024)
         backend = devices.backend_for(
-            self._device, stored_dtype(checkpoint), reference_precision, n_threads
+            self._device, stored_dtype(checkpoint), reference_precision, n_threads, quantize
         )
         self._runtime = Runtime(Decoder(arch, load_weights(checkpoint, backend), backend))
 

@@ -34,7 +34,7 @@ def use_build(name, monkeypatch):
         monkeypatch.setattr(
             devices,
             "backend_for",
-            lambda device, stored, exact, _: CudaBackend(
+            lambda device, stored, exact, *_: CudaBackend(
                 device, torch.float32 if exact else stored
             ),
         )
@@ -56,7 +56,7 @@ def device(build, monkeypatch):
     return use_build(build, monkeypatch)
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512"])
+@pytest.fixture(params=["portable", "avx2", "avx2vnni", "avx512", "avx512vnni"])
 def instruction_set(request, monkeypatch):
     use_build(request.param, monkeypatch)
 

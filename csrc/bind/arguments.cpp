@@ -38,13 +38,6 @@ Tensor indices(Target target, py::handle tensor, const char* name, int64_t count
   return Tensor(tensor, name, target).typed({Dtype::kInt32}).shaped({count}, axes).contiguous();
 }
 
-float* floats_or_null(Target target, py::handle tensor, const char* name,
-                      const std::vector<int64_t>& shape, const char* axes) {
-  if (tensor.is_none()) return nullptr;
-  const Tensor floats(tensor, name, target);
-  return floats.typed({Dtype::kFloat32}).shaped(shape, axes).contiguous().as<float>();
-}
-
 Append append_of(Target target, const Pool& pool, Dtype dtype, py::handle k_new, py::handle v_new,
                  py::handle slots) {
   const char* axes = "[n_tokens, n_kv_heads, head_dim]";
@@ -67,6 +60,13 @@ Tensor queries(Target target, py::handle tensor, const Pool& pool) {
 }
 
 }  // namespace
+
+float* floats_or_null(Target target, py::handle tensor, const char* name,
+                      const std::vector<int64_t>& shape, const char* axes) {
+  if (tensor.is_none()) return nullptr;
+  const Tensor floats(tensor, name, target);
+  return floats.typed({Dtype::kFloat32}).shaped(shape, axes).contiguous().as<float>();
+}
 
 Append append(Target target, py::handle k_pages, py::handle v_pages, py::handle k, py::handle v,
               py::handle slots) {

@@ -11,6 +11,9 @@
 
 namespace kvext::bind {
 
+float* floats_or_null(Target, py::handle tensor, const char* name,
+                      const std::vector<int64_t>& shape, const char* axes);
+
 Append append(Target, py::handle k_pages, py::handle v_pages, py::handle k, py::handle v,
               py::handle slots);
 RopeAppend rope_append(Target, py::handle k_pages, py::handle v_pages, py::handle q, py::handle k,

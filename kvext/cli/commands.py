@@ -40,7 +40,7 @@ def _show(pieces: Iterable[str], shown: list[str], is_continuation: bool = False
 
 def _load(options: argparse.Namespace) -> tuple[kvext.Generator, kvext.Tokenizer, list[Message]]:
     checked_int("--max-new-tokens", options.max_new_tokens, low=1)
-    model = kvext.Model(options.model, options.device, options.dtype)
+    model = kvext.Model(options.model, options.device, options.dtype, options.quantize)
     params = kvext.GeneratorParams(model)
     given = {"top_k": options.top_k, "top_p": options.top_p, "random_seed": options.seed}
     params.set_search_options(

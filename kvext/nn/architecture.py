@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
 from kvext.errors import InputError
 from kvext.nn.rope import Rope
-from kvext.ops.backend import AttentionRule
+from kvext.ops.backend import AttentionRule, Weight
 from kvext.ops.native import MAX_HEAD_DIM
 
 LAYER = "model.layers.{layer}."
@@ -90,7 +88,7 @@ class Architecture:
 
 class Tensors(Protocol):
     def __contains__(self, name: object) -> bool: ...
-    def __getitem__(self, name: str) -> Tensor: ...
+    def __getitem__(self, name: str) -> Weight: ...
 
 
 @dataclass(frozen=True)

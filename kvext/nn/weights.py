@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from kvext.errors import InputError
 from kvext.nn.architecture import Architecture, Checkpoint
-from kvext.ops.backend import Backend, Matrix
+from kvext.ops.backend import Backend, Matrix, Weight
+from kvext.ops.blocks import Int4Weight
 
 _STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -52,7 +54,7 @@ class Weights:
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     name = checkpoint.architecture.layout.attention_out.format(layer=0)
-    return _read(checkpoint, f"{name}.weight").dtype
+    return _read_weight(checkpoint, f"{name}.weight").dtype
 
 
 def load_weights(checkpoint: Checkpoint, backend: Backend) -> Weights:
@@ -65,6 +67,23 @@ def _stored_name(checkpoint: Checkpoint, name: str) -> str | None:
 
 
 def _read(checkpoint: Checkpoint, name: str, *shape: int) -> Tensor:
+    return _dense(_read_weight(checkpoint, name, *shape))
+
+
+def _dense(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.dense()
+
+
+def _stacked(parts: list[Weight]) -> Weight:
+    if len(parts) == 1:
+        return parts[0]
+    blocks = [part for part in parts if isinstance(part, Int4Weight)]
+    if blocks and len(blocks) < len(parts):
+        raise InputError("a layer's projections are partly int4: export all of them so, or none")
+    return Int4Weight.stacked(blocks) if blocks else torch.cat(list(map(_dense, parts)))
+
+
+def _read_weight(checkpoint: Checkpoint, name: str, *shape: int) -> Weight:
     if (stored := _stored_name(checkpoint, name)) is None:
         raise InputError(f"the checkpoint has no tensor {name}")
     tensor = checkpoint.tensors[stored]
@@ -99,7 +118,9 @@ class _Loader:
             raise InputError(
                 f"the checkpoint has {surplus}, but the config has {arch.n_layers} layers"
             )
-        layers = [self._layer(index) for index in range(arch.n_layers)]
+        # It shows only on a terminal, and only once a load has taken a while.
+        with tqdm(range(arch.n_layers), "Loading", unit="layer", delay=2, disable=None) as indices:
+            layers = [self._layer(index) for index in indices]
         embedding_name, head_name = self._table_names()
         bias = None
         if "head" in arch.biased:
@@ -131,8 +152,8 @@ class _Loader:
         return names if len(stored) == 2 and not torch.equal(*tables) else (stored[0], stored[0])
 
     def _table(self, name: str, n_rows: int, bias: Tensor | None = None) -> Matrix:
-        weight = _read(self._checkpoint, f"{name}.weight", n_rows, self._arch.hidden_size)
-        return self._backend.matrix(weight, bias)
+        weight = _read_weight(self._checkpoint, f"{name}.weight", n_rows, self._arch.hidden_size)
+        return self._backend.matrix(weight, bias, n_robust=0)
 
     def _layer(self, index: int) -> Layer:
         arch, layout, hidden = self._arch, self._layout, self._arch.hidden_size
@@ -176,25 +197,22 @@ class _Loader:
     ) -> Matrix:
         """Outputs of those sizes, from a tensor for each or from one for all."""
 
-        def weight(name: str, size: int) -> Tensor:
+        def weight(name: str, size: int) -> Weight:
             if self._layout.transposed:
                 return _read(self._checkpoint, f"{name}.weight", n_inputs, size).T
-            return _read(self._checkpoint, f"{name}.weight", size, n_inputs)
+            return _read_weight(self._checkpoint, f"{name}.weight", size, n_inputs)
 
         def bias(name: str, size: int) -> Tensor:
             return _read(self._checkpoint, f"{name}.bias", size)
 
-        def stacked(read: Callable[[str, int], Tensor]) -> Tensor:
-            whole = (
-                torch.cat(list(map(read, names, sizes)))
-                if names[1:]
-                else read(names[0], sum(sizes))
-            )
-            return reorder(self._arch, whole) if reorder else whole
+        def stacked(read: Callable[[str, int], Weight]) -> Weight:
+            whole = _stacked(list(map(read, names, sizes if names[1:] else [sum(sizes)])))
+            return reorder(self._arch, _dense(whole)) if reorder else whole
 
-        return self._backend.matrix(
-            stacked(weight), stacked(bias) if role in self._arch.biased else None
-        )
+        # Rounding V to 4 bits costs the most accuracy for its bytes, and a router is tiny.
+        n_robust = {"qkv": sum(sizes[:-1]), "router": None}.get(role, sum(sizes))
+        offsets = _dense(stacked(bias)) if role in self._arch.biased else None
+        return self._backend.matrix(stacked(weight), offsets, n_robust)
 
     def _norm(self, name: str, width: int) -> Norm:
         def part(suffix: str) -> Tensor:

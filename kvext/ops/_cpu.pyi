@@ -1,5 +1,6 @@
 from torch import Tensor
 
+BLOCK_INPUTS: int
 PANEL_WIDTH: int
 
 def instruction_sets() -> list[str]: ...
@@ -54,4 +55,15 @@ class Kernels:
 class Queue(Kernels):
     def __init__(self, instruction_set: str, n_threads: int, /) -> None: ...
     def linear(self, out: Tensor, x: Tensor, panels: Tensor, bias: Tensor | None, /) -> None: ...
+    def block_linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        narrow: Tensor,
+        wide: Tensor,
+        input_scales: Tensor | None,
+        bias: Tensor | None,
+        /,
+    ) -> None: ...
+    def quantize(self, blocks: Tensor, panels: Tensor, input_scales: Tensor, /) -> None: ...
     def replay(self, n_threads: int, /) -> None: ...

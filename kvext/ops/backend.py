@@ -7,8 +7,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kvext.ops.blocks import Int4Weight
 from kvext.ops.native import Kernels
 from kvext.step import Segment
+
+Weight = Tensor | Int4Weight
 
 
 class BlockSparsity(NamedTuple):
@@ -57,8 +60,12 @@ class Backend(Protocol):
     def queue(self) -> Kernels:
         """Runs kernels at once."""
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        """From a CPU weight [n_outputs, n_inputs], which is not kept."""
+    def matrix(self, weight: Weight, bias: Tensor | None, n_robust: int | None) -> Matrix:
+        """From a CPU weight [n_outputs, n_inputs], which is not kept.
+
+        If weights are quantised, only the first `n_robust` outputs may have under 8 bits. 0
+        marks a table, and None keeps this one whole.
+        """
 
     def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
         """A block of at least `n_pages` pages that starts with the contents of `block`."""

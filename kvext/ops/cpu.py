@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from kvext.errors import CacheFullError
-from kvext.ops import native
-from kvext.ops.backend import attend_in_pages
+from kvext.ops import blocks, native
+from kvext.ops.backend import Matrix, Weight, attend_in_pages
 from kvext.ops.native import PANEL_WIDTH, Kernels
 from kvext.step import Segment
 
@@ -58,7 +58,7 @@ class PackedMatrix:
 
 
 class CpuBackend:
-    """Weights stay narrow and widen in registers, which loses nothing."""
+    """Weights widen in registers. Unless they are to be quantised, that loses nothing."""
 
     device = torch.device("cpu")
     activation_dtype = torch.float32
@@ -66,9 +66,13 @@ class CpuBackend:
     is_host = True
     attention = staticmethod(attend_in_pages)
 
-    def __init__(self, kv_dtype: torch.dtype, n_threads: int = 0) -> None:
+    def __init__(
+        self, kv_dtype: torch.dtype, n_threads: int = 0, quantize: str | None = None
+    ) -> None:
+        self._quantize = quantize
         self._n_threads = n_threads  # 0: as many as torch has at the time
         self.kv_dtype = kv_dtype
+        self.weight_bytes = 0
         self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def queue(self) -> Kernels:
@@ -77,15 +81,17 @@ class CpuBackend:
     def _threads(self) -> int:
         return self._n_threads or torch.get_num_threads()
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
+    def matrix(self, weight: Weight, bias: Tensor | None, n_robust: int | None) -> Matrix:
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        if isinstance(weight, blocks.Int4Weight):
+            return blocks.repacked(self._allocate, weight, bias)
+        if self._quantize and n_robust is not None:
+            queue = native.cpu_queue(self._threads())
+            n_narrow = n_robust if self._quantize == "int4" else 0
+            return blocks.quantized(queue, self._allocate, weight, bias, n_narrow, n_robust == 0)
         weight = _narrowed(weight)
-        n_outputs, n_inputs = weight.shape
-        n_whole, n_left = divmod(n_outputs, PANEL_WIDTH)
-        panels = self._allocate((n_whole + bool(n_left), n_inputs, PANEL_WIDTH), weight.dtype)
-        whole, left = weight.split([n_whole * PANEL_WIDTH, n_left])
-        panels[:n_whole] = whole.unflatten(0, (n_whole, PANEL_WIDTH)).mT
-        panels[n_whole:, :, :n_left] = left.T
-        return PackedMatrix(panels, None if bias is None else bias.to(torch.float32, copy=True))
+        shape = blocks.n_panels_of(len(weight)), weight.shape[1], PANEL_WIDTH
+        return PackedMatrix(blocks.fill_panels(self._allocate(shape, weight.dtype), weight), bias)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Matrices lie end to end: small ones share huge pages, and prefetching runs on into the
@@ -94,6 +100,7 @@ class CpuBackend:
         if n_bytes > len(self._arena):
             self._arena = reserve(max(n_bytes, _ARENA_BYTES))
         taken, self._arena = self._arena[:n_bytes], self._arena[n_bytes:]
+        self.weight_bytes += n_bytes
         return taken.view(dtype).view(shape)
 
     def grow_block(self, block: Tensor, n_pages: int) -> Tensor:

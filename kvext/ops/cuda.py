@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvext.errors import CacheFullError
 from kvext.ops import graph, native
-from kvext.ops.backend import AttentionRule, StepIndices, attend_in_pages
+from kvext.ops.backend import AttentionRule, StepIndices, Weight, attend_in_pages
 from kvext.ops.dense import MOST_DECODE_TOKENS
 from kvext.ops.native import Kernels
 from kvext.step import Segment
@@ -54,11 +54,12 @@ class CudaBackend:
     def queue(self) -> Kernels:
         return native.queue(self.device, self._workspace)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> DenseMatrix:
+    def matrix(self, weight: Weight, bias: Tensor | None, n_robust: int | None) -> DenseMatrix:
         def moved(tensor: Tensor) -> Tensor:
             return tensor.contiguous().to(self.device, self.activation_dtype, copy=True)
 
-        return DenseMatrix(moved(weight), None if bias is None else moved(bias))
+        dense = weight if isinstance(weight, Tensor) else weight.dense()
+        return DenseMatrix(moved(dense), None if bias is None else moved(bias))
 
     def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
         for size in (max(n_pages, 2 * len(block)), max(n_pages, len(block) * 9 // 8)):

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from kvext.errors import InputError
+from kvext.errors import InputError, checked_choice
 from kvext.ops import native
 from kvext.ops.backend import Backend
 from kvext.ops.cpu import CpuBackend
@@ -44,9 +44,24 @@ def is_reference_precision(dtype: str | torch.dtype) -> bool:
     return dtype != "auto"
 
 
+def check_quantize(quantize: str | None, device: str | torch.device) -> None:
+    if quantize is not None:
+        checked_choice("quantize", quantize, ("int8", "int4"))
+        if str(device).startswith("cuda"):
+            raise InputError(
+                f"quantize is {quantize!r}, but quantised weights run only on the CPU: "
+                f"leave it out, or pass device='cpu' in place of {str(device)!r}"
+            )
+
+
 def backend_for(
-    device: torch.device, stored: torch.dtype, reference_precision: bool, n_threads: int
+    device: torch.device,
+    stored: torch.dtype,
+    reference_precision: bool,
+    n_threads: int,
+    quantize: str | None,
 ) -> Backend:
     if device.type == "cpu":
-        return CpuBackend(torch.float32 if reference_precision else torch.float16, n_threads)
+        kv_dtype = torch.float32 if reference_precision else torch.float16
+        return CpuBackend(kv_dtype, n_threads, quantize)
     return CudaBackend(device, torch.float32 if reference_precision else stored)

@@ -17,6 +17,7 @@ else:
     Kernels = Any
 
 MAX_HEAD_DIM = 256
+BLOCK_INPUTS = _cpu.BLOCK_INPUTS
 PANEL_WIDTH = _cpu.PANEL_WIDTH
 INSTRUCTION_SETS = _cpu.instruction_sets()
 instruction_set = INSTRUCTION_SETS[-1]

@@ -135,11 +135,6 @@ def test_a_link_may_lead_out_only_to_where_the_graph_is(folder, tmp_path):
     assert kvext.Model(folder).type == "llama"
 
 
-def test_an_int4_export_is_refused_with_the_remedy():
-    with pytest.raises(ValueError, match=r"MatMulNBits node /lm_head.* export in fp32 or fp16"):
-        exported("llama_tied", "int4").load()
-
-
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
 def test_a_file_cut_short_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-1001])

@@ -22,7 +22,7 @@ def test_linear_matches_float64_whatever_the_token_count(
         (torch.randn(n_outputs, n_inputs) / n_inputs**0.5).to(dtype),
         torch.randn(n_outputs),
     )
-    matrix = CpuBackend(torch.float16).matrix(weight, bias)
+    matrix = CpuBackend(torch.float16).matrix(weight, bias, None)
     x = torch.randn(131, n_inputs)
     results = []
     for n_tokens in [*range(1, 14), 131]:
@@ -40,7 +40,9 @@ def test_linear_matches_float64_whatever_the_token_count(
 def test_every_sixteen_bit_weight_widens_exactly(instruction_set, dtype):
     weight = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
     out = torch.empty(1, len(weight))
-    CpuBackend(dtype).matrix(weight, None).multiply(native.queue(out.device), out, torch.ones(1, 1))
+    CpuBackend(dtype).matrix(weight, None, None).multiply(
+        native.queue(out.device), out, torch.ones(1, 1)
+    )
     torch.testing.assert_close(out, weight.float().T, rtol=0, atol=0, equal_nan=True)
 
 
@@ -130,6 +132,6 @@ def test_stored_values_round_to_nearest_even_and_float16_saturates(device, dtype
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_float32_weights_are_narrowed_only_if_nothing_is_lost(dtype):
     backend, weight = CpuBackend(torch.float16), torch.randn(600, 8).to(dtype).float()
-    assert backend.matrix(weight, None).rows([599]).dtype == dtype
+    assert backend.matrix(weight, None, None).rows([599]).dtype == dtype
     weight[599, 7] = 1 + 2**-20
-    assert torch.equal(backend.matrix(weight, None).rows([599, 0]), weight[[599, 0]])
+    assert torch.equal(backend.matrix(weight, None, None).rows([599, 0]), weight[[599, 0]])

@@ -6,9 +6,14 @@
 namespace kvext::cpu {
 namespace {
 
+#ifdef __AVXVNNI__
+constexpr InstructionSet kInstructionSet = InstructionSet::kAvx2Vnni;
+#else
 constexpr InstructionSet kInstructionSet = InstructionSet::kAvx2;
+#endif
 constexpr int kLanes = 8, kRegisters = 16;
 using Vec = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
 
 inline __m128i load_halves(const void* p) {
   return _mm_loadu_si128(static_cast<const __m128i*>(p));
@@ -23,6 +28,16 @@ inline Vec load(const BFloat16* p) {
 
 inline void store_in_range(Half* p, Vec v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Ints dot(Ints a, Ints b, Ints c) {
+#ifdef __AVXVNNI__
+  c = Ints(_mm256_dpwssd_avx_epi32(__m256i(c), __m256i(a), __m256i(b)));
+#else
+  c += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#endif
+  asm("" : "+x"(c));  // or GCC regroups a run of these, and runs out of registers
+  return c;
 }
 
 inline Vec4 sums(Vec a, Vec b, Vec c, Vec d) {

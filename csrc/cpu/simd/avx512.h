@@ -6,9 +6,14 @@
 namespace kvext::cpu {
 namespace {
 
+#ifdef __AVX512VNNI__
+constexpr InstructionSet kInstructionSet = InstructionSet::kAvx512Vnni;
+#else
 constexpr InstructionSet kInstructionSet = InstructionSet::kAvx512;
+#endif
 constexpr int kLanes = 16, kRegisters = 32;
 using Vec = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
 
 // The masked forms compile to the plain ones, whose undefined operand GCC 12 warns about.
 constexpr __mmask16 kAll = 0xffff;
@@ -27,6 +32,16 @@ inline Vec load(const BFloat16* p) {
 inline void store_in_range(Half* p, Vec v) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
                       _mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Ints dot(Ints a, Ints b, Ints c) {
+#ifdef __AVX512VNNI__
+  c = Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
+#else
+  c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#endif
+  asm("" : "+v"(c));  // or GCC regroups a run of these, and runs out of registers
+  return c;
 }
 
 inline Vec4 sums(Vec a, Vec b, Vec c, Vec d) {

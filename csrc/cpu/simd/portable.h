@@ -9,6 +9,7 @@ namespace {
 constexpr InstructionSet kInstructionSet = InstructionSet::kPortable;
 constexpr int kLanes = 4, kRegisters = 16;
 using Vec = Vec4;
+using Ints = int32_t __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
 using Halves = uint16_t __attribute__((vector_size(8)));
 
@@ -38,6 +39,11 @@ inline void store_in_range(Half* p, Vec v) {
   const Words half = (magnitude > 0x7f800000 ? Words{} + 0x7e00 : finite) | (bits >> 16 & 0x8000);
   const Halves halves = __builtin_convertvector(half, Halves);
   std::memcpy(p, &halves, sizeof halves);
+}
+
+inline Ints dot(Ints a, Ints b, Ints c) {
+  const auto low = [](Ints pairs) { return Ints(Words(pairs) << 16) >> 16; };
+  return c + low(a) * low(b) + (a >> 16) * (b >> 16);
 }
 
 inline Vec4 sums(Vec a, Vec b, Vec c, Vec d) {

@@ -1,5 +1,6 @@
 // The vector type that the kernels are written over. An instruction set's header supplies Vec,
-// fma, 16-bit conversions and `sums` (each of four vectors' lanes added up); the rest is here.
+// fma, 16-bit conversions, `dot` (fma on pairs of 16-bit integers) and `sums` (each of four
+// vectors' lanes added up); the rest is here.
 // All of it has internal linkage, so the builds never meet in the linker.
 #pragma once
 
@@ -28,7 +29,6 @@ using Vec4 = float __attribute__((vector_size(16)));
 namespace kvext::cpu {
 namespace {
 
-using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();

@@ -17,7 +17,8 @@ ANY = None  # as an attribute's allowed values
 
 # By their numbers in ONNX.
 _FLOAT_TYPES = {1: torch.float32, 10: torch.float16, 16: torch.bfloat16}
-_TYPES = _FLOAT_TYPES | {6: torch.int32, 7: torch.int64}
+UINT8 = 2
+_TYPES = _FLOAT_TYPES | {UINT8: torch.uint8, 6: torch.int32, 7: torch.int64}
 
 
 class Graph:
@@ -65,7 +66,7 @@ class Graph:
             raise self.error(f"{value!r} should come from a {operator} node, but no node makes it")
         if node.op_type != operator:
             is_quantised = "NBits" in node.op_type or "Quantize" in node.op_type
-            hint = "; export in fp32 or fp16" if is_quantised else ""
+            hint = "; export in fp32, fp16 or plain int4" if is_quantised else ""
             raise self.refuse(node, f"a {operator} node should stand there{hint}")
         if any(node.input[n_inputs:]):
             raise self.refuse(node, f"it has more than {n_inputs} inputs")

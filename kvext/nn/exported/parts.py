@@ -1,19 +1,24 @@
 """The exporter's ways of writing a linear layer, a norm and a gated MLP."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvext.nn.exported.graph import ANY, Graph, Node
+from kvext.nn.exported.graph import ANY, UINT8, Graph, Node
+from kvext.ops.backend import Weight
+from kvext.ops.blocks import Int4Weight
+from kvext.ops.native import BLOCK_INPUTS
 
 
 @dataclass(frozen=True)
 class Linear:
     node: Node
     input: str
-    stored_weight: Any  # [n_inputs, n_outputs]
+    stored_weight: Any  # [n_inputs, n_outputs], or int4 codes [n_outputs, n_blocks, bytes]
+    stored_scales: Any | None  # of the codes
     stored_bias: Any | None
     outputs: slice
 
@@ -22,10 +27,19 @@ class Linear:
 
     @property
     def n_outputs(self) -> int:
-        return len(range(self.stored_weight.dims[1])[self.outputs])
+        return len(range(self.stored_weight.dims[self.stored_scales is None])[self.outputs])
 
-    def weight(self, graph: Graph) -> Tensor:
-        return graph.tensor(self.stored_weight).T[self.outputs]
+    def weight(self, graph: Graph) -> Weight:
+        stored = graph.tensor(self.stored_weight)
+        if self.stored_scales is None:
+            return stored.T[self.outputs]
+        n_inputs = graph.attribute(self.node, "K")
+        n_blocks = -(-n_inputs // BLOCK_INPUTS)
+        # A longer block is several of ours with one scale.
+        scales = graph.tensor(self.stored_scales).view(len(stored), -1)
+        scales = scales.repeat_interleave(2 * stored.shape[2] // BLOCK_INPUTS, 1)
+        codes = stored.view(len(stored), -1, BLOCK_INPUTS // 2)
+        return Int4Weight(codes[:, :n_blocks], scales[:, :n_blocks], n_inputs)[self.outputs]
 
     def bias(self, graph: Graph) -> Tensor:
         """The exporter leaves out a bias that is all zeros."""
@@ -49,10 +63,32 @@ def linear(graph: Graph, value: str) -> Linear:
     if graph.is_made_by(value, "Add"):
         add = graph.node(value, "Add", 2)
         value, bias = add.input[0], graph.stored(add.input[1])
+    if graph.is_made_by(value, "MatMulNBits"):
+        return _int4_linear(graph, value, bias)
     node = graph.node(value, "MatMul", 2)
     if len((weight := graph.stored(node.input[1])).dims) != 2:
         raise graph.refuse(node, "its weight is not a matrix")
-    return Linear(node, graph.uncast(node.input[0]), weight, bias, slice(None))
+    return Linear(node, graph.uncast(node.input[0]), weight, None, bias, slice(None))
+
+
+def _int4_linear(graph: Graph, value: str, bias: Any | None) -> Linear:
+    # accuracy_level lets onnxruntime round the inputs to 8 bits. We never do.
+    sizes = [32, 64, 128, 256]
+    node = graph.node(
+        value, "MatMulNBits", 6, K=ANY, N=ANY, bits=[4], block_size=sizes, accuracy_level=ANY
+    )
+    if any(node.input[3:]):
+        raise graph.refuse(node, "it has zero points, groups or a bias: export symmetric int4")
+    codes, scales = map(graph.stored, node.input[1:3])
+    n_inputs, n_outputs, size = (graph.attribute(node, name) for name in ("K", "N", "block_size"))
+    n_blocks = -(-n_inputs // size)
+    if (
+        codes.data_type != UINT8
+        or list(codes.dims) != [n_outputs, n_blocks, size // 2]
+        or math.prod(scales.dims) != n_outputs * n_blocks
+    ):
+        raise graph.refuse(node, "its codes or scales do not fit its sizes")
+    return Linear(node, graph.uncast(node.input[0]), codes, scales, bias, slice(None))
 
 
 def norm(graph: Graph, value: str) -> Norm:

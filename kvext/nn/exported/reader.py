@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from kvext.errors import InputError
 from kvext.nn.architecture import QK_NORMS, Architecture, Checkpoint, Layout
 from kvext.nn.exported import parts
@@ -18,7 +16,7 @@ from kvext.nn.exported.attention import Attention, attention, rope
 from kvext.nn.exported.graph import Graph
 from kvext.nn.families.llama import MOST_LAYERS
 from kvext.nn.settings import Settings
-from kvext.ops.backend import AttentionRule
+from kvext.ops.backend import AttentionRule, Weight
 from kvext.source import Source
 
 
@@ -36,13 +34,13 @@ class _Tensors:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._readers: dict[str, Callable[[], Weight]] = {}
         self.biased: set[str] = set()
 
     def __contains__(self, name: object) -> bool:
         return name in self._readers
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Weight:
         return self._readers[name]()
 
     def add(self, name: str, stored: Any) -> None:
@@ -132,14 +130,23 @@ def _add_embedding(
     graph: Graph, value: str, head: parts.Linear, tensors: _Tensors, layout: Layout
 ) -> bool:
     """Returns whether it is the head's own weight."""
-    node = graph.node(value, "Gather", 2, axis=[0])
+    if is_int4 := graph.is_made_by(value, "GatherBlockQuantized"):
+        size = graph.attribute(head.node, "block_size")
+        axes = {"gather_axis": [0], "quantize_axis": [1]}
+        node = graph.node(value, "GatherBlockQuantized", 3, bits=[4], block_size=[size], **axes)
+    else:
+        node = graph.node(value, "Gather", 2, axis=[0])
     if node.input[1] != "input_ids":
         raise graph.refuse(node, "it does not read input_ids")
-    if not graph.is_made_by(node.input[0], "Transpose"):
+    if is_int4:
+        stored = [graph.node(node.input[0], "Reshape", 2).input[0], node.input[2]]
+    elif graph.is_made_by(node.input[0], "Transpose"):
+        node = graph.node(node.input[0], "Transpose", 1, perm=[[1, 0]])
+        stored = [node.input[0]]
+    else:
         tensors.add(layout.embedding, graph.stored(node.input[0]))
         return False
-    node = graph.node(node.input[0], "Transpose", 1, perm=[[1, 0]])
-    if node.input[0] != head.node.input[1]:
+    if stored != head.node.input[1:]:
         raise graph.refuse(node, "it does not read the head's weight")
     return True
 

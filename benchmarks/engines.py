@@ -1,0 +1,120 @@
+"""kvext and its peers behind one interface. Each imports only its own library."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+
+
+class Recipe(NamedTuple):
+    library: str  # "kvext", "onnxruntime-genai" or "llama.cpp"
+    precision: str
+    path: Path
+    flash: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.library} {self.precision}"
+
+
+class Engine(Protocol):
+    def start(self, capacity: int) -> None: ...
+    def append(self, tokens: Tokens) -> None: ...
+    def rewind(self, length: int) -> None: ...
+    def step(self) -> None: ...
+    def logits(self) -> NDArray[np.float32]: ...
+
+
+class Genai:
+    """One script drives both kvext and onnxruntime-genai."""
+
+    def __init__(self, library: Any, model: Any) -> None:
+        self.library, self.model = library, model
+
+    def start(self, capacity: int, **options: Any) -> None:
+        self.generator = None  # frees the last one first
+        params = self.library.GeneratorParams(self.model)
+        params.set_search_options(
+            **{"max_length": capacity, "min_length": capacity, "do_sample": False} | options
+        )
+        self.generator = self.library.Generator(self.model, params)
+
+    def append(self, tokens: Tokens) -> None:
+        self.generator.append_tokens(tokens)
+
+    def rewind(self, length: int) -> None:
+        self.generator.rewind_to(length)
+
+    def step(self) -> None:
+        self.generator.generate_next_token()
+
+    def logits(self) -> NDArray[np.float32]:
+        return self.generator.get_logits()[0, 0]
+
+
+class LlamaCpp:
+    def __init__(self, recipe: Recipe, threads: int, capacity: int) -> None:
+        import llama_cpp
+
+        self._get_logits = llama_cpp.llama_get_logits_ith
+        self._llama = llama_cpp.Llama(
+            str(recipe.path),
+            n_ctx=capacity,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=recipe.flash,
+            verbose=False,
+        )
+        self._vocab_size = self._llama.n_vocab()
+
+    def start(self, capacity: int) -> None:
+        self.rewind(0)
+
+    def append(self, tokens: Tokens) -> None:
+        self._llama.eval(tokens.tolist())
+
+    def rewind(self, length: int) -> None:
+        self._llama.n_tokens = length
+
+    def step(self) -> None:
+        self._llama.eval([int(self.logits().argmax())])
+
+    def logits(self) -> NDArray[np.float32]:
+        return np.ctypeslib.as_array(self._get_logits(self._llama.ctx, -1), [self._vocab_size])
+
+
+def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
+    if recipe.library == "llama.cpp":
+        return LlamaCpp(recipe, threads, capacity)
+    if recipe.library == "kvext":
+        import torch
+
+        import kvext
+
+        torch.set_num_threads(threads)
+        quantize = None if recipe.precision == "default" else recipe.precision
+        return Genai(kvext, kvext.Model(recipe.path, "cpu", quantize=quantize))
+    from benchmarks import peer
+
+    return Genai(peer.module(), peer.load(recipe.path, threads))
+
+
+def peak_megabytes(recipe: Recipe, threads: int, prompt: Tokens, n_steps: int) -> float:
+    """For a new process: its peak resident memory after a load, a prefill and some steps."""
+    engine = load(recipe, threads, len(prompt) + n_steps + 1)
+    engine.start(len(prompt) + n_steps + 1)
+    engine.append(prompt)
+    for _ in range(n_steps):
+        engine.step()
+    status = Path("/proc/self/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+if __name__ == "__main__":
+    fields, threads, prompt, n_steps = json.loads(input())
+    recipe = Recipe(*fields)._replace(path=Path(fields[2]))
+    print(peak_megabytes(recipe, threads, np.array(prompt, np.int32), n_steps))

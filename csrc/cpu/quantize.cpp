@@ -1,0 +1,81 @@
+// Turns panels of weights into blocks. For each output's block it tries a range of scales, each as
+// it would be stored, and keeps the one with the least squared error.
+//   panels        [n_panels, n_inputs, 32], as for `linear`
+//   input_scales  [n_inputs], which the weights are divided by first
+// Bound by arithmetic. Each lane is an output, so nothing is summed across lanes.
+#include "cpu/blocks.h"
+
+namespace kvext::cpu {
+namespace {
+
+constexpr int kTries = 16;
+
+template <int kZero>
+inline Vec nearest_code(Vec weight, Vec inverse) {
+  return min(max(weight * inverse, splat(-kZero)), splat(kZero - 1)) + kRounder - kRounder;
+}
+
+inline Vec inverse_of(Vec scale) { return max(scale, -scale) > 1e-36f ? 1.0f / scale : Vec{}; }
+
+template <class R>
+void quantize_lanes(const Vec* weights, R& record, int lane) {
+  Vec extreme{}, taint{};
+  for (int i = 0; i < kBlockInputs; ++i) {
+    extreme = max(weights[i], -weights[i]) > max(extreme, -extreme) ? weights[i] : extreme;
+    taint += weights[i] * 0.0f;
+  }
+  // Codes reach one further below zero than above, so the extreme weight goes on that side.
+  constexpr float kStep = R::kBits == 4 ? 0.17f : 0.7f, kWidest = R::kZero + 1.1f;
+  Vec least = splat(kInfinity), best = extreme / -float(R::kZero);
+  for (int attempt = 0; attempt < kTries; ++attempt) {
+    store(record.scales + lane, extreme / (attempt * kStep - kWidest));
+    const Vec scale = load(record.scales + lane), inverse = inverse_of(scale);
+    Vec errors[4] = {};
+    KVEXT_UNROLL
+    for (int i = 0; i < kBlockInputs; ++i) {
+      const Vec miss = fma(nearest_code<R::kZero>(weights[i], inverse), -scale, weights[i]);
+      errors[i % 4] = fma(miss, miss, errors[i % 4]);
+    }
+    const Vec error = (errors[0] + errors[1]) + (errors[2] + errors[3]);
+    best = error < least ? scale : best, least = min(least, error);
+  }
+  store(record.scales + lane, best + taint);  // a weight that is not finite makes its output NaN
+  const Vec inverse = inverse_of(load(record.scales + lane));
+  const auto code = [&](int input) {
+    const Vec shifted = nearest_code<R::kZero>(weights[input], inverse) + (kRounder + R::kZero);
+    return Bits(shifted) & (2 * R::kZero - 1);
+  };
+  for (int pair = 0; pair < kBlockPairs; pair += R::kWordPairs) {
+    Bits word{};
+    for (int j = 0; j < R::kWordPairs; ++j) {
+      const int input = first_of_pair(pair + j);
+      word |= (code(input) | code(input + 4) << 16) << j * R::kBits;
+    }
+    std::memcpy(&record.words[pair / R::kWordPairs][lane], &word, sizeof word);
+  }
+}
+
+void quantize_block(const Quantize& q, int64_t panel, int block) {
+  const int first = block * kBlockInputs;
+  for (int lane = 0; lane < kPanelWidth; lane += kLanes) {
+    Vec weights[kBlockInputs] = {};
+    with_type(q.dtype, [&](auto t) {
+      const auto* w = static_cast<const decltype(t)*>(q.panels) + panel * q.n_inputs * kPanelWidth;
+      for (int i = first; i < std::min(q.n_inputs, first + kBlockInputs); ++i) {
+        weights[i - first] = load(w + int64_t{i} * kPanelWidth + lane) * (1 / q.input_scales[i]);
+      }
+    });
+    with_panel(q.blocks, panel, [&](auto* all) { quantize_lanes(weights, all[block], lane); });
+  }
+}
+
+}  // namespace
+
+template <>
+void add_vector_stages<kInstructionSet>(Program& program, const Quantize& q) {
+  const int n_blocks = q.blocks.n_blocks;
+  program.add_items(int64_t{q.blocks.n_panels} * n_blocks, kBlockInputs * kPanelWidth,
+                    [=](int64_t item) { quantize_block(q, item / n_blocks, item % n_blocks); });
+}
+
+}  // namespace kvext::cpu

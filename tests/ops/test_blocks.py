@@ -1,0 +1,98 @@
+"""Quantised matrices. Multiplying with one-hots reads back the weights that one stands for."""
+
+import pytest
+import torch
+
+from kvext.ops import native
+from kvext.ops.blocks import Int4Weight
+from kvext.ops.cpu import CpuBackend
+
+
+def quantized(weight, kind, bias=None, n_robust=None):
+    n_robust = len(weight) if n_robust is None else n_robust
+    return CpuBackend(torch.float16, quantize=kind).matrix(weight, bias, n_robust)
+
+
+def product(matrix, x, n_outputs):
+    out = torch.full((len(x), n_outputs + 1), 7.0)
+    matrix.multiply(native.queue(x.device), out[:, :-1], x)
+    assert (out[:, -1] == 7).all()
+    return out[:, :-1]
+
+
+def stood_for(matrix, n_outputs, n_inputs):
+    return product(matrix, torch.eye(n_inputs), n_outputs).T
+
+
+def plain_error(weight, zero):
+    """Of rounding with each block's extreme weight as its lowest code."""
+    blocks = weight.double().view(-1, 32)
+    scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -zero
+    return ((blocks / scales).round().clamp(-zero, zero - 1) * scales - blocks).square().mean()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+@pytest.mark.parametrize(("kind", "zero"), [("int8", 128), ("int4", 8)])
+def test_the_search_beats_plain_rounding(instruction_set, kind, zero, size, dtype):
+    weight = (torch.randn(1100, 64) * size).to(dtype)
+    matrix = quantized(weight, kind)
+    found = stood_for(matrix, 1100, 64)
+    assert (found.double() - weight).square().mean() < 0.95 * plain_error(weight, zero)
+
+
+def test_a_tables_rows_are_the_weights_that_it_multiplies_by():
+    table = quantized(torch.randn(1100, 70), "int4", n_robust=0)
+    found = stood_for(table, 1100, 70)[[1099, 0, 33]]
+    torch.testing.assert_close(table.rows([1099, 0, 33]), found, atol=0, rtol=1e-5)
+
+
+def test_small_inputs_and_sensitive_outputs_keep_their_accuracy():
+    weight = torch.randn(96, 64)
+    weight[:, 5] *= 1e-3
+    errors = stood_for(quantized(weight, "int4", n_robust=70), 96, 64) - weight
+    assert errors[:, 5].abs().max() < 1e-3
+    assert errors[64:].abs().max() < 0.03 < errors[:64].abs().max()
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize(("n_inputs", "n_outputs"), [(1, 1), (77, 33), (576, 200), (2100, 64)])
+def test_the_product_matches_float64_whatever_the_token_count(
+    instruction_set, kind, n_inputs, n_outputs
+):
+    weight, bias = torch.randn(n_outputs, n_inputs) / n_inputs**0.5, torch.randn(n_outputs)
+    matrix = quantized(weight, kind, bias, n_outputs // 2)
+    held = stood_for(quantized(weight, kind, None, n_outputs // 2), n_outputs, n_inputs)
+    x = torch.randn(131, n_inputs)
+    whole = product(matrix, x, n_outputs)
+    expected = x.double() @ held.double().T + bias
+    torch.testing.assert_close(whole.double(), expected, rtol=0, atol=2e-4)
+    for n_tokens in range(18):
+        assert torch.equal(product(matrix, x[:n_tokens], n_outputs), whole[:n_tokens])
+
+
+def test_exported_blocks_are_kept_exactly(instruction_set):
+    codes, scales = torch.randint(16, (70, 3, 32)), torch.randn(70, 3)
+    codes[0], codes[1] = 0, 15  # with inputs all alike, the largest sums that there can be
+    weight = Int4Weight((codes[..., ::2] + 16 * codes[..., 1::2]).byte(), scales, 90)
+    expected = ((codes - 8) * scales[..., None]).flatten(1)[:, :90]
+    matrix = quantized(weight, "int8", n_robust=0)
+    assert torch.equal(matrix.rows(range(70)), expected)
+    assert torch.equal(weight.dense(), expected)
+    torch.testing.assert_close(stood_for(matrix, 70, 90), expected)
+    torch.testing.assert_close(
+        product(matrix, torch.ones(1, 90), 70)[0], expected.sum(1), rtol=1e-5, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_zeros_stay_zero_and_what_is_not_finite_shows(instruction_set, kind):
+    weight, x = torch.randn(32, 64), torch.randn(4, 64)
+    weight[0], weight[:, 1], x[0], x[1, 40], x[2, 3] = 0, 0, 0, torch.nan, torch.inf
+    out = product(quantized(weight, kind), x, 32)
+    assert not out[0].any()
+    assert out[1:3].isnan().all()
+    assert out[3, 0] == 0
+    assert out[3].isfinite().all()
+    weight[7, 7] = torch.nan
+    assert product(quantized(weight, kind), x, 32)[3, 7].isnan()
