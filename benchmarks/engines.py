@@ -97,7 +97,7 @@ def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
 
         torch.set_num_threads(threads)
         quantize = None if recipe.precision == "default" else recipe.precision
-        return Genai(kvext, kvext.Model(recipe.path, "cpu", quantize=quantize))
+        return Genai(kvext, kvext.Model(recipe.path, "cpu", quantize=quantize, prefix_cache=False))
     from benchmarks import peer
 
     return Genai(peer.module(), peer.load(recipe.path, threads))

@@ -114,7 +114,7 @@ def peak_megabytes(recipe: Recipe, threads: int, prompt: Tokens) -> float:
 def limit(engine: Genai, context: int, bandwidth: float) -> float:
     """Tokens a second, if a step took only the time to read each weight and K/V byte once."""
     runtime = engine.model._runtime
-    token_bytes = runtime._storage.page_bytes / runtime.rows.page_size
+    token_bytes = runtime.storage.page_bytes / runtime.rows.page_size
     return bandwidth / (runtime._decoder.backend.weight_bytes + context * token_bytes)
 
 

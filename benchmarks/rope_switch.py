@@ -37,7 +37,9 @@ def crossing(model: kvext.Model, rounds: int) -> tuple[dict[str, float], float]:
 
 def main() -> None:
     torch.set_num_threads(2)
-    model = kvext.Model(random_models.write("phi3-narrow", CONFIG), device="cpu")
+    model = kvext.Model(
+        random_models.write("phi3-narrow", CONFIG), device="cpu", prefix_cache=False
+    )
     times, difference = crossing(model, rounds=7)
     print(f"From 4096 to 4097 tokens on {hardware()}")
     figures = [f"{x:.2f}" for x in (*times.values(), times["crossing"] / times["fresh"])]

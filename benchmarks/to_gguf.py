@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 from pathlib import Path
 
 import gguf
@@ -43,6 +44,7 @@ def write_f16(folder: Path, out: str) -> None:
 
 
 def quantize(source: str, out: str, kind: str) -> None:
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(source.encode(), out.encode(), ctypes.byref(params)):

@@ -70,8 +70,7 @@ class Config:
         """Each one's options, in order. None if nothing has been said of providers."""
         if "provider_options" not in (session := self._description.session):
             return None
-        items = session.items("provider_options")
-        entries = map(items.section, items.values)
+        entries = session.items("provider_options").sections()
         return {
             name.lower(): entry.section(name).values for entry in entries for name in entry.values
         }

@@ -3,6 +3,8 @@
 import importlib
 import math
 import numbers
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,15 @@ def checked_int(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> i
     return number
 
 
+def checked_whole(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
+    """An option's value. Options are reported as floats, and must be good to pass back."""
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+        if not float(value).is_integer():
+            raise InputError(f"{name} is {value}, but must be a whole number")
+        value = int(float(value))
+    return checked_int(name, value, low, high)
+
+
 def checked_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__} ({value!r:.40})")
@@ -48,11 +59,34 @@ def checked_float(name: str, value: Any, low: float = -math.inf, high: float = m
     return number
 
 
+def checked_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r:.40}")
+    return bool(value)
+
+
 def checked_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     checked_type(name, value, str, "a string")
     if value not in choices:
         raise InputError(f"{name} is {value!r:.40}, but must be {' or '.join(map(repr, choices))}")
     return str(value)
+
+
+def checked_text(name: str, text: str) -> str:
+    checked_type(name, text, str, "a string")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} has a lone surrogate at index {error.start}") from None
+    return text
+
+
+def checked_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a Path, not {type(value).__name__}")
+    if not os.fspath(value) or "\0" in os.fspath(value):
+        raise InputError(f"{name} is {value!r:.60}, which can be no file's name")
+    return Path(os.path.expanduser(value))
 
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
@@ -84,6 +118,13 @@ def checked_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> NDAr
     return ids.astype(np.int32)
 
 
+def checked_row_of_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> list[int]:
+    ids = checked_ids(name, value, vocab_size, lowest)
+    if sum(size > 1 for size in ids.shape) > 1:
+        raise InputError(f"{name} has shape {list(ids.shape)}, but must be one row")
+    return list(ids.ravel().tolist())
+
+
 def checked_index(name: str, value: Any, length: int) -> NDArray[np.int64]:
     """A copy of `value` as a 1-D index into `length` entries."""
     index = as_array(name, value)
@@ -97,6 +138,16 @@ def checked_index(name: str, value: Any, length: int) -> NDArray[np.int64]:
             f"and under the length, which is {length}"
         )
     return index.astype(np.int64)
+
+
+def checked_ascending(name: str, value: Any, length: int) -> list[int]:
+    index = checked_index(name, value, length)
+    if (falls := np.flatnonzero(np.diff(index) <= 0) + 1).size:
+        raise InputError(
+            f"{name}[{falls[0]}] is {index[falls[0]]}, but indices must ascend, "
+            f"and the one before it is {index[falls[0] - 1]}"
+        )
+    return list(index.tolist())
 
 
 def checked_floats(name: str, value: Any) -> NDArray[np.float32]:

@@ -1,6 +1,7 @@
 """The Generator: it validates, delegates and documents."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -8,12 +9,20 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvext.errors import InputError, checked_floats, checked_ids, checked_int, checked_type
+from kvext import saving, state_file
+from kvext.errors import (
+    INT32_MAX,
+    InputError,
+    checked_floats,
+    checked_ids,
+    checked_int,
+    checked_row_of_ids,
+    checked_type,
+)
 from kvext.model import Model
 from kvext.params import GeneratorParams
 from kvext.search.search import Search
 from kvext.search.streaming import Streaming
-from kvext.search.termination import Termination
 from kvext.text.stop_strings import StopStrings
 from kvext.text.stream import TextStream
 
@@ -29,25 +38,19 @@ class Generator:
         checked_type("model", model, Model, "a kvext.Model")
         checked_type("params", params, GeneratorParams, "a kvext.GeneratorParams")
         self._model = model
-        self._runtime = model._runtime
-        self._options = params._options.updated({}, model._context_length)
-        self._grammar = params._grammar
-        if self._grammar and params._model is not model:
-            raise InputError("params holds guidance for another model: make it from this one")
-        self._termination = Termination()
-        with self._runtime.exclusive():
-            self._search: Search | None = self._new_search()
+        with model._runtime.exclusive():
+            self._search: Search | None = Search(params._setup(model))
 
     def append_tokens(self, tokens: Any, row: int | None = None) -> None:
         """Add token ids to every row, or literally to one, and run the model on them."""
-        ids = checked_ids("tokens", tokens, self._runtime.architecture.vocab_size)
+        ids = checked_ids("tokens", tokens, self._model._runtime.architecture.vocab_size)
         with self._exclusive() as search:
             search.append(ids, row)
 
     def append_embeddings(self, rows: Any, row: int | None = None) -> None:
         """Add [n, hidden_size] vectors in place of tokens' embeddings. Each shows as the id -1."""
         vectors = checked_floats("rows", rows)
-        width = self._runtime.architecture.hidden_size
+        width = self._model._runtime.architecture.hidden_size
         if vectors.ndim != 2 or vectors.shape[1] != width or not vectors.size:
             raise InputError(
                 f"rows has shape {list(vectors.shape)}, but must be [n, {width}], n > 0"
@@ -71,14 +74,41 @@ class Generator:
         self, max_new_tokens: int | None = None, stop: str | Iterable[str] = ()
     ) -> Iterator[str]:
         """Generate, and yield the text as it comes, up to but without the first stop string."""
-        if (n_rows := self._options.batch_size * self._options.num_beams) > 1:
-            raise InputError(f"stream needs one row, but batch_size times num_beams is {n_rows}")
-        limit = self._options.max_length if max_new_tokens is None else max_new_tokens
+        options = self._open().setup.options
+        if (n_rows := options.n_rows * options.num_beams) > 1:
+            raise InputError(f"stream needs one row and one beam, but there are {n_rows}")
+        limit = INT32_MAX if max_new_tokens is None else max_new_tokens
         decode = partial(self._model._codec.decode, skip_special=True)
         text = TextStream(decode, after=self.get_sequence(0)[-16:].tolist())
         return self._pieces(
             Streaming(text, checked_int("max_new_tokens", limit), StopStrings(stop))
         )
+
+    def fork(self) -> Self:
+        """An independent generator in the same state, which shares pages until either writes."""
+        with self._exclusive() as search:
+            return self._around(self._model, search.fork())
+
+    def score(self, tokens: Any, row: int | None = None) -> NDArray[np.float32]:
+        """Each token's log-probability, were they to follow. It changes nothing."""
+        ids = checked_row_of_ids("tokens", tokens, self._model._runtime.architecture.vocab_size)
+        with self._exclusive() as search:
+            return search.score(ids, row)
+
+    def compact(self, keep_index: Any, row: int | None = None) -> None:
+        """Keep only the tokens at those ascending indices, with their positions and K/V."""
+        with self._exclusive() as search:
+            search.compact(keep_index, row)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that `load` needs to go on from here. The file is replaced atomically."""
+        self._save(path, {})
+
+    @classmethod
+    def load(cls, model: Model, path: str | os.PathLike[str]) -> Self:
+        """The generator that was saved there, with the same model at the same precision."""
+        checked_type("model", model, Model, "a kvext.Model")
+        return cls._around(model, saving.load(model, path)[0])
 
     def get_logits(self) -> NDArray[np.float32]:
         """[n_rows, 1, vocab_size]: the raw logits that follow each row's last token."""
@@ -129,7 +159,7 @@ class Generator:
             raise InputError(f"key is {key!r}, but the only runtime option is 'terminate_session'")
         if value not in ("0", "1"):
             raise InputError(f"terminate_session is {value!r}, but must be '0' or '1'")
-        self._termination.is_set = value == "1"
+        self._open().termination.is_set = value == "1"
 
     def snapshot_state(self) -> None:
         """Needs to do nothing: every earlier state can be rewound to."""
@@ -138,18 +168,17 @@ class Generator:
         """Become as new, random state included."""
         with self._exclusive() as search:
             search.truncate(0)
-            self._search = self._new_search()
-            self._termination.is_set = False
+            self._search = Search(search.setup)
 
     def close(self) -> None:
         """Release the pages now, not at garbage collection. Only `close` may be called again."""
-        with self._runtime.exclusive():
+        with self._model._runtime.exclusive():
             if self._search is not None:
                 self._search.truncate(0)
                 self._search = None
 
     def __reduce__(self) -> NoReturn:
-        self._runtime.__reduce__()
+        self._model._runtime.__reduce__()
 
     def __enter__(self) -> Self:
         return self
@@ -157,9 +186,16 @@ class Generator:
     def __exit__(self, *_error: object) -> None:
         self.close()
 
-    def _new_search(self) -> Search:
-        ids = self._model._token_ids
-        return Search(self._runtime, self._options, ids, self._grammar, self._termination)
+    @classmethod
+    def _around(cls, model: Model, search: Search) -> Self:
+        generator = cls.__new__(cls)
+        generator._model, generator._search = model, search
+        return generator
+
+    def _save(self, path: str | os.PathLike[str], notes: dict[str, Any]) -> None:
+        with self._exclusive() as search:
+            state, tensors = saving.snapshot(self._model, search)
+        state_file.write(path, state | {"notes": notes}, tensors)
 
     def _pieces(self, streaming: Streaming) -> Iterator[str]:
         while not streaming.has_ended:
@@ -170,7 +206,10 @@ class Generator:
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[Search]:
-        with self._runtime.exclusive():
-            if self._search is None:
-                raise InputError("this generator is closed")
-            yield self._search
+        with self._model._runtime.exclusive():
+            yield self._open()
+
+    def _open(self) -> Search:
+        if (search := self._search) is None:
+            raise InputError("this generator is closed")
+        return search

@@ -2,15 +2,17 @@
 
 import functools
 import os
+import sys
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from kvext.config import Config
-from kvext.errors import InputError
+from kvext.errors import InputError, checked_flag, checked_int
 from kvext.nn.checkpoint import read_checkpoint
 from kvext.nn.decoder import Decoder
+from kvext.nn.fingerprint import Fingerprinter
 from kvext.nn.settings import Settings
 from kvext.nn.weights import load_weights, stored_dtype
 from kvext.ops import devices
@@ -26,6 +28,8 @@ class Model:
     device    "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
     dtype     "auto", or "float32" for reference precision, K/V included
     quantize  "int8" or "int4", to round the weights as they load; it runs on the CPU
+
+    `max_cache_bytes` caps the pool. With `prefix_cache`, pages once computed are used again.
     """
 
     def __init__(
@@ -34,7 +38,12 @@ class Model:
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         quantize: str | None = None,
+        max_cache_bytes: int | None = None,
+        prefix_cache: bool = True,
     ) -> None:
+        if max_cache_bytes is not None:
+            max_cache_bytes = checked_int("max_cache_bytes", max_cache_bytes, 1, sys.maxsize)
+        prefix_cache = checked_flag("prefix_cache", prefix_cache)
         devices.check_quantize(quantize, device)
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
@@ -60,7 +69,12 @@ class Model:
         backend = devices.backend_for(
             self._device, stored_dtype(checkpoint), reference_precision, n_threads, quantize
         )
-        self._runtime = Runtime(Decoder(arch, load_weights(checkpoint, backend), backend))
+        tensors = Fingerprinter(checkpoint.tensors)
+        weights = load_weights(replace(checkpoint, tensors=tensors), backend)
+        self._fingerprint = tensors.result(arch)
+        self._precision = {"dtype": "float32" if reference_precision else "auto"}
+        self._precision |= {"quantize": quantize} if quantize else {}
+        self._runtime = Runtime(Decoder(arch, weights, backend), max_cache_bytes, prefix_cache)
 
     @property
     def type(self) -> str:
@@ -75,6 +89,10 @@ class Model:
     def cache_stats(self) -> CacheStats:
         """The pool's `used_bytes` and `reserved_bytes`, and the `computed_tokens` so far."""
         return self._runtime.stats()
+
+    def release_cache(self) -> None:
+        """Hand back to the system every page that no generator holds."""
+        self._runtime.release_cache()
 
     @functools.cached_property
     def _codec(self) -> Codec:

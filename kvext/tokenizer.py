@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvext.config import Config
-from kvext.errors import InputError, as_array, checked_ids, checked_type
+from kvext.errors import (
+    InputError,
+    as_array,
+    checked_ids,
+    checked_row_of_ids,
+    checked_text,
+    checked_type,
+)
 from kvext.model import Model
 from kvext.nn.settings import Settings
 from kvext.search.sequence import EMBEDDING
@@ -78,7 +85,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> NDArray[np.int32]:
         """By default no BOS is added. A special token's spelling becomes that token."""
-        ids = self._codec.encode(_checked_text("text", text), self._options["add_special_tokens"])
+        ids = self._codec.encode(checked_text("text", text), self._options["add_special_tokens"])
         return np.array(ids, np.int32)
 
     def encode_batch(self, texts: Iterable[str]) -> Tensor:
@@ -99,14 +106,12 @@ class Tokenizer:
 
     def decode(self, tokens: Any) -> str:
         """By default special tokens are left out."""
-        ids = checked_ids("tokens", tokens, self._vocab_size, lowest=EMBEDDING)
-        if sum(size > 1 for size in ids.shape) > 1:
-            raise InputError(f"tokens has shape {list(ids.shape)}, but must be one row")
-        return self._decode(ids[ids != EMBEDDING].tolist())
+        ids = checked_row_of_ids("tokens", tokens, self._vocab_size, lowest=EMBEDDING)
+        return self._decode([token for token in ids if token != EMBEDDING])
 
     def to_token_id(self, token: str) -> int:
         """-1 if no one token is spelt so."""
-        found = self._codec.token_id(_checked_text("token", token))
+        found = self._codec.token_id(checked_text("token", token))
         return -1 if found is None else found
 
     def create_stream(self) -> "TokenizerStream":
@@ -167,15 +172,6 @@ def _with_flat_tools(template: str, message: dict[str, Any]) -> dict[str, Any]:
         return message
     tools = as_template_takes(template, _objects("a message's tools", text))
     return message | {"tools": json.dumps(tools, ensure_ascii=False)}
-
-
-def _checked_text(name: str, text: str) -> str:
-    checked_type(name, text, str, "a string")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name} has a lone surrogate at index {error.start}") from None
-    return text
 
 
 def _objects(name: str, value: Any) -> list[dict[str, Any]]:

@@ -129,8 +129,8 @@ class Checkpoint:
     reference: torch.nn.Module
     long_reference: torch.nn.Module | None = None  # if it takes another past the threshold
 
-    def load(self, device="cpu", dtype="float32"):
-        return kvext.Model(self.folder, device=device, dtype=dtype)
+    def load(self, device="cpu", dtype="float32", **more):
+        return kvext.Model(self.folder, device=device, dtype=dtype, **more)
 
     @torch.no_grad()
     def all_logits(self, tokens):

@@ -5,18 +5,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from kvext.cache.rows import Row, Rows
+from kvext.cache import prefixes
+from kvext.cache.row import Row
+from kvext.cache.rows import Rows
 from kvext.step import Segment, Step
 
 
 class Planner:
-    def __init__(self, rows: Rows, regime_of: Callable[[int], int]) -> None:
+    def __init__(self, rows: Rows, regime_of: Callable[[int], int], reuses_prefixes: bool) -> None:
         self._rows = rows
-        self._regime_of = regime_of  # from a row's length
+        self._regime_of = regime_of  # from a row's extent
+        self._reuses_prefixes = reuses_prefixes
 
-    def steps(self, wanted: Mapping[Row, int], chunk_size: int) -> Iterator[Step]:
+    def steps(self, wanted: Mapping[Row, int], chunk_size: int, once: bool) -> Iterator[Step]:
         """The steps that yield the logits of that many of each row's last tokens. A logit's target
-        is its row's index in `wanted`, and a row's logits come in order.
+        is its row's index in `wanted`, and a row's logits come in order. `once` stops after a step.
 
         A step's pages are reserved before it is yielded, and its K/V counts as cached only when
         the next one is asked for.
@@ -24,12 +27,19 @@ class Planner:
         rows = list(wanted)
         self._rows.collect()
         self._drop_wrong_regimes(rows)
+        for row in rows if self._reuses_prefixes else ():
+            prefixes.adopt(self._rows, row)
         lenders = self._find_lenders(rows)
+        self._borrow_what_is_ready(lenders)
+        self._rows.pool.require(  # so that what cannot fit is refused before it is computed
+            sum(
+                self._rows.pages_for(len(r.tokens)) - len(r.pages) for r in rows if r not in lenders
+            )
+        )
         # For each row with work left: its target, and the first token whose logits are still owed.
         waiting = {row: (i, len(row.tokens) - wanted[row]) for i, row in enumerate(rows)}
         while waiting:
             step, ends = Step(), []
-            self._borrow_what_is_ready(lenders)
             for row, (target, owed) in list(waiting.items()):
                 room = chunk_size - len(step.tokens)
                 if room == 0:
@@ -49,26 +59,33 @@ class Planner:
             yield step
             for row, end in ends:
                 row.n_cached = max(row.n_cached, end)
+                if self._reuses_prefixes:
+                    prefixes.publish(self._rows, row)
+            self._borrow_what_is_ready(lenders)
+            if once:
+                return
 
     def _drop_wrong_regimes(self, rows: Sequence[Row]) -> None:
         """For all rows before any page is reserved, so that a recompute reuses the old pages."""
         for row in rows:
-            regime = self._regime_of(len(row.tokens))
+            regime = self._regime_of(row.extent)
             if regime != row.regime:
-                self._rows.uncache(row, 0)
+                self._rows.uncache(row, 0, stay_indexed=False)
                 row.regime = regime
 
     def _find_lenders(self, rows: Sequence[Row]) -> dict[Row, tuple[Row, int]]:
-        """Among rows with nothing cached: who can wait for another to compute a common prefix."""
-        empty = [row for row in rows if row.n_cached == 0]
-        if len(empty) < 2:
+        """Among rows that lack a page or more: who can wait for another to compute a prefix."""
+        size = self._rows.page_size
+        behind = [row for row in rows if len(row.tokens) - row.n_cached >= size]
+        if len(behind) < 2:
             return {}
         # Once sorted, no earlier row shares more with a row than its neighbour does.
-        empty.sort(key=lambda row: (row.regime, row.tokens.tobytes()))
+        behind.sort(key=lambda row: (row.regime, row.tokens.tobytes()))
         lenders = {}
-        for lender, row in itertools.pairwise(empty):
+        for lender, row in itertools.pairwise(behind):
             shared = common_prefix(lender.tokens, row.tokens)
-            if lender.regime == row.regime and shared >= self._rows.page_size:
+            shared = min(shared, lender.n_before_gaps, row.n_before_gaps)
+            if lender.regime == row.regime and shared - row.n_cached >= size:
                 lenders[row] = lender, shared
         return lenders
 
@@ -82,20 +99,19 @@ class Planner:
         size, first = self._rows.page_size, len(step.tokens)
         if end > row.n_cached:
             self._rows.reserve(row, end)
-        positions = range(start, end)
+        indices = range(start, end)
         step.tokens += row.tokens[start:end]
-        step.positions += positions
-        step.regimes += [row.regime] * len(positions)
+        step.positions += row.positions(start, end)
+        step.regimes += [row.regime] * len(indices)
         step.slots += [
-            -1 if at < row.n_cached else row.pages[at // size] * size + at % size
-            for at in positions
+            -1 if at < row.n_cached else row.pages[at // size] * size + at % size for at in indices
         ]
-        step.rows += [len(step.segments)] * len(positions)
+        step.rows += [len(step.segments)] * len(indices)
         step.kv_lens += range(start + 1, end + 1)
-        step.segments.append(Segment(first, len(positions), end))
+        step.segments.append(Segment(first, len(indices), end))
         step.page_tables.append(row.pages)
         if row.embeddings:
-            for at in row.embeddings.keys() & positions:
+            for at in row.embeddings.keys() & indices:
                 step.embeddings[first + at - start] = row.embeddings[at]
 
 

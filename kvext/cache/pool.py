@@ -1,22 +1,39 @@
-"""Reference counts for one model's pages."""
+"""Reference counts for one model's pages, and the index of those that can be used again."""
 
 import heapq
+import itertools
 from collections.abc import Iterable
 from typing import Protocol
+
+from kvext.errors import CacheFullError
 
 
 class PageStore(Protocol):
     """Whoever holds the pages' contents."""
 
+    page_bytes: int
+
     def grow(self, n_pages: int) -> None: ...
+    def shrink(self, n_pages: int) -> None: ...
     def copy(self, source: int, target: int) -> None: ...
+    def move_slots(self, sources: list[int], targets: list[int]) -> None: ...
 
 
 class PagePool:
-    def __init__(self, store: PageStore) -> None:
-        self._store = store
+    """A page is used, free, or idle: without an owner, but still to be found by its digest.
+
+    The pool grows only while at most `most_idle` pages are idle, and never past `capacity`.
+    """
+
+    def __init__(self, store: PageStore, capacity: int, most_idle: int) -> None:
+        self.store = store
+        self.capacity = capacity
+        self._most_idle = most_idle
         self._owners: list[int] = []  # for each page ever handed out
         self._free: list[int] = []  # a heap: low pages first keeps the touched memory small
+        self._idle: dict[int, None] = {}  # least recently used first
+        self._digests: dict[int, bytes] = {}
+        self._pages: dict[bytes, int] = {}
 
     @property
     def n_pages(self) -> int:
@@ -24,17 +41,27 @@ class PagePool:
 
     @property
     def n_used(self) -> int:
-        return len(self._owners) - len(self._free)
+        return len(self._owners) - len(self._free) - len(self._idle)
 
     def owners(self, page: int) -> int:
         return self._owners[page]
 
+    def require(self, count: int) -> None:
+        if self.n_used + count > self.capacity:
+            size = self.store.page_bytes
+            raise CacheFullError(
+                f"the cache needs {count * size} more bytes, but {self.n_used * size} are in use "
+                f"of the {self.capacity * size} that max_cache_bytes allows"
+            )
+
     def take(self, count: int) -> list[int]:
         """All of `count` pages, or an error and none."""
+        self.require(count)
         if (missing := count - len(self._free)) > 0:
-            self._store.grow(self.n_pages + missing)
-            self._free += range(self.n_pages, self.n_pages + missing)
-            self._owners += [0] * missing
+            surplus = max(len(self._idle) - self._most_idle, self.n_pages + missing - self.capacity)
+            self._evict(min(missing, max(surplus, 0)))
+        if (missing := count - len(self._free)) > 0:
+            self._grow(missing)
         pages = [heapq.heappop(self._free) for _ in range(count)]
         self.share(pages)
         return pages
@@ -42,25 +69,86 @@ class PagePool:
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._owners[page] += 1
+            self._idle.pop(page, None)
 
-    def release(self, pages: Iterable[int]) -> None:
-        for page in pages:
+    def release(self, pages: Iterable[int], stay_indexed: bool = True) -> None:
+        """Backwards, so that a row's end is evicted before its start."""
+        for page in reversed(list(pages)):
             self._owners[page] -= 1
             if self._owners[page] == 0:
-                heapq.heappush(self._free, page)
+                if not stay_indexed:
+                    self.forget(page)
+                if page in self._digests:
+                    self._idle[page] = None
+                else:
+                    heapq.heappush(self._free, page)
 
     def writable(self, page: int) -> int:
-        """`page` if it has one owner; else a copy, in exchange for the caller's share of it."""
-        if self._owners[page] == 1:
+        """`page` if nobody else has or can find it; else a copy, for the caller's share of it."""
+        if self._owners[page] == 1 and page not in self._digests:
             return page
-        [copy] = self.take(1)
-        self._store.copy(page, copy)
+        try:
+            [copy] = self.take(1)
+        except CacheFullError:
+            if self._owners[page] > 1:
+                raise
+            self.forget(page)
+            return page
+        self.store.copy(page, copy)
         self.release([page])
         return copy
 
+    def index(self, page: int, digest: bytes) -> None:
+        if digest not in self._pages:
+            self._digests[page], self._pages[digest] = digest, page
+
+    def find(self, digest: bytes) -> int | None:
+        return self._pages.get(digest)
+
+    def forget(self, page: int) -> None:
+        if page in self._digests:
+            del self._pages[self._digests.pop(page)]
+
     def recount(self, tables: Iterable[Iterable[int]]) -> None:
         """Rebuild the counts from every page table, after an operation was cut short."""
-        self._owners = [0] * self.n_pages
-        for table in tables:
-            self.share(table)
-        self._free = [page for page, owners in enumerate(self._owners) if owners == 0]
+        owners = [0] * self.n_pages
+        for page in itertools.chain.from_iterable(tables):
+            owners[page] += 1
+        self._owners = owners
+        self._pages = {digest: page for page, digest in self._digests.items()}
+        self._digests = {page: digest for digest, page in self._pages.items()}
+        indexed = (page for page in (*self._idle, *self._digests) if page in self._digests)
+        self._idle = {page: None for page in indexed if not owners[page]}
+        self._free = [p for p, count in enumerate(owners) if not count and p not in self._idle]
+
+    def pack(self) -> dict[int, int]:
+        """Evict all, and copy the used pages to the lowest numbers. Returns each one's copy."""
+        self._evict(len(self._idle))
+        high = [page for page in range(self.n_used, self.n_pages) if self._owners[page]]
+        copies = dict(zip(high, sorted(self._free), strict=False))
+        for page, copy in copies.items():
+            self.store.copy(page, copy)
+        self._digests = {copies.get(page, page): digest for page, digest in self._digests.items()}
+        return copies
+
+    def shrink(self) -> None:
+        """Hand back the free pages, once all of them lie behind the used ones."""
+        self._owners, self._free = self._owners[: self.n_used], []
+        self.store.shrink(self.n_pages)
+
+    def _evict(self, count: int) -> None:
+        for page in list(itertools.islice(self._idle, count)):
+            self.forget(page)
+            del self._idle[page]
+            heapq.heappush(self._free, page)
+
+    def _grow(self, count: int) -> None:
+        try:
+            self.store.grow(self.n_pages + count)
+        except CacheFullError:
+            if len(self._idle) < count:
+                raise
+            self._evict(count)
+            return
+        self._free += range(self.n_pages, self.n_pages + count)
+        self._owners += [0] * count

@@ -1,32 +1,23 @@
-"""Rows, and the edits that change which pages they hold."""
+"""The edits that change which pages rows hold."""
 
+import bisect
 import itertools
 import weakref
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 from kvext.cache.pool import PagePool
-
-
-class Row:
-    """One sequence. Its tokens are the truth; the rest says how much K/V follows from them."""
-
-    def __init__(self) -> None:
-        self.tokens = array("i")
-        self.embeddings: dict[int, Any] = {}  # by position, where the token is negative
-        self.pages = array("i")
-        self.n_cached = 0  # tokens with K/V
-        self.regime = 0  # that the K/V was computed under
+from kvext.cache.row import Row
 
 
 class Rows:
     """All the live rows over one pool."""
 
-    def __init__(self, pool: PagePool, page_size: int) -> None:
+    def __init__(self, pool: PagePool, page_size: int, n_positions: int) -> None:
         self.pool = pool
         self.page_size = page_size
+        self.n_positions = n_positions  # that the model has
         self._live: dict[int, tuple[weakref.ref[Row], array[int]]] = {}
         self._keys = itertools.count()
         # The collector may strike in the middle of any operation, so it only leaves a note.
@@ -39,7 +30,7 @@ class Rows:
 
     def fork(self, row: Row) -> Row:
         twin = self.new()
-        twin.tokens, twin.embeddings = row.tokens[:], row.embeddings.copy()
+        twin.tokens, twin.embeddings, twin.gaps = row.tokens[:], row.embeddings.copy(), row.gaps
         self.borrow(twin, row, row.n_cached)
         return twin
 
@@ -50,25 +41,58 @@ class Rows:
         self.pool.share(pages)
         row.pages += pages
         row.regime, row.n_cached = lender.regime, n_tokens
+        row.digests = lender.digests[: n_tokens // self.page_size]
 
-    def extend_embeddings(self, row: Row, vectors: Sequence[Any]) -> None:
-        """Each gets a negative token of its own, so that rows agree only where they share one."""
-        row.embeddings.update(enumerate(vectors, len(row.tokens)))
-        row.tokens.extend(-1 - next(self._keys) % 2**31 for _ in vectors)
+    def embedding_ids(self, count: int) -> list[int]:
+        """A negative token for each, so that rows agree only where they share an embedding."""
+        return [-1 - next(self._keys) % 2**31 for _ in range(count)]
 
     def truncate(self, row: Row, length: int) -> None:
         self.uncache(row, length)
         del row.tokens[length:]
+        row.gaps = tuple(gap for gap in row.gaps if gap[0] < length)
         if row.embeddings:
             row.embeddings = {at: value for at, value in row.embeddings.items() if at < length}
 
-    def uncache(self, row: Row, n_kept: int) -> None:
+    def renumber(self, row: Row, kept: Sequence[int]) -> None:
+        """Keep those tokens, at positions from 0 on. Any that move are to be computed again."""
+        self.uncache(row, min(_n_in_place(kept), row.n_before_gaps))
+        row.select(kept)
+
+    def compact(self, row: Row, kept: Sequence[int]) -> None:
+        """Keep those tokens with their positions and K/V. Only shared pages need new ones."""
+        size, n_cached = self.page_size, bisect.bisect_left(kept, row.n_cached)
+        if (n_in_place := _n_in_place(kept)) >= n_cached:
+            self.uncache(row, n_cached)
+        else:
+            first = n_in_place // size
+            sources = [row.pages[at // size] * size + at % size for at in kept[:n_cached]]
+            old = row.pages[first : self.pages_for(n_cached)]
+            shared = [page for page in old if self.pool.owners(page) > 1]
+            copies = dict(zip(shared, self.pool.take(len(shared)), strict=True))
+            new = array("i", [copies.get(page, page) for page in old])
+            targets = [page * size + offset for page in new for offset in range(size)]
+            # Should the move be cut short, these pages hold nothing of use.
+            del row.digests[first:]
+            row.n_cached = first * size
+            for page in new:
+                self.pool.forget(page)
+            self.pool.store.move_slots(sources[first * size :], targets[: n_cached - first * size])
+            self.pool.release(shared)
+            row.pages[first : first + len(new)], row.n_cached = new, n_cached
+            self.uncache(row, n_cached)
+        positions = [row.position(index) for index in kept]
+        row.select(kept)
+        row.set_positions(positions)
+
+    def uncache(self, row: Row, n_kept: int, stay_indexed: bool = True) -> None:
         """Drop the K/V of all but the first `n_kept` tokens."""
+        del row.digests[n_kept // self.page_size :]
         row.n_cached = min(row.n_cached, n_kept)
         n_pages = self.pages_for(row.n_cached)
         dropped = row.pages[n_pages:]
         del row.pages[n_pages:]
-        self.pool.release(dropped)
+        self.pool.release(dropped, stay_indexed)
 
     def reserve(self, row: Row, length: int) -> None:
         """Make the slots from the row's last cached token up to `length` its own to write."""
@@ -91,5 +115,19 @@ class Rows:
                 del pages[self.pages_for(row.n_cached) :]
         self.pool.recount(pages for _, pages in self._live.values())
 
+    def release_unused(self) -> None:
+        """Hand back every page that no row holds."""
+        self.collect()
+        copies = self.pool.pack()
+        for _, pages in self._live.values():
+            pages[:] = array("i", [copies.get(page, page) for page in pages])
+        self.repair()
+        self.pool.shrink()
+
     def pages_for(self, n_tokens: int) -> int:
         return -(-n_tokens // self.page_size)
+
+
+def _n_in_place(kept: Sequence[int]) -> int:
+    """How many of the first ascending indices are 0, 1, 2 and so on."""
+    return bisect.bisect_right(range(len(kept)), 0, key=lambda i: kept[i] - i)

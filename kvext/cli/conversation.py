@@ -1,50 +1,69 @@
-"""A generator that follows whatever prompt it is given, computing only what has changed."""
+"""A generator that follows a list of messages, computing only what has changed."""
 
-import re
-import secrets
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from kvext import saving
 from kvext.cache.planner import common_prefix
+from kvext.cli.flags import new_generator
+from kvext.cli.prompts import Message, checked_messages, encode_chat
 from kvext.errors import InputError
 from kvext.generator import Generator
+from kvext.model import Model
 from kvext.tokenizer import Tokenizer
 
-Message = dict[str, str]
+_LANDMARK = 32  # tokens by which the place of the last slide is found again
 
 
-def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
-    """A special token spelt out in a message stays text, so it cannot end a turn or forge one."""
-    codec = tokenizer._codec
-    special = re.compile("|".join(map(re.escape, sorted(codec.special, key=len, reverse=True))))
-    if not codec.special or not any(special.search(message["content"]) for message in messages):
-        return list(tokenizer.encode(tokenizer.apply_chat_template(messages)))
+class Conversation:
+    def __init__(self, model: Model, system: list[Message], options: dict[str, Any]) -> None:
+        self._model, self._system = model, system
+        self._tokenizer = Tokenizer(model)
+        if not self._tokenizer._templates:
+            raise InputError("this model has no chat template: use `kvext generate`")
+        self.history: list[Message] = []
+        opening = common_prefix(*(self._encode([{"role": "user", "content": c}]) for c in "a1"))
+        limit = options.get("max_length", model._search_defaults.max_length)
+        slide = {"context_overflow": "slide", "keep_first": min(opening, max(limit, 0) // 4)}
+        self._generator = new_generator(model, **options, **slide)
 
-    mark = secrets.token_hex(16)  # breaks up the spelling while the template's own are found
+    def reply(self, messages: list[Message], max_new_tokens: int) -> Iterator[str]:
+        """Rewind to where the sequence and the prompt part, append the rest, and stream."""
+        held = self._generator.get_sequence(0).tolist()
+        prompt = self._window(messages, held)
+        self._generator.rewind_to(n_kept := common_prefix(held, prompt))
+        if n_kept < len(prompt):
+            self._generator.append_tokens(prompt[n_kept:])
+        return self._generator.stream(max_new_tokens)
 
-    def hidden(text: str) -> str:
-        return special.sub(lambda match: mark.join(match[0]), text)
+    def save(self, path: str) -> None:
+        self._generator._save(path, {"system": self._system, "history": self.history})
 
-    prompt = tokenizer.apply_chat_template(
-        [m | {"content": hidden(m["content"])} for m in messages]
-    )
-    ids = []
-    for index, part in enumerate(re.split(f"({special.pattern})", prompt)):
-        ids += (
-            [codec.special[part]] if index % 2 else codec.encode_literally(part.replace(mark, ""))
-        )
-    return ids
+    def load(self, path: str) -> None:
+        search, notes = saving.load(self._model, path)
+        if "history" not in notes or search.setup.options.n_rows > 1:
+            raise InputError(f"{path} holds a generator, but no chat")
+        system, history = (checked_messages(notes.values.get(k)) for k in ("system", "history"))
+        self._system, self.history = system, history
+        self._generator = Generator._around(self._model, search)
 
+    def _encode(self, messages: list[Message]) -> list[int]:
+        return encode_chat(self._tokenizer, self._system + messages)
 
-def reply(
-    generator: Generator, tokenizer: Tokenizer, prompt: list[int], max_new_tokens: int
-) -> Iterator[str]:
-    """Rewind to where the sequence and the prompt part, append the rest, and stream the answer."""
-    if not prompt:
-        raise InputError("the prompt is empty")
-    if len(prompt) >= (limit := generator._options.max_length):
-        raise InputError(f"the prompt has {len(prompt)} tokens, but the context holds {limit}")
-    n_kept = common_prefix(generator.get_sequence(0).tolist(), prompt)
-    generator.rewind_to(n_kept)
-    if n_kept < len(prompt):
-        generator.append_tokens(prompt[n_kept:])
-    return generator.stream(max_new_tokens)
+    def _window(self, messages: list[Message], held: list[int]) -> list[int]:
+        """The prompt, without what slides have dropped from it."""
+        options, prompt = self._generator._open().setup.options, self._encode(messages)
+        limit, first = options.max_length, options.keep_first
+        if len(prompt) < limit:
+            return prompt
+        if (n_alone := len(self._encode(messages[-1:]))) >= limit:
+            raise InputError(f"the prompt has {n_alone} tokens, but the context holds {limit}")
+        latest = len(prompt) - max(limit // 2, n_alone - first)
+        earliest = len(prompt) + first - limit + 1
+        landmark = held[first:][: min(_LANDMARK, limit // 2)] or [-1]
+        places = sliding_window_view(prompt[earliest : latest + len(landmark)], len(landmark))
+        found = np.flatnonzero((places == landmark).all(1))
+        return prompt[:first] + prompt[earliest + found[0] if found.size else latest :]

@@ -1,20 +1,22 @@
 """Parses the command line, and reports errors as one line."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 import kvext
-from kvext.cli import commands
+from kvext.cli.terminal import report
 from kvext.errors import CacheFullError, InputError
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser, temperature: float) -> None:
     add = parser.add_argument
-    add("model", help="a Hugging Face folder or hub id")
+    add("model", help="a folder or a Hugging Face hub id")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="in a reply (default: 512)")
+    add("--max-length", type=int, metavar="N", help="tokens in all (default: the model's context)")
     add("--temperature", type=float, default=temperature, help="0 is greedy (default: %(default)g)")
     add("--top-k", type=int, metavar="K", help="0 is off (default: the model's, or 50)")
     add("--top-p", type=float, metavar="P", help="1 is off (default: the model's, or 1)")
@@ -33,14 +35,16 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         added = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.set_defaults(run=getattr(commands, name))
+        added.set_defaults(command=name)
         return added
 
     generate = command("generate", "answer one prompt")
     _add_model_arguments(generate, temperature=0)
     generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text: no chat template")
-    _add_model_arguments(command("chat", "chat, with /undo and /retry"), temperature=0.7)
+    _add_model_arguments(
+        command("chat", "chat, with /undo, /retry, /save and /load"), temperature=0.7
+    )
     command("info", "show the version, instruction set and CUDA build")
     return parser
 
@@ -48,14 +52,14 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        options.run(options)
+        # Imported only now, so that --help does not wait for torch.
+        return int(importlib.import_module(f"kvext.cli.{options.command}").run(options))
     except BrokenPipeError:
         # Whoever read our output has gone; keep Python's last flush from complaining too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (InputError, CacheFullError, ImportError, OSError, UnicodeError) as error:
-        commands.report(f"kvext: {error}")
+        report(f"kvext: {error}")
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

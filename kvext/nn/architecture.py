@@ -73,6 +73,13 @@ class Architecture:
                 f"its {self.n_kv_heads} KV heads"
             )
 
+    def check_compactable(self) -> None:
+        """The kernels count a window and sparse blocks in slots, which compaction renumbers."""
+        for rule in self.attention:
+            if rule.sparsity or 0 < rule.window < self.context_length:
+                kind = "is block-sparse" if rule.sparsity else f"has a window of {rule.window}"
+                raise InputError(f"cannot compact: this model's attention {kind}")
+
     @property
     def n_layers(self) -> int:
         return len(self.attention)

@@ -85,6 +85,9 @@ class Settings:
         empty: dict[str, Any] = {}
         return Settings(self._typed(key, empty, dict, "an object"), f"{self.origin}, {key}")
 
+    def sections(self) -> list["Settings"]:
+        return list(map(self.section, self.values))
+
     def _typed(self, key: str, default: T | None, kind: type[T], described: str) -> T:
         def check(value: Any) -> T:
             if not isinstance(value, kind):

@@ -67,8 +67,14 @@ class Backend(Protocol):
         marks a table, and None keeps this one whole.
         """
 
-    def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
-        """A block of at least `n_pages` pages that starts with the contents of `block`."""
+    def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
+        """A block of `n_pages` to `most_pages` pages that starts with the contents of `block`."""
+
+    def shrink_block(self, block: Tensor, n_pages: int) -> Tensor:
+        """A block with the first `n_pages` pages, and no memory behind any others."""
+
+    def release_memory(self) -> None:
+        """Hand the memory of blocks that are gone back to the system."""
 
     def upload(self, target: Tensor, source: Tensor) -> None:
         """Copy from the host without waiting for the device. `source` may be reused at once."""

@@ -24,13 +24,17 @@ _ARENA_BYTES = 256 << 20
 _MOST_REPLAYED_TOKENS = 32
 
 
-def reserve(n_bytes: int) -> Tensor:
-    """Zeroed bytes that cost memory only once they are written."""
+def _map(n_bytes: int) -> mmap.mmap:
     memory = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Streaming through small pages loses much of the read bandwidth to TLB misses.
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    return memory
+
+
+def reserve(n_bytes: int) -> Tensor:
+    """Zeroed bytes that cost memory only once they are written."""
+    return torch.frombuffer(_map(n_bytes), dtype=torch.uint8)
 
 
 def _narrowed(weight: Tensor) -> Tensor:
@@ -103,7 +107,7 @@ class CpuBackend:
         self.weight_bytes += n_bytes
         return taken.view(dtype).view(shape)
 
-    def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
+    def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         """Reserves as much as the machine has, once, so that growth copies and moves nothing."""
         page_bytes = math.prod(block.shape[1:]) * block.itemsize
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -111,8 +115,17 @@ class CpuBackend:
             raise CacheFullError(
                 f"the cache needs {n_pages * page_bytes} bytes, but the machine has {memory}"
             )
-        pages = reserve(memory // page_bytes * page_bytes)
-        return pages.view(block.dtype).view(-1, *block.shape[1:])
+        self._pages = _map(min(memory // page_bytes, most_pages) * page_bytes)
+        return torch.frombuffer(self._pages, dtype=block.dtype).view(-1, *block.shape[1:])
+
+    def shrink_block(self, block: Tensor, n_pages: int) -> Tensor:
+        start = -(-block[:n_pages].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        if start < block.nbytes:
+            self._pages.madvise(mmap.MADV_DONTNEED, start)
+        return block
+
+    def release_memory(self) -> None:
+        """`shrink_block` has done it."""
 
     def upload(self, target: Tensor, source: Tensor) -> None:
         if target is not source:

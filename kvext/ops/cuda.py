@@ -61,10 +61,10 @@ class CudaBackend:
         dense = weight if isinstance(weight, Tensor) else weight.dense()
         return DenseMatrix(moved(dense), None if bias is None else moved(bias))
 
-    def grow_block(self, block: Tensor, n_pages: int) -> Tensor:
+    def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         for size in (max(n_pages, 2 * len(block)), max(n_pages, len(block) * 9 // 8)):
             try:
-                grown = block.new_empty(size, *block.shape[1:])
+                grown = block.new_empty(min(size, most_pages), *block.shape[1:])
             except torch.OutOfMemoryError:
                 continue
             grown[: len(block)] = block
@@ -73,6 +73,15 @@ class CudaBackend:
             f"the cache cannot grow from {len(block)} to {n_pages} pages: "
             f"{self.device} is out of memory"
         )
+
+    def shrink_block(self, block: Tensor, n_pages: int) -> Tensor:
+        try:
+            return block[:n_pages].clone() if n_pages < len(block) else block
+        except torch.OutOfMemoryError:
+            return block
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
 
     def upload(self, target: Tensor, source: Tensor) -> None:
         target.copy_(_pinned(source, self.device), non_blocking=True)

@@ -2,15 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvext.cache.planner import Planner
 from kvext.cache.pool import PagePool
-from kvext.cache.rows import Row, Rows
+from kvext.cache.row import Row
+from kvext.cache.rows import Rows
 from kvext.nn.decoder import Decoder
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.logits import RowLogits, split_rows
@@ -18,6 +21,8 @@ from kvext.runtime.storage import PAGE_SIZE, PageStorage
 from kvext.step import Step
 
 _MOST_FRAMES = 16
+# Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
+_MOST_IDLE_TOKENS, _MOST_IDLE_BYTES = 4096, 256 << 20
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,21 @@ class CacheStats:
     computed_tokens: int  # tokens run through the model since it was loaded
 
 
+class Pace(NamedTuple):
+    chunk_size: int = 0  # the most tokens in a step; 0 is the back end's own limit
+    between_steps: Callable[[], None] = lambda: None  # may raise, to cancel
+
+
 class Runtime:
-    def __init__(self, decoder: Decoder) -> None:
-        self.architecture = decoder.architecture
+    def __init__(self, decoder: Decoder, most_bytes: int | None, reuses_prefixes: bool) -> None:
+        self.architecture = arch = decoder.architecture
         self._decoder = decoder
-        self._storage = PageStorage(decoder.architecture, decoder.backend)
-        self.rows = Rows(PagePool(self._storage), PAGE_SIZE)
-        self._planner = Planner(self.rows, decoder.architecture.rope.regime_of)
+        self.storage = storage = PageStorage(arch, decoder.backend, most_bytes)
+        most_idle = min(_MOST_IDLE_TOKENS // PAGE_SIZE, _MOST_IDLE_BYTES // storage.page_bytes)
+        capacity = storage.most_pages
+        pool = PagePool(storage, capacity, most_idle if most_bytes is None else capacity)
+        self.rows = Rows(pool, PAGE_SIZE, arch.context_length)
+        self._planner = Planner(self.rows, arch.rope.regime_of, reuses_prefixes)
         self._frames: dict[Shape, Frame] = {}  # least recently used first
         self._n_pages_recorded = 0
         self._computed_tokens = 0
@@ -53,42 +66,73 @@ class Runtime:
                 self.rows.repair()
                 raise
 
+    @contextlib.contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """For a thread that holds another model, and so must not wait for this one."""
+        is_free = self._lock.acquire(blocking=False)
+        try:
+            yield is_free
+        finally:
+            if is_free:
+                self._lock.release()
+
+    def release_cache(self) -> None:
+        with self.exclusive():
+            self._frames.clear()
+            self.rows.release_unused()
+
     def stats(self) -> CacheStats:
         with self.exclusive():
             self.rows.collect()
-            pool, storage = self.rows.pool, self._storage
+            pool, storage = self.rows.pool, self.storage
             n_held = pool.n_pages if self._decoder.backend.is_host else len(storage.block)
             return CacheStats(
                 pool.n_used * storage.page_bytes, n_held * storage.page_bytes, self._computed_tokens
             )
 
-    @torch.inference_mode()
     def logits(
-        self, wanted: Mapping[Row, int], chunk_size: int, between_steps: Callable[[], None]
+        self, wanted: Mapping[Row, int], pace: Pace, once: bool = False
     ) -> dict[Row, list[RowLogits]]:
         """For each row, the logits [vocab_size] that follow that many of its last tokens.
 
-        `between_steps` may raise to cancel. A `chunk_size` of 0 is the back end's own.
+        With `once`, only those that a single step reaches.
         """
-        backend = self._decoder.backend
         found: list[list[RowLogits]] = [[] for _ in wanted]
-        chunk_size = min(chunk_size or backend.chunk_size, backend.chunk_size)
-        for step in self._planner.steps(wanted, chunk_size):
-            between_steps()
+        finds_best = not self._decoder.backend.is_host
+        with self.exclusive(), torch.inference_mode():
+            for targets, logits in self._heads(wanted, pace, once):
+                for target, row in zip(targets, split_rows(logits, finds_best), strict=True):
+                    found[target].append(row)
+        return dict(zip(wanted, found, strict=True))
+
+    def log_probabilities(
+        self, row: Row, followers: Sequence[int], pace: Pace
+    ) -> NDArray[np.float32]:
+        """Of a token to follow each of the row's last tokens. It holds one step's logits at most."""
+        found: list[float] = []
+        with self.exclusive(), torch.inference_mode():
+            for _, logits in self._heads({row: len(followers)}, pace, once=False):
+                ids = torch.tensor(followers[len(found) :][: len(logits)], device=logits.device)
+                found += logits.log_softmax(1).gather(1, ids[:, None])[:, 0].tolist()
+        return np.array(found, np.float32)
+
+    def _heads(
+        self, wanted: Mapping[Row, int], pace: Pace, once: bool
+    ) -> Iterator[tuple[list[int], torch.Tensor]]:
+        backend = self._decoder.backend
+        chunk_size = min(pace.chunk_size or backend.chunk_size, backend.chunk_size)
+        for step in self._planner.steps(wanted, chunk_size, once):
+            pace.between_steps()
             hidden = self._run(step)
             if step.logit_index:
                 if len(step.logit_index) < len(hidden):
                     hidden = hidden[step.logit_index]
-                logits = self._decoder.head(backend.queue(), hidden)
-                rows = split_rows(logits, finds_best=not backend.is_host)
-                for target, row_logits in zip(step.logit_targets, rows, strict=True):
-                    found[target].append(row_logits)
-        return dict(zip(wanted, found, strict=True))
+                yield step.logit_targets, self._decoder.head(backend.queue(), hidden)
 
     def _run(self, step: Step) -> torch.Tensor:
-        if self._n_pages_recorded != len(self._storage.block):  # the pages have moved
+        if self._n_pages_recorded != len(self.storage.block):  # the pages have moved
             self._frames.clear()
-            self._n_pages_recorded = len(self._storage.block)
+            self._n_pages_recorded = len(self.storage.block)
         size = (
             self._decoder.backend.replay_size(step.segments)
             if self._decoder.is_replayable
@@ -96,7 +140,7 @@ class Runtime:
         )
         shape, replayed = Shape.of(step, size or len(step.tokens)), size is not None
         frame = (self._frames.pop(shape, None) if replayed else None) or Frame(self._decoder, shape)
-        hidden = frame.run(step, self._storage, replayed)
+        hidden = frame.run(step, self.storage, replayed)
         if replayed:
             self._frames[shape] = frame
             if len(self._frames) > _MOST_FRAMES:

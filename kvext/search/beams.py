@@ -9,10 +9,15 @@ import numpy as np
 from kvext.cache.planner import common_prefix
 from kvext.cache.rows import Rows
 from kvext.nn.checkpoint import TokenIds
+from kvext.nn.settings import Settings
 from kvext.runtime.logits import Logits, RowLogits
+from kvext.search.lane import LaneState
 from kvext.search.options import SearchOptions
+from kvext.search.randomness import RandomStream
 from kvext.search.sampling import candidates, greedy, largest
 from kvext.search.sequence import Sequence
+
+_STOP_REASONS = {"": None, "eos": "eos", "length": "length"}
 
 
 class Beam(NamedTuple):
@@ -32,12 +37,12 @@ class BeamLane:
         sequence: Sequence,
         options: SearchOptions,
         ids: TokenIds,
-        random: np.random.Generator,
+        random: RandomStream,
         rows: Rows,
     ) -> None:
         self._options = options
         self._ids = ids
-        self._random = random
+        self.random = random
         self._rows = rows
         self.restart(sequence)
 
@@ -46,6 +51,26 @@ class BeamLane:
         self.stop_reason: str | None = None
         self._is_resting = False
         self._follow([Beam(sequence, 0.0)])
+
+    def state(self) -> LaneState:
+        beams = self._beams + self._finished
+        return [beam.sequence for beam in beams], {
+            "log_probabilities": [beam.log_probability for beam in beams],
+            "n_live": len(self._beams),
+            "stop_reason": self.stop_reason or "",
+            "is_resting": self._is_resting,
+        }
+
+    def resume(self, sequences: list[Sequence], values: Settings) -> None:
+        totals = values.items("log_probabilities", len(sequences))
+        beams = list(
+            map(Beam, sequences, [totals.number(key, low=-math.inf) for key in totals.values])
+        )
+        n_live = values.size("n_live", high=min(len(beams), self._options.num_beams))
+        self._follow(beams[:n_live])
+        self._finished = beams[n_live:]
+        self.stop_reason = values.choice("stop_reason", None, _STOP_REASONS)
+        self._is_resting = values.flag("is_resting", False)
 
     def _follow(self, beams: list[Beam]) -> None:
         """There are fewer than num_beams at the start, and wherever few tokens are allowed."""
@@ -79,7 +104,7 @@ class BeamLane:
         flat = totals.ravel()
         count = min(len(flat), self._options.num_beams * (1 + len(self._ids.eos)))
         # The top of log-probabilities plus Gumbel noise is a sample without replacement.
-        keys = flat + self._random.gumbel(size=len(flat)) if self._options.samples else flat
+        keys = flat + self.random.numbers.gumbel(size=len(flat)) if self._options.samples else flat
         best = largest(keys, count)
         best = best[flat[best] > -np.inf]
         best = best[np.argsort(-keys[best], kind="stable")[:count]]
@@ -142,7 +167,7 @@ class BeamLane:
         return self._ranked(self._finished + ([] if self.stop_reason == "eos" else self._beams))
 
     def _note_if_full(self) -> None:
-        if len(self.sequences[0]) >= self._options.max_length:
+        if not self.sequences[0].room(self._options.max_length):
             self.stop_reason = self.stop_reason or "length"
 
     def rest(self) -> None:

@@ -9,17 +9,19 @@ from numpy.typing import NDArray
 from kvext.cache.planner import common_prefix
 from kvext.errors import InputError, import_extra
 from kvext.search.sequence import Sequence
+from kvext.search.trail import APPENDED
 
 _COMPILERS = {
     "json_schema": "grammar_from_json_schema",
     "regex": "grammar_from_regex",
     "lark_grammar": "grammar_from_lark",
 }
-_APPENDED = -1
 
 
 @dataclass(frozen=True)
 class Grammar:
+    kind: str
+    text: str
     start: Any  # a matcher that has consumed nothing
     vocab_size: int
     skips_forced: bool  # a token that the grammar forces needs no logits
@@ -39,7 +41,7 @@ def compile_grammar(
         raise InputError(f"the {kind} is not valid: {error}") from error
     if matcher.is_error():
         raise InputError(f"the {kind} is not valid: {matcher.get_error()}")
-    return Grammar(matcher, vocab_size, skips_forced)
+    return Grammar(kind, text, matcher, vocab_size, skips_forced)
 
 
 class Guide:
@@ -54,8 +56,8 @@ class Guide:
 
     def allowed(self, sequence: Sequence) -> NDArray[np.bool_]:
         """[vocab_size]: the tokens that may follow the sequence."""
-        is_generated = np.array(sequence.is_generated, np.bool_)
-        trail = np.where(is_generated, np.array(sequence.row.tokens), _APPENDED)
+        trail = np.array(sequence.trail.entries)
+        is_generated = trail != APPENDED
         # A run of appended tokens counts as one.
         trail = trail[is_generated | np.concatenate([[False], is_generated[:-1]])]
         try:
@@ -74,12 +76,12 @@ class Guide:
 
     def _catch_up(self, trail: list[int]) -> None:
         if undone := self._trail[common_prefix(self._trail, trail) :]:
-            if _APPENDED not in undone and self._matcher.rollback(len(undone)):
+            if APPENDED not in undone and self._matcher.rollback(len(undone)):
                 del self._trail[-len(undone) :]
             else:
                 self._forget()
         for token in trail[len(self._trail) :]:
-            if token != _APPENDED:
+            if token != APPENDED:
                 self._matcher.consume_token(token)
             elif self._matcher.is_accepting():
                 self._matcher = self._grammar.start.deep_copy()

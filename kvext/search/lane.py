@@ -1,19 +1,22 @@
-"""A lane is one prompt of a batch, and the way in which it is being continued."""
+"""A lane is one row of a batch, and the way in which it is being continued."""
 
 from collections.abc import Callable
-from typing import Protocol
-
-import numpy as np
+from typing import Any, Protocol
 
 from kvext.nn.checkpoint import TokenIds
+from kvext.nn.settings import Settings
 from kvext.runtime.logits import RowLogits
 from kvext.search.options import SearchOptions
+from kvext.search.randomness import RandomStream
 from kvext.search.sampling import candidates, greedy
 from kvext.search.sequence import Sequence
+
+LaneState = tuple[list[Sequence], dict[str, Any]]  # its distinct sequences, and the rest as JSON
 
 
 class Lane(Protocol):
     sequences: list[Sequence]  # num_beams of them, not always distinct
+    random: RandomStream
 
     @property
     def stop_reason(self) -> str | None: ...
@@ -39,20 +42,23 @@ class Lane(Protocol):
     def restart(self, sequence: Sequence) -> None:
         """Go on from the edited sequence alone."""
 
+    def state(self) -> LaneState: ...
+
+    def resume(self, sequences: list[Sequence], values: Settings) -> None:
+        """Go on from another lane's state."""
+
 
 class SingleLane:
     """Greedy or sampled."""
 
     def __init__(
-        self, sequence: Sequence, options: SearchOptions, ids: TokenIds, random: np.random.Generator
+        self, sequence: Sequence, options: SearchOptions, ids: TokenIds, random: RandomStream
     ) -> None:
         self._options = options
         self._ids = ids
-        self._random = random
-        self._sequence = sequence
-        self.sequences = [sequence]
-        self._next_token: int | None = None  # the last step's, which need not be stored
+        self.random = random
         self._has_shown_end = False
+        self.restart(sequence)
 
     @property
     def stop_reason(self) -> str | None:
@@ -62,21 +68,27 @@ class SingleLane:
         o = self._options
         if o.samples:
             choices = candidates(scores[0].values, o.temperature, o.top_k, o.top_p, o.min_p)
-            return lambda: self._take(choices.draw(self._random.random()))
+            return lambda: self._take(choices.draw(self.random.numbers.random()))
         best = greedy(scores[0].values) if scores[0].best is None else scores[0].best
         return lambda: self._take(best)
 
     def _take(self, token: int) -> bool:
-        self._next_token = token
+        self._next_token, sequence, o = token, self._sequence, self._options
         if token in self._ids.eos:
-            self._sequence.ended_by, self._has_shown_end = token, False
+            sequence.ended_by, sequence.ahead, self._has_shown_end = token, None, False
             return False
-        self._sequence.extend([token], generated=True)
-        self._sequence.is_full = len(self._sequence) >= self._options.max_length
+        if not sequence.room(o.max_length):
+            sequence.slide(o.keep_first, o.max_length // 2 - 1)
+        sequence.extend([token], generated=True)
+        self._note_if_full()
         return True
 
+    def _note_if_full(self) -> None:
+        o = self._options
+        self._sequence.is_full = not (o.slides or self._sequence.room(o.max_length))
+
     def rest(self) -> None:
-        self._sequence.is_full = len(self._sequence) >= self._options.max_length
+        self._note_if_full()
         self._next_token = self._ids.pad
 
     def keep_pace(self, length: int) -> None:
@@ -96,4 +108,15 @@ class SingleLane:
         return self._sequence
 
     def restart(self, sequence: Sequence) -> None:
-        self._next_token = None
+        self._sequence = sequence
+        self.sequences = [sequence]
+        self._next_token: int | None = None  # the last step's, which need not be stored
+
+    def state(self) -> LaneState:
+        values = {"next_token": self._next_token, "has_shown_end": self._has_shown_end}
+        return self.sequences, values
+
+    def resume(self, sequences: list[Sequence], values: Settings) -> None:
+        self.restart(sequences[0])
+        self._next_token = next(iter(values.ids("next_token")), None)
+        self._has_shown_end = values.flag("has_shown_end", False)

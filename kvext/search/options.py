@@ -1,14 +1,18 @@
 """The search options, under onnxruntime-genai's names, and their limits."""
 
 import difflib
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import numpy as np
-
-from kvext.errors import INT32_MAX, InputError, checked_float, checked_int
+from kvext.errors import (
+    INT32_MAX,
+    InputError,
+    checked_choice,
+    checked_flag,
+    checked_float,
+    checked_whole,
+)
 
 _MOST_ROWS = 1 << 16
 _LIMITS: dict[str, tuple[Any, ...]] = {
@@ -16,10 +20,7 @@ _LIMITS: dict[str, tuple[Any, ...]] = {
     "batch_size": (1, _MOST_ROWS),
     "num_beams": (1, 1024),
     "num_return_sequences": (1,),
-    "random_seed": (
-        -1,
-        2**53,
-    ),  # so that get_search_options, which gives floats, reports it exactly
+    "random_seed": (-1, 2**53),  # so that get_search_options, in floats, reports it exactly
     "temperature": (0,),
     "top_p": (0, 1),
     "min_p": (0, 1),
@@ -45,6 +46,8 @@ class SearchOptions:
     num_return_sequences: int = 1
     length_penalty: float = 1.0
     early_stopping: bool = True
+    context_overflow: str = "error"
+    keep_first: int = 0
     # Scripts set these two. Neither changes a result, here or in onnxruntime-genai.
     diversity_penalty: float = 0.0
     past_present_share_buffer: bool = True
@@ -53,16 +56,41 @@ class SearchOptions:
     def samples(self) -> bool:
         return self.do_sample and self.temperature > 0 and self.top_k != 1
 
+    @property
+    def slides(self) -> bool:
+        return self.context_overflow == "slide"
+
+    @property
+    def n_samples(self) -> int:
+        """Of each prompt. A sample is a row of its own, and a beam is not."""
+        return self.num_return_sequences if self.num_beams == 1 else 1
+
+    @property
+    def n_rows(self) -> int:
+        return self.batch_size * self.n_samples
+
     def check_together(self) -> None:
         """What can be checked only once all the options have been set."""
-        if self.num_return_sequences > self.num_beams:
+        if self.num_return_sequences > self.num_beams and (
+            self.num_beams > 1 or not self.do_sample
+        ):
             raise InputError(
-                f"num_return_sequences is {self.num_return_sequences}, "
-                f"but can be at most num_beams, which is {self.num_beams}"
+                f"num_return_sequences is {self.num_return_sequences}, but can be at most "
+                f"num_beams, which is {self.num_beams}, unless one beam has do_sample=True"
             )
-        if (n_rows := self.batch_size * self.num_beams) > _MOST_ROWS:
+        if (n_rows := self.n_rows * self.num_beams) > _MOST_ROWS:
+            factor = "num_beams" if self.num_beams > 1 else "num_return_sequences"
             raise InputError(
-                f"batch_size times num_beams is {n_rows}, but the limit is {_MOST_ROWS}"
+                f"batch_size times {factor} is {n_rows}, but the limit is {_MOST_ROWS}"
+            )
+        if self.slides and self.num_beams > 1:
+            raise InputError(f"num_beams is {self.num_beams}, but only one beam can slide")
+        if self.slides and self.max_length < 2:
+            raise InputError("max_length is 1, but must be at least 2 to slide")
+        if self.slides and self.keep_first > (most := (self.max_length - 1) // 2):
+            raise InputError(
+                f"keep_first is {self.keep_first}, but a slide must leave room: "
+                f"with max_length {self.max_length} it can be at most {most}"
             )
 
     def updated(
@@ -86,14 +114,9 @@ class SearchOptions:
 
 def _checked(name: str, value: Any, kind: object) -> Any:
     if kind is bool:
-        if not isinstance(value, bool | np.bool_):
-            raise TypeError(f"{name} must be True or False, not {value!r:.40}")
-        return bool(value)
+        return checked_flag(name, value)
+    if kind is str:
+        return checked_choice(name, value, ("error", "slide"))
     if kind is float:
         return checked_float(name, value, *_LIMITS.get(name, ()))
-    # get_search_options reports integers as floats, and they must be good to pass back.
-    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
-        if not float(value).is_integer():
-            raise InputError(f"{name} is {value}, but must be a whole number")
-        value = int(float(value))
-    return checked_int(name, value, *_LIMITS.get(name, ()))
+    return checked_whole(name, value, *_LIMITS.get(name, ()))

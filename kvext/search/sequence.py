@@ -6,8 +6,10 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
+from kvext.cache.row import Row
 from kvext.cache.rows import Rows
 from kvext.runtime.logits import RowLogits
+from kvext.search.trail import Trail
 
 EMBEDDING = -1  # what stands in the visible sequence for an appended embedding
 
@@ -22,6 +24,13 @@ class Mark(NamedTuple):
     last_pass: range
 
 
+class Lookahead(NamedTuple):
+    """A row that went on with drafted tokens, and the logits after each of its last few."""
+
+    row: Row
+    logits: list[RowLogits]
+
+
 class Sequence:
     """The visible tokens, padding included. `row` holds those of them that reach the model."""
 
@@ -29,8 +38,9 @@ class Sequence:
         self._rows = rows
         self.row = rows.new()
         self.tokens = array("i")
-        self._padding: list[int] = []  # ascending indices into `tokens`
-        self.is_generated = bytearray()  # for each of the row's tokens
+        self.padding: list[int] = []  # ascending indices into `tokens`
+        self.trail = Trail()
+        self.ahead: Lookahead | None = None  # any edit but a generated token drops it
         self.logits: RowLogits | None = None  # that follow the row, if known
         self.last_pass = range(0)  # the visible tokens that the model was last given
         self.ended_by: int | None = None  # the stop id that was chosen
@@ -43,12 +53,16 @@ class Sequence:
     def stop_reason(self) -> str | None:
         return "eos" if self.ended_by is not None else "length" if self.is_full else None
 
+    def room(self, max_length: int) -> int:
+        """For more tokens. After a compaction, the model's positions can run out first."""
+        return min(max_length - len(self), self._rows.n_positions - self.row.extent)
+
     def is_padding(self, index: int) -> bool:
         return self.real_length(index) == self.real_length(index + 1)
 
     def real_length(self, length: int) -> int:
         """How many of the first `length` visible tokens reach the model."""
-        return length - bisect.bisect_left(self._padding, length)
+        return length - bisect.bisect_left(self.padding, length)
 
     def last_real_index(self) -> int:
         n_real = len(self.row.tokens)
@@ -57,8 +71,8 @@ class Sequence:
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.row = self._rows.fork(self.row)
-        twin.tokens, twin._padding = self.tokens[:], self._padding[:]
-        twin.is_generated = self.is_generated[:]
+        twin.tokens, twin.padding = self.tokens[:], self.padding[:]
+        twin.trail, twin.ahead = self.trail.copy(), None
         return twin
 
     def extend(self, tokens: list[int], generated: bool = False) -> None:
@@ -66,24 +80,47 @@ class Sequence:
             self.row.tokens.extend(tokens)
             self._show(tokens, generated)
 
-    def extend_embeddings(self, vectors: list[Any]) -> None:
-        self._rows.extend_embeddings(self.row, vectors)
+    def extend_embeddings(self, vectors: dict[int, Any]) -> None:
+        """By the ids that the rows gave out for them."""
+        self.row.embeddings.update(enumerate(vectors.values(), len(self.row.tokens)))
+        self.row.tokens.extend(vectors)
         self._show([EMBEDDING] * len(vectors), generated=False)
 
     def pad(self, tokens: Iterable[int]) -> None:
         for token in tokens:
-            self._padding.append(len(self.tokens))
+            self.padding.append(len(self.tokens))
             self.tokens.append(token)
 
     def truncate(self, length: int) -> None:
         if length < len(self):
             n_real = self.real_length(length)
-            del self._padding[length - n_real :], self.tokens[length:], self.is_generated[n_real:]
+            del self.padding[length - n_real :], self.tokens[length:]
+            self.trail.truncate(n_real)
             self.last_pass = range(0)
         if (n_real := self.real_length(len(self))) < len(self.row.tokens):
             self.logits = None
             self._rows.truncate(self.row, n_real)
-        self.ended_by, self.is_full = None, False
+        self.ended_by, self.is_full, self.ahead = None, False, None
+
+    def compact(self, kept: list[int]) -> None:
+        """Keep the tokens at those ascending indices, with their positions and K/V."""
+        real, n_real = self._real_indices(kept), len(self.row.tokens)
+        self.ahead = None
+        self._rows.collect()  # so that its pages do not count as shared
+        self._rows.compact(self.row, real)
+        if (n_led := real[-1] + 1 if real else 0) < n_real:
+            self.logits = None
+            self.trail.truncate(n_led)
+        self._select(kept, real)
+
+    def slide(self, n_first: int, n_last: int) -> None:
+        """Keep that many tokens at each end, as if there had been none between."""
+        n_first = min(n_first, len(self))
+        kept = [*range(n_first), *range(max(n_first, len(self) - n_last), len(self))]
+        real = self._real_indices(kept)
+        self.logits = self.ahead = None
+        self._rows.renumber(self.row, real)
+        self._select(kept, real)
 
     def mark(self) -> Mark:
         return Mark(len(self), self.logits, self.ended_by, self.is_full, self.last_pass)
@@ -95,4 +132,17 @@ class Sequence:
     def _show(self, tokens: list[int], generated: bool) -> None:
         self.logits, self.ended_by, self.is_full = None, None, False
         self.tokens.extend(tokens)
-        self.is_generated += bytes([generated]) * len(tokens)
+        self.trail.extend(tokens, generated)
+        if not generated:
+            self.ahead = None
+
+    def _real_indices(self, indices: list[int]) -> list[int]:
+        padding = set(self.padding)
+        return [self.real_length(index) for index in indices if index not in padding]
+
+    def _select(self, kept: list[int], real: list[int]) -> None:
+        padding = set(self.padding)
+        self.padding = [new for new, index in enumerate(kept) if index in padding]
+        self.tokens = array("i", [self.tokens[index] for index in kept])
+        self.trail.select(real)
+        self.ended_by, self.is_full, self.last_pass = None, False, range(0)

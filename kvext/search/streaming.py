@@ -18,10 +18,9 @@ class Streaming:
         piece = ""
         try:
             if not search.has_finished():
-                length = search.length()
                 search.step()
                 self._n_left -= 1
-                if search.length() > length:
+                if search.stop_reason(0) != "eos":
                     piece = self._text.add(search.next_tokens().item())
         except TerminatedError:
             self.has_ended = True

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import kvext
-from kvext.cli.conversation import encode_chat
 from kvext.cli.main import main
+from kvext.cli.prompts import encode_chat
 from kvext.ops import native
 from tests.checkpoints import SMOL_135M, hub_folder, real
 

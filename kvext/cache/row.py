@@ -1,0 +1,53 @@
+"""One sequence, as the model sees it."""
+
+import bisect
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+
+class Row:
+    """Its tokens are the truth; the rest says how much K/V follows from them."""
+
+    def __init__(self) -> None:
+        self.tokens = array("i")
+        self.embeddings: dict[int, Any] = {}  # by index, where the token is negative
+        # Where a compaction has dropped tokens: the next one's index, and its position.
+        self.gaps: tuple[tuple[int, int], ...] = ()
+        self.pages = array("i")
+        self.n_cached = 0  # tokens with K/V
+        self.regime = 0  # that the K/V was computed under
+        self.digests: list[bytes] = []  # of its first full pages
+
+    @property
+    def extent(self) -> int:
+        """The next token's position."""
+        return self.position(len(self.tokens))
+
+    @property
+    def n_before_gaps(self) -> int:
+        return self.gaps[0][0] if self.gaps else len(self.tokens)
+
+    @property
+    def n_plain(self) -> int:
+        """How many of the first tokens have K/V that follows from their ids alone."""
+        return min(self.n_before_gaps, next(iter(self.embeddings), len(self.tokens)))
+
+    def position(self, index: int) -> int:
+        n_passed = bisect.bisect_right(self.gaps, index, key=lambda gap: gap[0])
+        first, position = self.gaps[n_passed - 1] if n_passed else (0, 0)
+        return position + index - first
+
+    def positions(self, start: int, end: int) -> Sequence[int]:
+        indices = range(start, end)
+        return list(map(self.position, indices)) if self.gaps else indices
+
+    def set_positions(self, positions: Sequence[int]) -> None:
+        steps = zip([-1, *positions], positions, strict=False)
+        self.gaps = tuple((i, at) for i, (before, at) in enumerate(steps) if at != before + 1)
+
+    def select(self, kept: Sequence[int]) -> None:
+        """Keep those tokens, at positions from 0 on. The K/V is the caller's to see to."""
+        self.tokens, self.gaps = array("i", [self.tokens[index] for index in kept]), ()
+        old = self.embeddings
+        self.embeddings = {new: old[index] for new, index in enumerate(kept) if index in old}

@@ -1,0 +1,37 @@
+"""What the flags that commands share mean to the library."""
+
+from argparse import Namespace
+from typing import Any
+
+from kvext.cli.prompts import Message
+from kvext.errors import checked_int
+from kvext.generator import Generator
+from kvext.model import Model
+from kvext.params import GeneratorParams
+
+
+def load_model(flags: Namespace) -> Model:
+    checked_int("--max-new-tokens", flags.max_new_tokens, low=1)
+    return Model(flags.model, flags.device, flags.dtype, flags.quantize)
+
+
+def search_options(flags: Namespace) -> dict[str, Any]:
+    options = {
+        "do_sample": True,
+        "temperature": flags.temperature,
+        "top_k": flags.top_k,
+        "top_p": flags.top_p,
+        "random_seed": flags.seed,
+        "max_length": flags.max_length,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def new_generator(model: Model, **options: Any) -> Generator:
+    params = GeneratorParams(model)
+    params.set_search_options(**options)
+    return Generator(model, params)
+
+
+def system_messages(flags: Namespace) -> list[Message]:
+    return [] if flags.system is None else [{"role": "system", "content": flags.system}]

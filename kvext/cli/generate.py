@@ -1,0 +1,22 @@
+"""`kvext generate`"""
+
+import sys
+from argparse import Namespace
+
+from kvext.cli import terminal
+from kvext.cli.flags import load_model, new_generator, search_options, system_messages
+from kvext.cli.prompts import encode_prompt
+from kvext.errors import InputError
+from kvext.tokenizer import Tokenizer
+
+
+def run(flags: Namespace) -> int:
+    text = sys.stdin.buffer.read().decode("utf-8-sig") if flags.prompt == "-" else flags.prompt
+    model = load_model(flags)
+    tokenizer, system = Tokenizer(model), system_messages(flags)
+    if (raw := flags.raw or not tokenizer._templates) and system:
+        raise InputError("--system needs a chat template, and none is in use")
+    generator = new_generator(model, **search_options(flags))
+    generator.append_tokens(encode_prompt(tokenizer, text, system, raw))
+    terminal.show(generator.stream(flags.max_new_tokens), [], raw)
+    return 0

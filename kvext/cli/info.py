@@ -1,0 +1,23 @@
+"""`kvext info`"""
+
+from argparse import Namespace
+
+import torch
+
+from kvext import __version__
+from kvext.errors import InputError
+from kvext.ops import devices, native
+
+
+def run(flags: Namespace) -> int:
+    try:
+        device = devices.choose_device("cuda")
+        gpu = f"{device}, {torch.cuda.get_device_name(device)}"
+    except InputError:
+        gpu = "none"
+    print(f"kvext            {__version__}")
+    print(f"torch            {torch.__version__}, {torch.get_num_threads()} threads")
+    print(f"instruction set  {native.instruction_set}")
+    print(f"CUDA build       {native.cuda_build() if native.has_cuda_build() else 'none'}")
+    print(f"CUDA device      {gpu}")
+    return 0
