@@ -21,6 +21,7 @@ from kvext.errors import (
 )
 from kvext.model import Model
 from kvext.params import GeneratorParams
+from kvext.search.savepoint import Savepoint
 from kvext.search.search import Search
 from kvext.search.streaming import Streaming
 from kvext.text.stop_strings import StopStrings
@@ -44,7 +45,7 @@ class Generator:
     def append_tokens(self, tokens: Any, row: int | None = None) -> None:
         """Add token ids to every row, or literally to one, and run the model on them."""
         ids = checked_ids("tokens", tokens, self._model._runtime.architecture.vocab_size)
-        with self._exclusive() as search:
+        with self._editing() as search:
             search.append(ids, row)
 
     def append_embeddings(self, rows: Any, row: int | None = None) -> None:
@@ -57,17 +58,17 @@ class Generator:
             )
         if not np.isfinite(vectors).all():
             raise InputError("rows holds NaN or infinity, but must be finite")
-        with self._exclusive() as search:
+        with self._editing() as search:
             search.append_embeddings(vectors, row)
 
     def generate_next_token(self) -> None:
         """Choose one more token for each row. End-of-sequence only ends a row."""
-        with self._exclusive() as search:
+        with self._editing() as search:
             search.step()
 
     def rewind_to(self, length: int, row: int | None = None) -> None:
         """Keep the first `length` tokens and release the pages behind them."""
-        with self._exclusive() as search:
+        with self._editing() as search:
             search.truncate(length, row)
 
     def stream(
@@ -97,7 +98,7 @@ class Generator:
 
     def compact(self, keep_index: Any, row: int | None = None) -> None:
         """Keep only the tokens at those ascending indices, with their positions and K/V."""
-        with self._exclusive() as search:
+        with self._editing() as search:
             search.compact(keep_index, row)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -167,15 +168,15 @@ class Generator:
     def reset(self) -> None:
         """Become as new, random state included."""
         with self._exclusive() as search:
-            search.truncate(0)
             self._search = Search(search.setup)
+        search.discard()
 
     def close(self) -> None:
         """Release the pages now, not at garbage collection. Only `close` may be called again."""
-        with self._model._runtime.exclusive():
-            if self._search is not None:
-                self._search.truncate(0)
-                self._search = None
+        with self._model._runtime.lock:
+            search, self._search = self._search, None
+        if search is not None:
+            search.discard()
 
     def __reduce__(self) -> NoReturn:
         self._model._runtime.__reduce__()
@@ -199,7 +200,7 @@ class Generator:
 
     def _pieces(self, streaming: Streaming) -> Iterator[str]:
         while not streaming.has_ended:
-            with self._exclusive() as search:
+            with self._editing() as search:
                 piece = streaming.advance(search)
             if piece:
                 yield piece
@@ -208,6 +209,12 @@ class Generator:
     def _exclusive(self) -> Iterator[Search]:
         with self._model._runtime.exclusive():
             yield self._open()
+
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[Search]:
+        runtime = self._model._runtime
+        with runtime.lock, runtime.exclusive(Savepoint(search := self._open()).restore):
+            yield search
 
     def _open(self) -> Search:
         if (search := self._search) is None:

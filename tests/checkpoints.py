@@ -24,6 +24,8 @@ SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 hub_folder = functools.cache(peer.hub_folder)
 TOLERANCE = 2e-3  # on logits, with dtype="float32"
 VOCAB, BOS, EOS, PAD = 131, 1, 2, 0
+NO_EOS = {"min_length": 8192}
+PAGE_BYTES = 2 * 2 * 16 * 16 * 4  # of "llama" and "phi3_narrow": layers, K and V, slots, head size
 
 _FOLDER = Path(tempfile.mkdtemp(prefix="kvext-tests-"))
 atexit.register(shutil.rmtree, _FOLDER, ignore_errors=True)
@@ -214,8 +216,9 @@ def real(repository):
     return Checkpoint(folder, reference.eval())
 
 
-def new_generator(model, tokens=None, **options):
+def new_generator(model, tokens=None, speculation=None, **options):
     params = kvext.GeneratorParams(model)
+    params.set_speculative_options(**speculation or {})
     params.set_search_options(**options)
     generator = kvext.Generator(model, params)
     if tokens is not None:

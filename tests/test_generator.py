@@ -13,6 +13,8 @@ import kvext
 from kvext.nn.decoder import Decoder
 from tests.checkpoints import (
     EOS,
+    NO_EOS,
+    PAGE_BYTES,
     VOCAB,
     assert_close,
     finish,
@@ -21,9 +23,6 @@ from tests.checkpoints import (
     random_tokens,
     tiny,
 )
-
-NO_EOS = {"min_length": 8192}
-PAGE_BYTES = 2 * 2 * 16 * 16 * 4  # layers, K and V, slots, head size, float32
 
 
 @pytest.fixture
@@ -225,7 +224,8 @@ def test_an_interrupted_append_is_undone(checkpoint, model, monkeypatch):
     checkpoint.assert_exact(generator)
 
 
-def test_a_rewind_returns_its_pages_and_runs_one_token_again(model):
+def test_a_rewind_returns_its_pages_and_runs_one_token_again(checkpoint, each_device):
+    model = checkpoint.load(each_device, prefix_cache=False)
     generator = new_generator(model, random_tokens(100), **NO_EOS)
     assert model.cache_stats().used_bytes == 7 * PAGE_BYTES
     generator.rewind_to(32)
@@ -242,7 +242,7 @@ def test_a_rewind_returns_its_pages_and_runs_one_token_again(model):
 
 def test_closing_and_collecting_return_the_pages(model):
     with new_generator(model, random_tokens(20)) as closed:
-        dropped = new_generator(model, random_tokens(40))
+        dropped = new_generator(model, random_tokens(40, seed=1))
         assert model.cache_stats().used_bytes == 5 * PAGE_BYTES
     assert model.cache_stats().used_bytes == 3 * PAGE_BYTES
     del dropped

@@ -6,9 +6,15 @@ import pytest
 import torch
 
 from kvext.ops import graph, native
-from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens, tiny
-
-NO_EOS = {"min_length": 8192}
+from tests.checkpoints import (
+    NO_EOS,
+    THRESHOLD,
+    generate,
+    mean_kl,
+    new_generator,
+    random_tokens,
+    tiny,
+)
 
 
 @pytest.fixture

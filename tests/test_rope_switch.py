@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import kvext
 from kvext.cache.planner import Planner
 from tests.checkpoints import (
+    NO_EOS,
     PAD,
+    PAGE_BYTES,
     assert_close,
     generate,
     new_generator,
@@ -18,9 +17,7 @@ from tests.checkpoints import (
     tiny,
 )
 from tests.checkpoints import THRESHOLD as T
-
-NO_EOS = {"min_length": 8192}
-PAGE_BYTES = 2 * 2 * 16 * 16 * 4
+from tests.editing.machine import edit_at_random
 
 
 @pytest.fixture
@@ -38,7 +35,7 @@ def turn_off_the_recompute(monkeypatch):
 
     def relabel(self, rows):
         for row in rows:
-            row.regime = self._regime_of(len(row.tokens))
+            row.regime = self._regime_of(row.extent)
 
     monkeypatch.setattr(Planner, "_drop_wrong_regimes", relabel)
 
@@ -187,72 +184,6 @@ def cross_4096(device):
 
 def test_the_real_threshold_is_crossed_both_ways(each_device):
     cross_4096(each_device)
-
-
-class Edits(RuleBasedStateMachine):
-    """Two rows, edited at random near the threshold, beside a plain list of each one's tokens."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model, self.rows = model, [[], []]
-        self.generator = new_generator(model, batch_size=2, chunk_size=23, **NO_EOS)
-
-    @rule(row=st.integers(0, 1), count=st.sampled_from([1, 2, 7, T - 2, T]), seed=st.integers(0, 2))
-    def append(self, row, count, seed):
-        self.rows[row] += (tokens := random_tokens(count, seed))
-        self.generator.append_tokens(tokens, row=row)
-
-    @rule(count=st.integers(1, 3))
-    def generate(self, count):
-        for _ in range(count if all(self.rows) else 0):
-            self.generator.generate_next_token()
-            for tokens, token in zip(self.rows, self.generator.get_next_tokens(), strict=True):
-                tokens.append(token)
-
-    @rule(row=st.integers(0, 1), length=st.sampled_from([0, 1, 16, 32, T - 1, T, T + 1]))
-    def rewind(self, row, length):
-        del self.rows[row][length:]
-        self.generator.rewind_to(len(self.rows[row]), row=row)
-
-    @rule()
-    def reset(self):
-        self.generator.reset()
-        self.rows = [random_tokens(T - 1), random_tokens(T - 3)]
-        for row, tokens in enumerate(self.rows):
-            self.generator.append_tokens(tokens, row=row)
-
-    @rule()
-    def read(self):
-        if all(self.rows):
-            tiny("phi3_narrow").assert_exact(self.generator, self.rows)
-
-    @invariant()
-    def holds_its_tokens_and_no_spare_page(self):
-        assert [self.generator.get_sequence(row).tolist() for row in (0, 1)] == self.rows
-        pages = sum(-(-len(tokens) // 16) for tokens in self.rows)
-        assert self.model.cache_stats().used_bytes <= pages * PAGE_BYTES
-
-    def teardown(self):
-        with self.generator:
-            self.read()
-
-
-def edit_at_random(device):
-    model = tiny("phi3_narrow").load(device)
-    quick = settings(
-        max_examples=40,
-        stateful_step_count=25,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        report_multiple_bugs=False,
-    )
-    run_state_machine_as_test(lambda: Edits(model), settings=quick)
-
-
-def test_random_edits_around_the_threshold_are_exact(each_device):
-    edit_at_random(each_device)
 
 
 @pytest.mark.parametrize("check", [cross_4096, edit_at_random])

@@ -81,7 +81,7 @@ def measure(harness: Harness, name: str, config: dict[str, Any]) -> Iterator[Res
 
     if "rope_scaling" in config:
         times, difference = rope_switch.crossing(
-            kvext.Model(folder, device=device), min(harness.rounds, 3)
+            kvext.Model(folder, device=device, prefix_cache=False), min(harness.rounds, 3)
         )
         assert difference < 1e-3, f"the crossing's logits are off by {difference}"
         microseconds = {OURS: times["crossing"] * 1e6, "a fresh prefill": times["fresh"] * 1e6}

@@ -46,8 +46,9 @@ class Row:
         steps = zip([-1, *positions], positions, strict=False)
         self.gaps = tuple((i, at) for i, (before, at) in enumerate(steps) if at != before + 1)
 
-    def select(self, kept: Sequence[int]) -> None:
-        """Keep those tokens, at positions from 0 on. The K/V is the caller's to see to."""
-        self.tokens, self.gaps = array("i", [self.tokens[index] for index in kept]), ()
+    def select(self, kept: Sequence[int], positions: Sequence[int]) -> None:
+        """Keep those tokens, at those positions. The K/V is the caller's to see to."""
+        self.tokens = array("i", [self.tokens[index] for index in kept])
+        self.set_positions(positions)
         old = self.embeddings
         self.embeddings = {new: old[index] for new, index in enumerate(kept) if index in old}

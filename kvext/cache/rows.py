@@ -18,19 +18,20 @@ class Rows:
         self.pool = pool
         self.page_size = page_size
         self.n_positions = n_positions  # that the model has
-        self._live: dict[int, tuple[weakref.ref[Row], array[int]]] = {}
+        self._live: dict[weakref.ref[Row], array[int]] = {}  # each one's pages
         self._keys = itertools.count()
         # The collector may strike in the middle of any operation, so it only leaves a note.
-        self._dead: deque[int] = deque()
+        self._dead: deque[weakref.ref[Row]] = deque()
 
     def new(self) -> Row:
-        row, key, dead = Row(), next(self._keys), self._dead
-        self._live[key] = weakref.ref(row, lambda _: dead.append(key)), row.pages
+        row = Row()
+        # A Python function as the callback could be cut short by Ctrl-C.
+        self._live[weakref.ref(row, self._dead.append)] = row.pages
         return row
 
     def fork(self, row: Row) -> Row:
         twin = self.new()
-        twin.tokens, twin.embeddings, twin.gaps = row.tokens[:], row.embeddings.copy(), row.gaps
+        twin.tokens, twin.embeddings, twin.gaps = row.tokens[:], row.embeddings, row.gaps
         self.borrow(twin, row, row.n_cached)
         return twin
 
@@ -49,7 +50,7 @@ class Rows:
 
     def truncate(self, row: Row, length: int) -> None:
         self.uncache(row, length)
-        del row.tokens[length:]
+        row.tokens = row.tokens[:length]
         row.gaps = tuple(gap for gap in row.gaps if gap[0] < length)
         if row.embeddings:
             row.embeddings = {at: value for at, value in row.embeddings.items() if at < length}
@@ -57,33 +58,33 @@ class Rows:
     def renumber(self, row: Row, kept: Sequence[int]) -> None:
         """Keep those tokens, at positions from 0 on. Any that move are to be computed again."""
         self.uncache(row, min(_n_in_place(kept), row.n_before_gaps))
-        row.select(kept)
+        row.select(kept, range(len(kept)))
 
     def compact(self, row: Row, kept: Sequence[int]) -> None:
         """Keep those tokens with their positions and K/V. Only shared pages need new ones."""
         size, n_cached = self.page_size, bisect.bisect_left(kept, row.n_cached)
+        positions = [row.position(index) for index in kept]
         if (n_in_place := _n_in_place(kept)) >= n_cached:
             self.uncache(row, n_cached)
-        else:
-            first = n_in_place // size
-            sources = [row.pages[at // size] * size + at % size for at in kept[:n_cached]]
-            old = row.pages[first : self.pages_for(n_cached)]
-            shared = [page for page in old if self.pool.owners(page) > 1]
-            copies = dict(zip(shared, self.pool.take(len(shared)), strict=True))
-            new = array("i", [copies.get(page, page) for page in old])
-            targets = [page * size + offset for page in new for offset in range(size)]
-            # Should the move be cut short, these pages hold nothing of use.
-            del row.digests[first:]
-            row.n_cached = first * size
-            for page in new:
-                self.pool.forget(page)
-            self.pool.store.move_slots(sources[first * size :], targets[: n_cached - first * size])
-            self.pool.release(shared)
-            row.pages[first : first + len(new)], row.n_cached = new, n_cached
-            self.uncache(row, n_cached)
-        positions = [row.position(index) for index in kept]
-        row.select(kept)
-        row.set_positions(positions)
+            row.select(kept, positions)
+            return
+        first = n_in_place // size
+        sources = [row.pages[at // size] * size + at % size for at in kept[first * size : n_cached]]
+        old = row.pages[first : self.pages_for(n_cached)]
+        shared = [page for page in old if self.pool.owners(page) > 1]
+        copies = dict(zip(shared, self.pool.take(len(shared)), strict=True))
+        new = array("i", [copies.get(page, page) for page in old])
+        targets = [page * size + offset for page in new for offset in range(size)]
+        # Should the move be cut short, these pages hold nothing of use.
+        del row.digests[first:]
+        row.n_cached = first * size
+        for page in new:
+            self.pool.forget(page)
+        self.pool.store.move_slots(sources, targets[: len(sources)])
+        self.pool.release(shared)
+        row.select(kept, positions)
+        row.pages[first : first + len(new)], row.n_cached = new, n_cached
+        self.uncache(row, n_cached)
 
     def uncache(self, row: Row, n_kept: int, stay_indexed: bool = True) -> None:
         """Drop the K/V of all but the first `n_kept` tokens."""
@@ -105,21 +106,21 @@ class Rows:
     def collect(self) -> None:
         """Release the pages of rows that are gone."""
         while self._dead:
-            self.pool.release(self._live.pop(self._dead[0], (None, ()))[1])
+            self.pool.release(self._live.pop(self._dead[0], ()))
             self._dead.popleft()
 
     def repair(self) -> None:
         """After an error at any point: give back what was reserved but never committed."""
-        for reference, pages in self._live.values():
+        for reference, pages in self._live.items():
             if (row := reference()) is not None:
                 del pages[self.pages_for(row.n_cached) :]
-        self.pool.recount(pages for _, pages in self._live.values())
+        self.pool.recount(self._live.values())
 
     def release_unused(self) -> None:
         """Hand back every page that no row holds."""
         self.collect()
         copies = self.pool.pack()
-        for _, pages in self._live.values():
+        for pages in self._live.values():
             pages[:] = array("i", [copies.get(page, page) for page in pages])
         self.repair()
         self.pool.shrink()

@@ -4,9 +4,9 @@ from argparse import Namespace
 
 import torch
 
-from kvext import __version__
 from kvext.errors import InputError
 from kvext.ops import devices, native
+from kvext.version import __version__
 
 
 def run(flags: Namespace) -> int:

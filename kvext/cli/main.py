@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-import kvext
 from kvext.cli.terminal import report
 from kvext.errors import CacheFullError, InputError
+from kvext.version import __version__
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser, temperature: float) -> None:
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvext", description="Run a local language model.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"kvext {kvext.__version__}")
+    parser.add_argument("--version", action="version", version=f"kvext {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

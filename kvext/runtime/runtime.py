@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -50,31 +50,48 @@ class Runtime:
         self._frames: dict[Shape, Frame] = {}  # least recently used first
         self._n_pages_recorded = 0
         self._computed_tokens = 0
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        self._is_busy = False
 
     def __reduce__(self) -> NoReturn:
         # A copy would write to every page of the block, which is as large as the machine's memory.
         raise TypeError("a kvext model or generator cannot be copied or pickled: make another")
 
     @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
+    def exclusive(self, undo: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Held around every use of the rows. Whatever is raised inside, no page leaks."""
-        with self._lock:
+        with self.lock:
+            was_busy = self._is_busy
             try:
+                self._is_busy = True
                 yield
+            except GeneratorExit:  # an interrupt struck just outside, and this is its collection
+                raise
             except BaseException:
+                undo()
                 self.rows.repair()
                 raise
+            finally:
+                self._is_busy = was_busy
 
     @contextlib.contextmanager
     def if_free(self) -> Iterator[bool]:
         """For a thread that holds another model, and so must not wait for this one."""
-        is_free = self._lock.acquire(blocking=False)
+        is_free = self.lock.acquire(blocking=False)
         try:
             yield is_free
         finally:
             if is_free:
-                self._lock.release()
+                self.lock.release()
+
+    def discard(self, rows: Iterable[Row]) -> None:
+        """Free their pages now. A finaliser may ask in the middle of a step, and then it waits
+        for their collection."""
+        with self.lock:
+            if not self._is_busy:
+                with self.exclusive():
+                    for row in rows:
+                        self.rows.uncache(row, 0)
 
     def release_cache(self) -> None:
         with self.exclusive():
@@ -108,7 +125,7 @@ class Runtime:
     def log_probabilities(
         self, row: Row, followers: Sequence[int], pace: Pace
     ) -> NDArray[np.float32]:
-        """Of a token to follow each of the row's last tokens. It holds one step's logits at most."""
+        """Of a token to follow each of the row's last tokens, a step's logits at a time."""
         found: list[float] = []
         with self.exclusive(), torch.inference_mode():
             for _, logits in self._heads({row: len(followers)}, pace, once=False):

@@ -34,6 +34,7 @@ class PageStorage:
         self._hold(self._backend.shrink_block(self.block, n_pages))
         self._backend.release_memory()
 
+    @torch.inference_mode()  # a block made in that mode can be written in no other
     def copy(self, source: int, target: int) -> None:
         self.block[target] = self.block[source]
 
@@ -49,6 +50,7 @@ class PageStorage:
                 page[..., n_slots:, :] = 0
         return pages
 
+    @torch.inference_mode()
     def write(self, pages: list[int], contents: Tensor) -> None:
         self.block.index_copy_(0, self._index(pages), contents.to(self.block))
 

@@ -1,7 +1,6 @@
 """Beam search for one prompt, scored as onnxruntime-genai scores it."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -79,14 +78,14 @@ class BeamLane:
             beams[min(i, len(beams) - 1)].sequence for i in range(self._options.num_beams)
         ]
 
-    def plan(self, scores: list[RowLogits]) -> Callable[[], bool]:
+    def advance(self, scores: list[RowLogits]) -> bool:
         totals = np.stack(
             [
                 self._log_probabilities(logits.values) + beam.log_probability
                 for beam, logits in zip(self._beams, scores, strict=False)
             ]
         )
-        return lambda: self._advance(self._best_continuations(totals))
+        return self._take(self._best_continuations(totals))
 
     def _log_probabilities(self, logits: Logits) -> Logits:
         o = self._options
@@ -110,7 +109,7 @@ class BeamLane:
         best = best[np.argsort(-keys[best], kind="stable")[:count]]
         return [Continuation(float(flat[i]), *divmod(int(i), totals.shape[1])) for i in best]
 
-    def _advance(self, continuations: list[Continuation]) -> bool:
+    def _take(self, continuations: list[Continuation]) -> bool:
         width, kept = self._options.num_beams, []
         for rank, continuation in enumerate(continuations):
             if continuation.token not in self._ids.eos:

@@ -1,6 +1,5 @@
 """A lane is one row of a batch, and the way in which it is being continued."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from kvext.nn.checkpoint import TokenIds
@@ -21,13 +20,11 @@ class Lane(Protocol):
     @property
     def stop_reason(self) -> str | None: ...
 
-    def plan(self, scores: list[RowLogits]) -> Callable[[], bool]:
-        """From each sequence's processed logits, a move that cannot fail and says whether it
-        stored a token. Planning changes nothing, so an error in one lane leaves all as they were.
-        """
+    def advance(self, scores: list[RowLogits]) -> bool:
+        """Choose from each sequence's processed logits. Returns whether a token was stored."""
 
     def rest(self) -> None:
-        """Called in place of a move, on a lane that has finished."""
+        """Called in place of `advance`, on a lane that has finished."""
 
     def keep_pace(self, length: int) -> None:
         """Called on a finished lane when others have grown, the longest to `length`."""
@@ -58,22 +55,21 @@ class SingleLane:
         self._ids = ids
         self.random = random
         self._has_shown_end = False
+        self._next_token: int | None  # the last step's, which need not be stored
         self.restart(sequence)
 
     @property
     def stop_reason(self) -> str | None:
         return self._sequence.stop_reason
 
-    def plan(self, scores: list[RowLogits]) -> Callable[[], bool]:
-        o = self._options
+    def advance(self, scores: list[RowLogits]) -> bool:
+        [logits], sequence, o = scores, self._sequence, self._options
         if o.samples:
-            choices = candidates(scores[0].values, o.temperature, o.top_k, o.top_p, o.min_p)
-            return lambda: self._take(choices.draw(self.random.numbers.random()))
-        best = greedy(scores[0].values) if scores[0].best is None else scores[0].best
-        return lambda: self._take(best)
-
-    def _take(self, token: int) -> bool:
-        self._next_token, sequence, o = token, self._sequence, self._options
+            choices = candidates(logits.values, o.temperature, o.top_k, o.top_p, o.min_p)
+            token = choices.draw(self.random.numbers.random())
+        else:
+            token = greedy(logits.values) if logits.best is None else logits.best
+        self._next_token = token
         if token in self._ids.eos:
             sequence.ended_by, sequence.ahead, self._has_shown_end = token, None, False
             return False
@@ -110,7 +106,7 @@ class SingleLane:
     def restart(self, sequence: Sequence) -> None:
         self._sequence = sequence
         self.sequences = [sequence]
-        self._next_token: int | None = None  # the last step's, which need not be stored
+        self._next_token = None
 
     def state(self) -> LaneState:
         values = {"next_token": self._next_token, "has_shown_end": self._has_shown_end}

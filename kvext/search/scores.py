@@ -1,4 +1,4 @@
-"""The scores that a step chooses from: the model's logits or the user's, then options and grammar."""
+"""What a step chooses from: the model's logits or the user's, then options and grammar."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -50,6 +50,13 @@ class Search:
         twin.paused_by, twin.scores.given = self.paused_by, self.scores.given
         return twin
 
+    def all_sequences(self) -> list[Sequence]:
+        """Each once, finished beams included."""
+        return [sequence for lane in self.lanes for sequence in lane.state()[0]]
+
+    def discard(self) -> None:
+        self.setup.runtime.discard(row for s in self.all_sequences() for row in s.held_rows())
+
     def length(self, row: int | None = None) -> int:
         return max(len(lane.sequences[0]) for lane in self._chosen(row))
 
@@ -152,34 +159,29 @@ class Search:
             if self.length() < limit:
                 raise self._out_of_positions("generate")
             raise InputError(f"cannot generate past max_length, which is {limit}")
-        moves = {lane: lane.plan(scores) for lane, scores in self.scores.of(live).items()}
+        scores = self.scores.of(live)
         self._note_change()
-        grown = {lane for lane, move in moves.items() if move()}
+        grown = {lane for lane in live if lane.advance(scores[lane])}
         longest = max((len(lane.sequences[0]) for lane in grown), default=0)
         for lane in self.lanes:
-            if lane not in moves:
+            if lane not in scores:
                 lane.rest()
             if lane not in grown:
                 lane.keep_pace(longest)
 
     @contextlib.contextmanager
     def _appending(self, lanes: list[Lane], count: int) -> Iterator[list[Sequence]]:
-        """Yields the sequences to extend, then runs the model on them; or undoes it all."""
+        """Yields the sequences to extend, then runs the model on them."""
         self.termination.check()
         for lane in lanes:
             self._check_room(lane.result(0), count)
         sequences = [self._with_room(lane.editable(), count) for lane in lanes]
-        marks = [sequence.mark() for sequence in sequences]
-        try:
-            yield sequences
-            self._outputs.prefill([sequence for sequence in sequences if sequence.row.tokens])
-        except BaseException:
-            for sequence, mark in zip(sequences, marks, strict=True):
-                sequence.restore(mark)
-            raise
+        starts = [len(sequence) for sequence in sequences]
+        yield sequences
+        self._outputs.prefill([sequence for sequence in sequences if sequence.row.tokens])
         self._note_change()
-        for lane, sequence, mark in zip(lanes, sequences, marks, strict=True):
-            sequence.last_pass = range(mark.length, len(sequence))
+        for lane, sequence, start in zip(lanes, sequences, starts, strict=True):
+            sequence.last_pass = range(start, len(sequence))
             lane.restart(sequence)
 
     def _check_room(self, sequence: Sequence, count: int) -> None:

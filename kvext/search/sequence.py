@@ -14,16 +14,6 @@ from kvext.search.trail import Trail
 EMBEDDING = -1  # what stands in the visible sequence for an appended embedding
 
 
-class Mark(NamedTuple):
-    """Enough to take an append back."""
-
-    length: int
-    logits: RowLogits | None
-    ended_by: int | None
-    is_full: bool
-    last_pass: range
-
-
 class Lookahead(NamedTuple):
     """A row that went on with drafted tokens, and the logits after each of its last few."""
 
@@ -52,6 +42,9 @@ class Sequence:
     @property
     def stop_reason(self) -> str | None:
         return "eos" if self.ended_by is not None else "length" if self.is_full else None
+
+    def held_rows(self) -> list[Row]:
+        return [self.row, self.ahead.row] if self.ahead else [self.row]
 
     def room(self, max_length: int) -> int:
         """For more tokens. After a compaction, the model's positions can run out first."""
@@ -82,7 +75,8 @@ class Sequence:
 
     def extend_embeddings(self, vectors: dict[int, Any]) -> None:
         """By the ids that the rows gave out for them."""
-        self.row.embeddings.update(enumerate(vectors.values(), len(self.row.tokens)))
+        added = dict(enumerate(vectors.values(), len(self.row.tokens)))
+        self.row.embeddings = self.row.embeddings | added
         self.row.tokens.extend(vectors)
         self._show([EMBEDDING] * len(vectors), generated=False)
 
@@ -94,7 +88,7 @@ class Sequence:
     def truncate(self, length: int) -> None:
         if length < len(self):
             n_real = self.real_length(length)
-            del self.padding[length - n_real :], self.tokens[length:]
+            self.padding, self.tokens = self.padding[: length - n_real], self.tokens[:length]
             self.trail.truncate(n_real)
             self.last_pass = range(0)
         if (n_real := self.real_length(len(self))) < len(self.row.tokens):
@@ -121,13 +115,6 @@ class Sequence:
         self.logits = self.ahead = None
         self._rows.renumber(self.row, real)
         self._select(kept, real)
-
-    def mark(self) -> Mark:
-        return Mark(len(self), self.logits, self.ended_by, self.is_full, self.last_pass)
-
-    def restore(self, mark: Mark) -> None:
-        self.truncate(mark.length)
-        _, self.logits, self.ended_by, self.is_full, self.last_pass = mark
 
     def _show(self, tokens: list[int], generated: bool) -> None:
         self.logits, self.ended_by, self.is_full = None, None, False

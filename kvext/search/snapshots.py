@@ -156,7 +156,8 @@ class Reader:
         fits = found.ndim == len(shape) and all(wanted in (None, size) for wanted, size in sizes)
         if not fits or found.dtype not in dtypes:
             raise self._state.error(
-                f"{name} is {found.dtype} {list(found.shape)}, but must be {dtypes[0]} {list(shape)}"
+                f"{name} is {found.dtype} {list(found.shape)}, "
+                f"but must be {dtypes[0]} {list(shape)}"
             )
         return found
 

@@ -23,8 +23,8 @@ class Trail:
         self.entries.extend(tokens if generated else [APPENDED] * len(tokens))
 
     def truncate(self, length: int) -> None:
-        del self.indices[length:]
-        del self.entries[self.indices[-1] + 1 if self.indices else 0 :]
+        self.indices = self.indices[:length]
+        self.entries = self.entries[: self.indices[-1] + 1 if self.indices else 0]
 
     def select(self, kept: Iterable[int]) -> None:
         self.indices = array("i", [self.indices[index] for index in kept])

@@ -13,13 +13,18 @@ PAGE, THRESHOLD = 4, 22
 
 
 class Pretend:
-    def __init__(self):
+    page_bytes = 1
+
+    def __init__(self, reuses_prefixes):
         self.slots = {}
-        self.rows = Rows(PagePool(self), PAGE)
-        self.planner = Planner(self.rows, lambda length: int(length > THRESHOLD))
+        self.rows = Rows(PagePool(self, capacity=10_000, most_idle=6), PAGE, n_positions=10_000)
+        self.planner = Planner(self.rows, lambda length: int(length > THRESHOLD), reuses_prefixes)
 
     def grow(self, n_pages):
         pass
+
+    def shrink(self, n_pages):
+        self.slots = {slot: kv for slot, kv in self.slots.items() if slot < n_pages * PAGE}
 
     def copy(self, source, target):
         for offset in range(PAGE):
@@ -30,7 +35,7 @@ class Pretend:
 
     def run(self, wanted, chunk_size, fail_at=None):
         results = [[] for _ in wanted]
-        for number, step in enumerate(self.planner.steps(wanted, chunk_size)):
+        for number, step in enumerate(self.planner.steps(wanted, chunk_size, once=False)):
             assert 0 < len(step.tokens) <= chunk_size
             states = []
             for token, at, regime, slot, row in zip(
@@ -53,12 +58,12 @@ class Pretend:
 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_edits_leave_the_right_kv_and_the_right_counts(seed):
-    rng, model = random.Random(seed), Pretend()
+    rng, model = random.Random(seed), Pretend(reuses_prefixes=seed % 3 > 0)
     live = [model.rows.new() for _ in range(4)]
     for _ in range(150):
         index, move = (
             rng.randrange(4),
-            rng.choice(["append", "rewind", "fork", "drop", "run", "run"]),
+            rng.choice(["append", "rewind", "fork", "drop", "release", "run", "run", "run"]),
         )
         if move == "append":
             live[index].tokens.extend(rng.choices([0, 1], [9, 1], k=rng.randrange(1, 14)))
@@ -68,6 +73,9 @@ def test_any_edits_leave_the_right_kv_and_the_right_counts(seed):
             live[index] = model.rows.fork(rng.choice(live))
         elif move == "drop":
             live[index] = model.rows.new()
+        elif move == "release":
+            model.rows.release_unused()
+            assert model.rows.pool.n_pages == model.rows.pool.n_used
         else:
             wanted = {
                 row: rng.choice([1, rng.randint(1, len(row.tokens))])

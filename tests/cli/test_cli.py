@@ -61,6 +61,23 @@ def test_chat_goes_on_after_a_message_too_long(run):
 
 
 @pytest.mark.hub
+def test_a_saved_chat_goes_on_in_another(run, tmp_path):
+    path = tmp_path / "my chat"
+    run("chat", "--temperature", "0", typed=f"{FRANCE}\n/save {path}")
+    printed = run("chat", typed=f"/load {tmp_path}/none\n/load '{path}'\n{ITALY}")
+    assert "there is no file" in printed.err
+    assert printed.out == oracle(FRANCE, oracle(FRANCE), ITALY) + "\n"
+
+
+@pytest.mark.hub
+def test_chat_slides_past_its_context(run):
+    typed = f"{FRANCE}\n" * 6 + f"/undo\n/retry\n{FRANCE}"
+    printed = run("chat", "--temperature", "0", "--max-length", "100", typed=typed)
+    assert printed.out.count("Paris") == 8
+    assert printed.err == "(undone)\n"
+
+
+@pytest.mark.hub
 def test_a_special_token_typed_in_a_message_stays_text():
     tokenizer = kvext.Tokenizer(hub_folder(SMOL_135M))
     plain, typed = (

@@ -116,7 +116,7 @@ def test_ragged_rows_each_run_to_max_length(checkpoint):
 def test_many_rows_of_one_prompt_prefill_once_and_sample_apart(checkpoint):
     model, options = checkpoint.load(), {"do_sample": True, "random_seed": 3, "min_length": 99}
     generator = new_generator(model, [random_tokens(50)] * 40, batch_size=40, **options)
-    assert model.cache_stats().computed_tokens == 50 + 39
+    assert model.cache_stats().computed_tokens == 50
     generate(generator, 6)
     rows = visible(generator, 40)
     assert len(set(map(tuple, rows))) == 40

@@ -112,3 +112,13 @@ def test_without_llguidance_the_extra_is_named(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[guidance\]"'):
         guided(model, "regex", "a")
+
+
+def test_a_fork_and_a_loaded_state_each_follow_the_grammar(model, tokenizer, tmp_path):
+    parent = guided(model, "regex", PATTERN, do_sample=True, random_seed=0)
+    generate(parent, 4)
+    parent.save(tmp_path / "state")
+    family = parent.fork(), parent, kvext.Generator.load(model, tmp_path / "state")
+    texts = [tokenizer.decode(finish(generator)[2:]) for generator in family]
+    assert all(re.fullmatch(PATTERN, text) for text in texts)
+    assert texts[0] != texts[1] == texts[2]

@@ -4,7 +4,7 @@ import torch
 
 import kvext
 from kvext.search.sampling import candidates, greedy
-from tests.checkpoints import tiny
+from tests.checkpoints import VOCAB, new_generator, tiny
 
 
 def intended(logits, temperature, top_k, top_p, min_p=0):
@@ -57,9 +57,17 @@ def test_ties_with_the_kth_value_stay():
     assert {candidates(logits, top_k=2).draw(u) for u in np.linspace(0, 0.999, 50)} == {0, 1, 2}
 
 
-@pytest.mark.parametrize("settings", [(0, 0, 1), (1, 1, 1), (1, 0, 1e-9)], ids=str)
+@pytest.mark.parametrize("settings", [(0, 0, 1), (1, 0, 1e-9)], ids=str)
 def test_greedy_settings_take_the_lowest_best_id(settings):
     assert candidates(np.array([0, 5, 5], np.float32), *settings).draw(0.99) == 1
+
+
+def test_a_generator_with_top_k_of_one_takes_the_lowest_best_id():
+    generator = new_generator(tiny("llama").load(), [5], do_sample=True, top_k=1)
+    for _ in range(10):
+        generator.set_logits(np.arange(VOCAB) // 100 * 5.0)
+        generator.generate_next_token()
+        assert generator.get_next_tokens() == 100
 
 
 @pytest.mark.parametrize(

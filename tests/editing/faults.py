@@ -1,0 +1,68 @@
+"""Raises an error wherever Ctrl-C could: as one of kvext's functions starts, or a call returns."""
+
+import contextlib
+import inspect
+import sys
+from collections import Counter
+from pathlib import Path
+
+import kvext
+
+ERRORS = [KeyboardInterrupt, MemoryError, ZeroDivisionError]
+_PACKAGE = str(Path(kvext.__file__).parent)
+
+
+@contextlib.contextmanager
+def watching(on_point):
+    def profile(frame, event, _):
+        code = frame.f_code
+        # Closing a generator counts as a call, but Python would swallow an error there.
+        starts = event == "call" and not code.co_flags & inspect.CO_GENERATOR
+        if (starts or event == "c_return") and code.co_filename.startswith(_PACKAGE):
+            on_point((code, frame.f_lasti))
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def stages(call):
+    """The first and last time that the call passes each point, as numbers for `fails`."""
+    points = []
+    with watching(points.append):
+        call()
+    last = {point: number for number, point in enumerate(points)}
+    return sorted({*last.values(), *map(points.index, last)})
+
+
+def fails(call, stage, error):
+    """Whether the call came as far as that stage, and so raised."""
+    numbers = iter(range(sys.maxsize))
+
+    def on_point(_):
+        if next(numbers) == stage:
+            raise error("injected")
+
+    try:
+        with watching(on_point):
+            call()
+    except error as raised:
+        assert raised.args == ("injected",)
+        return True
+    return False
+
+
+def assert_pool_is_sound(model):
+    """Each page is used, idle or free, and is counted as often as rows hold it."""
+    stats, rows = model.cache_stats(), model._runtime.rows
+    pool, live = rows.pool, [reference() for reference in rows._live]
+    owners = Counter(page for row in live for page in row.pages)
+    assert pool._owners == [owners[page] for page in range(pool.n_pages)]
+    assert sorted([*owners, *pool._idle, *pool._free]) == list(range(pool.n_pages))
+    assert pool._pages == {digest: page for page, digest in pool._digests.items()}
+    assert set(pool._idle) == set(pool._digests) - set(owners)
+    assert all(len(row.pages) == rows.pages_for(row.n_cached) for row in live)
+    assert stats.used_bytes == len(owners) * pool.store.page_bytes
+    assert pool.n_pages <= pool.capacity

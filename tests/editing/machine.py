@@ -1,0 +1,191 @@
+"""Generators of two rows, edited at random near the rope threshold, while faults strike."""
+
+import gc
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+import kvext
+from tests.checkpoints import (
+    EOS,
+    NO_EOS,
+    TOLERANCE,
+    assert_close,
+    new_folder,
+    new_generator,
+    random_tokens,
+    tiny,
+)
+from tests.checkpoints import THRESHOLD as T
+from tests.editing.faults import ERRORS, assert_pool_is_sound, fails
+from tests.editing.oracle import OracleRow
+
+MAX_LENGTH, KEEP_FIRST = 70, 3
+ROWS, SEEDS = st.integers(0, 1), st.integers(0, 2)
+STAGES = st.integers(0, 1000).map(lambda n: int(1.007 ** (n * 389 % 1000)))
+FAULTS = st.none() | st.tuples(STAGES, st.sampled_from(ERRORS))
+
+
+class Subject(NamedTuple):
+    generator: kvext.Generator
+    rows: list[OracleRow]
+
+    def visible(self):
+        return [self.generator.get_sequence(row).tolist() for row in (0, 1)]
+
+
+class Edits(RuleBasedStateMachine):
+    def __init__(self, model, draft_model):
+        super().__init__()
+        self.model, self.reference = model, tiny("phi3_narrow").reference
+        self.speculations = [{}, {"ngram_size": 1}, {"draft_model": draft_model}]
+        self.subjects = []  # the last is the one that is edited
+
+    @property
+    def generator(self):
+        return self.subjects[-1].generator
+
+    @property
+    def rows(self):
+        return self.subjects[-1].rows
+
+    def attempt(self, call, fault):
+        """A call that fails is made again, unless it was as good as done."""
+        before = self.subjects[-1].visible()
+        # A fault may cost a row its K/V, which in a compacted one cannot be had again.
+        if fault is None or any(row.is_compacted for row in self.rows):
+            call()
+        elif fails(call, *fault) and self.subjects[-1].visible() == before:
+            assert_pool_is_sound(self.model)
+            call()
+
+    def adopt(self, generator, rows):
+        self.subjects = [*self.subjects[-2:], Subject(generator, [row.copy() for row in rows])]
+
+    @initialize(kind=st.integers(0, 2))
+    def first(self, kind):
+        self.start(kind)
+
+    @rule(kind=st.integers(0, 2))
+    def start(self, kind):
+        options = {"context_overflow": "slide", "max_length": MAX_LENGTH, "keep_first": KEEP_FIRST}
+        options |= {"batch_size": 2, "chunk_size": 23, **NO_EOS}
+        self.adopt(new_generator(self.model, None, self.speculations[kind], **options), [])
+        self.reset()
+
+    @rule()
+    def reset(self):
+        self.generator.reset()
+        self.rows[:] = OracleRow(), OracleRow()
+        self.append(0, T - 1, 0, None)
+        self.append(1, T - 3, 0, None)
+
+    @rule(row=ROWS, count=st.sampled_from([1, 2, 7, 30, T]), seed=SEEDS, fault=FAULTS)
+    def append(self, row, count, seed, fault):
+        tokens = random_tokens(count, seed)
+        self.attempt(partial(self.generator.append_tokens, tokens, row=row), fault)
+        self.extend(self.rows[row], tokens)
+        self.rows[row].run()
+
+    def extend(self, row, tokens):
+        if len(row.kept) + len(tokens) > MAX_LENGTH:
+            row.slide(KEEP_FIRST, max(MAX_LENGTH // 2 - len(tokens), 0))
+        row.extend(tokens)
+
+    @rule(count=st.integers(1, 4), fault=FAULTS)
+    def generate(self, count, fault):
+        for step in range(count if all(row.kept for row in self.rows) else 0):
+            self.attempt(self.generator.generate_next_token, fault if step == count - 1 else None)
+            for row, token in zip(self.rows, self.generator.get_next_tokens(), strict=True):
+                logits = row.logits(self.reference).numpy()
+                best = np.delete(logits, EOS).max()
+                np.testing.assert_allclose(logits[token], best, rtol=0, atol=TOLERANCE)
+                self.extend(row, [int(token)])
+
+    @rule(row=ROWS, length=st.sampled_from([0, 1, 16, 32, T - 1, T, T + 1]), fault=FAULTS)
+    def rewind(self, row, length, fault):
+        length = min(length, len(self.rows[row].kept))
+        self.attempt(partial(self.generator.rewind_to, length, row=row), fault)
+        self.rows[row].rewind(length)
+
+    @rule(row=ROWS, share=st.sampled_from([0.5, 0.95]), seed=SEEDS, fault=FAULTS)
+    def compact(self, row, share, seed, fault):
+        draws = np.random.default_rng(seed).random(len(self.rows[row].kept))
+        kept = np.flatnonzero(draws < share).tolist()
+        self.attempt(partial(self.generator.compact, kept, row=row), fault)
+        self.rows[row].compact(kept)
+
+    @rule(row=ROWS, seed=SEEDS, fault=FAULTS)
+    def score(self, row, seed, fault):
+        if not (oracle := self.rows[row].copy()).kept:
+            return
+        tokens, expected = random_tokens(4, seed), []
+        self.attempt(partial(self.generator.score, tokens, row=row), fault)
+        for token in tokens:
+            expected.append(oracle.logits(self.reference).log_softmax(0)[token])
+            oracle.extend([token])
+        assert_close(self.generator.score(tokens, row=row), expected)
+
+    @rule(fault=FAULTS)
+    def read(self, fault):
+        if all(row.kept for row in self.rows):
+            self.attempt(self.generator.get_logits, fault)
+            expected = [row.logits(self.reference).numpy() for row in self.rows]
+            assert_close(self.generator.get_logits()[:, 0], expected)
+
+    @rule(fault=FAULTS)
+    def fork(self, fault):
+        self.attempt(self.generator.fork, fault)
+        self.adopt(self.generator.fork(), self.rows)
+
+    @rule(fault=FAULTS)
+    def save_and_load(self, fault):
+        self.generator.save(path := new_folder() / "state")
+        self.attempt(partial(kvext.Generator.load, self.model, path), fault)
+        self.adopt(kvext.Generator.load(self.model, path), self.rows)
+
+    @rule()
+    def turn_to_another(self):
+        self.subjects.append(self.subjects.pop(0))
+
+    @rule(fault=FAULTS)
+    def release_cache(self, fault):
+        self.attempt(self.model.release_cache, fault)
+
+    @invariant()
+    def all_hold_their_tokens(self):
+        for subject in self.subjects:
+            assert subject.visible() == [row.tokens for row in subject.rows]
+        assert_pool_is_sound(self.model)
+
+    def teardown(self):
+        while self.subjects:
+            with self.generator:
+                self.read(None)
+            self.subjects.pop()
+
+
+def edit_at_random(device, n_examples=40):
+    model, draft_model = (tiny("phi3_narrow").load(device) for _ in range(2))
+    quick = settings(
+        max_examples=n_examples,
+        stateful_step_count=30,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+    )
+    run_state_machine_as_test(lambda: Edits(model, draft_model), settings=quick)
+    gc.collect()
+    assert model.cache_stats().used_bytes == draft_model.cache_stats().used_bytes == 0

@@ -1,0 +1,132 @@
+import gc
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import kvext
+from kvext.nn.decoder import Decoder
+from tests.checkpoints import NO_EOS, assert_close, generate, new_generator, random_tokens, tiny
+from tests.checkpoints import THRESHOLD as T
+from tests.editing.faults import ERRORS, assert_pool_is_sound, fails, stages, watching
+from tests.editing.machine import edit_at_random
+
+SAMPLED = {"do_sample": True, "random_seed": 1}
+SLIDING = {"context_overflow": "slide", "max_length": T + 1, "keep_first": 2}
+STEP = kvext.Generator.generate_next_token
+CASES = {
+    "sampled_rows_cross": ({"num_return_sequences": 2, **SAMPLED}, STEP),
+    "beams": ({"num_beams": 2}, STEP),
+    "speculation": ({"speculation": {"ngram_size": 1}, "repetition_penalty": 0.01}, STEP),
+    "sliding_step": (SLIDING, STEP),
+    "sliding_append": (SLIDING, lambda g: g.append_tokens([5, 6])),
+    "append": ({"chunk_size": 32}, lambda g: g.append_tokens(random_tokens(30))),
+    "embeddings": ({}, lambda g: g.append_embeddings(np.ones((2, 48)))),
+    "rewind": ({"num_beams": 2}, lambda g: g.rewind_to(20)),
+    "compact": ({}, lambda g: g.compact([0, *range(20, T + 1)])),
+    "reset": (SAMPLED, lambda g: g.reset()),
+}
+
+
+def test_random_edits_and_faults_leave_every_generator_exact(each_device):
+    edit_at_random(each_device)
+
+
+def future(generator):
+    """All that a caller could tell two states apart by."""
+    shown = generator.get_sequence(0).tolist(), generator.stop_reason()
+    generator.append_tokens([7])
+    return (shown, generate(generator, 2)), generator.get_logits()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_fault_at_any_stage_leaves_a_call_undone_or_done(case):
+    options, call = CASES[case]
+    model = tiny("phi3_narrow").load()
+
+    def prepared():
+        model.release_cache()
+        generator = new_generator(model, random_tokens(T), **options, **NO_EOS)
+        generator.generate_next_token()
+        return generator
+
+    undone, generator = future(prepared()), prepared()
+    numbers = stages(lambda: call(generator))
+    done, outcomes = future(generator), []
+    assert done[0] != undone[0]
+    for stage in numbers:
+        del generator
+        generator = prepared()
+        fails(lambda: call(generator), stage, ERRORS[stage % 3])  # noqa: B023
+        assert_pool_is_sound(model)
+        tokens, logits = future(generator)
+        outcomes.append(tokens == done[0])
+        assert tokens == (done if outcomes[-1] else undone)[0], stage
+        assert_close(logits, (done if outcomes[-1] else undone)[1])
+    assert outcomes == sorted(outcomes)  # there is one moment at which it takes effect
+    assert not outcomes[0]
+
+
+def test_ctrl_c_in_a_long_prefill_answers_within_a_chunk(monkeypatch):
+    model, embed = tiny("llama").load(), Decoder.embed
+    generator = new_generator(model, [5], chunk_size=64)
+
+    def pressed(*arguments):
+        embed(*arguments)
+        if model.cache_stats().computed_tokens > 64:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "embed", pressed)
+        with pytest.raises(KeyboardInterrupt):
+            generator.append_tokens(random_tokens(4000))
+    assert model.cache_stats().computed_tokens <= 1 + 2 * 64
+    assert generator.token_count() == 1
+    tiny("llama").assert_exact(generator)
+
+
+def test_generators_may_be_collected_and_closed_at_every_stage_of_a_step():
+    checkpoint, model = tiny("llama"), tiny("llama").load()
+    generator = new_generator(model, random_tokens(20), chunk_size=16)
+    others = [generator.fork() for _ in range(400)]
+    for other in others[::20]:
+        other.append_tokens(random_tokens(20, seed=1))
+
+    def finalise(_):
+        if others:
+            others.pop().close() if len(others) % 3 else others.pop()
+
+    with watching(finalise):
+        generator.append_tokens(random_tokens(60, seed=2))
+    assert not others
+    del other
+    gc.collect()
+    checkpoint.assert_exact(generator)
+    assert_pool_is_sound(model)
+    assert model.cache_stats().used_bytes == 5 * model._runtime.storage.page_bytes
+
+
+def test_two_threads_on_one_generator_never_corrupt_it():
+    checkpoint, model = tiny("phi3_narrow"), tiny("phi3_narrow").load()
+    generator, errors = new_generator(model, random_tokens(T - 5), **NO_EOS), []
+
+    def edit(seed):
+        try:
+            for count in range(1, 60):
+                generator.append_tokens(random_tokens(count % 7 + 1, seed))
+                generator.generate_next_token()
+                generator.fork().rewind_to(1)
+                generator.rewind_to(T - 5)
+        except Exception as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=edit, args=[seed]) for seed in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not errors
+    assert generator.get_sequence(0).tolist() == random_tokens(T - 5)
+    checkpoint.assert_exact(generator)
+    assert_pool_is_sound(model)

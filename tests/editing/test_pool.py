@@ -1,0 +1,114 @@
+"""Prefix reuse, eviction and the cap."""
+
+import numpy as np
+import psutil
+import pytest
+
+import kvext
+from tests.checkpoints import NO_EOS, PAGE_BYTES, generate, new_generator, random_tokens, tiny
+from tests.checkpoints import THRESHOLD as T
+from tests.editing.faults import assert_pool_is_sound
+
+
+def cost(model, tokens, checkpoint=None):
+    before = model.cache_stats().computed_tokens
+    with new_generator(model, tokens) as generator:
+        if checkpoint:
+            checkpoint.assert_exact(generator)
+    return model.cache_stats().computed_tokens - before
+
+
+def test_a_new_or_rewound_generator_picks_up_full_pages(checkpoint, model):
+    tokens = random_tokens(100)
+    assert [cost(model, tokens[:n], checkpoint) for n in (100, 100, 64, 70)] == [100, 4, 1, 6]
+    assert cost(model, [*tokens[:20], 3, *tokens[21:]], checkpoint) == 100 - 16
+    generator = new_generator(model, tokens)
+    generator.rewind_to(45)
+    before = model.cache_stats().computed_tokens
+    generator.append_tokens(tokens[45:])
+    assert model.cache_stats().computed_tokens - before == 4
+    checkpoint.assert_exact(generator)
+
+
+def test_reuse_can_be_turned_off(checkpoint):
+    model = checkpoint.load(prefix_cache=False)
+    assert [cost(model, random_tokens(64)) for _ in range(2)] == [64, 64]
+
+
+def test_pages_are_never_reused_across_regimes(checkpoint, model):
+    lengths = [T, T + 1, T, T + 1]
+    assert [cost(model, random_tokens(n), checkpoint) for n in lengths] == [T, T + 1, 8, 9]
+
+
+def test_pages_after_embeddings_or_a_compaction_are_not_matched_by_ids(checkpoint, model):
+    tokens = random_tokens(100)
+    compacted = new_generator(model, tokens)
+    compacted.compact([*range(20), *range(30, 100)])
+    compacted.append_tokens(tokens)
+    visible = compacted.get_sequence(0)
+    assert cost(model, visible, checkpoint) == len(visible) - 16
+
+    logits = []
+    for value in 1, -1:
+        generator = new_generator(model)
+        generator.append_embeddings(np.full((16, 48), value))
+        generator.append_tokens(tokens[:20])
+        logits.append(generator.get_logits())
+    assert np.abs(logits[0] - logits[1]).max() > 0.1
+
+
+def test_the_least_recently_used_pages_are_evicted_first(checkpoint):
+    model = checkpoint.load(max_cache_bytes=7 * PAGE_BYTES)
+    first, second, third = (random_tokens(48, seed) for seed in range(3))
+    order = [first, second, first, third, first, second]
+    assert [cost(model, tokens, checkpoint) for tokens in order] == [48, 48, 1, 48, 1, 32]
+
+
+def test_unused_pages_are_bounded_without_a_cap(checkpoint):
+    model = checkpoint.load()
+    for seed in range(20):
+        cost(model, random_tokens(512, seed))
+    assert model.cache_stats().reserved_bytes <= (4096 + 512) // 16 * PAGE_BYTES
+
+
+def test_a_full_pool_names_the_sizes_and_leaves_every_generator_usable(checkpoint, each_backend):
+    model = checkpoint.load(each_backend, max_cache_bytes=6 * PAGE_BYTES + 5)
+    first, second = (new_generator(model, random_tokens(48, seed), **NO_EOS) for seed in range(2))
+    sizes = f"{PAGE_BYTES} more bytes, but {6 * PAGE_BYTES} are in use of the {6 * PAGE_BYTES}"
+    with pytest.raises(kvext.CacheFullError, match=sizes):
+        first.append_tokens([5])
+    with pytest.raises(kvext.CacheFullError):
+        generate(second, 2)
+    checkpoint.assert_exact(first)
+    first.rewind_to(10)
+    generate(second, 3)
+    for generator in first, second:
+        checkpoint.assert_exact(generator)
+    assert model.cache_stats().reserved_bytes <= 6 * PAGE_BYTES
+    assert_pool_is_sound(model)
+
+
+def test_a_cap_under_one_page_is_refused(checkpoint):
+    with pytest.raises(ValueError, match=f"max_cache_bytes is 100, .* takes {PAGE_BYTES}"):
+        checkpoint.load(max_cache_bytes=100)
+
+
+def test_release_cache_keeps_what_generators_hold(checkpoint, model):
+    dropped, kept = (new_generator(model, random_tokens(60, seed), **NO_EOS) for seed in range(2))
+    dropped.close()
+    model.release_cache()
+    stats = model.cache_stats()
+    assert stats.reserved_bytes == stats.used_bytes == 4 * PAGE_BYTES
+    generate(kept, 6)
+    checkpoint.assert_exact(kept)
+    assert cost(model, random_tokens(60, seed=1), checkpoint) == 60 - 48
+
+
+def test_release_cache_lowers_resident_memory():
+    model = tiny("phi3_128k").load()
+    generator = new_generator(model, [random_tokens(300, s) for s in range(40)], batch_size=40)
+    held = model.cache_stats().used_bytes
+    generator.close()
+    before = psutil.Process().memory_info().rss
+    model.release_cache()
+    assert before - psutil.Process().memory_info().rss > 0.9 * held > 30e6
