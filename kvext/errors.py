@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ class CacheFullError(RuntimeError):
     """The page pool cannot grow. Every generator is left as it was."""
 
 
-def checked_type(name: str, value: object, kind: type, described: str) -> None:
+def checked_type(name: str, value: object, kind: type | UnionType, described: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {described}, not {type(value).__name__}")
 

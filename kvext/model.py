@@ -1,15 +1,17 @@
 """A loaded checkpoint and its page pool."""
 
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from kvext.config import Config
-from kvext.errors import InputError, checked_flag, checked_int
+from kvext.errors import InputError, checked_flag, checked_int, checked_row_of_ids, checked_text
 from kvext.nn.checkpoint import read_checkpoint
 from kvext.nn.decoder import Decoder
 from kvext.nn.fingerprint import Fingerprinter
@@ -17,8 +19,14 @@ from kvext.nn.settings import Settings
 from kvext.nn.weights import load_weights, stored_dtype
 from kvext.ops import devices
 from kvext.runtime.runtime import CacheStats, Runtime
+from kvext.search.continuous import ContinuousBatch, Outcome, Request, Result, batch_options
 from kvext.search.options import SearchOptions
-from kvext.text.codec import Codec, read_codec
+from kvext.search.setup import Setup
+from kvext.search.speculation import Speculation
+from kvext.text.codec import Codec, has_codec, read_codec
+from kvext.text.stop_strings import StopStrings
+
+_MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer text is refused without being encoded
 
 
 class Model:
@@ -94,6 +102,57 @@ class Model:
         """Hand back to the system every page that no generator holds."""
         self._runtime.release_cache()
 
+    def generate_many(
+        self,
+        prompts: Iterable[Any],
+        max_new_tokens: int = 64,
+        stop: str | Iterable[str] = (),
+        **search_options: Any,
+    ) -> Iterator[Result]:
+        """Continue each prompt, a text or ids, with up to `batch_size` of them running at once.
+
+        Prompts are read as they are needed. Results come in their order, and hold the new part's
+        `tokens`, `text` and `stop_reason`. A bad prompt raises when its turn comes.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        requests = self._requests(iter(prompts), checked_int("max_new_tokens", max_new_tokens))
+        return _raising(self._continuous_batch(stop, search_options).run(requests))
+
+    def _continuous_batch(
+        self, stop: str | Iterable[str], search_options: dict[str, Any]
+    ) -> ContinuousBatch:
+        options = batch_options(self._search_defaults, search_options, self._context_length)
+        stops = StopStrings(stop)
+        decode = None
+        if stops.strings or "_codec" in vars(self) or has_codec(self._description.source):
+            decode = functools.partial(self._codec.decode, skip_special=True)
+        setup = Setup(self._runtime, self._token_ids, options, None, Speculation())
+        return ContinuousBatch(setup, stops, decode)
+
+    def _requests(self, prompts: Iterator[Any], limit: int) -> Iterator[Request | Exception]:
+        for index, prompt in enumerate(prompts):
+            try:
+                yield Request(self._prompt_ids(prompt), limit, index)
+            except (InputError, TypeError) as error:
+                yield error
+                return
+
+    def _prompt_ids(self, prompt: Any, add_special: bool = False) -> list[int]:
+        if isinstance(prompt, str):
+            self._check_prompt_size(prompt)
+            prompt = self._codec.encode(checked_text("the prompt", prompt), add_special)
+        elif not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
+            raise TypeError(f"the prompt must be text or ids, not {type(prompt).__name__}")
+        return checked_row_of_ids("the prompt", prompt, self._runtime.architecture.vocab_size)
+
+    def _check_prompt_size(self, text: str) -> None:
+        if len(text) > (most := _MOST_CHARACTERS_A_TOKEN * self._context_length):
+            raise InputError(
+                f"the prompt has {len(text)} characters, but the limit for a context of "
+                f"{self._context_length} tokens is {most}"
+            )
+
     @functools.cached_property
     def _codec(self) -> Codec:
         return read_codec(self._description.source)
@@ -103,6 +162,14 @@ class Model:
         if not (eos := list(self._token_ids.eos)):
             raise InputError("guidance needs an end-of-sequence token, and this model has none")
         return self._codec.for_guidance(self._runtime.architecture.vocab_size, eos)
+
+
+def _raising(outcomes: Generator[Outcome, None, None]) -> Iterator[Result]:
+    with contextlib.closing(outcomes):
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, Exception):
+                raise type(outcome)(f"prompts[{index}]: {outcome}")
+            yield outcome
 
 
 def _search_defaults(search: Settings, context_length: int) -> SearchOptions:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -206,6 +207,21 @@ def tiny(name, dtype=torch.float32, shard_size="1GB"):
         config = copy.deepcopy(config)
         config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
         checkpoint.long_reference = _with_weights_of(reference, config)
+    return checkpoint
+
+
+@functools.cache
+def talker():
+    """A small model with a rope switch, a token for each ASCII character, and a chat template."""
+    checkpoint = tiny("phi3_narrow").edited(new_folder())
+    spellings = ["<pad>", "<s>", "</s>", *map(chr, range(128))]
+    vocabulary = {text: index for index, text in enumerate(spellings)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.add_special_tokens(spellings[:3])
+    tokenizer.save(str(checkpoint.folder / "tokenizer.json"))
+    template = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
+    (checkpoint.folder / "chat_template.jinja").write_text(template)
     return checkpoint
 
 

@@ -1,5 +1,6 @@
 """Fixtures that run one test on each build of the kernels."""
 
+import huggingface_hub
 import pytest
 import torch
 
@@ -76,6 +77,27 @@ def each_backend(request, monkeypatch):
 def each_device(request):
     """For tests too long for the shim."""
     return request.param
+
+
+@pytest.fixture(scope="module")
+def local_ray(tmp_path_factory):
+    """A Ray with two CPUs, which talks only to itself."""
+    home = tmp_path_factory.mktemp("home")
+    # Without this file, Ray asks the clouds' metadata servers which of them it is on.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_CACHE", huggingface_hub.constants.HF_HUB_CACHE)
+        patch.setenv("HOME", str(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: loopback only
+        import ray
+
+        ray.init(
+            "local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=2**27
+        )
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
+    yield ray
+    ray.shutdown()
 
 
 @pytest.fixture(autouse=True)

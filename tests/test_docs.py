@@ -20,7 +20,10 @@ pytestmark = pytest.mark.hub
 
 
 @pytest.mark.parametrize("block", BLOCKS)
-def test_each_script_prints_what_its_comments_say(block, capsys):
+def test_each_script_prints_what_its_comments_say(block, capsys, request, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    if "import ray" in BLOCKS[block]:
+        request.getfixturevalue("local_ray")
     exec(BLOCKS[block], {})
     printed, promised = capsys.readouterr().out, re.findall(r"print\(.*  # (.*)", BLOCKS[block])
     assert promised

@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 
-from kvext.cli import terminal
+from kvext.cli import batch, terminal
 from kvext.cli.flags import load_model, new_generator, search_options, system_messages
 from kvext.cli.prompts import encode_prompt
 from kvext.errors import InputError
@@ -11,6 +11,11 @@ from kvext.tokenizer import Tokenizer
 
 
 def run(flags: Namespace) -> int:
+    if flags.input is not None and flags.output is not None and flags.prompt is None:
+        return batch.run(flags)
+    for_files = flags.input, flags.output, flags.resume, flags.overwrite, flags.batch_size
+    if flags.prompt is None or any(for_files):
+        raise InputError("give either a prompt, or --input and --output with their options")
     text = sys.stdin.buffer.read().decode("utf-8-sig") if flags.prompt == "-" else flags.prompt
     model = load_model(flags)
     tokenizer, system = Tokenizer(model), system_messages(flags)
@@ -18,5 +23,5 @@ def run(flags: Namespace) -> int:
         raise InputError("--system needs a chat template, and none is in use")
     generator = new_generator(model, **search_options(flags))
     generator.append_tokens(encode_prompt(tokenizer, text, system, raw))
-    terminal.show(generator.stream(flags.max_new_tokens), [], raw)
+    terminal.show(generator.stream(flags.max_new_tokens, flags.stop), [], raw)
     return 0

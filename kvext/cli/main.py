@@ -26,6 +26,20 @@ def _add_model_arguments(parser: argparse.ArgumentParser, temperature: float) ->
     add("--quantize", choices=["int8", "int4"], help="smaller, faster weights, on the CPU")
 
 
+def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    # Not nargs="?", with which argparse loses a prompt that follows a flag.
+    add("prompt", help="the prompt, or - for standard input; none with --input").required = False
+    add("--raw", action="store_true", help="continue the text: no chat template")
+    add("--stop", action="append", default=[], metavar="TEXT", help="ends a reply; may be repeated")
+    add = parser.add_argument_group("a file of prompts").add_argument
+    add("--input", metavar="FILE", help='JSON Lines, each with a "prompt" or "messages"')
+    add("--output", metavar="FILE", help="JSON Lines: each input line with its result")
+    add("--resume", action="store_true", help="finish an output that was cut short")
+    add("--overwrite", action="store_true", help="replace an output that exists")
+    add("--batch-size", type=int, metavar="N", help="prompts that run at once (default: 32)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvext", description="Run a local language model.", allow_abbrev=False
@@ -38,10 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(command=name)
         return added
 
-    generate = command("generate", "answer one prompt")
+    generate = command("generate", "answer one prompt, or a file of them")
     _add_model_arguments(generate, temperature=0)
-    generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
-    generate.add_argument("--raw", action="store_true", help="continue the text: no chat template")
+    _add_prompt_arguments(generate)
     _add_model_arguments(
         command("chat", "chat, with /undo, /retry, /save and /load"), temperature=0.7
     )

@@ -59,6 +59,10 @@ class JsonCodec:
         return library.LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=eos)
 
 
+def has_codec(source: Source) -> bool:
+    return source.has("tokenizer.json") or source.has(tiktoken_codec.FILE)
+
+
 def read_codec(source: Source) -> Codec:
     if not source.has("tokenizer.json") and source.has(tiktoken_codec.FILE):
         return tiktoken_codec.TiktokenCodec(source)

@@ -8,8 +8,8 @@ from kvext.errors import InputError, checked_type
 class StopStrings:
     def __init__(self, stop: str | Iterable[str]) -> None:
         checked_type("stop", stop, Iterable, "a string or a list of strings")
-        self._stops = [stop] if isinstance(stop, str) else list(stop)
-        for string in self._stops:
+        self.strings = [stop] if isinstance(stop, str) else list(stop)
+        for string in self.strings:
             checked_type("each stop string", string, str, "a string")
             if not string:
                 raise InputError("stop holds an empty string, which would match at once")
@@ -19,12 +19,12 @@ class StopStrings:
     def add(self, piece: str, is_last: bool = False) -> str:
         """The text that can no longer be part of a stop string."""
         text = self._held + piece
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if starts := [start for stop in self.strings if (start := text.find(stop)) >= 0]:
             self.found, self._held = True, ""
             return text[: min(starts)]
         end = len(text)
         if not is_last:
-            is_open = (i for i in range(end) if any(s.startswith(text[i:]) for s in self._stops))
+            is_open = (i for i in range(end) if any(s.startswith(text[i:]) for s in self.strings))
             end = next(is_open, end)
         self._held = text[end:]
         return text[:end]

@@ -49,7 +49,8 @@ def fails(call, stage, error):
         with watching(on_point):
             call()
     except error as raised:
-        assert raised.args == ("injected",)
+        if raised.args != ("injected",):
+            raise
         return True
     return False
 

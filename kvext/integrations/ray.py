@@ -1,0 +1,117 @@
+"""`Model.generate_many` over a Ray Data dataset. Ray does the distributing, and the retrying."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from kvext.errors import (
+    INT32_MAX,
+    InputError,
+    checked_choice,
+    checked_int,
+    checked_type,
+    import_extra,
+)
+from kvext.model import Model
+from kvext.ops import devices
+from kvext.search.continuous import Request, Result, batch_options, with_outcome
+from kvext.search.options import SearchOptions
+from kvext.text.stop_strings import StopStrings
+
+__all__ = ["generate_dataset"]
+
+_data = import_extra("ray.data", "ray")
+_arrow = import_extra("pyarrow", "ray")
+_INDEX = "__kvext_index"
+_BATCHES_IN_A_TASK = 8  # more would fill the batch better, and be more to do again after a crash
+
+
+def generate_dataset(
+    dataset: Any,
+    model_source: str | os.PathLike[str],
+    prompt_column: str = "prompt",
+    *,
+    max_new_tokens: int = 64,
+    stop: str | Iterable[str] = (),
+    n_actors: int | None = None,
+    n_threads: int = 1,
+    device: str = "cpu",
+    dtype: str = "auto",
+    quantize: str | None = None,
+    max_cache_bytes: int | None = None,
+    **search_options: Any,
+) -> Any:
+    """The dataset, lazily, with the columns `tokens`, `text`, `stop_reason` and `error`.
+
+    Each actor loads one model, and takes `n_threads` CPUs and, with `device="cuda"`, a GPU.
+    Without `n_actors`, Ray starts as many as the work needs and the cluster has room for.
+    """
+    checked_type("dataset", dataset, _data.Dataset, "a ray.data.Dataset")
+    checked_type("model_source", model_source, str | os.PathLike, "a folder or a hub id")
+    checked_type("prompt_column", prompt_column, str, "a string")
+    devices.check_quantize(quantize, checked_choice("device", device, ("cpu", "cuda")))
+    devices.is_reference_precision(dtype)
+    n_threads = checked_int("n_threads", n_threads, low=1)
+    n_actors = None if n_actors is None else checked_int("n_actors", n_actors, low=1)
+    options = batch_options(SearchOptions(1), search_options, INT32_MAX)
+    if options.random_seed >= 0:  # a row's stream follows from its place, as in one process
+        indices = _data.range(dataset.count())
+        dataset = dataset.zip(indices.map_batches(lambda batch: {_INDEX: batch["id"]}))
+    if os.path.isdir(path := os.path.expanduser(model_source)):
+        model_source = os.path.abspath(path)  # an actor may start in another folder
+    task_size = _BATCHES_IN_A_TASK * options.batch_size
+    return dataset.repartition(target_num_rows_per_block=task_size).map_batches(
+        _Actor,
+        fn_constructor_args=(
+            (model_source, device, dtype, quantize, max_cache_bytes),
+            n_threads,
+        ),
+        fn_args=(
+            prompt_column,
+            checked_int("max_new_tokens", max_new_tokens),
+            StopStrings(stop).strings,
+            search_options,
+        ),
+        batch_size=task_size,
+        batch_format="pyarrow",
+        compute=_data.ActorPoolStrategy(size=n_actors),
+        num_cpus=n_threads,
+        num_gpus=int(device == "cuda"),
+    )
+
+
+class _Actor:
+    def __init__(self, model_arguments: tuple[Any, ...], n_threads: int) -> None:
+        torch.set_num_threads(n_threads)
+        self._model = Model(*model_arguments)
+
+    def __call__(
+        self, table: Any, column: str, max_new_tokens: int, stop: list[str], options: dict[str, Any]
+    ) -> Any:
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        if column not in columns:
+            names = [name for name in columns if name != _INDEX]
+            raise InputError(f"prompt_column is {column!r}, but the columns are {names}")
+        indices = columns.pop(_INDEX).to_pylist() if _INDEX in columns else range(len(table))
+        requests = self._requests(columns[column].to_pylist(), indices, max_new_tokens)
+        outcomes = list(self._model._continuous_batch(stop, options).run(requests))
+        string = _arrow.string()
+        types = {"tokens": _arrow.list_(_arrow.int32()), "text": string, "stop_reason": string}
+        added = {
+            name: _arrow.array([getattr(outcome, name, None) for outcome in outcomes], kind)
+            for name, kind in types.items()
+        }
+        errors = [None if isinstance(outcome, Result) else str(outcome) for outcome in outcomes]
+        added["error"] = _arrow.array(errors, string)
+        return _arrow.table(with_outcome(columns, added))
+
+    def _requests(
+        self, prompts: list[Any], indices: Iterable[int], max_new_tokens: int
+    ) -> Iterator[Request | Exception]:
+        for prompt, index in zip(prompts, indices, strict=True):
+            try:
+                yield Request(self._model._prompt_ids(prompt), max_new_tokens, index)
+            except (InputError, TypeError) as error:
+                yield error

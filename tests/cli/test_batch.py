@@ -1,0 +1,129 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+
+import pytest
+
+from kvext.cli.main import main
+from tests.checkpoints import talker
+
+RECORDS = [
+    {"id": 1, "prompt": "Once", "note": "naïve \u2028 \ud800"},
+    {"messages": [{"role": "user", "content": "Hi"}], "text": "mine", "input_text": None},
+    {"prompt": [5, 6], "error": "none of ours"},
+]
+CLEAN = "".join(json.dumps(record) + "\n" for record in RECORDS)
+SAMPLED = ["--temperature", "1", "--seed", "3", "--batch-size", "2"]
+
+
+@pytest.fixture
+def files(tmp_path):
+    return tmp_path / "prompts.jsonl", tmp_path / "results.jsonl"
+
+
+def command(files, *more):
+    options = ["--max-new-tokens", "8", "--dtype", "float32", "--device", "cpu", *more]
+    paths = ["--input", str(files[0]), "--output", str(files[1])]
+    return ["generate", str(talker().folder), *paths, *options]
+
+
+def results(files):
+    return [json.loads(line) for line in files[1].read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [CLEAN, "\ufeff" + CLEAN.replace("\n", "\r\n").rstrip(), "\n" + CLEAN.replace("\n", "\n \n")],
+    ids=["clean", "windows", "blank_lines"],
+)
+def test_each_line_comes_back_with_its_result(files, text, capsys):
+    files[0].write_bytes(text.encode())
+    assert main(command(files, *SAMPLED)) == 0
+    assert "tokens/s" in capsys.readouterr().err
+    prompts = ["Once", "<s>user:Hi</s><s>", [5, 6]]
+    expected = talker().load().generate_many(prompts, 8, do_sample=True, random_seed=3)
+    kept = [
+        RECORDS[0],
+        {"messages": RECORDS[1]["messages"], "input_input_text": "mine", "input_text": None},
+        {"prompt": [5, 6], "input_error": "none of ours"},
+    ]
+    assert results(files) == [own | asdict(r) for own, r in zip(kept, expected, strict=True)]
+
+
+def test_bad_lines_give_errors_and_the_run_goes_on(files):
+    bad = {
+        b'{"prompt": "cut': "not valid JSON",
+        b'"prompt"': "must hold a JSON object",
+        b'{"id": 7}': 'either "prompt" or "messages"',
+        b'{"prompt": 5}': "text or ids, not int",
+        b'{"messages": ["Hi"]}': "a role and a content",
+        b'{"prompt": "caf\xe9"}': "not UTF-8",
+        b'{"prompt": "%s"}' % (b"a" * 9000): "has 9000 tokens",
+        b"[" * 10**5: "not valid JSON",
+    }
+    files[0].write_bytes(b"\n".join([b"", *bad, b'{"prompt": "fine"}']))
+    for more in [], ["--resume"]:
+        assert main(command(files, *more)) == 1
+        *errors, last = results(files)
+        assert [error["line"] for error in errors] == list(range(2, 10))
+        assert all(text in e["error"] for text, e in zip(bad.values(), errors, strict=True))
+        assert (errors[2]["id"], last["prompt"], len(last["tokens"])) == (7, "fine", 8)
+
+
+def test_a_run_resumes_from_any_byte(files):
+    files[0].write_text(CLEAN)
+    assert main(command(files, "--resume", *SAMPLED)) == 0
+    whole = files[1].read_bytes()
+    first = whole.index(b"\n")
+    for length in [*range(0, len(whole), 37), first, first + 1, len(whole)]:
+        files[1].write_bytes(whole[:length])
+        assert main(command(files, "--resume", *SAMPLED)) == 0
+        assert files[1].read_bytes() == whole
+
+
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_process_is_finished_with_no_line_lost_or_repeated(files, how, status, capsys):
+    files[0].write_text("".join(f'{{"id": {n}, "prompt": "{n}"}}\n' for n in range(600)))
+    arguments = [sys.executable, "-m", "kvext", *command(files, "--batch-size", "1")]
+    with subprocess.Popen(arguments) as process:
+        while not (files[1].exists() and files[1].stat().st_size):
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.send_signal(signal.SIGSTOP)
+        refused = main(command(files, "--resume"))
+        process.send_signal(how)
+        process.send_signal(signal.SIGCONT)
+    assert (refused, process.returncode) == (1, status)
+    assert "another run is writing" in capsys.readouterr().err
+    assert main(command(files, "--resume")) == 0
+    assert [result["id"] for result in results(files)] == list(range(600))
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("precious", [], "exists: pass --resume"),
+        ("precious", ["--resume"], "cannot resume: line 1"),
+        ('{"prompt": "Other", "stop_reason": "eos"}\n', ["--resume"], "is no result for"),
+        ("precious", ["--overwrite", "--top-p", "2"], "top_p is 2"),
+        ("precious", ["--overwrite", "a prompt"], "either a prompt, or --input"),
+    ],
+)
+def test_an_existing_output_is_left_alone(files, content, flags, message, capsys):
+    files[0].write_text(CLEAN)
+    files[1].write_text(content)
+    assert main(command(files, *flags)) == 1
+    assert message in capsys.readouterr().err
+    assert files[1].read_text() == content
+    assert main(command(files, "--overwrite")) == 0
+    assert len(results(files)) == 3
+
+
+def test_the_input_is_never_the_output(files):
+    files[0].write_text(CLEAN)
+    files[1].symlink_to(files[0])
+    assert main(command(files, "--overwrite")) == 1
+    assert files[0].read_text() == CLEAN

@@ -1,0 +1,69 @@
+import importlib
+import os
+import signal
+from dataclasses import asdict
+
+import pytest
+
+from tests.checkpoints import talker
+
+OPTIONS = {"max_new_tokens": 20, "stop": "k", "do_sample": True, "random_seed": 2, "batch_size": 2}
+
+
+@pytest.fixture
+def integration(local_ray):
+    """Imported only now, because Ray reads its settings at import."""
+    return importlib.import_module("kvext.integrations.ray")
+
+
+def test_two_actors_give_the_results_of_one_process_though_one_is_killed(
+    local_ray, integration, tmp_path, monkeypatch
+):
+    class Mortal(integration._Actor):
+        def __call__(self, table, *arguments):
+            (tmp_path / f"actor {os.getpid()}").touch()
+            if 50 in table["id"].to_pylist() and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().__call__(table, *arguments)
+
+    Mortal.__module__ = "__main__"  # so that it travels by value
+    monkeypatch.setattr(integration, "_Actor", Mortal)
+    rows = [{"id": n, "question": f"Prompt {n % 40}", "text": "mine"} for n in range(100)]
+    dataset = local_ray.data.from_items([*rows, {"id": 100, "question": "", "text": ""}])
+    *found, bad = (
+        integration.generate_dataset(
+            dataset.repartition(2),
+            talker().folder,
+            "question",
+            n_actors=2,
+            dtype="float32",
+            **OPTIONS,
+        )
+        .sort("id")
+        .take_all()
+    )
+    expected = talker().load().generate_many([row["question"] for row in rows], **OPTIONS)
+    for row, ours, result in zip(rows, found, expected, strict=True):
+        own = {"id": row["id"], "question": row["question"], "input_text": "mine", "error": None}
+        assert ours == own | asdict(result)
+    assert (bad["error"], bad["tokens"]) == ("the prompt is empty", None)
+    assert len(list(tmp_path.glob("actor *"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"dataset": [1]}, TypeError, "dataset must be a ray.data.Dataset"),
+        ({"top_p": 2}, ValueError, "top_p is 2"),
+        ({"num_beams": 2}, ValueError, "num_beams is 2"),
+        ({"device": "tpu"}, ValueError, "device is 'tpu'"),
+        ({"n_threads": 0}, ValueError, "n_threads is 0"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_actor_starts(
+    local_ray, integration, arguments, error, message
+):
+    good = {"dataset": local_ray.data.range(1), "model_source": talker().folder}
+    with pytest.raises(error, match=message):
+        integration.generate_dataset(**good | arguments)
