@@ -1,6 +1,9 @@
-# Builds kvext.ops._cpu and, if CMAKE_CUDA_COMPILER is given, kvext.ops._cuda. setup.py drives it.
+# Builds kvext.ops._cpu and, if KVEXT_NVCC names a compiler, kvext.ops._cuda. setup.py drives it.
 cmake_minimum_required(VERSION 3.24)
 project(kvext LANGUAGES CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is GCC ${CMAKE_CXX_COMPILER_VERSION}, which is too old")
+endif()
 
 include(csrc/shared.cmake)
 find_package(OpenMP REQUIRED)
@@ -32,7 +35,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512vnni avx512 block_linear ${avx512} -mavx512vnni)
 endif()
 
-if(CMAKE_CUDA_COMPILER)
+if(KVEXT_NVCC)
+  set(CMAKE_CUDA_COMPILER ${KVEXT_NVCC})
   # Machine code serves its whole major version; newer GPUs compile the PTX.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   set(CMAKE_CUDA_STANDARD 17)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 
 def find_nvcc() -> str | None:
@@ -19,6 +20,20 @@ def find_nvcc() -> str | None:
 
 
 NVCC = find_nvcc()
+NEEDS_COMPILER = (
+    "kvext could not be compiled: see the messages above. It needs GCC 11 or later with OpenMP, "
+    "and Python's headers. On Debian or Ubuntu: apt install g++ python3-dev. "
+    "To choose a compiler, set CXX."
+)
+NEEDS_NVCC = (
+    f"{NVCC} could not compile kvext's CUDA kernels: see the messages above. They need CUDA 12 or "
+    "later, and a GCC that it supports. To install for the CPU alone: KVEXT_CUDA=0 pip install ."
+)
+
+
+def run(command: list[str | Path], remedy: str, quiet: bool = False) -> None:
+    if subprocess.run(command, stdout=subprocess.DEVNULL if quiet else None).returncode:
+        raise CompileError(remedy)
 
 
 class CMakeBuild(build_ext):
@@ -33,12 +48,16 @@ class CMakeBuild(build_ext):
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
-        if NVCC:
-            settings["CMAKE_CUDA_COMPILER"] = NVCC
         defines = [f"-D{name}={value}" for name, value in settings.items()]
         configure = ["cmake", "-S", ".", "-B", folder, "-G", "Ninja", "--log-level=WARNING"]
-        subprocess.run([*configure, *defines], check=True, stdout=subprocess.DEVNULL)
-        subprocess.run(["cmake", "--build", folder], check=True)
+        build = ["cmake", "--build", folder]
+        # CUDA comes last and alone, so that a failure is laid at the right door.
+        run([*configure, *defines, "-DKVEXT_NVCC="], NEEDS_COMPILER, quiet=True)
+        if NVCC:
+            run([*configure, f"-DKVEXT_NVCC={NVCC}"], NEEDS_NVCC, quiet=True)
+        run([*build, "--target", "_cpu"], NEEDS_COMPILER)
+        if NVCC:
+            run(build, NEEDS_NVCC)
 
         package = Path(self.get_ext_fullpath("kvext.ops._cpu")).parent
         package.mkdir(parents=True, exist_ok=True)

@@ -110,8 +110,12 @@ def peak_megabytes(recipe: Recipe, threads: int, prompt: Tokens, n_steps: int) -
     engine.append(prompt)
     for _ in range(n_steps):
         engine.step()
-    status = Path("/proc/self/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return peak_resident_bytes() / 1e6
+
+
+def peak_resident_bytes() -> int:
+    """Unlike getrusage, this leaves out what the parent held when it started us."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """Peak memory to load and generate from a random checkpoint of Phi-3-mini's size (7.6 GB)."""
 
 import multiprocessing
-import re
 from pathlib import Path
 
 import numpy as np
 
 import kvext
 from benchmarks import random_models
+from benchmarks.engines import peak_resident_bytes
 from benchmarks.measure import hardware, print_table
 
 
@@ -18,8 +18,7 @@ def peak_bytes(folder: Path) -> int:
     for _ in range(16):
         generator.generate_next_token()
     assert np.isfinite(generator.get_logits()).all()
-    # Unlike getrusage, this leaves out what the parent held when it started us.
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return peak_resident_bytes()
 
 
 def main() -> None:

@@ -49,6 +49,9 @@ def test_the_rope_example_crosses_both_ways_exactly(capsys):
 @pytest.mark.parametrize(
     ("name", "promised"),
     [
+        ("best_of_n", "40 tokens computed for 8 prompts of 40"),
+        ("score_choices", "answer: honey and wax."),
+        ("speculate", "equal text: True"),
         ("ternary_model", "equal tokens: True"),
         ("verify_draft", "accepted 4 of 6; equal tokens: True"),
     ],

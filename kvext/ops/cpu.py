@@ -115,7 +115,14 @@ class CpuBackend:
             raise CacheFullError(
                 f"the cache needs {n_pages * page_bytes} bytes, but the machine has {memory}"
             )
-        self._pages = _map(min(memory // page_bytes, most_pages) * page_bytes)
+        n_bytes = min(memory // page_bytes, most_pages) * page_bytes
+        try:
+            self._pages = _map(n_bytes)
+        except OSError as error:  # as under `ulimit -v`
+            raise CacheFullError(
+                f"cannot reserve {n_bytes} bytes of address space for the cache "
+                f"({error.strerror}): load the model with a smaller max_cache_bytes"
+            ) from error
         return torch.frombuffer(self._pages, dtype=block.dtype).view(-1, *block.shape[1:])
 
     def shrink_block(self, block: Tensor, n_pages: int) -> Tensor:

@@ -1,7 +1,6 @@
 """One model's decoder, pages and planner: rows in, logits out."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
@@ -15,6 +14,7 @@ from kvext.cache.pool import PagePool
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
 from kvext.nn.decoder import Decoder
+from kvext.runtime import forking
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.logits import RowLogits, split_rows
 from kvext.runtime.storage import PAGE_SIZE, PageStorage
@@ -50,7 +50,7 @@ class Runtime:
         self._frames: dict[Shape, Frame] = {}  # least recently used first
         self._n_pages_recorded = 0
         self._computed_tokens = 0
-        self.lock = threading.RLock()
+        self.lock = forking.new_lock()
         self._is_busy = False
 
     def __reduce__(self) -> NoReturn:

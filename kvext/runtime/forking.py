@@ -1,0 +1,46 @@
+"""What lets a forked process, as `multiprocessing` makes, go on with its parent's models."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from functools import partial
+from weakref import WeakSet
+
+import torch
+
+_OMP_PAUSE_SOFT = 1
+_locks: WeakSet[threading.RLock] = WeakSet()
+_registry = threading.RLock()
+_held: list[threading.RLock] = []
+
+
+def new_lock() -> threading.RLock:
+    """A fork waits for it, so that no child starts in the middle of another thread's call."""
+    with _registry:
+        _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _hold_all() -> None:
+    _registry.acquire()
+    _held.append(_registry)
+    for lock in list(_locks):
+        lock.acquire()
+        _held.append(lock)
+
+
+def _release_all() -> None:
+    while _held:
+        _held.pop().release()
+
+
+os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_release_all)
+
+# A child has none of OpenMP's worker threads, and would wait for them forever. So end them first;
+# both sides start new ones. Older torch wheels bundle an OpenMP that cannot.
+if _end_workers := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+    os.register_at_fork(before=partial(_end_workers, _OMP_PAUSE_SOFT))
+else:
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))

@@ -1,0 +1,117 @@
+"""kvext in other processes: forked, spawned, or short of address space."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import kvext
+from tests.checkpoints import assert_close, new_generator, random_tokens, tiny
+
+PROMPT = random_tokens(200)
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+
+
+def in_a_fork(work):
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=lambda: theirs.send(work()))
+    process.start()
+    try:
+        assert ours.poll(60), "the child hangs"
+        return ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def python(script, *arguments):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_a_fork_goes_on_with_its_parents_generator_and_leaves_it_alone(two_threads):
+    checkpoint = tiny("llama_tied")
+    generator = new_generator(checkpoint.load(), PROMPT)
+
+    def edit():
+        generator.rewind_to(3)
+        generator.append_tokens([7] * 100)
+        return generator.get_logits()[0, 0], checkpoint.load().type
+
+    logits, family = in_a_fork(edit)
+    assert_close(logits, checkpoint.logits(PROMPT[:3] + [7] * 100))
+    assert family == "llama"
+    generator.append_tokens([5])
+    checkpoint.assert_exact(generator)
+
+
+def test_a_fork_waits_for_another_threads_call(two_threads):
+    checkpoint, is_over = tiny("llama"), threading.Event()
+    generator = new_generator(checkpoint.load(prefix_cache=False), PROMPT)
+
+    def keep_busy():
+        while not is_over.is_set():
+            generator.rewind_to(1)
+            generator.append_tokens(PROMPT[1:])
+
+    thread = threading.Thread(target=keep_busy)
+    thread.start()
+    try:
+        for _ in range(5):
+            tokens, logits = in_a_fork(lambda: (generator.get_sequence(0), generator.get_logits()))
+            assert_close(logits[0, 0], checkpoint.logits(tokens))
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def test_a_model_sent_to_a_pool_is_refused_with_a_message():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        sent = pool.apply_async(kvext.GeneratorParams, [tiny("llama").load()])
+        with pytest.raises(TypeError, match="cannot be copied or pickled"):
+            sent.get(60)
+
+
+def test_a_limit_on_address_space_names_the_remedy():
+    script = """
+import resource, sys, psutil, kvext
+free, capped = (kvext.Model(sys.argv[1], "cpu", max_cache_bytes=n) for n in (None, 1 << 20))
+resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (1 << 30)] * 2)
+for model in capped, free:
+    kvext.Generator(model, kvext.GeneratorParams(model)).append_tokens([5])
+    print("ran")
+"""
+    done = python(script, tiny("llama").folder)
+    assert done.stdout == "ran\n"
+    assert "CacheFullError: cannot reserve" in done.stderr
+    assert "smaller max_cache_bytes" in done.stderr
+
+
+@pytest.mark.parametrize("command", [["-m", "kvext"], [Path(sys.executable).with_name("kvext")]])
+def test_help_does_not_import_torch(command):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(
+        [sys.executable, *command, "--help"], capture_output=True, text=True, env=environment
+    )
+    assert "usage: kvext" in done.stdout
+    assert "argparse" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_a_users_script_may_be_called_kvext(tmp_path):
+    (tmp_path / "kvext").write_text("import kvext; print(kvext.Model.__name__)")
+    assert subprocess.check_output([sys.executable, tmp_path / "kvext"], text=True) == "Model\n"
