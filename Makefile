@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench bench-cuda cuda-report install-check gpu-check build
+.PHONY: demo test lint format bench bench-cuda cuda-report install-check sanitize cross-check gpu-check build
 
 demo: build
 	@$(RUN) python examples/demo.py
@@ -29,6 +29,16 @@ bench: build .venv/peers
 
 install-check: build
 	$(RUN) bash tests/install_check.sh
+
+sanitize: build
+	$(RUN) python -m tests.sanitizers
+
+# All of the CPU module but the parts that need Python's or OpenMP's headers.
+cross-check: .venv/ready
+	mkdir -p build/aarch64
+	$(RUN) python -m ziglang c++ -target aarch64-linux-gnu -std=c++17 -O2 -Wall -Wextra -Werror \
+		-Icsrc -DKVEXT_SIMD_HEADER='"cpu/simd/portable.h"' -r -nostdlib -o build/aarch64/kernels.o \
+		$(filter-out %/arguments.cpp %/indices.cpp %/module.cpp %/program.cpp,$(wildcard csrc/cpu/*.cpp))
 
 cuda-report: build
 	$(RUN) python -m tests.machine_code

@@ -20,7 +20,9 @@ while not generator.is_done():
     generator.generate_next_token()
 
 stops = {tokenizer.pad_token_id, *tokenizer.eos_token_ids}
-answers = [[t for t in generator.get_sequence(i)[len(prompt) :] if t not in stops] for i in range(N)]
+answers = [
+    [t for t in generator.get_sequence(i)[len(prompt) :] if t not in stops] for i in range(N)
+]
 ratings = [(judge.score(answer, row=0).mean(), tokenizer.decode(answer)) for answer in answers]
 for rating, text in sorted(ratings):
     print(f"{rating:6.2f}  {text!r}")

@@ -4,7 +4,7 @@ import difflib
 import os
 from typing import Any
 
-from kvext.errors import InputError, checked_type
+from kvext.errors import InputError, checked_type, shown
 from kvext.nn.checkpoint import describe
 from kvext.nn.settings import Settings
 from kvext.search.options import SearchOptions
@@ -17,7 +17,7 @@ _MODEL_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id", "context_length",
 def checked_provider(name: str) -> str:
     checked_type("the provider", name, str, "a string")
     if (short := name.lower().removesuffix("executionprovider")) not in ("cpu", "cuda"):
-        raise InputError(f"the provider is {name!r}, but kvext has only 'cpu' and 'cuda'")
+        raise InputError(f"the provider is {shown(name)}, but kvext has only 'cpu' and 'cuda'")
     return short
 
 

@@ -1,9 +1,14 @@
 """The errors that kvext raises, and the checks that raise them."""
 
+import contextlib
 import importlib
 import math
 import numbers
+import operator
 import os
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import UnionType
 from typing import Any
@@ -12,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 INT32_MAX = 2**31 - 1
+_LONGEST_RANGE = 1 << 24
 
 
 class InputError(ValueError, RuntimeError):
@@ -22,17 +28,29 @@ class CacheFullError(RuntimeError):
     """The page pool cannot grow. Every generator is left as it was."""
 
 
+def shown(value: object) -> str:
+    """For a message: short, whatever the value."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python will not print an integer of thousands of digits
+        return "too long to show"
+
+
 def checked_type(name: str, value: object, kind: type | UnionType, described: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {described}, not {type(value).__name__}")
 
 
 def checked_int(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__} ({value!r:.40})")
-    number: int = value.__index__()
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except (TypeError, RuntimeError):  # arrays and tensors all claim to be indices
+        kind = type(value).__name__
+        raise TypeError(f"{name} must be an integer, not {kind} ({shown(value)})") from None
     if not low <= number <= high:
-        raise InputError(f"{name} is {number}, but must be from {low} to {high}")
+        raise InputError(f"{name} is {shown(number)}, but must be from {low} to {high}")
     return number
 
 
@@ -47,13 +65,13 @@ def checked_whole(name: str, value: Any, low: int = 0, high: int = INT32_MAX) ->
 
 def checked_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__} ({value!r:.40})")
+        raise TypeError(f"{name} must be a number, not {type(value).__name__} ({shown(value)})")
     try:
         number = float(value)
     except OverflowError:
         number = math.inf
     if not math.isfinite(number):
-        raise InputError(f"{name} is {value}, but must be finite")
+        raise InputError(f"{name} is {shown(value)}, but must be finite")
     if not low <= number <= high:
         limit = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise InputError(f"{name} is {value}, but must be {limit}")
@@ -62,14 +80,14 @@ def checked_float(name: str, value: Any, low: float = -math.inf, high: float = m
 
 def checked_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, not {value!r:.40}")
+        raise TypeError(f"{name} must be True or False, not {shown(value)}")
     return bool(value)
 
 
 def checked_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     checked_type(name, value, str, "a string")
     if value not in choices:
-        raise InputError(f"{name} is {value!r:.40}, but must be {' or '.join(map(repr, choices))}")
+        raise InputError(f"{name} is {shown(value)}, but must be {' or '.join(map(repr, choices))}")
     return str(value)
 
 
@@ -82,17 +100,30 @@ def checked_text(name: str, text: str) -> str:
     return text
 
 
+def checked_items(name: str, value: Any, described: str) -> Iterator[Any]:
+    """Of any collection but text or a mapping, which are never meant as one."""
+    if not isinstance(value, str | bytes | Mapping):
+        with contextlib.suppress(TypeError):
+            return iter(value)
+    raise TypeError(f"{name} must be {described}, not {type(value).__name__}")
+
+
 def checked_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a string or a Path, not {type(value).__name__}")
-    if not os.fspath(value) or "\0" in os.fspath(value):
-        raise InputError(f"{name} is {value!r:.60}, which can be no file's name")
+    # The other surrogates stand for a name's bytes that are not UTF-8.
+    if not re.fullmatch("[^\0\ud800-\udc7f\udd00-\udfff]+", os.fspath(value)):
+        raise InputError(f"{name} is {shown(value)}, which can be no file's name")
     return Path(os.path.expanduser(value))
 
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
     """A list, tuple, scalar, NumPy array or torch tensor, as an array that may share its memory."""
+    if isinstance(value, range) and value[_LONGEST_RANGE:]:
+        raise InputError(f"{name} is {shown(value)}, but may hold at most {_LONGEST_RANGE} values")
     if hasattr(value, "detach"):
+        if value.is_meta or value.is_sparse:
+            raise TypeError(f"{name} must be a dense tensor with data, not a meta or sparse one")
         value = value.detach().cpu()
         if value.is_floating_point():
             value = value.float()  # NumPy has no bfloat16
@@ -113,7 +144,7 @@ def checked_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> NDAr
     outside = np.flatnonzero((ids < lowest) | (ids >= vocab_size))
     if outside.size:
         raise InputError(
-            f"{name} holds the id {ids.flat[outside[0]]} at index {outside[0]}, "
+            f"{name} holds the id {shown(int(ids.flat[outside[0]]))} at index {outside[0]}, "
             f"but the vocabulary runs from 0 to {vocab_size - 1}"
         )
     return ids.astype(np.int32)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from kvext.config import checked_provider
-from kvext.errors import InputError, checked_int
+from kvext.errors import InputError, checked_int, checked_type, shown
 from kvext.ops import devices
 
 
@@ -34,6 +34,7 @@ def set_current_gpu_device_id(device_id: int) -> None:
 def register_execution_provider_library(provider: str, path: str) -> None:
     """The CPU and CUDA are built in, so nothing is loaded. Any other provider is refused."""
     checked_provider(provider)
+    checked_type("path", path, str, "a string")
 
 
 def unregister_execution_provider_library(provider: str) -> None:
@@ -44,11 +45,13 @@ def set_log_options(**options: bool | str) -> None:
     """Has no effect: kvext keeps no log."""
     for name, value in options.items():
         if not isinstance(value, bool | str):
-            raise InputError(f"the log option {name} is {value!r:.40}, but must be a bool or text")
+            raise InputError(f"the log option {name} is {shown(value)}, but must be a bool or text")
 
 
 def set_log_callback(callback: Callable[[str], object] | None) -> None:
     """It is never called: kvext keeps no log."""
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be a function or None, not {type(callback).__name__}")
 
 
 def disable_telemetry_events() -> None:

@@ -13,6 +13,7 @@ from kvext import saving, state_file
 from kvext.errors import (
     INT32_MAX,
     InputError,
+    checked_choice,
     checked_floats,
     checked_ids,
     checked_int,
@@ -124,8 +125,7 @@ class Generator:
 
     def get_output(self, name: str) -> NDArray[np.float32]:
         """For "logits": [n_rows, n_tokens, vocab_size], at each token of the last forward pass."""
-        if name != "logits":
-            raise InputError(f"name is {name!r}, but the only output is 'logits'")
+        checked_choice("name", name, ("logits",))
         with self._exclusive() as search:
             return search.logits_of_last_pass()
 
@@ -156,14 +156,12 @@ class Generator:
 
     def set_runtime_option(self, key: str, value: str) -> None:
         """("terminate_session", "1") cancels from any thread, even mid-prefill; "0" resumes."""
-        if key != "terminate_session":
-            raise InputError(f"key is {key!r}, but the only runtime option is 'terminate_session'")
-        if value not in ("0", "1"):
-            raise InputError(f"terminate_session is {value!r}, but must be '0' or '1'")
-        self._open().termination.is_set = value == "1"
+        checked_choice("key", key, ("terminate_session",))
+        self._open().termination.is_set = checked_choice(key, value, ("0", "1")) == "1"
 
     def snapshot_state(self) -> None:
         """Needs to do nothing: every earlier state can be rewound to."""
+        self._open()
 
     def reset(self) -> None:
         """Become as new, random state included."""

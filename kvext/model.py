@@ -4,14 +4,22 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from kvext.config import Config
-from kvext.errors import InputError, checked_flag, checked_int, checked_row_of_ids, checked_text
+from kvext.errors import (
+    InputError,
+    checked_flag,
+    checked_int,
+    checked_items,
+    checked_row_of_ids,
+    checked_text,
+    checked_type,
+)
 from kvext.nn.checkpoint import read_checkpoint
 from kvext.nn.decoder import Decoder
 from kvext.nn.fingerprint import Fingerprinter
@@ -52,6 +60,7 @@ class Model:
         if max_cache_bytes is not None:
             max_cache_bytes = checked_int("max_cache_bytes", max_cache_bytes, 1, sys.maxsize)
         prefix_cache = checked_flag("prefix_cache", prefix_cache)
+        checked_type("device", device, str | torch.device, "a string")
         devices.check_quantize(quantize, device)
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
@@ -114,9 +123,8 @@ class Model:
         Prompts are read as they are needed. Results come in their order, and hold the new part's
         `tokens`, `text` and `stop_reason`. A bad prompt raises when its turn comes.
         """
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
-        requests = self._requests(iter(prompts), checked_int("max_new_tokens", max_new_tokens))
+        items = checked_items("prompts", prompts, "a list of prompts")
+        requests = self._requests(items, checked_int("max_new_tokens", max_new_tokens))
         return _raising(self._continuous_batch(stop, search_options).run(requests))
 
     def _continuous_batch(
@@ -142,8 +150,8 @@ class Model:
         if isinstance(prompt, str):
             self._check_prompt_size(prompt)
             prompt = self._codec.encode(checked_text("the prompt", prompt), add_special)
-        elif not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
-            raise TypeError(f"the prompt must be text or ids, not {type(prompt).__name__}")
+        else:
+            checked_items("the prompt", prompt, "text or ids")
         return checked_row_of_ids("the prompt", prompt, self._runtime.architecture.vocab_size)
 
     def _check_prompt_size(self, text: str) -> None:

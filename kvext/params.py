@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from kvext.errors import InputError, checked_type, checked_whole
+from kvext.errors import InputError, checked_flag, checked_text, checked_type, checked_whole
 from kvext.model import Model
 from kvext.runtime.runtime import Runtime
 from kvext.search.guidance import Grammar, compile_grammar
@@ -60,7 +60,8 @@ class GeneratorParams:
         """Hold generated text to a "json_schema", "regex" or "lark_grammar". Two empty strings
         lift it. With `enable_ff_tokens`, tokens that the grammar forces share one forward pass."""
         checked_type("type", type, str, "a string")
-        checked_type("data", data, str, "a string")
+        checked_text("data", data)
+        skips_forced = checked_flag("enable_ff_tokens", enable_ff_tokens)
         if bool(type) != bool(data):
             raise InputError("set_guidance needs both type and data, or neither")
         if not type:
@@ -70,7 +71,7 @@ class GeneratorParams:
             self._model._guidance_vocabulary,
             self._model._runtime.architecture.vocab_size,
         )
-        self._grammar = compile_grammar(type, data, bool(enable_ff_tokens), vocabulary, size)
+        self._grammar = compile_grammar(type, data, skips_forced, vocabulary, size)
 
     def _draft_runtime(self, small: Model | None) -> Runtime | None:
         if small is None:

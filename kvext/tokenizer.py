@@ -12,10 +12,13 @@ from kvext.config import Config
 from kvext.errors import (
     InputError,
     as_array,
+    checked_flag,
     checked_ids,
+    checked_items,
     checked_row_of_ids,
     checked_text,
     checked_type,
+    shown,
 )
 from kvext.model import Model
 from kvext.nn.settings import Settings
@@ -78,8 +81,8 @@ class Tokenizer:
                     f"{name} is not a tokenizer option: there are {', '.join(self._options)}, "
                     f"chat_template_kwargs"
                 )
-            if str(value).lower() not in _TRUTHS:
-                raise InputError(f"{name} is {value!r:.40}, but must be 'true' or 'false'")
+            if not isinstance(value, str | bool) or str(value).lower() not in _TRUTHS:
+                raise InputError(f"{name} is {shown(value)}, but must be 'true' or 'false'")
         self._template_variables = variables
         self._options |= {name: _TRUTHS[str(value).lower()] for name, value in options.items()}
 
@@ -90,9 +93,7 @@ class Tokenizer:
 
     def encode_batch(self, texts: Iterable[str]) -> Tensor:
         """[n_texts, longest], padded on the right."""
-        if isinstance(texts, str) or not isinstance(texts, Iterable):
-            raise TypeError(f"texts must be a list of strings, not {type(texts).__name__}")
-        rows = [self.encode(text) for text in texts]
+        rows = list(map(self.encode, checked_items("texts", texts, "a list of strings")))
         batch = np.full((len(rows), max(map(len, rows), default=0)), self.pad_token_id, np.int32)
         for padded, row in zip(batch, rows, strict=True):
             padded[: len(row)] = row
@@ -126,12 +127,13 @@ class Tokenizer:
         add_generation_prompt: bool = True,
     ) -> str:
         """The prompt for a conversation. `messages` and `tools` are lists, or JSON text of them."""
+        checked_type("template_str", template_str, str | None, "a string")
+        checked_type("tools", tools, str | list | tuple | None, "a list or JSON text")
         tool_list = _objects("tools", tools) if tools else None
         default = self._templates.get("default")
         template = template_str or (tool_list and self._templates.get("tool_use")) or default
         if not template:
             raise InputError("this model has no chat template: pass template_str")
-        checked_type("template_str", template, str, "a string")
         turns = _objects("messages", messages)
         if isinstance(messages, str):
             turns = [_with_flat_tools(template, turn) for turn in turns]
@@ -140,7 +142,7 @@ class Tokenizer:
         variables = {
             "messages": turns,
             "tools": chat_template.NO_TOOLS if tool_list is None else tool_list,
-            "add_generation_prompt": add_generation_prompt,
+            "add_generation_prompt": checked_flag("add_generation_prompt", add_generation_prompt),
         }
         return chat_template.render(
             template, self._named_tokens | self._template_variables | variables
@@ -155,6 +157,7 @@ class TokenizerStream:
     U+FFFD is held back: it looks like an unfinished character."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        checked_type("tokenizer", tokenizer, Tokenizer, "a kvext.Tokenizer")
         self._vocab_size = tokenizer._vocab_size
         self._stream = TextStream(tokenizer._decode)
 
@@ -184,5 +187,5 @@ def _objects(name: str, value: Any) -> list[dict[str, Any]]:
     elif not isinstance(value, list | tuple):
         raise TypeError(f"{name} must be a list or JSON text, not {type(value).__name__}")
     if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
-        raise InputError(f"{name} is {value!r:.60}, but must be a list of objects")
+        raise InputError(f"{name} is {shown(value)}, but must be a list of objects")
     return list(value)

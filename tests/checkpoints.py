@@ -217,7 +217,8 @@ def talker():
     spellings = ["<pad>", "<s>", "</s>", *map(chr, range(128))]
     vocabulary = {text: index for index, text in enumerate(spellings)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
-    tokenizer.decoder = tokenizers.decoders.Fuse()
+    decoders = tokenizers.decoders
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.add_special_tokens(spellings[:3])
     tokenizer.save(str(checkpoint.folder / "tokenizer.json"))
     template = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"

@@ -1,25 +1,35 @@
 #!/usr/bin/env bash
-# A plain isolated `pip install .`, with nvcc if there is one and then without, each run from
-# outside the checkout. The dependencies are those of the Python on the PATH.
+# Installs a wheel, an sdist and a git URL, each into a new environment outside the checkout, and
+# runs the README's script there. Then checks what a broken tool chain is told.
 set -euo pipefail
-root=$PWD
+root=$PWD python=$(command -v python)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work/source"
 git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t "$work/source"
 awk '/^```python/ { on = 1; next } /^```/ && on { exit } on' README.md >"$work/readme.py"
 cd "$work"
+git -C source init --quiet
+git -C source add .
+git -C source -c user.name=check -c user.email=check@localhost commit --quiet -m "The working tree"
 
-check() { # name, what `kvext info` must say of the CUDA build, then the install's environment
-  local target=$work/$1 expected=$2
-  shift 2
-  env "$@" "$(command -v python)" -m pip install --quiet --no-deps --target "$target" ./source
-  export PYTHONPATH=$target
-  [[ $(python -c 'import kvext; print(kvext.__file__)') == "$target"/* ]]
-  python "$target/bin/kvext" info | tee info.txt
-  grep -Eq "^CUDA build +$expected" info.txt
-  python readme.py
-  unset PYTHONPATH
+check() { # the environment, and what `kvext info` must say of the CUDA build
+  [[ $("$1/bin/python" -c 'import kvext; print(kvext.__file__)') == "$work/$1"/* ]]
+  "$1/bin/kvext" info | tee info.txt
+  grep -Eq "^CUDA build +$2" info.txt
+  "$1/bin/python" readme.py | grep Italy
+}
+
+install() { "$python" -m pip --python "$1/bin/python" install --quiet --no-compile "${@:2}"; }
+
+# Only the first environment installs the dependencies, which take a gigabyte. The rest link to them.
+new_environment() {
+  "$python" -m venv --without-pip "$1"
+  if [[ $1 != wheel ]]; then echo "$work"/wheel/lib/*/site-packages >"$(echo "$1"/lib/*/site-packages)/a.pth"; fi
+}
+
+fails_with() { # the message, then the command
+  if "${@:2}" >log.txt 2>&1 || ! grep -qF "$1" log.txt; then cat log.txt; echo "expected: $1"; exit 1; fi
 }
 
 # The same PATH, less nvcc.
@@ -29,6 +39,29 @@ for folder in "${folders[@]}"; do
   [[ -d $folder ]] && find "$folder/" -mindepth 1 -maxdepth 1 ! -name nvcc -exec cp -sn -t tools {} + 2>/dev/null || true
 done
 
-if command -v nvcc >/dev/null; then check with-nvcc nvcc; fi
-check without-nvcc none PATH="$work/tools" CUDA_HOME="$work/absent"
-echo "$root installs and runs"
+"$python" -m build --outdir dist source >log.txt 2>&1 || { cat log.txt; exit 1; }
+new_environment wheel
+install wheel "$(grep ^torch== "$root/requirements-dev.txt")" dist/*.whl
+check wheel "$(command -v nvcc >/dev/null && echo nvcc || echo none)"
+ls wheel/lib/*/site-packages/{kvext/py.typed,kvext/ops/_{cpu,cuda}.pyi,kvext-*/licenses/LICENSE} >/dev/null
+for extra in ray transformers; do
+  fails_with "pip install \".[$extra]\"" wheel/bin/python -c "import kvext.integrations.$extra"
+done
+"$python" -m pip --python wheel/bin/python uninstall --quiet --yes kvext
+
+new_environment sdist
+PATH="$work/tools" CUDA_HOME="$work/absent" install sdist dist/*.tar.gz
+check sdist none
+
+new_environment git
+KVEXT_CUDA=0 install git "git+file://$work/source"
+check git none
+
+printf '#!/bin/sh\nexec c++ -U__GNUC__ -D__GNUC__=9 "$@"\n' >tools/old-c++
+printf '#!/bin/sh\nexit 1\n' >tools/nvcc
+chmod +x tools/old-c++ tools/nvcc
+compile() { (cd source && rm -rf build && env "$@" "$python" setup.py build_ext); }
+fails_with "It needs GCC 11 or later" compile CXX="$work/absent"
+fails_with "is GCC 9" compile CXX="$work/tools/old-c++"
+fails_with "KVEXT_CUDA=0 pip install ." compile PATH="$work/tools"
+echo "kvext installs and runs"

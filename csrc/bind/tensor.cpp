@@ -15,6 +15,7 @@ struct Torch {
                           module.attr(kDtypeNames[2]), module.attr(kDtypeNames[3])};
   py::str data_ptr = "data_ptr", dtype = "dtype", shape = "shape", stride = "stride";
   py::str is_cpu = "is_cpu", is_cuda = "is_cuda", get_device = "get_device";
+  py::str is_sparse = "is_sparse";
 };
 
 const Torch& torch() {
@@ -51,6 +52,9 @@ Tensor::Tensor(py::handle tensor, const char* name, Target target) : name(name),
   if (!py::isinstance(tensor, t.tensor)) {
     throw py::type_error(std::string(name) + " must be a torch.Tensor, not " +
                          text_of(py::type::handle_of(tensor).attr("__name__")));
+  }
+  if (tensor.attr(t.is_sparse).cast<bool>()) {
+    throw py::type_error(std::string(name) + " must be dense, not sparse");
   }
   const bool on_host = target.device == kHost;
   if (!tensor.attr(on_host ? t.is_cpu : t.is_cuda).cast<bool>() ||

@@ -14,6 +14,7 @@ from kvext.errors import (
     InputError,
     checked_choice,
     checked_float,
+    checked_floats,
     checked_ids,
     checked_int,
     checked_type,
@@ -32,7 +33,7 @@ def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: floa
     if logits.ndim != 2 or not logits.shape[1]:
         raise InputError(f"logits has shape {list(logits.shape)}, but must be [batch, vocab]")
     temperature, top_k, top_p = _checked_settings(temperature, top_k, top_p)
-    rows = logits.detach().cpu().float().numpy()
+    rows = checked_floats("logits", logits)
     choices = [candidates(row, temperature, top_k, top_p) for row in rows]
     uniforms = [0.0] * len(rows)
     if temperature > 0:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvext import ops
-from kvext.errors import INT32_MAX, InputError, checked_float, checked_int, checked_type
+from kvext.errors import INT32_MAX, InputError, checked_float, checked_int, checked_type, shown
 from kvext.ops import dense
 from kvext.ops.kernels import refuse_autograd
 
@@ -135,7 +135,13 @@ class PagedCache:
             checked_type("dtype", dtype, torch.dtype, "a torch.dtype")
             if not dtype.is_floating_point:
                 raise InputError(f"dtype is {dtype}, but must be a floating-point type")
-        place = None if device is None else torch.empty(0, device=device).device  # with its index
+        checked_type("device", device, str | torch.device | None, "a string")
+        try:
+            place = (
+                None if device is None else torch.empty(0, device=device).device
+            )  # with its index
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"device is {shown(device)}, which torch cannot use") from error
         n_layers = checked_int("n_layers", n_layers, low=1, high=1 << 16)
         self._layers = [PagedLayer(shape, dtype, place) for _ in range(n_layers)]
 

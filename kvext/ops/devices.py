@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from kvext.errors import InputError, checked_choice
+from kvext.errors import InputError, checked_choice, checked_type, shown
 from kvext.ops import native
 from kvext.ops.backend import Backend
 from kvext.ops.cpu import CpuBackend
@@ -14,8 +14,6 @@ _OLDEST_GPU = (8, 0)
 
 
 def choose_device(device: str | torch.device) -> torch.device:
-    if not isinstance(device, str | torch.device):
-        raise TypeError(f"device must be a string, not {type(device).__name__}")
     if device == "auto":
         try:
             return choose_device("cuda")
@@ -23,8 +21,10 @@ def choose_device(device: str | torch.device) -> torch.device:
             return torch.device("cpu")
     if str(device) in ("cpu", "cpu:0"):
         return torch.device("cpu")
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", str(device))):
-        raise InputError(f"device is {device!r}, but must be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+    if not (match := re.fullmatch(r"cuda(?::(\d{1,9}))?", str(device))):
+        raise InputError(
+            f"device is {shown(device)}, but must be 'auto', 'cpu', 'cuda' or 'cuda:N'"
+        )
     if native.has_cuda_build() and not torch.cuda.is_available():
         raise InputError(f"device is {device!r}, but torch {torch.__version__} sees no CUDA device")
     native.cuda_build()
@@ -37,10 +37,9 @@ def choose_device(device: str | torch.device) -> torch.device:
 
 
 def is_reference_precision(dtype: str | torch.dtype) -> bool:
-    if not isinstance(dtype, str | torch.dtype):
-        raise TypeError(f"dtype must be a string, not {type(dtype).__name__}")
+    checked_type("dtype", dtype, str | torch.dtype, "a string")
     if dtype not in ("auto", "float32", torch.float32):
-        raise InputError(f"dtype is {dtype!r}, but must be 'auto' or 'float32'")
+        raise InputError(f"dtype is {shown(dtype)}, but must be 'auto' or 'float32'")
     return dtype != "auto"
 
 

@@ -5,7 +5,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from kvext.errors import InputError, checked_float, checked_int, checked_type
+from kvext.errors import InputError, checked_flag, checked_float, checked_int, checked_type
 from kvext.ops import native
 
 
@@ -94,6 +94,7 @@ def decode_attention(
     queue = _queue(q=q, k_pages=k_pages, v_pages=v_pages)
     scale = None if scale is None else checked_float("scale", scale, -1e30, 1e30)
     window = 0 if window is None else checked_int("window", window, low=1)
+    checked_flag("return_lse", return_lse)
     out = q.new_empty(q.shape)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
     queue.attention(

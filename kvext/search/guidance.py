@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvext.cache.planner import common_prefix
-from kvext.errors import InputError, import_extra
+from kvext.errors import InputError, checked_choice, import_extra
 from kvext.search.sequence import Sequence
 from kvext.search.trail import APPENDED
 
@@ -30,8 +30,7 @@ class Grammar:
 def compile_grammar(
     kind: str, text: str, skips_forced: bool, vocabulary: Any, vocab_size: int
 ) -> Grammar:
-    if kind not in _COMPILERS:
-        raise InputError(f"the guidance type is {kind!r}, but must be {', '.join(_COMPILERS)}")
+    checked_choice("the guidance type", kind, tuple(_COMPILERS))
     matcher_class = import_extra("llguidance", "guidance").LLMatcher
     try:
         matcher = matcher_class(

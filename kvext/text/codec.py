@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import tokenizers
 
-from kvext.errors import import_extra
+from kvext.errors import InputError, import_extra
 from kvext.source import Source
 from kvext.text import tiktoken_codec
 
@@ -56,7 +56,10 @@ class JsonCodec:
     def for_guidance(self, vocab_size: int, eos: list[int]) -> Any:
         library = import_extra("llguidance", "guidance")
         size = max(vocab_size, self.size)
-        return library.LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=eos)
+        try:
+            return library.LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=eos)
+        except ValueError as error:
+            raise InputError(f"guidance cannot use this model's tokenizer: {error}") from error
 
 
 def has_codec(source: Source) -> bool:

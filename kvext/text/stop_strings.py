@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 
-from kvext.errors import InputError, checked_type
+from kvext.errors import InputError, checked_items, checked_type
 
 
 class StopStrings:
     def __init__(self, stop: str | Iterable[str]) -> None:
-        checked_type("stop", stop, Iterable, "a string or a list of strings")
-        self.strings = [stop] if isinstance(stop, str) else list(stop)
-        for string in self.strings:
+        many = [stop] if isinstance(stop, str) else stop
+        self.strings: list[str] = []
+        for string in checked_items("stop", many, "a string or a list of strings"):
             checked_type("each stop string", string, str, "a string")
             if not string:
                 raise InputError("stop holds an empty string, which would match at once")
+            self.strings.append(string)
         self._held = ""
         self.found = False
 

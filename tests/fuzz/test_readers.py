@@ -10,7 +10,7 @@ import torch
 
 from tests.checkpoints import generate, new_generator, random_tokens, talker, tiny
 from tests.dropin.exports import exported
-from tests.shim.build import ROOT
+from tests.sanitizers import ROOT
 
 SEEDS = ROOT / "build" / "fuzz"
 pytestmark = pytest.mark.hub

@@ -58,7 +58,8 @@ def test_each_row_takes_the_oracles_tokens_in_any_pool(each_backend, n_pages):
 def test_texts_and_stop_strings_give_what_a_generator_streams(options):
     model = talker().load()
     tokenizer, reasons = kvext.Tokenizer(model), set()
-    texts, stop = [f"Prompt number {n}." for n in range(0, 400, 13)], ["k", "~~", *"0123456789"]
+    texts = [f"Prompt number {n}." for n in range(0, 400, 13)]
+    stop = ["~~", next(model.generate_many(texts, 5, **options)).text[2:]]
     for text, result in zip(texts, model.generate_many(texts, 40, stop, **options), strict=True):
         generator = new_generator(model, tokenizer.encode(text), **options)
         assert result.text == "".join(generator.stream(40, stop))

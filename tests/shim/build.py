@@ -3,17 +3,15 @@
 import functools
 import importlib.util
 import os
-import subprocess
 import sys
 from pathlib import Path
 
-import pybind11
 import torch
 
 from kvext.ops import native
+from tests.sanitizers import ROOT, cmake_build, pytest_under_sanitizers
 from tests.shim import fake_graph
 
-ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / f"{sys.implementation.cache_tag}-shim"
 variant_in_use = "plain"
 
@@ -28,19 +26,7 @@ def plant(variant, kernel, source):
 
 def build(variant):
     """The path of that variant's module."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    defines = [
-        f"-DPython_EXECUTABLE={sys.executable}",
-        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-    ]
-    for command in (
-        ["cmake", "-S", Path(__file__).parent, "-B", BUILD, "-G", "Ninja", *defines],
-        ["cmake", "--build", BUILD, "--target", variant],
-    ):
-        done = subprocess.run(
-            command, env=os.environ | {"PATH": path}, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
+    cmake_build(Path(__file__).parent, BUILD, variant)
     [module] = (BUILD / variant).glob("_cuda*.so")
     return module
 
@@ -67,23 +53,4 @@ def queue(device, workspace=None):
 
 
 def sanitized_pytest(variant, *arguments):
-    """Runs tests in a new process, on that variant, with AddressSanitizer watching torch's heap."""
-    libraries = [
-        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment = os.environ | {
-        "KVEXT_SHIM": str(build(variant)),
-        "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-    }
-    command = [sys.executable, "-m", "pytest", "-xqs", "-p", "no:cacheprovider", *arguments]
-    return subprocess.run(
-        command,
-        cwd=ROOT,
-        env=environment,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
+    return pytest_under_sanitizers({"KVEXT_SHIM": str(build(variant))}, *arguments)

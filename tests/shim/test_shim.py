@@ -7,8 +7,9 @@ import torch
 
 from tests.conftest import use_build
 from tests.ops import test_attention, test_compact, test_decoder_kernels, test_tensor_cores
+from tests.sanitizers import ROOT
 from tests.shim import build
-from tests.shim.build import ROOT, plant, sanitized_pytest
+from tests.shim.build import plant, sanitized_pytest
 
 KERNELS = ROOT / "csrc" / "cuda"
 BARRIER = "__syncthreads();"
