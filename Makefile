@@ -36,9 +36,11 @@ sanitize: build
 # All of the CPU module but the parts that need Python's or OpenMP's headers.
 cross-check: .venv/ready
 	mkdir -p build/aarch64
-	$(RUN) python -m ziglang c++ -target aarch64-linux-gnu -std=c++17 -O2 -Wall -Wextra -Werror \
-		-Icsrc -DKVEXT_SIMD_HEADER='"cpu/simd/portable.h"' -r -nostdlib -o build/aarch64/kernels.o \
-		$(filter-out %/arguments.cpp %/indices.cpp %/module.cpp %/program.cpp,$(wildcard csrc/cpu/*.cpp))
+	for kernel in $(filter-out arguments indices module program,$(basename $(notdir $(wildcard csrc/cpu/*.cpp)))); do \
+		$(RUN) python -m ziglang c++ -target aarch64-linux-gnu -std=c++17 -O2 -Wall -Wextra -Werror \
+			-Icsrc -DKVEXT_SIMD_HEADER='"cpu/simd/portable.h"' \
+			-c csrc/cpu/$$kernel.cpp -o build/aarch64/$$kernel.o || exit 1; \
+	done
 
 cuda-report: build
 	$(RUN) python -m tests.machine_code

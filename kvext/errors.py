@@ -104,7 +104,8 @@ def checked_items(name: str, value: Any, described: str) -> Iterator[Any]:
     """Of any collection but text or a mapping, which are never meant as one."""
     if not isinstance(value, str | bytes | Mapping):
         with contextlib.suppress(TypeError):
-            return iter(value)
+            items: Iterator[Any] = iter(value)
+            return items
     raise TypeError(f"{name} must be {described}, not {type(value).__name__}")
 
 

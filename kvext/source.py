@@ -44,14 +44,14 @@ class Source:
                     f"Hugging Face hub: check the name, your access and the network "
                     f"({str(error.__cause__ or error).strip().splitlines()[0]})"
                 ) from error
-        if not (self.folder / name).is_file():
-            raise InputError(f"{self.name} has no {name}")
+        if not self.has(name):
+            raise InputError(f"{self.name} has no {name:.200}")
         return self.folder / name
 
     def has(self, name: str) -> bool:
         """On the hub this fetches the file, because not every mirror can list a repository."""
         if self.folder is not None:
-            return (self.folder / name).is_file()
+            return os.path.isfile(self.folder / name)
         try:
             hf_hub_download(self.name, name)
         except (OSError, hub_errors.EntryNotFoundError):

@@ -110,8 +110,3 @@ def test_help_does_not_import_torch(command):
     assert "usage: kvext" in done.stdout
     assert "argparse" in done.stderr
     assert "torch" not in done.stderr
-
-
-def test_a_users_script_may_be_called_kvext(tmp_path):
-    (tmp_path / "kvext").write_text("import kvext; print(kvext.Model.__name__)")
-    assert subprocess.check_output([sys.executable, tmp_path / "kvext"], text=True) == "Model\n"

@@ -75,7 +75,7 @@ def _encode(
         if system:
             raise InputError('--system applies only to "messages", and this line has a "prompt"')
         return model._prompt_ids(prompt, add_special=True)
-    if not checked_messages(messages):
+    if not (messages := checked_messages(messages)):
         raise InputError("messages is empty")
     if not tokenizer._templates:
         raise InputError('this model has no chat template: give a "prompt"')

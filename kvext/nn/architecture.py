@@ -37,6 +37,15 @@ class Layout:
     interleaved_gates: bool = False  # gate, up, gate, up, ...
 
 
+def check_head_dim(head_dim: int) -> int:
+    if head_dim % 8 or not 0 < head_dim <= MAX_HEAD_DIM:
+        raise InputError(
+            f"the model's head size is {head_dim}, "
+            f"but kvext needs a multiple of 8, up to {MAX_HEAD_DIM}"
+        )
+    return head_dim
+
+
 @dataclass(frozen=True)
 class Architecture:
     vocab_size: int
@@ -62,11 +71,7 @@ class Architecture:
     unused_ids: tuple[int, ...] = ()  # their logits are the lowest float
 
     def __post_init__(self) -> None:
-        if self.head_dim % 8 or not 0 < self.head_dim <= MAX_HEAD_DIM:
-            raise InputError(
-                f"the model's head size is {self.head_dim}, "
-                f"but kvext needs a multiple of 8, up to {MAX_HEAD_DIM}"
-            )
+        check_head_dim(self.head_dim)
         if self.n_heads % self.n_kv_heads:
             raise InputError(
                 f"the model's {self.n_heads} heads are no multiple of "

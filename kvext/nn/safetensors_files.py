@@ -38,9 +38,10 @@ def _file_names(source: Source) -> list[str]:
     if source.has(_WHOLE):
         return [_WHOLE]
     if not source.has(_INDEX):
+        fetch = "" if source.folder else "; if it has one, check the network and the free disk"
         raise InputError(
             f"found neither {_WHOLE} nor {_INDEX} in {source.name}; "
-            "kvext reads weights only from safetensors files"
+            f"kvext reads weights only from safetensors files{fetch}"
         )
     shards = Settings(source.json(_INDEX), f"{_INDEX} in {source.name}").section("weight_map")
     return sorted({shards.text(tensor) for tensor in shards.values})

@@ -8,7 +8,7 @@ from kvext.errors import InputError, checked_float, checked_int
 T = TypeVar("T")
 
 # Far above any real model, and low enough that sizes cannot overflow in the kernels.
-_LARGEST_SIZE = 1 << 24
+LARGEST_SIZE = 1 << 24
 
 
 class Settings:
@@ -36,7 +36,7 @@ class Settings:
             raise self.error(str(error)) from None
 
     def size(
-        self, key: str, default: int | None = None, low: int = 1, high: int = _LARGEST_SIZE
+        self, key: str, default: int | None = None, low: int = 1, high: int = LARGEST_SIZE
     ) -> int:
         def check(value: Any) -> int:
             is_whole = isinstance(value, float) and value.is_integer()

@@ -19,13 +19,14 @@ from kvext.step import Segment
 if TYPE_CHECKING:
     from kvext.ops._cpu import Queue
 
+_MAP_NORESERVE = 0x4000  # or a fork would need as much memory again as we have reserved
 _ARENA_BYTES = 256 << 20
 # Beyond this a step's arithmetic hides Python's dispatch, and its buffers are too big to keep.
 _MOST_REPLAYED_TOKENS = 32
 
 
 def _map(n_bytes: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     # Streaming through small pages loses much of the read bandwidth to TLB misses.
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -72,7 +72,7 @@ class _Job:
         self.row = sequence.row
         random = RandomStream.of_row(setup.options.random_seed, request.stream)
         self._lane = SingleLane(sequence, setup.options, setup.ids, random)
-        self._stream = decode and TextStream(decode, after=request.tokens[-16:])
+        self._stream = TextStream(decode, after=request.tokens[-16:]) if decode else None
         self._tokens: list[int] = []
         self._text = ""
 
@@ -88,7 +88,8 @@ class _Job:
             piece = "".join(map(self._stream.add, new)) + (self._stream.flush() if reason else "")
             self._text += self._stops.add(piece, is_last=bool(reason))
             reason = "stop" if self._stops.found else reason
-        return Result(self._tokens, self._stream and self._text, reason) if reason else None
+        text = self._text if self._stream else None
+        return Result(self._tokens, text, reason) if reason else None
 
 
 class ContinuousBatch:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import tokenizers
 
 from kvext.errors import InputError, import_extra
+from kvext.nn.settings import LARGEST_SIZE
 from kvext.source import Source
 from kvext.text import tiktoken_codec
 
@@ -32,19 +33,21 @@ class JsonCodec:
             raise source.damaged("tokenizer.json", error) from error
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self.size: int = self._tokenizer.get_vocab_size()
+        self.size: int = max(self._tokenizer.get_vocab().values(), default=0) + 1
+        if self.size > LARGEST_SIZE:
+            raise source.damaged("tokenizer.json", f"it has the id {self.size - 1}")
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
         self._literal: tokenizers.Tokenizer | None = None
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special).ids)
+        return _encode(self._tokenizer, text, add_special)
 
     def encode_literally(self, text: str) -> list[int]:
         if self._literal is None:
             self._literal = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
             self._literal.encode_special_tokens = True
-        return list(self._literal.encode(text, add_special_tokens=False).ids)
+        return _encode(self._literal, text, add_special=False)
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
@@ -60,6 +63,13 @@ class JsonCodec:
             return library.LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=eos)
         except ValueError as error:
             raise InputError(f"guidance cannot use this model's tokenizer: {error}") from error
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special: bool) -> list[int]:
+    try:
+        return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
+    except Exception as error:
+        raise InputError(f"the model's tokenizer.json cannot encode this text: {error}") from error
 
 
 def has_codec(source: Source) -> bool:

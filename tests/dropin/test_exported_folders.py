@@ -92,6 +92,22 @@ def missing_input(graph, helper):
     del node(graph, "mlp/Mul").input[1]
 
 
+def window_of_nan(graph, helper):
+    attention = node(graph, "attn/GroupQueryAttention")
+    attention.attribute.insert(0, helper.make_attribute("local_window_size", float("nan")))
+
+
+def negative_size(graph, helper):
+    for tensor in graph.initializer:
+        tensor.dims[0] *= -1 if "down_proj" in tensor.name else 1
+
+
+def offset_of_text(graph, helper):
+    for tensor in graph.initializer:
+        if "down_proj" in tensor.name:
+            tensor.external_data.add(key="offset", value="x")
+
+
 def moved(location):
     def change(graph, helper):
         for tensor in graph.initializer:
@@ -108,6 +124,10 @@ def moved(location):
         (scaled_embedding, "Mul node scaling"),
         (parallel_residual, "layers.1/post_attention_layernorm.* residual stream"),
         (missing_input, "the graph is malformed"),
+        (window_of_nan, "its local_window_size is nan"),
+        (negative_size, r"down_proj.* has shape \[-"),
+        (offset_of_text, "the graph is malformed"),
+        (moved("a" * 5000), "has no aaa"),
         (moved("../other.data"), "outside the model's folder"),
         (moved("absent.data"), "has no absent.data"),
     ],

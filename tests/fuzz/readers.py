@@ -17,6 +17,7 @@ import random
 import resource
 import shutil
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -190,12 +191,10 @@ def cap_memory():
 
 def run_case(reader, number, seeds):
     """Whether the file was taken. It raises if the reader is at fault."""
-    shutil.rmtree(seeds / "work", ignore_errors=True)
-    (seeds / "work").mkdir()
     faulthandler.dump_traceback_later(30, exit=True, file=sys.__stderr__)
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            READERS[reader](seeds, seeds / "work" / "case", random.Random(f"{reader} {number}"))
+        with contextlib.redirect_stderr(io.StringIO()), tempfile.TemporaryDirectory() as folder:
+            READERS[reader](seeds, Path(folder, "case"), random.Random(f"{reader} {number}"))
     except (InputError, kvext.CacheFullError):
         return False
     finally:

@@ -27,6 +27,9 @@ def write_seeds():
     skipped = shutil.ignore_patterns("tokenizer*", "cache")
     for recipe in ("phi3_128k", "fp32"), ("qwen3", "fp16"), ("llama_tied", "int4"):
         shutil.copytree(exported(*recipe).folder, SEEDS / f"export-{recipe[0]}", ignore=skipped)
+    for folder in SEEDS.iterdir():
+        for name in "tokenizer.json", "chat_template.jinja":
+            shutil.copy(talker().folder / name, folder)
     kinds = [{}, {"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2, "random_seed": 0}]
     for index, options in enumerate(kinds):
         generator = new_generator(talker().load(), random_tokens(30), **options)

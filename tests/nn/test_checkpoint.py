@@ -1,6 +1,9 @@
 import json
+import shutil
 
+import psutil
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -221,6 +224,47 @@ def test_a_hub_id_that_cannot_be_fetched_names_both_readings(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(ValueError, match=r"'models/absent' is not a folder, and .* hub"):
         kvext.Model("models/absent")
+
+
+def test_the_hubs_cache_of_links_loads_offline_and_a_lost_download_is_named(monkeypatch, tmp_path):
+    checkpoint, repository = tiny("llama"), tmp_path / "models--someone--tiny"
+    snapshot = repository / "snapshots" / ("0" * 40)
+    for folder in snapshot, repository / "refs":
+        folder.mkdir(parents=True)
+    (repository / "refs" / "main").write_text(snapshot.name)
+    for blob in shutil.copytree(checkpoint.folder, repository / "blobs").iterdir():
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for source in snapshot, "someone/tiny":
+        checkpoint.assert_exact(new_generator(kvext.Model(source, "cpu", "float32"), [5, 6]))
+    (snapshot / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="check the network"):
+        kvext.Model("someone/tiny")
+
+
+@pytest.mark.parametrize("key", ["vocab_size", "hidden_size", "intermediate_size", "head_dim"])
+@pytest.mark.parametrize("size", [2**24, 2**40])
+def test_an_absurd_size_is_refused_before_memory_is_taken(tmp_path, key, size):
+    checkpoint, process = tiny("llama").edited(tmp_path, **{key: size}), psutil.Process()
+    before = process.memory_info().rss
+    with pytest.raises(ValueError, match=r"but (must be|kvext needs|the config implies)") as error:
+        checkpoint.load()
+    assert error.tb  # which keeps alive whatever was allocated
+    assert process.memory_info().rss - before < 16 << 20
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "message"),
+    [({"a": 2**31}, "damaged.*the id 2147483648"), ({"b": 0}, "cannot encode this text")],
+)
+def test_a_vocabulary_at_odds_with_itself_is_named(tmp_path, vocabulary, message):
+    broken = tokenizers.Tokenizer(tokenizers.models.BPE({"b": 0}, [], unk_token="?"))
+    definition = json.loads(broken.to_str())
+    definition["model"]["vocab"] = vocabulary
+    (tiny("llama").edited(tmp_path).folder / "tokenizer.json").write_text(json.dumps(definition))
+    with pytest.raises(ValueError, match=message):
+        kvext.Tokenizer(tmp_path).encode("a")
 
 
 @pytest.mark.parametrize(

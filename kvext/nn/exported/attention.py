@@ -44,7 +44,7 @@ def attention(graph: Graph, value: str, heads: tuple[int, int], head_dim: int) -
         node = _grouped(graph, value, heads)
         q, k, v = node.input[:3]
         tables = (node.input[7], node.input[8]) if graph.attribute(node, "do_rotary") else None
-        eps = graph.attribute(node, "qk_norm_epsilon", 1e-6)
+        eps = graph.number(node, "qk_norm_epsilon", 1e-6)
         norms = [(graph.stored(weight), eps) for weight in node.input[14:] if weight]
 
     if tables is None:
@@ -69,8 +69,8 @@ def attention(graph: Graph, value: str, heads: tuple[int, int], head_dim: int) -
         ]
     if len({projection.input for projection in qkv}) > 1:
         raise graph.refuse(node, "q, k and v have different inputs")
-    scale = graph.attribute(node, "scale") or head_dim**-0.5
-    window = max(graph.attribute(node, "local_window_size", 0), 0)
+    scale = graph.number(node, "scale", 0.0) or head_dim**-0.5
+    window = max(graph.number(node, "local_window_size", 0, low=-1), 0)
     return Attention(node, qkv, norms, AttentionRule(scale, window), tables)
 
 

@@ -1,7 +1,8 @@
 """Looking things up in an ONNX graph, and refusing whatever is not as expected."""
 
+import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvext.errors import InputError, import_extra
+from kvext.errors import INT32_MAX, InputError, import_extra
 from kvext.source import Source
 
 Node = Any  # onnx.NodeProto
@@ -40,6 +41,16 @@ class Graph:
         return self.error(
             f"kvext does not recognise the {node.op_type} node {node.name}: {problem}"
         )
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Any field of any node can be absent or of another type."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (LookupError, ValueError, AttributeError, TypeError, ArithmeticError) as error:
+            raise self.error(f"the graph is malformed ({error!r:.200})") from error
 
     def uncast(self, value: str) -> str:
         """Looks through changes of precision."""
@@ -84,6 +95,13 @@ class Graph:
         found = [attribute for attribute in node.attribute if attribute.name == name]
         return self._onnx.helper.get_attribute_value(found[0]) if found else default
 
+    def number(self, node: Node, name: str, default: float, low: float = 0) -> Any:
+        """An attribute of the default's type."""
+        found = self.attribute(node, name, default)
+        if type(found) is not type(default) or not low <= found <= INT32_MAX:
+            raise self.refuse(node, f"its {name} is {found!r:.60}")
+        return found
+
     def stored(self, value: str) -> Any:
         """The TensorProto of a constant."""
         if (value := self.uncast(value)) in self._initializers:
@@ -106,6 +124,8 @@ class Graph:
             kind = self._onnx.TensorProto.DataType.Name(stored.data_type)
             raise self.error(f"{stored.name} is {kind}, but must be float32, float16 or bfloat16")
         dtype = _TYPES[stored.data_type]
+        if min(stored.dims, default=1) < 1:
+            raise self.error(f"{stored.name} has shape {list(stored.dims)}")
         n_bytes = math.prod(stored.dims) * dtype.itemsize
         if stored.data_location != self._onnx.TensorProto.EXTERNAL:
             raw = np.frombuffer(

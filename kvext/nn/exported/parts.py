@@ -96,12 +96,12 @@ def norm(graph: Graph, value: str) -> Norm:
         node = graph.node(
             value, "SimplifiedLayerNormalization", 2, epsilon=ANY, axis=[-1], stash_type=ANY
         )
-        x, eps = graph.uncast(node.input[0]), graph.attribute(node, "epsilon", 1e-5)
+        x, eps = graph.uncast(node.input[0]), graph.number(node, "epsilon", 1e-5)
         found = Norm(node, graph.stored(node.input[1]), eps, None, x, x)
     else:
         node = graph.node(value, "SkipSimplifiedLayerNormalization", 3, epsilon=ANY)
         residual, x = map(graph.uncast, node.input[:2])
-        stream, eps = "".join(node.output[3:4]), graph.attribute(node, "epsilon", 1e-12)
+        stream, eps = "".join(node.output[3:4]), graph.number(node, "epsilon", 1e-12)
         found = Norm(node, graph.stored(node.input[2]), eps, residual, x, stream)
     if graph.uncast(value) != node.output[0]:
         raise graph.refuse(node, f"{value} is used in place of its first output")

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvext.errors import InputError
 from kvext.nn.architecture import QK_NORMS, Architecture, Checkpoint, Layout
 from kvext.nn.exported import parts
 from kvext.nn.exported.attention import Attention, attention, rope
@@ -41,7 +40,8 @@ class _Tensors:
         return name in self._readers
 
     def __getitem__(self, name: str) -> Weight:
-        return self._readers[name]()
+        with self._graph.reading():
+            return self._readers[name]()
 
     def add(self, name: str, stored: Any) -> None:
         self._readers[f"{name}.weight"] = partial(self._graph.tensor, stored)
@@ -56,12 +56,8 @@ class _Tensors:
 def read_exported(source: Source, model: Settings) -> Checkpoint:
     """`model` is that section of genai_config.json."""
     graph = Graph(source, model.section("decoder").text("filename", "model.onnx"))
-    try:
+    with graph.reading():
         return _read(graph, model)
-    except InputError:
-        raise
-    except (LookupError, ValueError, AttributeError, TypeError) as error:
-        raise graph.error(f"the graph is malformed ({error!r})") from error
 
 
 def _read(graph: Graph, model: Settings) -> Checkpoint:

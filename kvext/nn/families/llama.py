@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvext.nn import rope
-from kvext.nn.architecture import Architecture
+from kvext.nn.architecture import Architecture, check_head_dim
 from kvext.nn.settings import Settings
 from kvext.ops.backend import AttentionRule
 
@@ -24,6 +24,7 @@ def llama_like(
     """`eps`, `n_kv_heads` and `head_dim` are the family's defaults; 0 derives one."""
     hidden_size, n_heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.size("head_dim", head_dim or -(-hidden_size // n_heads))
+    check_head_dim(head_dim)
     if "num_key_value_heads" in config.nulls or not n_kv_heads:
         n_kv_heads = n_heads
     return Architecture(

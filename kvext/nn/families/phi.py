@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from kvext.nn import rope
-from kvext.nn.architecture import LAYER, Architecture, Layout
+from kvext.nn.architecture import LAYER, Architecture, Layout, check_head_dim
 from kvext.nn.families.llama import MOST_LAYERS, biases, llama_like, sliding_window
 from kvext.nn.settings import Settings
 from kvext.ops.backend import AttentionRule, BlockSparsity
@@ -113,7 +113,7 @@ def _small_attention(config: Settings, n_heads: int, head_dim: int) -> tuple[Att
 
 def phi3small(config: Settings) -> Architecture:
     hidden_size, n_heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_dim, vocab_size = -(-hidden_size // n_heads), config.size("vocab_size")
+    head_dim, vocab_size = check_head_dim(-(-hidden_size // n_heads)), config.size("vocab_size")
     unlimited = "gegelu_limit" in config.nulls
     return Architecture(
         vocab_size=vocab_size,
