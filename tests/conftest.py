@@ -89,15 +89,16 @@ def local_ray(tmp_path_factory):
         patch.setenv("HF_HUB_CACHE", huggingface_hub.constants.HF_HUB_CACHE)
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_DATA_USAGE_CLUSTER_METRICS_DISABLED", "1")  # or it looks for Prometheus
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: loopback only
         import ray
 
         ray.init(
             "local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=2**27
         )
-    assert ray.util.get_node_ip_address() == "127.0.0.1"
-    yield ray
-    ray.shutdown()
+        assert ray.util.get_node_ip_address() == "127.0.0.1"
+        yield ray  # with the settings still in place: Ray Data reads them at each run
+        ray.shutdown()
 
 
 @pytest.fixture(autouse=True)

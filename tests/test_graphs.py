@@ -73,7 +73,7 @@ def test_a_greedy_step_takes_the_devices_best_token_and_leaves_the_logits_there(
 ):
     checkpoint = tiny("llama")
     generator = new_generator(checkpoint.load(each_backend), random_tokens(5))
-    logits = generator._search._lanes[0].sequences[0].logits
+    logits = generator._search.lanes[0].sequences[0].logits
     assert generate(generator, 1)[-1] == checkpoint.logits(random_tokens(5)).argmax()
     assert ("values" in vars(logits)) == (request.node.callspec.params["each_backend"] == "cpu")
 

@@ -22,6 +22,7 @@ from kvext.text.stop_strings import StopStrings
 
 __all__ = ["generate_dataset"]
 
+_ray = import_extra("ray", "ray")
 _data = import_extra("ray.data", "ray")
 _arrow = import_extra("pyarrow", "ray")
 _INDEX = "__kvext_index"
@@ -43,7 +44,8 @@ def generate_dataset(
     max_cache_bytes: int | None = None,
     **search_options: Any,
 ) -> Any:
-    """The dataset, lazily, with the columns `tokens`, `text`, `stop_reason` and `error`.
+    """The dataset with the columns `tokens`, `text`, `stop_reason` and `error`. The input is read
+    now, and the results are computed when they are asked for.
 
     Each actor loads one model, and takes `n_threads` CPUs and, with `device="cuda"`, a GPU.
     Without `n_actors`, Ray starts as many as the work needs and the cluster has room for.
@@ -55,31 +57,41 @@ def generate_dataset(
     devices.is_reference_precision(dtype)
     n_threads = checked_int("n_threads", n_threads, low=1)
     n_actors = None if n_actors is None else checked_int("n_actors", n_actors, low=1)
+    max_new_tokens, stop = checked_int("max_new_tokens", max_new_tokens), StopStrings(stop).strings
     options = batch_options(SearchOptions(1), search_options, INT32_MAX)
-    if options.random_seed >= 0:  # a row's stream follows from its place, as in one process
-        indices = _data.range(dataset.count())
-        dataset = dataset.zip(indices.map_batches(lambda batch: {_INDEX: batch["id"]}))
     if os.path.isdir(path := os.path.expanduser(model_source)):
         model_source = os.path.abspath(path)  # an actor may start in another folder
     task_size = _BATCHES_IN_A_TASK * options.batch_size
-    return dataset.repartition(target_num_rows_per_block=task_size).map_batches(
+    return _numbered(dataset, prompt_column, task_size).map_batches(
         _Actor,
         fn_constructor_args=(
             (model_source, device, dtype, quantize, max_cache_bytes),
             n_threads,
         ),
-        fn_args=(
-            prompt_column,
-            checked_int("max_new_tokens", max_new_tokens),
-            StopStrings(stop).strings,
-            search_options,
-        ),
-        batch_size=task_size,
+        fn_args=(prompt_column, max_new_tokens, stop, search_options),
+        batch_size=None,
         batch_format="pyarrow",
-        compute=_data.ActorPoolStrategy(size=n_actors),
+        compute=_data.ActorPoolStrategy(min_size=1, max_size=n_actors, initial_size=n_actors),
         num_cpus=n_threads,
         num_gpus=int(device == "cuda"),
     )
+
+
+def _numbered(dataset: Any, column: str, task_size: int) -> Any:
+    """A row's random stream follows from its place, as in one process. It is all read now, because
+    once the actors hold every CPU, Ray would wait forever for one to read with."""
+    execution = dataset.context.execution_options
+    blocks: list[Any] = []
+    was_ordered, execution.preserve_order = execution.preserve_order, True
+    try:
+        for table in dataset.iter_batches(batch_size=task_size, batch_format="pyarrow"):
+            if column not in (names := table.column_names):
+                raise InputError(f"prompt_column is {column!r}, but the columns are {names}")
+            places = range(first := len(blocks) * task_size, first + len(table))
+            blocks.append(_ray.put(table.append_column(_INDEX, _arrow.array(places))))
+    finally:
+        execution.preserve_order = was_ordered
+    return _data.from_arrow_refs(blocks)
 
 
 class _Actor:
@@ -91,10 +103,7 @@ class _Actor:
         self, table: Any, column: str, max_new_tokens: int, stop: list[str], options: dict[str, Any]
     ) -> Any:
         columns = dict(zip(table.column_names, table.columns, strict=True))
-        if column not in columns:
-            names = [name for name in columns if name != _INDEX]
-            raise InputError(f"prompt_column is {column!r}, but the columns are {names}")
-        indices = columns.pop(_INDEX).to_pylist() if _INDEX in columns else range(len(table))
+        indices = columns.pop(_INDEX).to_pylist()
         requests = self._requests(columns[column].to_pylist(), indices, max_new_tokens)
         outcomes = list(self._model._continuous_batch(stop, options).run(requests))
         string = _arrow.string()

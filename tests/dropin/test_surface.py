@@ -147,7 +147,7 @@ def test_get_output_gives_every_position_of_the_last_pass_in_its_own_regime(each
     rows = [[*row, token] for row, token in zip(rows, generator.get_next_tokens(), strict=True)]
     generator.generate_next_token()
     assert_close(generator.get_output("logits")[:, 0], list(map(checkpoint.logits, rows)))
-    with pytest.raises(ValueError, match="only output is 'logits'"):
+    with pytest.raises(ValueError, match="must be 'logits'"):
         generator.get_output("hidden_states")
 
 

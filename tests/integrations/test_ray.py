@@ -1,6 +1,7 @@
 import importlib
 import os
 import signal
+import time
 from dataclasses import asdict
 
 import pytest
@@ -22,6 +23,8 @@ def test_two_actors_give_the_results_of_one_process_though_one_is_killed(
     class Mortal(integration._Actor):
         def __call__(self, table, *arguments):
             (tmp_path / f"actor {os.getpid()}").touch()
+            while len(list(tmp_path.glob("actor *"))) < 2:  # so that both get work
+                time.sleep(0.01)
             if 50 in table["id"].to_pylist() and not (tmp_path / "killed").exists():
                 (tmp_path / "killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -55,6 +58,7 @@ def test_two_actors_give_the_results_of_one_process_though_one_is_killed(
     ("arguments", "error", "message"),
     [
         ({"dataset": [1]}, TypeError, "dataset must be a ray.data.Dataset"),
+        ({}, ValueError, r"prompt_column is 'prompt', but the columns are \['id'\]"),
         ({"top_p": 2}, ValueError, "top_p is 2"),
         ({"num_beams": 2}, ValueError, "num_beams is 2"),
         ({"device": "tpu"}, ValueError, "device is 'tpu'"),
@@ -67,3 +71,7 @@ def test_bad_arguments_are_refused_before_any_actor_starts(
     good = {"dataset": local_ray.data.range(1), "model_source": talker().folder}
     with pytest.raises(error, match=message):
         integration.generate_dataset(**good | arguments)
+
+
+def test_an_empty_dataset_gives_no_rows(local_ray, integration):
+    assert integration.generate_dataset(local_ray.data.range(0), talker().folder).take_all() == []
