@@ -29,8 +29,12 @@ def layer_steps(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Callable[[], Tenso
     old_k, old_v = (x[:, :, :-1].clone() for x in (k, v))
     length = k.shape[2]
     room_k, room_v = (torch.cat([x, x], 2) for x in (k, v))
-    cache = kvext.PagedCache(1, N_KV_HEADS, HEAD_DIM)
-    cache[0].update(k, v)
+    [layer] = kvext.PagedCache(1, N_KV_HEADS, HEAD_DIM)
+    layer.update(k, v)
+
+    def paged() -> Tensor:
+        layer._truncate(length - 1)  # a real decode step has no trim to pay for
+        return layer.attend(new_q, new_k, new_v)
 
     def preallocated() -> Tensor:
         room_k[:, :, length - 1 : length], room_v[:, :, length - 1 : length] = new_k, new_v
@@ -42,7 +46,7 @@ def layer_steps(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Callable[[], Tenso
             new_q, torch.cat([old_k, new_k], 2), torch.cat([old_v, new_v], 2)
         ),
         PREALLOCATED: preallocated,
-        OURS: lambda: kvext.trim_kv_cache(cache, 1)[0].attend(new_q, new_k, new_v),
+        OURS: paged,
     }
 
 

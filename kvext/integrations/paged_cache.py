@@ -1,5 +1,6 @@
 """A KV cache for a model that its user wrote."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,9 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvext import ops
 from kvext.errors import INT32_MAX, InputError, checked_float, checked_int, checked_type, shown
 from kvext.ops import dense
+from kvext.ops.cpu import reserve
 from kvext.ops.kernels import refuse_autograd
 
 _FIRST_CAPACITY = 64
+_HUGE_PAGE = 2 << 20
 
 
 class RowPages:
@@ -31,14 +34,22 @@ class RowPages:
             # Room beyond a prompt, or its first new token would copy it all.
             capacity = max(_FIRST_CAPACITY, length * 3 // 2)
             with torch.inference_mode(False):  # or it could be written only in inference mode
-                block = self.block.new_empty(batch, heads, capacity, head_dim)
+                block = _empty(self.block, batch, heads, capacity, head_dim)
             block[:, :, : self.length] = self.used()
             self.block = block
 
-    def append(self, new: Tensor) -> None:
-        self.reserve(self.length + new.shape[2])
-        self.block.narrow(2, self.length, new.shape[2]).copy_(new)
-        self.length += new.shape[2]
+    def append(self, new: Tensor, count: int) -> None:
+        """Into room that has been reserved."""
+        self.block.narrow(2, self.length, count).copy_(new)
+        self.length += count
+
+
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    """On the CPU, in huge pages once it fills one: small ones cost a long row a TLB miss each."""
+    n_bytes = math.prod(shape) * like.itemsize
+    if not like.is_cpu or n_bytes < _HUGE_PAGE or torch.compiler.is_compiling():
+        return like.new_empty(shape)
+    return reserve(-(-n_bytes // _HUGE_PAGE) * _HUGE_PAGE)[:n_bytes].view(like.dtype).view(shape)
 
 
 class PagedLayer:
@@ -52,6 +63,7 @@ class PagedLayer:
     ) -> None:
         self._shape, self._dtype, self._device = shape, dtype, device
         self._pages: tuple[RowPages, ...] = ()  # K's and V's, from the first append on
+        self._checked: tuple[object, ...] = ()  # what `attend` was last given, and found good
 
     @property
     def seq_len(self) -> int:
@@ -60,14 +72,19 @@ class PagedLayer:
 
     def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Append, and return all of K and V as views. They hold until the cache is edited."""
+        refuse_autograd(k=k, v=v)
         self._check(k, v)
         keys, values = self._append(k, v)
-        return keys.to(k.dtype), values.to(v.dtype)
+        return keys.used().to(k.dtype), values.used().to(v.dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
         """Append, and return q's causal attention over all that is stored, shaped like q."""
-        self._check(k, v)
-        _check_queries(q, k)
+        refuse_autograd(q=q, k=k, v=v)
+        # Decoding repeats these, and checking them costs more than attending to a short row.
+        if (kinds := tuple([(x.shape, x.dtype, x.device) for x in (q, k, v)])) != self._checked:
+            self._check(k, v)
+            _check_queries(q, k)
+            self._checked = kinds if self._pages else ()
         scale = None if scale is None else checked_float("scale", scale, -1e30, 1e30)
         length = self.seq_len
         try:
@@ -77,7 +94,6 @@ class PagedLayer:
             raise
 
     def _check(self, k: Tensor, v: Tensor) -> None:
-        refuse_autograd(k=k, v=v)
         for index, (name, new) in enumerate({"k": k, "v": v}.items()):
             if not new.is_floating_point():
                 raise TypeError(f"{name} must hold floats, not {new.dtype}")
@@ -94,13 +110,14 @@ class PagedLayer:
         if k.shape[2] != v.shape[2]:
             raise InputError(f"k has {k.shape[2]} tokens, but v has {v.shape[2]}")
 
-    def _append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def _append(self, k: Tensor, v: Tensor) -> tuple[RowPages, RowPages]:
         self._pages = self._pages or (RowPages(k, self._dtype), RowPages(v, self._dtype))
-        keys, values = self._pages
-        values.reserve(values.length + v.shape[2])  # so that running out of memory changes neither
-        keys.append(k)
-        values.append(v)
-        return keys.used(), values.used()
+        (keys, values), count = self._pages, k.shape[2]
+        for pages in self._pages:  # first, so that running out of memory changes neither
+            pages.reserve(pages.length + count)
+        keys.append(k, count)
+        values.append(v, count)
+        return keys, values
 
     def _truncate(self, length: int) -> None:
         for pages in self._pages:
@@ -156,7 +173,6 @@ class PagedCache:
 
 
 def _check_queries(q: Tensor, k: Tensor) -> None:
-    refuse_autograd(q=q)
     batch, n_kv_heads, n_new, head_dim = k.shape
     if q.ndim != 4 or q.shape != (batch, q.shape[1], n_new, head_dim) or q.shape[1] % n_kv_heads:
         raise InputError(
@@ -169,16 +185,16 @@ def _check_queries(q: Tensor, k: Tensor) -> None:
         raise InputError(f"q is on {q.device}, but the cache is on {k.device}")
 
 
-def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    n_new, n_keys = q.shape[2], k.shape[2]
-    if dense.are_pages(k, v) and (q.is_cpu or n_new <= dense.MOST_DECODE_TOKENS):
-        spans = dense.Spans.causal(len(q), n_new, n_keys, q.device)
-        return dense.attend(q, k, v, spans, scale).transpose(1, 2)
+def _causal_attention(q: Tensor, keys: RowPages, values: RowPages, scale: float | None) -> Tensor:
+    (batch, _, n_new, _), n_keys, k, v = q.shape, keys.length, keys.block, values.block
+    if n_new and dense.are_pages(k, v) and (q.is_cpu or n_new <= dense.MOST_DECODE_TOKENS):
+        return dense.attend(q, k, v, dense.Spans.causal(batch, n_new, n_keys, q.device), scale)
+    k, v = keys.used().to(q.dtype), values.used().to(q.dtype)
     seen = None
     if n_new < n_keys:
         seen = q.new_ones(n_new, n_keys, dtype=torch.bool).tril(n_keys - n_new)
     return scaled_dot_product_attention(
-        q, k.to(q.dtype), v.to(q.dtype), seen, is_causal=seen is None, scale=scale, enable_gqa=True
+        q, k, v, seen, is_causal=seen is None, scale=scale, enable_gqa=True
     )
 
 

@@ -46,7 +46,8 @@ def _stored(index: int) -> Any:
         else:
             pages = list(layer._paged._pages or (RowPages(value),) * 2)
             pages[index] = RowPages(value)
-            pages[index].append(value)
+            pages[index].reserve(value.shape[2])
+            pages[index].append(value, value.shape[2])
             layer._paged._pages = tuple(pages)
 
     return property(read, write)
@@ -149,7 +150,7 @@ def _attention(
         and dense.are_pages(key, value)
         and (spans := _spans(query, key, attention_mask))
     ):
-        return dense.attend(query, key, value, spans, scaling), None
+        return dense.attend(query, key, value, spans, scaling).transpose(1, 2), None
     return sdpa_attention_forward(
         module, query, key, value, attention_mask, dropout, scaling, **options
     )

@@ -1,5 +1,6 @@
 """Attention over K and V of shape [batch, n_kv_heads, n_keys, head_dim]: one page for each row."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -33,8 +34,16 @@ class Spans(NamedTuple):
 
     @classmethod
     def causal(cls, batch: int, n_queries: int, n_keys: int, device: torch.device) -> "Spans":
-        ends = torch.arange(n_keys - n_queries + 1, n_keys + 1, dtype=torch.int32, device=device)
-        return cls.between(None, ends.expand(batch, -1))
+        # Every layer of a step asks for the same. On CUDA, another stream might not see them yet.
+        return (_recent if device.type == "cpu" else _causal)(batch, n_queries, n_keys, device)
+
+
+def _causal(batch: int, n_queries: int, n_keys: int, device: torch.device) -> Spans:
+    ends = torch.arange(n_keys - n_queries + 1, n_keys + 1, dtype=torch.int32, device=device)
+    return Spans.between(None, ends.expand(batch, -1))
+
+
+_recent = functools.lru_cache(maxsize=4)(_causal)
 
 
 def are_pages(k: Tensor, v: Tensor) -> bool:
@@ -50,14 +59,15 @@ def are_pages(k: Tensor, v: Tensor) -> bool:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float | None) -> Tensor:
-    """q [batch, n_heads, n_queries, head_dim] gives [batch, n_queries, n_heads, head_dim]."""
-    queries = q.transpose(1, 2).contiguous()
-    if q.dtype != k.dtype:
-        queries = queries.float()
-    out = torch.empty_like(queries)
+    """q [batch, n_heads, n_queries, head_dim] gives the same shape, with tokens before heads in
+    memory. Each view costs microseconds, which a decode step notices."""
+    batch, _, n_queries, _ = q.shape
+    flat = q.squeeze(2) if n_queries == 1 else q.transpose(1, 2).flatten(0, 1)
+    flat = flat.contiguous() if q.dtype == k.dtype else flat.float().contiguous()
+    out = torch.empty_like(flat)
     table, rows, starts, ends = spans
-    flat_out, flat_q = out.flatten(0, 1), queries.flatten(0, 1)
     native.queue(k.device).attention(
-        flat_out, None, flat_q, k, v, table, ends, starts, rows, scale, 0, None
+        out, None, flat, k, v, table, ends, starts, rows, scale, 0, None
     )
-    return out.to(q.dtype)
+    out = out.unsqueeze(2) if n_queries == 1 else out.unflatten(0, (batch, -1)).transpose(1, 2)
+    return out if out.dtype == q.dtype else out.to(q.dtype)

@@ -88,3 +88,13 @@ def test_bad_input_leaves_the_layer_as_it_was(name, value, error, message):
     with pytest.raises(error, match=message):
         layer.attend(**{"q": GOOD, "k": GOOD, "v": GOOD, name: value})
     assert layer.seq_len == 3
+
+
+def test_a_long_row_in_huge_pages_attends_as_float64_does():
+    [layer] = kvext.PagedCache(1, 2, 64)
+    q, k, v = torch.randn(3, 1, 2, 3001, 64)
+    layer.update(k[:, :, :-1], v[:, :, :-1])
+    assert layer._pages[0].block.nbytes > 2 << 20
+    out = layer.attend(*(x[:, :, -1:] for x in (q, k, v)))
+    weights = (q[:, :, -1:].double() @ k.double().mT / 8).softmax(3)
+    torch.testing.assert_close(out, (weights @ v.double()).float())
