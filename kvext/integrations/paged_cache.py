@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ class PagedLayer:
     ) -> None:
         self._shape, self._dtype, self._device = shape, dtype, device
         self._pages: tuple[RowPages, ...] = ()  # K's and V's, from the first append on
-        self._checked: tuple[object, ...] = ()  # what `attend` was last given, and found good
+        self._checked: list[Any] = []  # the kinds of tensor that were last found good
 
     @property
     def seq_len(self) -> int:
@@ -72,19 +73,13 @@ class PagedLayer:
 
     def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Append, and return all of K and V as views. They hold until the cache is edited."""
-        refuse_autograd(k=k, v=v)
-        self._check(k, v)
+        self._check(k=k, v=v)
         keys, values = self._append(k, v)
         return keys.used().to(k.dtype), values.used().to(v.dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
         """Append, and return q's causal attention over all that is stored, shaped like q."""
-        refuse_autograd(q=q, k=k, v=v)
-        # Decoding repeats these, and checking them costs more than attending to a short row.
-        if (kinds := tuple([(x.shape, x.dtype, x.device) for x in (q, k, v)])) != self._checked:
-            self._check(k, v)
-            _check_queries(q, k)
-            self._checked = kinds if self._pages else ()
+        self._check(q=q, k=k, v=v)
         scale = None if scale is None else checked_float("scale", scale, -1e30, 1e30)
         length = self.seq_len
         try:
@@ -93,7 +88,16 @@ class PagedLayer:
             self._truncate(length)
             raise
 
-    def _check(self, k: Tensor, v: Tensor) -> None:
+    def _check(self, **given: Tensor) -> None:
+        refuse_autograd(**given)
+        # Decoding repeats these, and checking them costs more than attending to a short row.
+        if (kinds := [(x.shape, x.dtype, x.device) for x in given.values()]) != self._checked:
+            self._check_entries(given["k"], given["v"])
+            if "q" in given:
+                _check_queries(given["q"], given["k"])
+            self._checked = kinds if self._pages else []
+
+    def _check_entries(self, k: Tensor, v: Tensor) -> None:
         for index, (name, new) in enumerate({"k": k, "v": v}.items()):
             if not new.is_floating_point():
                 raise TypeError(f"{name} must hold floats, not {new.dtype}")

@@ -48,7 +48,7 @@ def _stored(index: int) -> Any:
             pages[index] = RowPages(value)
             pages[index].reserve(value.shape[2])
             pages[index].append(value, value.shape[2])
-            layer._paged._pages = tuple(pages)
+            layer._paged._pages, layer._paged._checked = tuple(pages), []
 
     return property(read, write)
 
