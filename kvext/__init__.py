@@ -9,9 +9,16 @@ import sys
 
 from kvext.version import __version__ as __version__
 
+
+def _is_the_command() -> bool:
+    if sys.argv[:1] == ["-m"]:  # Python is still looking for the module to run
+        return sys.orig_argv[-len(sys.argv) :][:1] in (["kvext"], ["-mkvext"])
+    return os.path.basename(getattr(sys.modules.get("__main__"), "__file__", None) or "") == "kvext"
+
+
 # The `kvext` command imports what it needs once it has parsed its flags, so --help waits for
 # nothing. Lazy names would do that too, but would leave torch.ops.kvext.* unregistered.
-if "kvext" not in map(os.path.basename, sys.orig_argv[-len(sys.argv) :][:1]):
+if not _is_the_command():
     from kvext import ops
     from kvext.config import Config
     from kvext.errors import CacheFullError

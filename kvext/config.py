@@ -12,6 +12,7 @@ from kvext.source import Source, parse_object
 
 _SECTIONS = ["model", "search", "engine"]
 _MODEL_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id", "context_length", "decoder"]
+_SESSION_KEYS = ["intra_op_num_threads", "inter_op_num_threads", "provider_options"]
 
 
 def checked_provider(name: str) -> str:
@@ -34,9 +35,10 @@ class Config:
         _check_keys(changes, [*_SECTIONS, *self._description.genai.values])
         _check_keys(changes.section("model"), [*_MODEL_KEYS, *self._description.model.values])
         decoder = self._description.model.section("decoder")
-        _check_keys(
-            changes.section("model").section("decoder"), ["session_options", *decoder.values]
-        )
+        decoder_changes = changes.section("model").section("decoder")
+        _check_keys(decoder_changes, ["session_options", *decoder.values])
+        # onnxruntime-genai takes any other session option, so only a near miss is a mistake.
+        _check_keys(decoder_changes.section("session_options"), _SESSION_KEYS, only_near=True)
         SearchOptions(max_length=1).updated(changes.section("search").values)
         self._description = self._description.overlaid(changes.values)
 
@@ -81,7 +83,9 @@ class Config:
         self._description = self._description.overlaid(changes)
 
 
-def _check_keys(settings: Settings, known: list[str]) -> None:
+def _check_keys(settings: Settings, known: list[str], only_near: bool = False) -> None:
     for key in settings.values.keys() - set(known):
-        close = difflib.get_close_matches(key, known, n=1)
-        raise settings.error(f"{key} is unknown" + "".join(f": did you mean {c}?" for c in close))
+        if close := difflib.get_close_matches(key, known, n=1, cutoff=0.8 if only_near else 0.6):
+            raise settings.error(f"{key} is unknown: did you mean {close[0]}?")
+        if not only_near:
+            raise settings.error(f"{key} is unknown")

@@ -6,13 +6,16 @@ import os
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvext.config import Config
 from kvext.errors import (
     InputError,
+    as_array,
     checked_flag,
     checked_int,
     checked_items,
@@ -20,7 +23,7 @@ from kvext.errors import (
     checked_text,
     checked_type,
 )
-from kvext.nn.checkpoint import read_checkpoint
+from kvext.nn.checkpoint import TokenIds, read_checkpoint
 from kvext.nn.decoder import Decoder
 from kvext.nn.fingerprint import Fingerprinter
 from kvext.nn.settings import Settings
@@ -29,8 +32,10 @@ from kvext.ops import devices
 from kvext.runtime.runtime import CacheStats, Runtime
 from kvext.search.continuous import ContinuousBatch, Outcome, Request, Result, batch_options
 from kvext.search.options import SearchOptions
+from kvext.search.padding import split_rows
 from kvext.search.setup import Setup
 from kvext.search.speculation import Speculation
+from kvext.tensor import Tensor
 from kvext.text.codec import Codec, has_codec, read_codec
 from kvext.text.stop_strings import StopStrings
 
@@ -123,9 +128,14 @@ class Model:
         Prompts are read as they are needed. Results come in their order, and hold the new part's
         `tokens`, `text` and `stop_reason`. A bad prompt raises when its turn comes.
         """
+        if isinstance(prompts, Tensor | np.ndarray | torch.Tensor):
+            prompts = _unpadded(as_array("prompts", prompts), self._token_ids)
         items = checked_items("prompts", prompts, "a list of prompts")
         requests = self._requests(items, checked_int("max_new_tokens", max_new_tokens))
         return _raising(self._continuous_batch(stop, search_options).run(requests))
+
+    def __reduce__(self) -> NoReturn:
+        self._runtime.__reduce__()
 
     def _continuous_batch(
         self, stop: str | Iterable[str], search_options: dict[str, Any]
@@ -170,6 +180,13 @@ class Model:
         if not (eos := list(self._token_ids.eos)):
             raise InputError("guidance needs an end-of-sequence token, and this model has none")
         return self._codec.for_guidance(self._runtime.architecture.vocab_size, eos)
+
+
+def _unpadded(prompts: NDArray[Any], ids: TokenIds) -> Iterable[Any]:
+    """An array of ids is a padded batch, as `append_tokens` takes it."""
+    if prompts.ndim != 2 or prompts.dtype.kind not in "iu" or not prompts.size:
+        return prompts
+    return [row.tokens for row in split_rows(prompts, len(prompts), ids)]
 
 
 def _raising(outcomes: Generator[Outcome, None, None]) -> Iterator[Result]:

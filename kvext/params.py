@@ -16,6 +16,9 @@ _KEEP: Any = object()
 class GeneratorParams:
     """A generator takes the options as they stand when it is made."""
 
+    # So that `params.max_length = 9` raises, where it would do nothing.
+    __slots__ = "__weakref__", "_grammar", "_model", "_options", "_speculation"
+
     def __init__(self, model: Model) -> None:
         checked_type("model", model, Model, "a kvext.Model")
         self._model = model

@@ -13,6 +13,11 @@ from kvext.errors import InputError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LFS_POINTER = b"version https://git-lfs"
+_OTHER_FOLDERS = {
+    "snapshots": "it is a repository in the hub's cache, so give a folder under snapshots",
+    "adapter_config.json": "it is an adapter, so merge it into its base model first",
+    "*.gguf": "kvext does not read GGUF, so give the model's safetensors folder",
+}
 
 
 class Source:
@@ -39,43 +44,72 @@ class Source:
             try:
                 return Path(hf_hub_download(self.name, name))
             except (OSError, hub_errors.EntryNotFoundError, hub_errors.HFValidationError) as error:
-                raise InputError(
-                    f"{self.name!r} is not a folder, and its {name} could not be fetched from the "
-                    f"Hugging Face hub: check the name, your access and the network "
-                    f"({str(error.__cause__ or error).strip().splitlines()[0]})"
-                ) from error
+                raise self._not_fetched(name, error) from error
         if not self.has(name):
-            raise InputError(f"{self.name} has no {name:.200}")
-        return self.folder / name
+            raise InputError(f"{self.name} has no {name:.200}{self._remedy(name)}")
+        if not (path := self.folder / name).exists():
+            raise InputError(f"{name} in {self.name} is a link to nothing: fetch it again")
+        return path
 
     def has(self, name: str) -> bool:
-        """On the hub this fetches the file, because not every mirror can list a repository."""
+        """On the hub this fetches the file, because not every mirror can list a repository. With
+        no network, the cache is all that there is."""
         if self.folder is not None:
-            return os.path.isfile(self.folder / name)
+            return os.path.isfile(path := self.folder / name) or os.path.islink(path)
         try:
             hf_hub_download(self.name, name)
-        except (OSError, hub_errors.EntryNotFoundError):
-            return False
+        except (OSError, hub_errors.EntryNotFoundError) as error:
+            if _says_absent(error):
+                return False
+            raise self._not_fetched(name, error) from error
         return True
 
     def damaged(self, name: str, cause: object) -> InputError:
-        with self.file(name).open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                return InputError(f"{name} in {self.name} is a Git LFS pointer: run `git lfs pull`")
+        self._whole(name)
         return InputError(
             f"{name} in {self.name} is damaged or cut short: fetch it again ({cause})"
         )
 
     def text(self, name: str) -> str:
         try:
-            return self.file(name).read_text(encoding="utf-8-sig")
+            return self._whole(name).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"{name} in {self.name} is not UTF-8: save it as UTF-8") from error
 
     def json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
         if optional and not self.has(name):
             return {}
-        return parse_object(self.file(name).read_bytes(), f"{name} in {self.name}")
+        return parse_object(self._whole(name).read_bytes(), f"{name} in {self.name}")
+
+    def _whole(self, name: str) -> Path:
+        with (path := self.file(name)).open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise InputError(f"{name} in {self.name} is a Git LFS pointer: run `git lfs pull`")
+        return path
+
+    def _remedy(self, name: str) -> str:
+        if self.folder and name == "config.json":
+            return next(
+                (f": {v}" for k, v in _OTHER_FOLDERS.items() if any(self.folder.glob(k))), ""
+            )
+        if name == "tokenizer.json":
+            return ": transformers' AutoTokenizer writes one with save_pretrained"
+        return ": fetch it again"
+
+    def _not_fetched(self, name: str, error: Exception) -> InputError:
+        return InputError(
+            f"{self.name!r} is not a folder, and its {name} could not be fetched from the Hugging "
+            f"Face hub: check the name, your access and the network, or set HF_HUB_OFFLINE=1 to use "
+            f"what is cached ({str(error.__cause__ or error).strip().partition(chr(10))[0]})"
+        )
+
+
+def _says_absent(error: Exception) -> bool:
+    """A server's failure or a broken download does not, or the model would load without a part."""
+    for cause in error, error.__cause__:
+        if isinstance(cause, hub_errors.HfHubHTTPError):
+            return cause.response.status_code in (401, 403, 404)
+    return isinstance(error, hub_errors.EntryNotFoundError)
 
 
 def parse_object(text: str | bytes, described: str) -> dict[str, Any]:

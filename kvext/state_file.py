@@ -20,7 +20,7 @@ _FORMAT, _VERSION = "kvext-state", "1"
 
 def write(path: str | os.PathLike[str], state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     target = checked_path("path", path).resolve()
-    if target.exists() and not target.is_file():
+    if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
         raise InputError(f"cannot save to {path}: it is not a regular file")
     if not target.parent.is_dir():
         raise InputError(f"cannot save to {path}: there is no folder {target.parent}")
@@ -61,6 +61,17 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
     if metadata.get("checksum") != _checksum(text, tensors):
         raise InputError(f"{path} is damaged: its checksum does not match")
     return parse_object(text, f"the state in {path}"), tensors
+
+
+def is_another_file(path: str) -> bool:
+    """Whether saving there would replace something that is no saved generator."""
+    if not (target := checked_path("path", path)).is_file():
+        return False
+    try:
+        with safetensors.safe_open(target, "pt") as file:
+            return bool((file.metadata() or {}).get("format") != _FORMAT)
+    except safetensors.SafetensorError:
+        return True
 
 
 def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -102,8 +102,10 @@ class Tokenizer:
         return Tensor(batch)
 
     def decode_batch(self, tokens: Any) -> list[str]:
-        """From [n_rows, length]."""
-        return [self.decode(row) for row in np.atleast_2d(as_array("tokens", tokens))]
+        """From [n_rows, length], or a list of rows."""
+        if not (isinstance(tokens, list | tuple) and all(isinstance(r, Sized) for r in tokens)):
+            tokens = np.atleast_2d(as_array("tokens", tokens))
+        return list(map(self.decode, tokens))
 
     def decode(self, tokens: Any) -> str:
         """By default special tokens are left out."""

@@ -1,5 +1,6 @@
 """Every public argument, with every kind of wrong value: a result, or an error and no change."""
 
+import copy
 import inspect
 import json
 from dataclasses import fields
@@ -191,8 +192,8 @@ def test_the_sweep_covers_every_public_argument():
     public = [getattr(module, name) for module in (kvext, ops) for name in module.__all__]
     classes = [each for each in public if inspect.isclass(each) and type(each) is type]
     members = [getattr(each, name) for each in classes for name in vars(each) if name[0] != "_"]
-    # Users do not make the first two, and the third needs a GPU.
-    apart = kvext.CacheFullError, kvext.PagedLayer, kvext.set_current_gpu_device_id
+    # Users do not make the first, and the second needs a GPU.
+    apart = kvext.CacheFullError, kvext.set_current_gpu_device_id
     for function in [*classes, *filter(inspect.isroutine, public + members)]:
         if function not in apart:
             parameters = inspect.signature(function).parameters.values()
@@ -234,3 +235,21 @@ def test_nul_is_text_and_a_lone_surrogate_is_named():
     assert tokenizer.decode(tokenizer.encode("a\0b")) == "a\0b"
     with pytest.raises(InputError, match="lone surrogate at index 1"):
         tokenizer.encode("a\udc80")
+
+
+def test_what_would_silently_do_nothing_raises():
+    model = talker().load()
+    with pytest.raises(AttributeError, match="max_length"):
+        kvext.GeneratorParams(model).max_length = 9
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.copy(model)
+    overlay = '{"model": {"decoder": {"session_options": {"%s": 1}}}}'
+    kvext.Config(talker().folder).overlay(overlay % "log_severity_level")
+    with pytest.raises(InputError, match="did you mean intra_op_num_threads"):
+        kvext.Config(talker().folder).overlay(overlay % "intra_op_threads")
+
+
+def test_decode_batch_takes_any_list_of_rows():
+    tokenizer = kvext.Tokenizer(talker().folder)
+    for texts in [], ["a", "", "bcd"]:
+        assert tokenizer.decode_batch(list(map(tokenizer.encode, texts))) == texts

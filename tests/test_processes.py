@@ -79,6 +79,27 @@ def test_a_fork_waits_for_another_threads_call(two_threads):
         thread.join()
 
 
+def test_ctrl_c_while_a_fork_waits_leaves_the_child_free():
+    script = """
+import os, signal, sys, threading, time, kvext
+model, is_held = kvext.Model(sys.argv[1], "cpu"), threading.Event()
+def hold():
+    with model._runtime.lock:
+        is_held.set()
+        time.sleep(0.3)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.3)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Thread(target=hold).start()
+is_held.wait()
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(model.cache_stats().used_bytes)
+print(os.wait()[1])
+"""
+    assert python(script, tiny("llama").folder).stdout == "0\n"
+
+
 def test_a_model_sent_to_a_pool_is_refused_with_a_message():
     with multiprocessing.get_context("fork").Pool(1) as pool:
         sent = pool.apply_async(kvext.GeneratorParams, [tiny("llama").load()])
@@ -101,7 +122,9 @@ for model in capped, free:
     assert "smaller max_cache_bytes" in done.stderr
 
 
-@pytest.mark.parametrize("command", [["-m", "kvext"], [Path(sys.executable).with_name("kvext")]])
+@pytest.mark.parametrize(
+    "command", [["-m", "kvext"], ["-mkvext"], [Path(sys.executable).with_name("kvext")]]
+)
 def test_help_does_not_import_torch(command):
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = subprocess.run(
@@ -110,3 +133,8 @@ def test_help_does_not_import_torch(command):
     assert "usage: kvext" in done.stdout
     assert "argparse" in done.stderr
     assert "torch" not in done.stderr
+
+
+def test_a_script_is_not_taken_for_the_command():
+    script = "import sys; sys.argv = ['mine']; import kvext; print(kvext.Model.__name__)"
+    assert python(script, "kvext").stdout == "Model\n"

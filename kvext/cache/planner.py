@@ -8,6 +8,7 @@ import numpy as np
 from kvext.cache import prefixes
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
+from kvext.errors import CacheFullError
 from kvext.step import Segment, Step
 
 
@@ -25,17 +26,7 @@ class Planner:
         the next one is asked for.
         """
         rows = list(wanted)
-        self._rows.collect()
-        self._drop_wrong_regimes(rows)
-        for row in rows if self._reuses_prefixes else ():
-            prefixes.adopt(self._rows, row)
-        lenders = self._find_lenders(rows)
-        self._borrow_what_is_ready(lenders)
-        self._rows.pool.require(  # so that what cannot fit is refused before it is computed
-            sum(
-                self._rows.pages_for(len(r.tokens)) - len(r.pages) for r in rows if r not in lenders
-            )
-        )
+        lenders = self._make_room(rows)
         # For each row with work left: its target, and the first token whose logits are still owed.
         waiting = {row: (i, len(row.tokens) - wanted[row]) for i, row in enumerate(rows)}
         while waiting:
@@ -65,13 +56,26 @@ class Planner:
             if once:
                 return
 
-    def _drop_wrong_regimes(self, rows: Sequence[Row]) -> None:
-        """For all rows before any page is reserved, so that a recompute reuses the old pages."""
-        for row in rows:
-            regime = self._regime_of(row.extent)
-            if regime != row.regime:
-                self._rows.uncache(row, 0, stay_indexed=False)
-                row.regime = regime
+    def _make_room(self, rows: Sequence[Row]) -> dict[Row, tuple[Row, int]]:
+        """Share what can be shared, and refuse what cannot fit before it is computed. K/V of the
+        wrong regime gives way to its replacement, but only once that is known to fit."""
+        self._rows.collect()
+        stale = {r: self._rows.fork(r) for r in rows if r.regime != self._regime_of(r.extent)}
+        for row in stale:
+            self._rows.uncache(row, 0)
+            row.regime = self._regime_of(row.extent)
+        for row in rows if self._reuses_prefixes else ():
+            prefixes.adopt(self._rows, row)
+        lenders = self._find_lenders(rows)
+        self._borrow_what_is_ready(lenders)
+        try:
+            self._rows.make_room([row for row in rows if row not in lenders], list(stale.values()))
+        except CacheFullError:
+            for row, old in stale.items():
+                self._rows.borrow(row, old, old.n_cached)
+                self._rows.uncache(old, 0)
+            raise
+        return lenders
 
     def _find_lenders(self, rows: Sequence[Row]) -> dict[Row, tuple[Row, int]]:
         """Among rows that lack a page or more: who can wait for another to compute a prefix."""

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import weakref
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from kvext.cache.pool import PagePool
@@ -94,6 +94,16 @@ class Rows:
         dropped = row.pages[n_pages:]
         del row.pages[n_pages:]
         self.pool.release(dropped, stay_indexed)
+
+    def make_room(self, rows: Sequence[Row], replaced: Sequence[Row]) -> None:
+        """Drop the K/V of `replaced` if all of `rows` then fit. If not, raise and drop none."""
+        n_missing = sum(self.pages_for(len(row.tokens)) - len(row.pages) for row in rows)
+        if replaced:
+            held = Counter(page for row in replaced for page in row.pages)
+            n_missing -= sum(self.pool.owners(page) == count for page, count in held.items())
+        self.pool.require(n_missing)
+        for row in replaced:
+            self.uncache(row, 0, stay_indexed=False)
 
     def reserve(self, row: Row, length: int) -> None:
         """Make the slots from the row's last cached token up to `length` its own to write."""

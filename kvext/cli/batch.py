@@ -3,7 +3,6 @@
 import itertools
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,8 @@ from kvext.cli.prompts import Message, checked_messages, encode_chat
 from kvext.cli.terminal import report
 from kvext.errors import InputError, checked_path
 from kvext.model import Model
-from kvext.search.continuous import Outcome, Request, Result, with_outcome
+from kvext.search.continuous import Request, Result
 from kvext.tokenizer import Tokenizer
-
-_RESULT_FIELDS = ("text", "tokens", "stop_reason", "error")
 
 
 def run(flags: Namespace) -> int:
@@ -31,7 +28,7 @@ def run(flags: Namespace) -> int:
     model, options = load_model(flags), search_options(flags)
     options |= {} if flags.batch_size is None else {"batch_size": flags.batch_size}
     batch = model._continuous_batch(flags.stop, options)
-    encode = partial(_encode, model, Tokenizer(model), system_messages(flags))
+    encode = partial(_encode, model, Tokenizer(model), system_messages(flags), flags.raw)
     records, n_done, n_errors = batch_file.read_records(source), 0, 0
     total = sum(1 for _ in batch_file.read_records(source)) if source.is_file() else None
     with target.open("a+b") as file:
@@ -45,7 +42,7 @@ def run(flags: Namespace) -> int:
         with tqdm(total=total, initial=n_done, unit="prompt", mininterval=1, miniters=0) as bar:
             batch.on_step = _speedometer(bar)
             for outcome, record in zip(outcomes, waiting, strict=True):
-                batch_file.write_result(file, _result_line(record, outcome))
+                batch_file.write_result(file, record, outcome)
                 n_errors += not isinstance(outcome, Result)
                 bar.update()
     if n_errors:
@@ -59,14 +56,16 @@ def _check_files(source: Path, target: Path, may_exist: bool) -> None:
     if not target.parent.is_dir():
         raise InputError(f"--output is {target}, but there is no folder {target.parent}")
     if target.exists():
-        if not target.is_file() or target.samefile(source):
+        if not target.is_file():
+            raise InputError(f"--output is {target}, but must be a regular file")
+        if target.samefile(source):
             raise InputError(f"--output is {target}, but must be a file other than --input")
         if not may_exist:
             raise InputError(f"{target} exists: pass --resume to finish it, or --overwrite")
 
 
 def _encode(
-    model: Model, tokenizer: Tokenizer, system: list[Message], fields: dict[str, Any]
+    model: Model, tokenizer: Tokenizer, system: list[Message], raw: bool, fields: dict[str, Any]
 ) -> list[int]:
     prompt, messages = fields.get("prompt"), fields.get("messages")
     if (prompt is None) == (messages is None):
@@ -75,6 +74,8 @@ def _encode(
         if system:
             raise InputError('--system applies only to "messages", and this line has a "prompt"')
         return model._prompt_ids(prompt, add_special=True)
+    if raw:
+        raise InputError('--raw applies only to a "prompt", and this line has "messages"')
     if not (messages := checked_messages(messages)):
         raise InputError("messages is empty")
     if not tokenizer._templates:
@@ -96,13 +97,6 @@ def _requests(
             yield record.error or Request(encode(record.fields), max_new_tokens, index)
         except (InputError, TypeError) as error:
             yield error
-
-
-def _result_line(record: Record, outcome: Outcome) -> dict[str, Any]:
-    if isinstance(outcome, Result):
-        return with_outcome(record.fields, asdict(outcome), _RESULT_FIELDS)
-    error = {"error": str(outcome), "line": record.line}
-    return with_outcome(record.fields, error, [*_RESULT_FIELDS, "line"])
 
 
 def _speedometer(bar: "tqdm[Any]") -> Callable[[int], None]:

@@ -3,12 +3,15 @@
 import fcntl
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from kvext.errors import InputError
+from kvext.search.continuous import Outcome, Result, clear_of
 from kvext.source import parse_object
 
+_RESULT_FIELDS = ("text", "tokens", "stop_reason", "error")
 # JSON allows these in a string, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -43,10 +46,22 @@ def lock(file: BinaryIO) -> None:
         raise InputError(f"another run is writing to {file.name}") from None
 
 
-def write_result(file: BinaryIO, fields: dict[str, Any]) -> None:
-    line = json.dumps(fields, ensure_ascii=False).translate(_LINE_BREAKS) + "\n"
-    file.write(line.encode(errors="backslashreplace"))  # which spells a lone surrogate as JSON does
+def write_result(file: BinaryIO, record: Record, outcome: Outcome) -> None:
+    if isinstance(outcome, Result):
+        fields = _own_fields(record, is_error=False) | asdict(outcome)
+    else:
+        fields = _own_fields(record, is_error=True) | {"error": str(outcome), "line": record.line}
+    file.write(_encoded(fields) + b"\n")
     file.flush()
+
+
+def _own_fields(record: Record, is_error: bool) -> dict[str, Any]:
+    return clear_of(record.fields, [*_RESULT_FIELDS, "line"] if is_error else _RESULT_FIELDS)
+
+
+def _encoded(fields: dict[str, Any]) -> bytes:
+    text = json.dumps(fields, ensure_ascii=False).translate(_LINE_BREAKS)
+    return text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
 
 
 def resume(file: BinaryIO, records: Iterator[Record]) -> tuple[int, int]:
@@ -55,22 +70,35 @@ def resume(file: BinaryIO, records: Iterator[Record]) -> tuple[int, int]:
     n_results = n_errors = end = 0
     file.seek(0)
     for number, line in enumerate(file, 1):
-        described = f"cannot resume: line {number} of {file.name}"
-        if not line.endswith(b"\n") and line.startswith(b"{"):
-            break
+        if line.strip():
+            record, is_whole = next(records, None), line.endswith(b"\n")
+            described = f"cannot resume: line {number} of {file.name}"
+            result = parse_object(line, described) if is_whole else {}
+            if record is None or not (_answers(result, record) or _begins_result(line, record)):
+                raise InputError(f"{described} is no result for the input's prompt {n_results + 1}")
+            if not is_whole:
+                break
+            n_results, n_errors = n_results + 1, n_errors + ("error" in result)
         end += len(line)
-        if not line.strip():
-            continue
-        result, record = parse_object(line, described), next(records, None)
-        if record is None or not _answers(result, record):
-            raise InputError(f"{described} is no result for the input's prompt {n_results + 1}")
-        n_results, n_errors = n_results + 1, n_errors + ("error" in result)
     file.truncate(end)
     return n_results, n_errors
 
 
 def _answers(result: dict[str, Any], record: Record) -> bool:
-    return "error" in result or (
-        "stop_reason" in result
-        and all(result.get(key) == record.fields.get(key) for key in ("prompt", "messages"))
+    if is_error := "error" in result:
+        if result.get("line") == record.line:  # which may have been mended since
+            return True
+    own = _own_fields(record, is_error)
+    kept = {name: result.get(name) for name in own}
+    return ("line" if is_error else "stop_reason") in result and _encoded(kept) == _encoded(own)
+
+
+def _begins_result(part: bytes, record: Record) -> bool:
+    """Only what we would have written ourselves may be cut off."""
+    openings = (
+        _encoded(_own_fields(record, name == "error") | {name: 0}).removesuffix(b"0}")
+        for name in ("tokens", "error")
+    )
+    return not part.endswith(b"\n") and any(
+        part.startswith(opening) or opening.startswith(part) for opening in openings
     )

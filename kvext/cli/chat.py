@@ -1,6 +1,7 @@
 """`kvext chat`"""
 
 import contextlib
+import io
 import re
 import sys
 from argparse import Namespace
@@ -19,13 +20,15 @@ _HELP = (
 
 def run(flags: Namespace) -> int:
     conversation = Conversation(load_model(flags), system_messages(flags), search_options(flags))
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a bad byte spoils one message, not the chat
+        sys.stdin.reconfigure(errors="surrogateescape")
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (importing it gives input() line editing)
         report(_HELP)
     while True:
         try:
-            line = input("> " if interactive else "").strip()
+            line = input("> " if interactive else "").removeprefix("\ufeff").strip()
             if line == "/quit":
                 return 0
             _obey(conversation, line, flags.max_new_tokens)
@@ -53,8 +56,10 @@ def _obey(conversation: Conversation, line: str, max_new_tokens: int) -> None:
     elif match := re.fullmatch(r"""/(save|load)\s+(["']?)(.+)\2""", line):
         (conversation.save if match[1] == "save" else conversation.load)(match[3])
         report("(saved)" if match[1] == "save" else "(loaded)")
-    elif re.fullmatch(r"/\w+|/(undo|retry|quit)\s.*", line):
-        report(_HELP)
+    elif re.fullmatch(r"/\w+(\s.*)?", line):
+        report(f"{_HELP}; put a message that looks like a command in quotes")
+    elif re.search("[\udc80-\udcff]", line):
+        raise InputError(f"the line is not {sys.stdin.encoding} text")
     elif line:
         _answer(conversation, [*history, {"role": "user", "content": line}], max_new_tokens)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kvext import saving
+from kvext import saving, state_file
 from kvext.cache.planner import common_prefix
 from kvext.cli.flags import new_generator
 from kvext.cli.prompts import Message, checked_messages, encode_chat
@@ -40,6 +40,8 @@ class Conversation:
         return self._generator.stream(max_new_tokens)
 
     def save(self, path: str) -> None:
+        if state_file.is_another_file(path):
+            raise InputError(f"{path} exists and is no saved chat: choose another name")
         self._generator._save(path, {"system": self._system, "history": self.history})
 
     def load(self, path: str) -> None:

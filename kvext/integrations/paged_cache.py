@@ -56,13 +56,11 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
 class PagedLayer:
     """One layer's K and V. All tensors are [batch, heads, tokens, head_dim]."""
 
-    def __init__(
-        self,
-        shape: tuple[int, int, int] | None = None,  # batch, KV heads, head size
-        dtype: torch.dtype | None = None,
-        device: torch.device | None = None,
-    ) -> None:
-        self._shape, self._dtype, self._device = shape, dtype, device
+    def __init__(self) -> None:
+        # What a PagedCache demands of its layers. The shape is batch, KV heads and head size.
+        self._shape: tuple[int, int, int] | None = None
+        self._dtype: torch.dtype | None = None
+        self._device: torch.device | None = None
         self._pages: tuple[RowPages, ...] = ()  # K's and V's, from the first append on
         self._checked: list[Any] = []  # the kinds of tensor that were last found good
 
@@ -158,13 +156,14 @@ class PagedCache:
                 raise InputError(f"dtype is {dtype}, but must be a floating-point type")
         checked_type("device", device, str | torch.device | None, "a string")
         try:
-            place = (
-                None if device is None else torch.empty(0, device=device).device
-            )  # with its index
+            # By way of a tensor, which gives the device its index.
+            place = None if device is None else torch.empty(0, device=device).device
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"device is {shown(device)}, which torch cannot use") from error
         n_layers = checked_int("n_layers", n_layers, low=1, high=1 << 16)
-        self._layers = [PagedLayer(shape, dtype, place) for _ in range(n_layers)]
+        self._layers = [PagedLayer() for _ in range(n_layers)]
+        for layer in self._layers:
+            layer._shape, layer._dtype, layer._device = shape, dtype, place
 
     def __getitem__(self, index: int) -> PagedLayer:
         return self._layers[index]

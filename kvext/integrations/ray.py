@@ -16,7 +16,7 @@ from kvext.errors import (
 )
 from kvext.model import Model
 from kvext.ops import devices
-from kvext.search.continuous import Request, Result, batch_options, with_outcome
+from kvext.search.continuous import Request, Result, batch_options, clear_of
 from kvext.search.options import SearchOptions
 from kvext.text.stop_strings import StopStrings
 
@@ -114,7 +114,7 @@ class _Actor:
         }
         errors = [None if isinstance(outcome, Result) else str(outcome) for outcome in outcomes]
         added["error"] = _arrow.array(errors, string)
-        return _arrow.table(with_outcome(columns, added))
+        return _arrow.table(clear_of(columns, added) | added)
 
     def _requests(
         self, prompts: list[Any], indices: Iterable[int], max_new_tokens: int

@@ -9,7 +9,7 @@ from kvext.nn.exported.reader import read_exported
 from kvext.nn.families import FAMILIES
 from kvext.nn.families.phi import SMALL_END_OF_TURN
 from kvext.nn.safetensors_files import SafetensorsFiles
-from kvext.nn.settings import Settings
+from kvext.nn.settings import LARGEST_SIZE, Settings
 from kvext.source import Source
 
 _EXPORTED = "genai_config.json"
@@ -51,7 +51,11 @@ class Description:
 
     @property
     def token_ids(self) -> TokenIds:
-        return TokenIds.read(self.model)
+        ids = TokenIds.read(self.model)
+        # Some fine-tunes name a pad id that they never added to the vocabulary.
+        if (ids.pad or 0) >= self.model.size("vocab_size", LARGEST_SIZE):
+            return replace(ids, pad=next(iter(ids.eos), None))
+        return ids
 
     def overlaid(self, changes: Mapping[str, Any]) -> "Description":
         return replace(self, genai=Settings(_merged(self.genai.values, changes), self.genai.origin))
@@ -81,7 +85,8 @@ def describe(source: Source) -> Description:
     if config.text("model_type", "") == "phi3small" and vocab_size > SMALL_END_OF_TURN:
         model["eos_token_id"] = [*ids.eos, SMALL_END_OF_TURN]
     search = {key: generation.values[key] for key in _SEARCH_DEFAULTS if key in generation}
-    genai = Settings({"model": model, "search": search}, f"the settings of {source.name}")
+    origin = f"config.json or generation_config.json in {source.name}"
+    genai = Settings({"model": model, "search": search}, origin)
     return Description(source, genai, config)
 
 

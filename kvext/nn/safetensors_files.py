@@ -38,10 +38,11 @@ def _file_names(source: Source) -> list[str]:
     if source.has(_WHOLE):
         return [_WHOLE]
     if not source.has(_INDEX):
-        fetch = "" if source.folder else "; if it has one, check the network and the free disk"
+        fetch = "" if source.folder else "; if it has one, check the network"
         raise InputError(
             f"found neither {_WHOLE} nor {_INDEX} in {source.name}; "
-            f"kvext reads weights only from safetensors files{fetch}"
+            f"kvext reads weights only from safetensors files, which transformers' "
+            f"save_pretrained writes{fetch}"
         )
     shards = Settings(source.json(_INDEX), f"{_INDEX} in {source.name}").section("weight_map")
     return sorted({shards.text(tensor) for tensor in shards.values})

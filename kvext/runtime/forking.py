@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -24,11 +25,18 @@ def new_lock() -> threading.RLock:
 
 
 def _hold_all() -> None:
-    _registry.acquire()
-    _held.append(_registry)
+    _hold(_registry)
     for lock in list(_locks):
-        lock.acquire()
-        _held.append(lock)
+        _hold(lock)
+
+
+def _hold(lock: threading.RLock) -> None:
+    """Python forks whatever is raised here, so to give up on Ctrl-C would leave the child stuck."""
+    is_held = False
+    while not is_held:
+        with contextlib.suppress(KeyboardInterrupt):
+            is_held = lock.acquire()
+    _held.append(lock)
 
 
 def _release_all() -> None:

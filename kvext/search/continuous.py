@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,17 +49,15 @@ def batch_options(
     return options
 
 
-def with_outcome(
-    fields: dict[str, Any], outcome: dict[str, Any], reserved: Iterable[str] = ()
-) -> dict[str, Any]:
-    """A record's own fields, then the outcome's. Where names clash, its own take a prefix."""
-    merged, ours = {}, {*outcome, *reserved}
+def clear_of(fields: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
+    """A record's own fields, with a prefix on any name that a result's would clash with."""
+    renamed: dict[str, Any] = {}
     for name, value in fields.items():
         if name in ours:
-            while name in ours or name in fields or name in merged:
+            while name in ours or name in fields or name in renamed:
                 name = f"input_{name}"
-        merged[name] = value
-    return merged | outcome
+        renamed[name] = value
+    return renamed
 
 
 class _Job:
@@ -105,18 +103,23 @@ class ContinuousBatch:
         self.on_step: Callable[[int], None] = lambda n_new_tokens: None
 
     def run(self, requests: Iterable[Request | Exception]) -> Generator[Outcome, None, None]:
-        """An error among the requests keeps its place among the outcomes."""
+        """An error among the requests keeps its place among the outcomes. One that reading them
+        raises is raised in its turn."""
         numbered, backlog = enumerate(requests), _BACKLOG * self._setup.options.batch_size
         due: deque[int] = deque()
+        failure: Exception | None = None
         try:
             while True:
-                while len(self._unfinished) < self._width and len(due) < backlog:
-                    if (item := next(numbered, None)) is None:
+                while not failure and len(self._unfinished) < self._width and len(due) < backlog:
+                    try:
+                        item = next(numbered)
+                    except Exception as error:
+                        failure = error
                         break
                     self._admit(*item)
                     due.append(item[0])
                 if not due:
-                    return
+                    break
                 if self._unfinished:
                     with self._runtime.exclusive():
                         n_new_tokens = self._step()
@@ -126,6 +129,8 @@ class ContinuousBatch:
         finally:
             self._runtime.discard(job.row for job in self._unfinished.values())
             self._unfinished.clear()
+        if failure and not isinstance(failure, StopIteration):
+            raise failure
 
     def _admit(self, number: int, request: Request | Exception) -> None:
         limit = self._setup.options.max_length
@@ -153,7 +158,7 @@ class ContinuousBatch:
             number, newest = running[-1]
             self._runtime.rows.uncache(newest.row, 0)
             if len(running) == 1:
-                self._finish(number, CacheFullError(f"it does not fit even alone: {error}"))
+                self._finish(number, CacheFullError(f"with no other prompt running, {error}"))
             else:
                 self._width = len(running) - 1
             return 0

@@ -17,7 +17,7 @@ def processed(
     allowed: NDArray[np.bool_] | None,
 ) -> RowLogits:
     """`allowed` is a grammar's mask. Where the options would leave it no token, it prevails."""
-    is_short = len(sequence.row.tokens) < options.min_length
+    is_short = len(sequence.trail.entries) < options.min_length  # dropped tokens count
     has_history = options.repetition_penalty != 1 or options.no_repeat_ngram_size
     if not (is_short or has_history or allowed is not None):
         return raw

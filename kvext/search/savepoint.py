@@ -13,8 +13,10 @@ class Savepoint:
     def __init__(self, search: Search) -> None:
         self._rows = search.setup.runtime.rows
         sequences = search.all_sequences()
-        holders = [search, search.scores, *search.lanes, *sequences, *(s.trail for s in sequences)]
+        holders = [search, search.scores, *search.lanes, *(s.trail for s in sequences)]
         self._attributes = [(holder, vars(holder).copy()) for holder in holders]
+        # A drafted chain is not kept, or its pages could not go to make room.
+        self._attributes += [(s, vars(s) | {"ahead": None}) for s in sequences]
         self._contents = [(s.row, s.row.tokens, s.row.embeddings, s.row.gaps) for s in sequences]
         self._lengths: list[tuple[Any, int]] = [
             (values, len(values))

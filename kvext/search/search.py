@@ -175,9 +175,13 @@ class Search:
         self.termination.check()
         for lane in lanes:
             self._check_room(lane.result(0), count)
-        sequences = [self._with_room(lane.editable(), count) for lane in lanes]
+        originals = [lane.editable() for lane in lanes]
+        sequences = [self._with_room(sequence, count) for sequence in originals]
         starts = [len(sequence) for sequence in sequences]
         yield sequences
+        if replaced := [row for s in set(originals) - set(sequences) for row in s.held_rows()]:
+            self._rows.collect()
+            self._rows.make_room([sequence.row for sequence in sequences], replaced)
         self._outputs.prefill([sequence for sequence in sequences if sequence.row.tokens])
         self._note_change()
         for lane, sequence, start in zip(lanes, sequences, starts, strict=True):
@@ -202,7 +206,6 @@ class Search:
             return sequence
         slid = sequence.fork()
         slid.slide(o.keep_first, max(o.max_length // 2 - count, 0))
-        self._rows.uncache(sequence.row, slid.row.n_cached)  # the pool need not hold both
         return slid
 
     def _out_of_positions(self, action: str) -> InputError:

@@ -71,7 +71,8 @@ class Speculator:
             try:
                 return found | self._run_ahead(missing, pace)
             except CacheFullError:  # the tokens alone may still fit
-                pass
+                for sequence in sequences:
+                    sequence.ahead = None
             found |= self._runtime.logits({s.row: 1 for s in missing}, pace)
         return found
 

@@ -108,6 +108,10 @@ def test_a_stopped_process_is_finished_with_no_line_lost_or_repeated(files, how,
         ("precious", [], "exists: pass --resume"),
         ("precious", ["--resume"], "cannot resume: line 1"),
         ('{"prompt": "Other", "stop_reason": "eos"}\n', ["--resume"], "is no result for"),
+        ('{"precious": true}', ["--resume"], "is no result for"),
+        (json.dumps(RECORDS[0]), ["--resume"], "is no result for"),
+        ('{"error": "of another program"}\n', ["--resume"], "is no result for"),
+        ('{"id": 2, "prompt": "Once", "stop_reason": "eos"}\n', ["--resume"], "is no result for"),
         ("precious", ["--overwrite", "--top-p", "2"], "top_p is 2"),
         ("precious", ["--overwrite", "a prompt"], "either a prompt, or --input"),
     ],
@@ -127,3 +131,17 @@ def test_the_input_is_never_the_output(files):
     files[1].symlink_to(files[0])
     assert main(command(files, "--overwrite")) == 1
     assert files[0].read_text() == CLEAN
+
+
+def test_a_run_resumes_after_a_failed_line_was_mended(files):
+    files[0].write_text('{"prompt": "cut\n')
+    assert main(command(files)) == 1
+    files[0].write_text(CLEAN)
+    assert main(command(files, "--resume")) == 1
+    assert ["error" in result for result in results(files)] == [True, False, False]
+
+
+def test_raw_is_not_silently_dropped_for_messages(files):
+    files[0].write_text(CLEAN)
+    assert main(command(files, "--raw")) == 1
+    assert ["--raw" in result.get("error", "") for result in results(files)] == [False, True, False]

@@ -27,7 +27,8 @@ def oracle(*turns, raw=False):
 @pytest.fixture
 def run(capsys, monkeypatch):
     def run(command, *arguments, typed=""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
+        data = io.BytesIO(typed.encode(errors="surrogateescape"))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(data, "utf-8"))
         options = ["--max-new-tokens", "10", "--dtype", "float32", "--device", "cpu"]
         assert main([command, str(hub_folder(SMOL_135M)), *options, *arguments]) == 0
         return capsys.readouterr()
@@ -54,16 +55,26 @@ def test_chat_undoes_and_retries(run):
 
 
 @pytest.mark.hub
-def test_chat_goes_on_after_a_message_too_long(run):
-    printed = run("chat", "--temperature", "0", typed=f"{'word ' * 9000}\n{FRANCE}")
-    assert "the context holds 8192" in printed.err
+def test_chat_goes_on_after_lines_that_it_refuses(run, tmp_path):
+    (notes := tmp_path / "notes").write_text("precious")
+    refused = {
+        "/clear all": "in quotes",
+        "word " * 9000: "the context holds 8192",
+        "caf\udce9": "not utf-8 text",
+        f"/save {notes}": "is no saved chat",
+        f"/save {tmp_path}/new/": "not a regular file",
+    }
+    printed = run("chat", "--temperature", "0", typed="\ufeff" + "\n".join([*refused, FRANCE]))
+    for message, line in zip(refused.values(), printed.err.splitlines(), strict=True):
+        assert message in line
+    assert notes.read_text() == "precious"
     assert printed.out == oracle(FRANCE) + "\n"
 
 
 @pytest.mark.hub
 def test_a_saved_chat_goes_on_in_another(run, tmp_path):
     path = tmp_path / "my chat"
-    run("chat", "--temperature", "0", typed=f"{FRANCE}\n/save {path}")
+    run("chat", "--temperature", "0", typed=f"/save {path}\n{FRANCE}\n/save {path}")
     printed = run("chat", typed=f"/load {tmp_path}/none\n/load '{path}'\n{ITALY}")
     assert "there is no file" in printed.err
     assert printed.out == oracle(FRANCE, oracle(FRANCE), ITALY) + "\n"

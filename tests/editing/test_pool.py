@@ -88,6 +88,24 @@ def test_a_full_pool_names_the_sizes_and_leaves_every_generator_usable(checkpoin
     assert_pool_is_sound(model)
 
 
+@pytest.mark.parametrize("options", [{}, {"context_overflow": "slide", "max_length": 64}])
+def test_a_refused_crossing_or_slide_keeps_the_kv(checkpoint, options):
+    model = checkpoint.load(max_cache_bytes=3 * PAGE_BYTES)
+    generator, twin = (
+        new_generator(each, random_tokens(T - 4), **options) for each in (model, checkpoint.load())
+    )
+    for each in generator, twin:
+        each.compact(range(6, T - 4))  # so that computing it again would show
+    before = model.cache_stats()
+    with pytest.raises(kvext.CacheFullError, match=f"{2 * PAGE_BYTES} are in use"):
+        generator.append_tokens(random_tokens(50 if options else 20))
+    assert model.cache_stats() == before
+    for each in generator, twin:
+        each.append_tokens([5])
+    np.testing.assert_array_equal(generator.get_logits(), twin.get_logits())
+    assert_pool_is_sound(model)
+
+
 def test_a_cap_under_one_page_is_refused(checkpoint):
     with pytest.raises(ValueError, match=f"max_cache_bytes is 100, .* takes {PAGE_BYTES}"):
         checkpoint.load(max_cache_bytes=100)

@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from tests.checkpoints import NO_EOS, PAGE_BYTES, generate, new_generator, random_tokens
+from tests.checkpoints import EOS, NO_EOS, PAGE_BYTES, generate, new_generator, random_tokens
 
 SLIDING = {"context_overflow": "slide", "max_length": 48, "keep_first": 4, **NO_EOS}
 
@@ -41,3 +42,11 @@ def test_an_append_slides_and_is_kept_whole(checkpoint, count, n_old):
 def test_what_cannot_slide_is_named(checkpoint, options, message):
     with pytest.raises(ValueError, match=message):
         new_generator(checkpoint.load(), [5] * 9, **SLIDING | options).append_tokens([5] * 45)
+
+
+def test_tokens_that_slid_away_count_towards_min_length(checkpoint):
+    generator = new_generator(checkpoint.load(), random_tokens(45), **SLIDING | {"min_length": 47})
+    generator.append_tokens([5] * 5)
+    generator.set_logits(np.eye(generator.get_logits().size)[EOS])
+    generator.generate_next_token()
+    assert (generator.token_count(), generator.stop_reason()) == (28, "eos")

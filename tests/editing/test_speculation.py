@@ -103,3 +103,12 @@ def test_a_small_real_model_drafts_for_a_larger_one(checkpoint, passes):
     assert drafted == generate(new_generator(large, prompt), 20)
     with pytest.raises(ValueError, match="vocabulary of 131 ids, but must have the model's 49152"):
         new_generator(large, None, {"draft_model": checkpoint.load()})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_drafts_never_take_the_room_that_plain_decoding_needs(seed):
+    model, options = tiny("llama").load(max_cache_bytes=4 * PAGE_BYTES), {"max_length": 64} | NO_EOS
+    with new_generator(model, random_tokens(20, seed), **options) as plain:
+        expected = finish(plain)
+    ahead = new_generator(model, random_tokens(20, seed), {"ngram_size": 1}, **options)
+    assert finish(ahead) == expected

@@ -1,18 +1,21 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import tokenizers
 import torch
 import transformers
+from huggingface_hub import errors as hub_errors
 from safetensors.torch import load_file, save_file
 
 import kvext
 from kvext.ops import native
-from tests.checkpoints import longrope, new_generator, random_tokens, tiny
+from tests.checkpoints import EOS, assert_close, longrope, new_generator, random_tokens, tiny
 
 Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 
 
 def assert_loads(checkpoint):
@@ -182,15 +185,13 @@ def test_a_bad_tensor_is_named(tmp_path, change, message):
     [
         ("config.json", None, "has no config.json"),
         ("config.json", lambda data: data[:-9], "config.json in .* is not valid JSON"),
+        ("config.json", lambda _: LFS_POINTER, "lfs pull"),
+        ("generation_config.json", lambda _: b'{"top_p": 2}', "generation_config.json in .*top_p"),
         ("config.json", lambda _: b"[]", "must hold a JSON object"),
         ("model.safetensors", None, "neither model.safetensors nor"),
         ("model.safetensors", lambda data: data[:-100], "damaged or cut short"),
         ("model.safetensors", lambda _: b"", "damaged or cut short"),
-        (
-            "model.safetensors",
-            lambda _: b"version https://git-lfs.github.com/spec/v1\n",
-            "lfs pull",
-        ),
+        ("model.safetensors", lambda _: LFS_POINTER, "lfs pull"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named(tmp_path, name, damage, message):
@@ -204,11 +205,51 @@ def test_a_missing_shard_and_one_outside_the_folder_are_named(tmp_path):
     checkpoint = tiny("llama", shard_size="30KB").edited(tmp_path)
     shard = next(tmp_path.glob("*.safetensors"))
     shard.unlink()
-    with pytest.raises(ValueError, match=f"has no {shard.name}"):
+    with pytest.raises(ValueError, match=f"has no {shard.name}: fetch it again"):
         checkpoint.load()
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
     with pytest.raises(ValueError, match="outside the model's folder"):
         checkpoint.load()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "generation_config.json"])
+def test_a_link_to_nothing_is_not_taken_for_an_absent_file(tmp_path, name):
+    checkpoint = tiny("llama").edited(tmp_path)
+    (tmp_path / name).unlink()
+    (tmp_path / name).symlink_to("gone")
+    with pytest.raises(ValueError, match=f"{name} in .* is a link to nothing"):
+        checkpoint.load()
+
+
+def test_a_failing_hub_is_not_taken_for_an_absent_file(monkeypatch):
+    def download(_repository, name):
+        if name == "generation_config.json":
+            response = Mock(status_code=503, headers={})
+            cause = hub_errors.HfHubHTTPError("503", response=response)
+            raise hub_errors.LocalEntryNotFoundError("not cached") from cause
+        if not (path := tiny("llama").folder / name).exists():
+            raise hub_errors.EntryNotFoundError(name)
+        return path
+
+    monkeypatch.setattr("kvext.source.hf_hub_download", download)
+    with pytest.raises(ValueError, match=r"generation_config.json could not be fetched.*503"):
+        kvext.Model("someone/tiny")
+
+
+@pytest.mark.parametrize(
+    ("held", "remedy"),
+    [("snapshots", "under snapshots"), ("adapter_config.json", "merge it"), ("a.gguf", "GGUF")],
+)
+def test_a_folder_of_another_kind_is_named(tmp_path, held, remedy):
+    (tmp_path / held).touch()
+    with pytest.raises(ValueError, match=f"has no config.json: .*{remedy}"):
+        kvext.Model(tmp_path)
+
+
+def test_a_pad_id_outside_the_vocabulary_gives_way_to_the_stop_id(tmp_path):
+    checkpoint = tiny("llama").edited(tmp_path, pad_token_id=131)
+    generator = new_generator(checkpoint.load(), [[5, 6], [7, EOS]], batch_size=2)
+    assert_close(generator.get_logits()[1, 0], checkpoint.logits([7]))
 
 
 def test_a_wrong_source_says_what_it_should_be(tmp_path):

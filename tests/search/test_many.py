@@ -8,6 +8,7 @@ from kvext.runtime.runtime import Runtime
 from tests.checkpoints import (
     EOS,
     NO_EOS,
+    PAD,
     PAGE_BYTES,
     TOLERANCE,
     generate,
@@ -126,8 +127,8 @@ def test_few_results_wait_behind_a_slow_row():
     ("prompt", "error", "message"),
     [
         ([5] * 100, ValueError, "has 100 tokens, .* max_length, which is 100"),
-        ([5] * 70, kvext.CacheFullError, "does not fit even alone: the cache needs"),
-        ([5] * 62, kvext.CacheFullError, "does not fit even alone"),
+        ([5] * 70, kvext.CacheFullError, "with no other prompt running, the cache needs"),
+        ([5] * 62, kvext.CacheFullError, "with no other prompt running"),
         ([], ValueError, "is empty"),
         ([131], ValueError, "id 131"),
         (None, TypeError, "text or ids, not NoneType"),
@@ -164,3 +165,21 @@ def test_no_prompts_and_no_new_tokens():
     assert list(model.generate_many([])) == []
     [result] = model.generate_many(["a"], 0)
     assert (result.tokens, result.text, result.stop_reason) == ([], "", "length")
+
+
+def test_an_iterable_that_raises_loses_no_earlier_result():
+    def prompts():
+        yield from PROMPTS[:3]
+        raise KeyError("theirs")
+
+    model = tiny("llama").load()
+    results = model.generate_many(prompts(), 4)
+    assert list(itertools.islice(results, 3)) == list(model.generate_many(PROMPTS[:3], 4))
+    with pytest.raises(KeyError, match="theirs"):
+        next(results)
+
+
+@pytest.mark.parametrize("convert", [np.array, kvext.Tensor])
+def test_a_padded_batch_runs_without_its_padding(convert):
+    model, batch = tiny("llama").load(), convert([[5, 6, 7], [8, PAD, PAD]])
+    assert list(model.generate_many(batch, 6)) == list(model.generate_many([[5, 6, 7], [8]], 6))
