@@ -97,10 +97,11 @@ class Source:
         return ": fetch it again"
 
     def _not_fetched(self, name: str, error: Exception) -> InputError:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
         return InputError(
             f"{self.name!r} is not a folder, and its {name} could not be fetched from the Hugging "
-            f"Face hub: check the name, your access and the network, or set HF_HUB_OFFLINE=1 to use "
-            f"what is cached ({str(error.__cause__ or error).strip().partition(chr(10))[0]})"
+            f"Face hub: check the name, your access and the network, or set HF_HUB_OFFLINE=1 to "
+            f"use what is cached ({cause})"
         )
 
 

@@ -10,13 +10,26 @@ import pytest
 from tests.checkpoints import TOLERANCE
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
     f"{page.name}-{index}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 
 pytestmark = pytest.mark.hub
+
+
+def test_every_link_leads_somewhere():
+    links = [(p, link) for p in PAGES for link in re.findall(r"]\(([^):\s]+)\)", p.read_text())]
+    assert links
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), (page, link)
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], link
 
 
 @pytest.mark.parametrize("block", BLOCKS)

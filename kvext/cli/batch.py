@@ -34,7 +34,7 @@ def run(flags: Namespace) -> int:
     with target.open("a+b") as file:
         batch_file.lock(file)
         if flags.resume:
-            n_done, n_errors = batch_file.resume(file, records)
+            records, n_done, n_errors = batch_file.resume(file, records)
         else:
             file.truncate(0)
         waiting, ahead = itertools.tee(records)

@@ -1,6 +1,7 @@
 """Reading a JSON Lines file of prompts, and writing one of results that can be resumed."""
 
 import fcntl
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -64,30 +65,30 @@ def _encoded(fields: dict[str, Any]) -> bytes:
     return text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
 
 
-def resume(file: BinaryIO, records: Iterator[Record]) -> tuple[int, int]:
-    """Take as many records as the file has results, and cut off a half-written last one.
-    Returns how many results there are, and how many of them are errors."""
+def resume(file: BinaryIO, records: Iterator[Record]) -> tuple[Iterator[Record], int, int]:
+    """Match the file's results to the records, and cut off a half-written last one. Returns the
+    records that are left, how many results there are, and how many of those are errors."""
     n_results = n_errors = end = 0
     file.seek(0)
     for number, line in enumerate(file, 1):
         if line.strip():
-            record, is_whole = next(records, None), line.endswith(b"\n")
-            described = f"cannot resume: line {number} of {file.name}"
-            result = parse_object(line, described) if is_whole else {}
-            if record is None or not (_answers(result, record) or _begins_result(line, record)):
-                raise InputError(f"{described} is no result for the input's prompt {n_results + 1}")
-            if not is_whole:
+            record, described = next(records, None), f"cannot resume: line {number} of {file.name}"
+            if record and _begins_result(line, record):
+                records = itertools.chain([record], records)
                 break
+            result = parse_object(line, described)
+            if not (record and line.endswith(b"\n") and _answers(result, record)):
+                raise InputError(f"{described} is no result for the input's prompt {n_results + 1}")
             n_results, n_errors = n_results + 1, n_errors + ("error" in result)
         end += len(line)
     file.truncate(end)
-    return n_results, n_errors
+    return records, n_results, n_errors
 
 
 def _answers(result: dict[str, Any], record: Record) -> bool:
-    if is_error := "error" in result:
-        if result.get("line") == record.line:  # which may have been mended since
-            return True
+    is_error = "error" in result
+    if is_error and result.get("line") == record.line:  # which may have been mended since
+        return True
     own = _own_fields(record, is_error)
     kept = {name: result.get(name) for name in own}
     return ("line" if is_error else "stop_reason") in result and _encoded(kept) == _encoded(own)

@@ -248,6 +248,7 @@ def test_a_folder_of_another_kind_is_named(tmp_path, held, remedy):
 
 def test_a_pad_id_outside_the_vocabulary_gives_way_to_the_stop_id(tmp_path):
     checkpoint = tiny("llama").edited(tmp_path, pad_token_id=131)
+    (tmp_path / "generation_config.json").unlink()
     generator = new_generator(checkpoint.load(), [[5, 6], [7, EOS]], batch_size=2)
     assert_close(generator.get_logits()[1, 0], checkpoint.logits([7]))
 
