@@ -30,7 +30,7 @@ def cmake_build(source, folder, target, *defines):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
-def pytest_under_sanitizers(variables, *arguments):
+def run_under_sanitizers(variables, *arguments):
     """Runs tests in a new process, with AddressSanitizer watching torch's heap too."""
     libraries = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
@@ -66,6 +66,6 @@ def pytest_load_initial_conftests():
 if __name__ == "__main__":
     cmake_build(ROOT, CPU_BUILD, "_cpu", f"-DCMAKE_CXX_FLAGS={CPU_FLAGS}")
     selection = "-k", "not shim", "-m", "not (large or hub or gpu)"
-    done = pytest_under_sanitizers({}, "-p", "tests.sanitizers", *CPU_TESTS, *selection)
+    done = run_under_sanitizers({}, "-p", "tests.sanitizers", *CPU_TESTS, *selection)
     print(done.stdout)
     sys.exit(done.returncode)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from kvext.ops import native
-from tests.sanitizers import ROOT, cmake_build, pytest_under_sanitizers
+from tests.sanitizers import ROOT, cmake_build, run_under_sanitizers
 from tests.shim import fake_graph
 
 BUILD = ROOT / "build" / f"{sys.implementation.cache_tag}-shim"
@@ -53,4 +53,4 @@ def queue(device, workspace=None):
 
 
 def sanitized_pytest(variant, *arguments):
-    return pytest_under_sanitizers({"KVEXT_SHIM": str(build(variant))}, *arguments)
+    return run_under_sanitizers({"KVEXT_SHIM": str(build(variant))}, *arguments)
