@@ -146,7 +146,8 @@ def checked_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> NDAr
     if outside.size:
         raise InputError(
             f"{name} holds the id {shown(int(ids.flat[outside[0]]))} at index {outside[0]}, "
-            f"but the vocabulary runs from 0 to {vocab_size - 1}"
+            f"but {'ids run' if vocab_size == INT32_MAX else 'the vocabulary runs'} "
+            f"from 0 to {vocab_size - 1}"
         )
     return ids.astype(np.int32)
 

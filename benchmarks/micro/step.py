@@ -19,8 +19,12 @@ CONTEXT = 512
 def _ours(
     folder: Path, device: str, is_experimental: bool, prompt: list[int], first: list[Any]
 ) -> Call:
-    model = kvext.Model(folder, device=device)
+    model = kvext.Model(folder, device=device, prefix_cache=False)
     generator = kvext.Generator(model, kvext.GeneratorParams(model))
+    if not first:  # without transformers, the reference is a prefill, which attends by other code
+        generator.append_tokens(prompt)
+        first.append(torch.from_numpy(generator.get_logits()[0, 0]))
+        generator.reset()
 
     def step() -> None:
         with experimental(is_experimental):
@@ -57,12 +61,11 @@ def measure(harness: Harness, name: str, config: dict[str, Any]) -> Iterator[Res
     device = harness.device
     folder = random_models.write(name, config | {"pad_token_id": 0, "eos_token_id": None}, device)
     prompt, first = np.random.default_rng(0).integers(1000, size=CONTEXT).tolist(), []
-    makers = {
-        contender: partial(_ours, folder, device, on, prompt, first)
-        for contender, on in harness.flavours().items()
-    }
-    if importlib.util.find_spec("transformers"):
+    makers = {}
+    if importlib.util.find_spec("transformers"):  # first, so that a disagreement is our failure
         makers["transformers"] = partial(_transformers, folder, device, prompt, first)
+    for contender, on in harness.flavours().items():
+        makers[contender] = partial(_ours, folder, device, on, prompt, first)
 
     def check(_: object) -> None:
         # A GPU's bfloat16 activations drift apart over many layers; a wrong model is off by 1.4.

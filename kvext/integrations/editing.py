@@ -71,7 +71,7 @@ def _layers_of(cache: Any, is_edited: bool) -> tuple[list[Any], Callable[[], Any
     """The layers that hold anything, and what to return once they have been edited."""
     if isinstance(cache, PagedCache | list | tuple):
         if len(cache) and all(isinstance(layer, PagedLayer) for layer in cache):
-            return list(cache), lambda: cache
+            return list(dict.fromkeys(cache)), lambda: cache  # layers may share one
         return _layers_of_pairs(list(cache))
     if not (hasattr(cache, "layers") or hasattr(cache, "key_cache")):
         raise TypeError(

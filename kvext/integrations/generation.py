@@ -1,6 +1,7 @@
 """Sampling, and a generate loop for a torch model that its user wrote or transformers loaded."""
 
 import contextlib
+import inspect
 import itertools
 import sys
 from collections.abc import Iterator
@@ -115,7 +116,9 @@ def generate(
     settings = _checked_settings(temperature, top_k, top_p)
     n_new = checked_int("max_new_tokens", max_new_tokens)
     slides = checked_choice("context_overflow", context_overflow, ("error", "slide")) == "slide"
-    stop_ids = checked_ids("eos_token_id", [] if eos_token_id is None else eos_token_id, INT32_MAX)
+    if eos_token_id is None or isinstance(eos_token_id, set | frozenset):
+        eos_token_id = list(eos_token_id or ())
+    stop_ids = checked_ids("eos_token_id", eos_token_id, INT32_MAX)
     prompt = torch.from_numpy(checked_ids("prompt_tokens", prompt_tokens, INT32_MAX))
     if prompt.ndim != 2 or not prompt.numel():
         raise InputError(
@@ -126,7 +129,7 @@ def generate(
     tensors = itertools.chain(model.parameters(), model.buffers())
     weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
     call = _caller(model, batch, weight)
-    if length + n_new > call.max_seq_len and not slides:
+    if n_new and length + n_new > call.max_seq_len and not slides:
         raise InputError(
             f"prompt_len {length} plus max_new_tokens {n_new} is past max_seq_len "
             f"{call.max_seq_len}: ask for fewer, or pass context_overflow='slide'"
@@ -157,7 +160,9 @@ def generate(
 def _caller(model: torch.nn.Module, batch_size: int, weight: Tensor | None) -> Caller:
     # By its config, so that a compiled or adapted model counts, and nothing need be imported.
     kinds = type(getattr(model, "config", None)).__mro__
-    if any(kind.__module__.startswith("transformers.") for kind in kinds):
+    if any(kind.__module__.startswith("transformers.") for kind in kinds) and not any(
+        "kv_caches" in inspect.signature(module.forward).parameters for module in model.modules()
+    ):
         from kvext.integrations.transformers import _CausalModel
 
         return _CausalModel(model)

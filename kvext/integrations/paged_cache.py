@@ -113,6 +113,8 @@ class PagedLayer:
             raise InputError(f"k has {k.shape[2]} tokens, but v has {v.shape[2]}")
 
     def _append(self, k: Tensor, v: Tensor) -> tuple[RowPages, RowPages]:
+        if self._pages and k.shape[2] > 1:  # they may be views of trimmed entries, about to go
+            k, v = k.clone(), v.clone()
         self._pages = self._pages or (RowPages(k, self._dtype), RowPages(v, self._dtype))
         (keys, values), count = self._pages, k.shape[2]
         for pages in self._pages:  # first, so that running out of memory changes neither
@@ -194,7 +196,7 @@ def _causal_attention(q: Tensor, keys: RowPages, values: RowPages, scale: float 
         return dense.attend(q, k, v, dense.Spans.causal(batch, n_new, n_keys, q.device), scale)
     k, v = keys.used().to(q.dtype), values.used().to(q.dtype)
     seen = None
-    if n_new < n_keys:
+    if n_new < n_keys or (scale is not None and scale <= 0):  # is_causal masks before it scales
         seen = q.new_ones(n_new, n_keys, dtype=torch.bool).tril(n_keys - n_new)
     return scaled_dot_product_attention(
         q, k, v, seen, is_causal=seen is None, scale=scale, enable_gqa=True

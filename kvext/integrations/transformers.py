@@ -56,8 +56,9 @@ def _stored(index: int) -> Any:
 class _Layer(DynamicLayer):
     keys, values = _stored(0), _stored(1)
 
-    def __init__(self) -> None:
+    def __init__(self, is_sliding: bool) -> None:
         self._paged = PagedLayer()
+        self.is_sliding = is_sliding  # by which transformers finds the layer to size a mask from
         super().__init__()  # type: ignore[no-untyped-call]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -95,8 +96,11 @@ class KvextCache(transformers.DynamicCache):
     def __init__(self, config: transformers.PreTrainedConfig) -> None:
         checked_type("config", config, transformers.PreTrainedConfig, "a model's config")
         super().__init__(config=config)
-        plain = DynamicLayer, DynamicSlidingWindowLayer
-        self.layers = [_Layer() if type(layer) in plain else layer for layer in self.layers]
+        slides: dict[type, bool] = {DynamicLayer: False, DynamicSlidingWindowLayer: True}
+        self.layers = [
+            _Layer(slides[kind]) if (kind := type(layer)) in slides else layer
+            for layer in self.layers
+        ]
 
 
 def _mask(config: Any = None, **arguments: Any) -> Tensor | None:
@@ -168,10 +172,11 @@ class _CausalModel:
         names = [name for name in ("cache", "past_key_values") if name in takes]
         if not names or model.config.is_encoder_decoder or not inner.can_generate():
             raise InputError(f"model is a {type(inner).__name__}, not a causal model with a cache")
-        self._cache_name = names[0]
+        self._cache_name, self._takes_positions = names[0], "position_ids" in takes
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         config = model.config.get_text_config(decoder=True)
-        self.max_seq_len: int = getattr(config, "max_position_embeddings", INT32_MAX)
+        limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+        self.max_seq_len: int = next(filter(None, limits), INT32_MAX)
         rope = getattr(config, "rope_parameters", None) or {}
         is_longrope = rope.get("rope_type") == "longrope"
         self.rope_threshold: int = (
@@ -180,10 +185,16 @@ class _CausalModel:
         self.forget()
 
     def forget(self) -> None:
-        self._cache = {self._cache_name: KvextCache(self._model.config)}
+        self._cache, self._n_given = KvextCache(self._model.config), 0
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        result = self._model(tokens, use_cache=True, **self._cache, **self._options)
+        options: dict[str, Any] = {self._cache_name: self._cache, **self._options}
+        first, self._n_given = self._n_given, self._n_given + tokens.shape[1]
+        # Models take positions from the cache's length, which a recurrent first layer leaves at 0.
+        if self._takes_positions and self._cache.get_seq_length() != first:
+            positions = torch.arange(first, self._n_given, device=tokens.device)
+            options["position_ids"] = positions.expand_as(tokens)
+        result = self._model(tokens, use_cache=True, **options)
         logits: Tensor = result.logits[:, -1]
         return logits
 

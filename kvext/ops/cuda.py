@@ -1,7 +1,7 @@
 """The CUDA back end: our kernels, with torch for linear layers and for long steps' attention."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from kvext.ops.native import Kernels
 from kvext.step import Segment
 
 _MOST_REPLAYED_TOKENS = 256
+_LARGEST_MASK = 1 << 28  # entries
 
 
 def _pinned(source: Tensor, device: torch.device) -> Tensor:
@@ -117,10 +118,11 @@ class CudaBackend:
             segments = dict(run)
             if is_prefill:
                 for row, segment in segments.items():
-                    part = slice(segment.first, segment.first + segment.size)
-                    out[part] = _attend_gathered(
-                        q[part], pages, step.page_table[row], segment, rule
-                    )
+                    for piece in _pieces(segment, q.shape[1] if rule.sparsity else 1):
+                        part = slice(piece.first, piece.first + piece.size)
+                        out[part] = _attend_gathered(
+                            q[part], pages, step.page_table[row], piece, rule
+                        )
             else:
                 last = segments[max(segments)]
                 part = slice(segments[min(segments)].first, last.first + last.size)
@@ -132,6 +134,14 @@ class CudaBackend:
 
 def _has_prefill(segments: Sequence[Segment]) -> bool:
     return any(segment.size > MOST_DECODE_TOKENS for segment in segments)
+
+
+def _pieces(segment: Segment, n_masks: int) -> Iterator[Segment]:
+    """Runs of queries whose masks stay small, however long the row."""
+    most = max(1, _LARGEST_MASK // (n_masks * segment.kv_len))
+    for start in range(0, segment.size, most):
+        end = min(start + most, segment.size)
+        yield Segment(segment.first + start, end - start, segment.kv_len - segment.size + end)
 
 
 def _attend_gathered(

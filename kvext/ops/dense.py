@@ -53,7 +53,7 @@ def are_pages(k: Tensor, v: Tensor) -> bool:
         return False
     if head_dim % 8 or head_dim > native.MAX_HEAD_DIM or k.stride(3) != 1 or v.stride(3) != 1:
         return False
-    if k.is_cuda and native.has_cuda_build():
+    if k.is_cuda and native.has_kernels_for(k.device):
         return not any(n % 8 for x in (k, v) for n in (x.storage_offset(), *x.stride()[:3]))
     return k.is_cpu
 
@@ -64,6 +64,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float | None) -
     batch, _, n_queries, _ = q.shape
     flat = q.squeeze(2) if n_queries == 1 else q.transpose(1, 2).flatten(0, 1)
     flat = flat.contiguous() if q.dtype == k.dtype else flat.float().contiguous()
+    if flat.is_cuda and flat.storage_offset() % 8:  # the kernel loads 16 bytes at a time
+        flat = flat.clone()
     out = torch.empty_like(flat)
     table, rows, starts, ends = spans
     native.queue(k.device).attention(

@@ -10,8 +10,6 @@ from kvext.ops.backend import Backend
 from kvext.ops.cpu import CpuBackend
 from kvext.ops.cuda import CudaBackend
 
-_OLDEST_GPU = (8, 0)
-
 
 def choose_device(device: str | torch.device) -> torch.device:
     if device == "auto":
@@ -31,9 +29,8 @@ def choose_device(device: str | torch.device) -> torch.device:
     index = int(match[1]) if match[1] else torch.cuda.current_device()
     if index >= (count := torch.cuda.device_count()):
         raise InputError(f"device is {device!r}, but the last is cuda:{count - 1}")
-    if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_GPU:
-        raise InputError(f"cuda:{index} has compute capability {capability}, but kvext needs 8.0")
-    return torch.device("cuda", index)
+    native.require_kernels_for(gpu := torch.device("cuda", index))
+    return gpu
 
 
 def is_reference_precision(dtype: str | torch.dtype) -> bool:

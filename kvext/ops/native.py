@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 else:
     Kernels = Any
 
+_OLDEST_GPU = (8, 0)
 MAX_HEAD_DIM = 256
 BLOCK_INPUTS = _cpu.BLOCK_INPUTS
 PANEL_WIDTH = _cpu.PANEL_WIDTH
@@ -37,6 +38,18 @@ def cuda_build() -> str:
     from kvext.ops import _cuda
 
     return _cuda.BUILD
+
+
+@functools.cache
+def has_kernels_for(gpu: torch.device) -> bool:
+    return has_cuda_build() and torch.cuda.get_device_capability(gpu) >= _OLDEST_GPU
+
+
+def require_kernels_for(gpu: torch.device) -> None:
+    if not has_kernels_for(gpu):
+        cuda_build()
+        major, minor = torch.cuda.get_device_capability(gpu)
+        raise InputError(f"{gpu} has compute capability {major}.{minor}, but kvext needs 8.0")
 
 
 def recorder() -> _cpu.Queue:
@@ -66,7 +79,7 @@ def queue(device: torch.device, workspace: Workspace | None = None) -> Kernels:
         return cpu_queue(torch.get_num_threads())
     if device.type != "cuda":
         raise InputError(f"the pages are on {device}, but kvext runs on cpu and cuda")
-    cuda_build()
+    require_kernels_for(device)
     from kvext.ops import _cuda
 
     stream = torch.cuda.current_stream(device).cuda_stream

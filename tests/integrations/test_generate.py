@@ -128,3 +128,15 @@ def test_generate_refuses_a_transformers_model_with_no_head():
     model = transformers.AutoModel.from_config(tiny("llama").reference.config)
     with pytest.raises(ValueError, match="LlamaModel, not a causal model"):
         kvext.generate(model, PROMPT, 1)
+
+
+def test_an_own_model_may_have_a_transformers_config(model):
+    expected = generate_without_cache(model, PROMPT, 3)
+    model.config = transformers.PreTrainedConfig(**vars(model.config))
+    assert torch.equal(
+        kvext.generate(model, PROMPT, 3, temperature=0, eos_token_id={999}), expected
+    )
+
+
+def test_no_new_tokens_returns_even_a_prompt_past_the_context(model):
+    assert torch.equal(kvext.generate(model, PROMPT.repeat(1, 3), 0), PROMPT.repeat(1, 3))

@@ -2,13 +2,14 @@ import pytest
 import torch
 
 import kvext
+from kvext.ops import native
 
 
 def reference(q, k, v, scale=None):
     """Causal attention of the last queries, in float64."""
     q, k, v = (x.double().cpu() for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * (scale or q.shape[3] ** -0.5)
+    scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     seen = torch.ones(scores.shape[2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
     return scores.masked_fill(~seen, -torch.inf).softmax(3) @ v
 
@@ -98,3 +99,27 @@ def test_a_long_row_in_huge_pages_attends_as_float64_does():
     out = layer.attend(*(x[:, :, -1:] for x in (q, k, v)))
     weights = (q[:, :, -1:].double() @ k.double().mT / 8).softmax(3)
     torch.testing.assert_close(out, (weights @ v.double()).float())
+
+
+@pytest.mark.parametrize("scale", [0, -0.5])
+def test_sdpa_stands_in_at_any_scale(scale):
+    q, k, v = torch.randn(3, 1, 2, 5, 20).double()
+    out = kvext.PagedCache(1, 2, 20)[0].attend(q, k, v, scale=scale)
+    torch.testing.assert_close(out, reference(q, k, v, scale))
+
+
+@pytest.mark.parametrize("n_heads", [1, 2])
+def test_views_of_trimmed_entries_can_be_appended_again(n_heads):
+    layer, (k, v) = kvext.PagedCache(1, n_heads, 8)[0], torch.randn(2, 1, n_heads, 6, 8)
+    keys, values = layer.update(k, v)
+    kvext.trim_kv_cache([layer, layer], 4)
+    stored = layer.update(keys[:, :, 1:5], values[:, :, 1:5])
+    assert torch.equal(torch.stack(stored), torch.stack([k, v])[..., [0, 1, 1, 2, 3, 4], :])
+
+
+def test_a_gpu_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(native, "has_cuda_build", lambda: True)
+    monkeypatch.setattr(native, "cuda_build", str)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    with pytest.raises(ValueError, match=r"cuda:99 has compute capability 7\.5"):
+        native.queue(torch.device("cuda:99"))

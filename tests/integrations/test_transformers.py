@@ -96,7 +96,9 @@ def test_gradients_flow_through_the_attention_but_not_the_cache():
 
 def built(model_type, attention, **changes):
     sizes = {"vocab_size": 131, "hidden_size": 32, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=2, **sizes, **changes)
+    config = transformers.AutoConfig.for_model(
+        model_type, **sizes | {"num_hidden_layers": 2} | changes
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     randomise(model)
     return model.eval()
@@ -114,3 +116,20 @@ def test_an_option_that_sdpa_would_drop_is_refused():
     model = built("gemma2", "kvext", intermediate_size=8, num_key_value_heads=1, head_dim=16)
     with pytest.raises(ValueError, match=r"softcap.*eager"):
         model(TOKENS)
+
+
+@torch.no_grad()
+def test_a_model_whose_first_layer_is_recurrent_gets_its_masks_and_positions():
+    sizes = {"num_hidden_layers": 3, "intermediate_size": 16, "lru_width": 32}
+    model, expected = built("recurrent_gemma", "eager", **sizes), TOKENS
+    for _ in range(6):
+        logits = model(expected, use_cache=False).logits
+        expected = torch.cat([expected, logits[:, -1:].argmax(2)], 1)
+    options = {"max_new_tokens": 6, "eos_token_id": None}
+    assert torch.equal(model.generate(TOKENS, cache=KvextCache(model.config), **options), expected)
+    assert torch.equal(kvext.generate(model, TOKENS, temperature=0, **options), expected)
+
+
+def test_a_context_limit_under_another_name_is_kept():
+    with pytest.raises(ValueError, match="past max_seq_len 32"):
+        kvext.generate(built("mpt", "eager", max_seq_len=32), TOKENS, 3)
