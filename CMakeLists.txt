@@ -12,6 +12,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/module.cpp csrc/cpu/arguments.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp
   csrc/cpu/append.cpp csrc/cpu/compact.cpp)
 target_link_libraries(_cpu PRIVATE bind OpenMP::OpenMP_CXX)
+set_target_properties(_cpu PROPERTIES UNITY_BUILD ON)
 
 # Keep these in order from the plainest. Of a standard-library function that several builds emit,
 # the linker keeps the first copy, and every later build's processor can run that one.

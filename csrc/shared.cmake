@@ -12,5 +12,6 @@ find_package(pybind11 CONFIG REQUIRED)
 add_library(bind OBJECT
   ${CMAKE_CURRENT_LIST_DIR}/bind/tensor.cpp ${CMAKE_CURRENT_LIST_DIR}/bind/arguments.cpp)
 target_link_libraries(bind PUBLIC pybind11::module)
+set_target_properties(bind PROPERTIES UNITY_BUILD ON)  # pybind11 takes ten seconds a file
 
 file(GLOB KVEXT_CUDA_KERNELS CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/cuda/*.cu)

@@ -25,7 +25,7 @@ install() { "$python" -m pip --python "$1/bin/python" install --quiet --no-compi
 # Only the first environment installs the dependencies, which take a gigabyte. The rest link to them.
 new_environment() {
   "$python" -m venv --without-pip "$1"
-  if [[ $1 != wheel ]]; then echo "$work"/wheel/lib/*/site-packages >"$(echo "$1"/lib/*/site-packages)/a.pth"; fi
+  if [[ $1 != git ]]; then echo "$work"/git/lib/*/site-packages >"$(echo "$1"/lib/*/site-packages)/a.pth"; fi
 }
 
 fails_with() { # the message, then the command
@@ -39,23 +39,26 @@ for folder in "${folders[@]}"; do
   [[ -d $folder ]] && find "$folder/" -mindepth 1 -maxdepth 1 ! -name nvcc -exec cp -sn -t tools {} + 2>/dev/null || true
 done
 
-"$python" -m build --outdir dist source >log.txt 2>&1 || { cat log.txt; exit 1; }
-new_environment wheel
-install wheel "$(grep ^torch== "$root/requirements-dev.txt")" dist/*.whl
-check wheel "$(command -v nvcc >/dev/null && echo nvcc || echo none)"
-ls wheel/lib/*/site-packages/{kvext/py.typed,kvext/ops/_{cpu,cuda}.pyi,kvext-*/licenses/LICENSE} >/dev/null
-for extra in ray transformers; do
-  fails_with "pip install \".[$extra]\"" wheel/bin/python -c "import kvext.integrations.$extra"
-done
-"$python" -m pip --python wheel/bin/python uninstall --quiet --yes kvext
-
-new_environment sdist
-PATH="$work/tools" CUDA_HOME="$work/absent" install sdist dist/*.tar.gz
-check sdist none
-
+# Two builds serve all three: pip keeps the wheel that it makes of a commit.
 new_environment git
-KVEXT_CUDA=0 install git "git+file://$work/source"
-check git none
+torch=$(grep ^torch== "$root/requirements-dev.txt")
+install git --cache-dir cache "$torch" "git+file://$work/source@$(git -C source rev-parse HEAD)"
+cuda=$(command -v nvcc >/dev/null && echo nvcc || echo none)
+check git "$cuda"
+for extra in ray transformers; do
+  fails_with "pip install \".[$extra]\"" git/bin/python -c "import kvext.integrations.$extra"
+done
+"$python" -m pip --python git/bin/python uninstall --quiet --yes kvext
+
+new_environment wheel
+install wheel "$(find cache -name 'kvext-*.whl')"
+check wheel "$cuda"
+ls wheel/lib/*/site-packages/{kvext/py.typed,kvext/ops/_{cpu,cuda}.pyi,kvext-*/licenses/LICENSE} >/dev/null
+
+"$python" -m build --sdist --no-isolation --outdir dist source >log.txt 2>&1 || { cat log.txt; exit 1; }
+new_environment sdist
+PATH="$work/tools" CUDA_HOME="$work/absent" install sdist --no-cache-dir dist/*.tar.gz
+check sdist none
 
 printf '#!/bin/sh\nexec c++ -U__GNUC__ -D__GNUC__=9 "$@"\n' >tools/old-c++
 printf '#!/bin/sh\nexit 1\n' >tools/nvcc
