@@ -9,8 +9,9 @@ NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o
 demo: build
 	@$(RUN) python examples/demo.py
 
+# Two processes share the cores, so a thread that waits must not spin.
 test: build
-	$(RUN) python -m pytest
+	$(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile
 
 lint: build
 	$(RUN) ruff check .

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from filelock import FileLock
 from huggingface_hub import hf_hub_download
 
 EXPORTS = Path(__file__).parents[1] / "build" / "exports"
@@ -60,7 +61,8 @@ def export(folder: Path, target: Path, precision: str = "fp32", provider: str = 
 
 def exported(repository: str, precision: str = "fp32") -> Path:
     target = EXPORTS / f"{repository.replace('/', '--')}-{precision}"
-    return export(hub_folder(repository), target, precision)
+    with FileLock(f"{target}.lock"):
+        return export(hub_folder(repository), target, precision)
 
 
 def load(folder: Path, threads: int) -> Any:

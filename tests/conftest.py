@@ -82,7 +82,8 @@ def each_device(request):
 @pytest.fixture(scope="module")
 def local_ray(tmp_path_factory):
     """A Ray with two CPUs, which talks only to itself."""
-    home = tmp_path_factory.mktemp("home")
+    home = tmp_path_factory.getbasetemp() / "home"  # the same each time: Ray keeps a token there
+    home.mkdir(exist_ok=True)
     # Without this file, Ray asks the clouds' metadata servers which of them it is on.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     with pytest.MonkeyPatch.context() as patch:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pybind11
+from filelock import FileLock
 
 ROOT = Path(__file__).parents[1]
 CPU_BUILD = ROOT / "build" / f"{sys.implementation.cache_tag}-sanitized"
@@ -24,9 +25,10 @@ def cmake_build(source, folder, target, *defines):
         ["cmake", "-S", source, "-B", folder, "-G", "Ninja", *tools, *defines],
         ["cmake", "--build", folder, "--target", target],
     ):
-        done = subprocess.run(
-            command, env=os.environ | {"PATH": path}, capture_output=True, text=True
-        )
+        with FileLock(f"{folder}.lock"):  # tests run in two processes
+            done = subprocess.run(
+                command, env=os.environ | {"PATH": path}, capture_output=True, text=True
+            )
         assert done.returncode == 0, done.stdout + done.stderr
 
 

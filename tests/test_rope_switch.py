@@ -33,11 +33,14 @@ def model(checkpoint, each_backend):
 def turn_off_the_recompute(monkeypatch):
     """New tokens get the right factors, and old K/V stays: the usual mistake."""
 
+    make_room = Planner._make_room
+
     def relabel(self, rows):
         for row in rows:
             row.regime = self._regime_of(row.extent)
+        return make_room(self, rows)
 
-    monkeypatch.setattr(Planner, "_drop_wrong_regimes", relabel)
+    monkeypatch.setattr(Planner, "_make_room", relabel)
 
 
 def test_generating_across_recomputes_once_in_the_same_pages(checkpoint, model):

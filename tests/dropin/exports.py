@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import torch
+from filelock import FileLock
 
 from benchmarks import peer
 from tests.checkpoints import SMOL_135M, hub_folder, tiny
@@ -17,10 +18,11 @@ def exported(name, precision="fp32", provider="cpu"):
     files = [checkpoint.folder / file for file in ("config.json", "model.safetensors")]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
     target = peer.EXPORTS / f"{name}-{precision}-{provider}-{digest}"
-    if not (target / "finished").exists():
-        source = shutil.copytree(checkpoint.folder, target / "source", dirs_exist_ok=True)
-        for file in ("tokenizer.json", "tokenizer_config.json"):  # it insists on some tokenizer
-            shutil.copy(hub_folder(SMOL_135M) / file, source)
-        peer.export(source, target, precision, provider)
-        shutil.rmtree(source)
+    with FileLock(f"{target}.lock"):
+        if not (target / "finished").exists():
+            source = shutil.copytree(checkpoint.folder, target / "source", dirs_exist_ok=True)
+            for file in ("tokenizer.json", "tokenizer_config.json"):  # it insists on some
+                shutil.copy(hub_folder(SMOL_135M) / file, source)
+            peer.export(source, target, precision, provider)
+            shutil.rmtree(source)
     return replace(checkpoint, folder=target)
