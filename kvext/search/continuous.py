@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,6 +60,16 @@ def clear_of(fields: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
     return renamed
 
 
+def _until_failure(
+    requests: Iterable[Request | Exception], failures: list[Exception]
+) -> Iterator[Request | Exception]:
+    try:
+        for request in requests:  # noqa: UP028  (`yield from` would close the caller's iterator)
+            yield request
+    except Exception as error:
+        failures.append(error)
+
+
 class _Job:
     def __init__(
         self, request: Request, setup: Setup, stops: StopStrings, decode: Decode | None
@@ -105,16 +115,14 @@ class ContinuousBatch:
     def run(self, requests: Iterable[Request | Exception]) -> Generator[Outcome, None, None]:
         """An error among the requests keeps its place among the outcomes. One that reading them
         raises is raised in its turn."""
-        numbered, backlog = enumerate(requests), _BACKLOG * self._setup.options.batch_size
+        failures: list[Exception] = []
+        numbered = enumerate(_until_failure(requests, failures))
+        backlog = _BACKLOG * self._setup.options.batch_size
         due: deque[int] = deque()
-        failure: Exception | None = None
         try:
             while True:
-                while not failure and len(self._unfinished) < self._width and len(due) < backlog:
-                    try:
-                        item = next(numbered)
-                    except Exception as error:
-                        failure = error
+                while len(self._unfinished) < self._width and len(due) < backlog:
+                    if (item := next(numbered, None)) is None:
                         break
                     self._admit(*item)
                     due.append(item[0])
@@ -129,8 +137,8 @@ class ContinuousBatch:
         finally:
             self._runtime.discard(job.row for job in self._unfinished.values())
             self._unfinished.clear()
-        if failure and not isinstance(failure, StopIteration):
-            raise failure
+        if failures:
+            raise failures[0]
 
     def _admit(self, number: int, request: Request | Exception) -> None:
         limit = self._setup.options.max_length

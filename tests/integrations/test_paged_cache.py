@@ -97,8 +97,7 @@ def test_a_long_row_in_huge_pages_attends_as_float64_does():
     layer.update(k[:, :, :-1], v[:, :, :-1])
     assert layer._pages[0].block.nbytes > 2 << 20
     out = layer.attend(*(x[:, :, -1:] for x in (q, k, v)))
-    weights = (q[:, :, -1:].double() @ k.double().mT / 8).softmax(3)
-    torch.testing.assert_close(out, (weights @ v.double()).float())
+    torch.testing.assert_close(out, reference(q[:, :, -1:], k, v).float())
 
 
 @pytest.mark.parametrize("scale", [0, -0.5])
