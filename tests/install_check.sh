@@ -67,4 +67,5 @@ compile() { (cd source && rm -rf build && env "$@" "$python" setup.py build_ext)
 fails_with "It needs GCC 11 or later" compile CXX="$work/absent"
 fails_with "is GCC 9" compile CXX="$work/tools/old-c++"
 fails_with "KVEXT_CUDA=0 pip install ." compile PATH="$work/tools"
+compile PATH="$work/tools" KVEXT_CUDA=0 >log.txt 2>&1 || { cat log.txt; exit 1; } # as it advises
 echo "kvext installs and runs"
