@@ -9,7 +9,7 @@ include(csrc/shared.cmake)
 find_package(OpenMP REQUIRED)
 
 pybind11_add_module(_cpu NO_EXTRAS
-  csrc/cpu/module.cpp csrc/cpu/arguments.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp
+  csrc/cpu/module.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp
   csrc/cpu/append.cpp csrc/cpu/compact.cpp)
 target_link_libraries(_cpu PRIVATE bind OpenMP::OpenMP_CXX)
 set_target_properties(_cpu PROPERTIES UNITY_BUILD ON)
@@ -24,7 +24,7 @@ function(add_instruction_set name header kernels)
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
-set(kernels activate attention block_linear linear norm quantize rope_append)
+set(kernels activate attention block_linear linear look_up norm quantize rope_append)
 add_instruction_set(portable portable "${kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_cpu PRIVATE KVEXT_X86)
@@ -43,7 +43,7 @@ if(KVEXT_NVCC)
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
-  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp ${KVEXT_CUDA_KERNELS})
+  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp csrc/cuda/program.cpp ${KVEXT_CUDA_KERNELS})
   target_include_directories(_cuda PRIVATE csrc/cuda/platform)
   target_compile_definitions(_cuda PRIVATE
     KVEXT_CUDA_BUILD="nvcc ${CMAKE_CUDA_COMPILER_VERSION} for sm_80 and up")

@@ -37,7 +37,7 @@ sanitize: build
 # All of the CPU module but the parts that need Python's or OpenMP's headers.
 cross-check: .venv/ready
 	mkdir -p build/aarch64
-	for kernel in $(filter-out arguments indices module program,$(basename $(notdir $(wildcard csrc/cpu/*.cpp)))); do \
+	for kernel in $(filter-out indices module program,$(basename $(notdir $(wildcard csrc/cpu/*.cpp)))); do \
 		$(RUN) python -m ziglang c++ -target aarch64-linux-gnu -std=c++17 -O2 -Wall -Wextra -Werror \
 			-Icsrc -DKVEXT_SIMD_HEADER='"cpu/simd/portable.h"' \
 			-c csrc/cpu/$$kernel.cpp -o build/aarch64/$$kernel.o || exit 1; \

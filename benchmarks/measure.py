@@ -12,7 +12,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kvext.ops import native
+from kvext.ops import native, queues
 from kvext.ops.cpu import reserve
 
 
@@ -42,7 +42,7 @@ class ReadBandwidth:
         # The better of torch's sum and one huge matrix-vector product: neither wins everywhere.
         panels = self._memory.view(-1, 1024, native.PANEL_WIDTH)
         x, out = torch.ones(1, 1024), torch.empty(1, len(panels) * native.PANEL_WIDTH)
-        readers = self._memory.sum, lambda: native.queue(x.device).linear(out, x, panels, None)
+        readers = self._memory.sum, lambda: queues.queue(x.device).linear(out, x, panels, None)
         return self._memory.nbytes / min(seconds(read) for read in readers)
 
 

@@ -75,7 +75,7 @@ def transformers_speeds(repository: str, context: int, rounds: int) -> list[str]
     )
     tokens = torch.randint(model.config.vocab_size, (1, context + STEPS))
     caches = {"sdpa": transformers.DynamicCache(config=model.config)}
-    model(tokens[:, :context], cache=caches["sdpa"], logits_to_keep=1)
+    model(tokens[:, :context], past_key_values=caches["sdpa"], logits_to_keep=1)
     caches["kvext"] = KvextCache(model.config)
     for index, layer in enumerate(caches["sdpa"].layers):
         caches["kvext"].update(layer.keys, layer.values, index)
@@ -83,7 +83,7 @@ def transformers_speeds(repository: str, context: int, rounds: int) -> list[str]
 
     def decode(attention: str) -> float:
         def step(token: Tensor) -> None:
-            logits[attention] = model(token, cache=caches[attention]).logits
+            logits[attention] = model(token, past_key_values=caches[attention]).logits
 
         model.set_attn_implementation(attention)
         times = [seconds(partial(step, token)) for token in tokens[:, context:].split(1, 1)]

@@ -1,6 +1,7 @@
 // What each kernel is given. Both back ends take these; bind/ fills and checks them.
 #pragma once
 
+#include "blocks.h"
 #include "paged.h"
 
 namespace kvext {
@@ -91,6 +92,21 @@ struct Activate {
   int n_tokens, width;
   Activation kind;
   float limit;
+};
+
+// out [n_tokens, n_outputs] = x [n_tokens, n_inputs] W^T + bias
+struct Linear : Weights {
+  Heads out, x;
+  const float* bias;  // [n_outputs], or null
+  int n_tokens;
+};
+
+// out [n_ids, n_inputs] = scale * W[ids]
+struct LookUp : Weights {
+  Heads out;
+  const int32_t* ids;
+  int n_ids;
+  float scale;
 };
 
 }  // namespace kvext

@@ -5,14 +5,19 @@
 
 #ifdef __CUDACC__
 #define KVEXT_BOTH __host__ __device__
+#define KVEXT_DEVICE __device__
 #else
 #define KVEXT_BOTH
+#define KVEXT_DEVICE
 #endif
 
 namespace kvext {
 
 using std::int32_t;
 using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
 
 constexpr int kMaxHeadDim = 256;
 

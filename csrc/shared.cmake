@@ -10,7 +10,8 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 add_library(bind OBJECT
-  ${CMAKE_CURRENT_LIST_DIR}/bind/tensor.cpp ${CMAKE_CURRENT_LIST_DIR}/bind/arguments.cpp)
+  ${CMAKE_CURRENT_LIST_DIR}/bind/tensor.cpp ${CMAKE_CURRENT_LIST_DIR}/bind/arguments.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/bind/weights.cpp)
 target_link_libraries(bind PUBLIC pybind11::module)
 set_target_properties(bind PROPERTIES UNITY_BUILD ON)  # pybind11 takes ten seconds a file
 

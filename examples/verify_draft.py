@@ -23,7 +23,7 @@ n_prefix, n_throwaway, n_draft = len(prompt) - 1, len(throwaway), len(draft)
 
 with torch.no_grad():
     cache = KvextCache(model.config)
-    model(torch.tensor([prompt[:-1]]), cache=cache)
+    model(torch.tensor([prompt[:-1]]), past_key_values=cache)
 
     # Each block sees the prefix and its own earlier tokens, and takes the positions that follow.
     own = torch.block_diag(*(torch.ones(n, n).tril() for n in (n_throwaway, n_draft)))
@@ -33,7 +33,7 @@ with torch.no_grad():
         torch.tensor([throwaway + draft]),
         attention_mask=mask[None, None],
         position_ids=positions[None],
-        cache=cache,
+        past_key_values=cache,
     ).logits
     chosen = logits[0, n_throwaway:].argmax(1).tolist()
     n_accepted = next((i for i in range(n_draft - 1) if chosen[i] != draft[i + 1]), n_draft - 1)
@@ -43,7 +43,7 @@ with torch.no_grad():
 
     tokens = prompt + chosen[: n_accepted + 1]
     for _ in range(8):
-        logits = model(torch.tensor([tokens[-1:]]), cache=cache).logits
+        logits = model(torch.tensor([tokens[-1:]]), past_key_values=cache).logits
         tokens.append(int(logits[0, -1].argmax()))
 
 plain = model.generate(torch.tensor([prompt]), max_length=len(tokens), do_sample=False)

@@ -16,6 +16,7 @@ from kvext.config import Config
 from kvext.errors import (
     InputError,
     as_array,
+    checked_choice,
     checked_flag,
     checked_int,
     checked_items,
@@ -48,7 +49,7 @@ class Model:
     source    a Hugging Face folder or hub id, an onnxruntime-genai folder, or a Config
     device    "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
     dtype     "auto", or "float32" for reference precision, K/V included
-    quantize  "int8" or "int4", to round the weights as they load; it runs on the CPU
+    quantize  "int8" or "int4", to round the weights as they load
 
     `max_cache_bytes` caps the pool. With `prefix_cache`, pages once computed are used again.
     """
@@ -66,14 +67,14 @@ class Model:
             max_cache_bytes = checked_int("max_cache_bytes", max_cache_bytes, 1, sys.maxsize)
         prefix_cache = checked_flag("prefix_cache", prefix_cache)
         checked_type("device", device, str | torch.device, "a string")
-        devices.check_quantize(quantize, device)
+        if quantize is not None:
+            checked_choice("quantize", quantize, ("int8", "int4"))
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
             device = devices.choose_device(device)  # before anything is fetched
         config = source if isinstance(source, Config) else Config(source)
         device = config._device() if device == "auto" else device
-        devices.check_quantize(quantize, device)
-        self._device = devices.choose_device("cpu" if quantize else device)
+        self._device = devices.choose_device(device)
         self._description = description = config._description
         checkpoint = read_checkpoint(description)
         arch = checkpoint.architecture

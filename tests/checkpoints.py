@@ -71,6 +71,7 @@ RECIPES = {
     "llama": ("llama", {}),
     "llama_tied": ("llama", {"hidden_size": 192, "tie_word_embeddings": True}),
     "llama_biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
+    "llama_odd": ("llama", {"hidden_size": 51, "intermediate_size": 37, "head_dim": 8}),
     "llama3": (
         "llama",
         {

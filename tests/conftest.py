@@ -1,52 +1,70 @@
 """Fixtures that run one test on each build of the kernels."""
 
+import os
+
 import huggingface_hub
 import pytest
 import torch
 
-from kvext.ops import devices, graph, native
-from kvext.ops.cuda import CudaBackend
-from tests.shim import build as shim
-from tests.shim import fake_graph
+from kvext.ops import native, self_check
+from tests.pretend import device as pretend
+from tests.pretend.limits import NEED_A_REAL_GPU
+from tests.pretend.tensors import GPU
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-# With tensor cores and graphs.
-EXPERIMENTAL = ["shim_experimental", pytest.param("cuda_experimental", marks=pytest.mark.gpu)]
+# As if every fast path had failed the self-check.
+CUDA_PLAIN = pytest.param("cuda_plain", marks=pytest.mark.gpu)
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--require-gpu", action="store_true", help="fail GPU tests instead of skipping"
+        "--require-gpu", action="store_true", help="fail GPU tests if there is no real GPU"
     )
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("no CUDA device")
+@pytest.fixture(autouse=True)
+def _gpu(request):
+    """Without a GPU, a test that is marked for one gets the pretend device."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+    elif not pretend.IS_NEEDED:
+        yield
+        _leave_a_broken_context(request)
+    elif request.config.getoption("--require-gpu"):
+        pytest.fail("no CUDA device")
+    elif reason := NEED_A_REAL_GPU.get(request.node.originalname):
+        pytest.skip(f"needs a real GPU: {reason}")
+    else:
+        with pretend.plugged_in():
+            yield
+
+
+def _leave_a_broken_context(request):
+    """After an illegal access, every CUDA call of the process fails. pytest-xdist reports the test
+    whose worker ended, and gives the other tests to a new one."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        if hasattr(request.config, "workerinput"):
+            os._exit(1)
+        raise
 
 
 def use_build(name, monkeypatch):
     """Routes kvext to that build, and returns the device that its tensors go on."""
-    name, _, flavour = name.partition("_")
-    monkeypatch.setattr(native, "experimental", bool(flavour))
-    if name == "shim":
-        monkeypatch.setattr(graph, "capture", fake_graph.capture)
-        monkeypatch.setattr(native, "queue", shim.queue)
-        monkeypatch.setattr(
-            devices,
-            "backend_for",
-            lambda device, stored, exact, *_: CudaBackend(
-                device, torch.float32 if exact else stored
-            ),
-        )
-    elif name not in ("cpu", "cuda"):
+    if name.startswith("cuda"):
+        # Set, not found: the self-check would hide a broken fast path from its tests.
+        paths = native.FastPaths(*[name == "cuda"] * len(native.FastPaths._fields))
+        monkeypatch.setattr(self_check, "_found", {GPU: paths})
+        return "cuda"
+    if name != "cpu":
         if name not in native.INSTRUCTION_SETS:
             pytest.skip(f"this processor lacks {name}")
         monkeypatch.setattr(native, "instruction_set", name)
-    return "cuda" if name == "cuda" else "cpu"
+    return "cpu"
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512", "shim", CUDA])
+@pytest.fixture(params=["portable", "avx2", "avx512", CUDA])
 def build(request):
     return request.param
 
@@ -62,21 +80,20 @@ def instruction_set(request, monkeypatch):
     use_build(request.param, monkeypatch)
 
 
-@pytest.fixture(params=EXPERIMENTAL)
-def experimental(request, monkeypatch):
+@pytest.fixture(params=[CUDA])
+def cuda(request, monkeypatch):
     return use_build(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["cpu", "shim", CUDA, EXPERIMENTAL[1]])
-def each_backend(request, monkeypatch):
-    """The best CPU build, and the CUDA back end."""
+@pytest.fixture(params=[CUDA, CUDA_PLAIN])
+def each_cuda_path(request, monkeypatch):
     return use_build(request.param, monkeypatch)
 
 
 @pytest.fixture(params=["cpu", CUDA])
-def each_device(request):
-    """For tests too long for the shim."""
-    return request.param
+def each_device(request, monkeypatch):
+    """The best CPU build, and CUDA."""
+    return use_build(request.param, monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -10,23 +10,29 @@ from pathlib import Path
 import nvidia
 
 LOAD_16, STORE_16 = r"LDG\S*\.128", r"STG\S*\.128"
-# For each kernel, instructions that every instance of it must have.
+PRODUCT = r"HMMA\.16816\.F32"
+# For each kernel: the most registers that it may use, and instructions that each instance must
+# have. An SM has 65536 registers, so a budget is what lets the stated threads run on it at once.
 EXPECTED = {
-    "attend_on_tensor_cores": [
-        r"HMMA\.16816\.F32",
-        r"LDGSTS\S*\.128",
-        r"LDSM\.16\.M88\.4",
-        r"LDSM\.16\.MT88\.4",
-    ],
-    "attend_plainly": [LOAD_16],
-    "merge_splits": [],
-    "append": [LOAD_16, STORE_16],
-    "note_writers": [],
-    "stage_sources": [LOAD_16, STORE_16],
-    "move_ranges": [LOAD_16, STORE_16],
-    "rope_append": [],
-    "norm": [],
-    "activate": [],
+    "attend_on_tensor_cores": (  # 3 blocks of 128
+        168,
+        [PRODUCT, r"LDGSTS\S*\.128", r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4"],
+    ),
+    "attend_plainly": (168, [LOAD_16]),  # 3 of 128
+    "merge_splits": (80, []),  # 6 of 128
+    "multiply_on_tensor_cores": (128, [PRODUCT, LOAD_16]),  # 1 of 512, or 2 of 256
+    "multiply_plainly": (128, [LOAD_16]),  # the same
+    "choose": (128, [r"ATOMS\.ADD"]),  # 1 of 512
+    "norm": (64, [LOAD_16, STORE_16]),  # 1 of 1024
+    "move_ranges": (80, [LOAD_16, STORE_16]),  # 6 of 128
+    "stage_sources": (80, [LOAD_16, STORE_16]),  # the same
+    # 8 of 128 for the rest.
+    "rope_append": (64, []),
+    "look_up": (64, [LOAD_16, STORE_16]),
+    "activate": (64, [LOAD_16, STORE_16]),
+    "append": (64, [LOAD_16, STORE_16]),
+    "note_writers": (64, []),
+    "find_routes": (64, []),
 }
 
 
@@ -57,11 +63,14 @@ def problems(architecture):
             continue
         n_registers, stack, local = usage[symbol]
         registers[kernel] = max(n_registers, registers.get(kernel, 0))
+        budget, instructions = EXPECTED[kernel]
+        if n_registers > budget:
+            yield f"{symbol} uses {n_registers} registers, but its budget is {budget}"
         if stack or local or re.search(r"\b(LDL|STL)\b", code):
             yield f"{symbol} uses local memory"
         yield from (
             f"{symbol} has no {wanted}"
-            for wanted in EXPECTED[kernel]
+            for wanted in instructions
             if not re.search(wanted, code)
         )
     yield from (f"{kernel} is missing" for kernel in EXPECTED.keys() - registers.keys())

@@ -67,7 +67,7 @@ def pytest_load_initial_conftests():
 
 if __name__ == "__main__":
     cmake_build(ROOT, CPU_BUILD, "_cpu", f"-DCMAKE_CXX_FLAGS={CPU_FLAGS}")
-    selection = "-k", "not shim", "-m", "not (large or hub or gpu)"
+    selection = "-m", "not (large or hub or gpu)"
     done = run_under_sanitizers({}, "-p", "tests.sanitizers", *CPU_TESTS, *selection)
     print(done.stdout)
     sys.exit(done.returncode)

@@ -1,7 +1,9 @@
+import gc
 from pydoc_data import topics
 
 import numpy as np
 import pytest
+import torch
 
 import kvext
 from tests.checkpoints import (
@@ -23,7 +25,7 @@ FAMILIES = ["llama_biased", "gpt2", "phi4_mini", "phimoe"]
 def test_each_family_stays_close_to_float32(name, kind, most_kl):
     """By the median, because any rounding tips the experts that nearly tie."""
     checkpoint = tiny(name)
-    model = kvext.Model(checkpoint.folder, dtype="float32", quantize=kind)
+    model = checkpoint.load(quantize=kind)
     divergences = [
         mean_kl([checkpoint.logits([token])], new_generator(model, [token]).get_logits()[0])
         for token in range(3, 131, 2)
@@ -33,9 +35,9 @@ def test_each_family_stays_close_to_float32(name, kind, most_kl):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_an_edited_row_differs_from_a_fresh_one_far_less_than_from_float32(name, kind):
+def test_an_edited_row_differs_from_a_fresh_one_far_less_than_from_float32(name, kind, each_device):
     checkpoint = tiny(name)
-    model = kvext.Model(checkpoint.folder, dtype="float32", quantize=kind)
+    model = checkpoint.load(each_device, quantize=kind)
     generator = new_generator(model, random_tokens(THRESHOLD - 4), min_length=99)
     generate(generator, 9)
     generator.rewind_to(20)
@@ -46,11 +48,37 @@ def test_an_edited_row_differs_from_a_fresh_one_far_less_than_from_float32(name,
     assert np.abs(edited - fresh).max() < np.abs(fresh - exact).max() / 50
 
 
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("stored", "most_kl"),
+    [(torch.float32, 1e-6), (torch.float16, 1e-4), (torch.bfloat16, 2e-3)],
+    ids=str,
+)
+def test_cuda_runs_the_blocks_that_the_cpu_does_and_keeps_them_small(cuda, kind, stored, most_kl):
+    checkpoint, tokens = tiny("llama_tied", stored), random_tokens(24)
+    on_cpu = new_generator(checkpoint.load(quantize=kind), tokens).get_output("logits")[0]
+    sizes = []
+    for quantize in (None, kind):
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        model = checkpoint.load(cuda, "auto", quantize=quantize)
+        sizes.append(torch.cuda.memory_allocated() - before)
+        generator = new_generator(model, tokens[:20])
+        logits = list(generator.get_output("logits")[0])  # through cuBLAS
+        for token in tokens[20:]:
+            generator.append_tokens(token)
+            logits.append(generator.get_logits()[0, 0])
+        del model, generator
+    assert mean_kl(on_cpu[:20], logits[:20]) < most_kl
+    assert mean_kl(on_cpu[20:], logits[20:]) < most_kl
+    assert sizes[1] < sizes[0] * {"int8": 1.4, "int4": 1.15}[kind] / stored.itemsize
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(("kind", "most_kl"), [("int8", 0.002), ("int4", 0.13)])
 def test_a_real_model_stays_close_to_float32(kind, most_kl):
     checkpoint = real(SMOL_135M)
-    model = kvext.Model(checkpoint.folder, quantize=kind)
+    model = checkpoint.load(dtype="auto", quantize=kind)
     tokens = kvext.Tokenizer(model).encode(" ".join(topics.topics["objects"].split()))[:256]
     logits = new_generator(model, tokens).get_output("logits")[0]
     assert mean_kl(checkpoint.all_logits(tokens)[128:], logits[128:]) < most_kl
@@ -61,7 +89,6 @@ def test_a_real_model_stays_close_to_float32(kind, most_kl):
     [
         ({"quantize": "int2"}, ValueError, "'int2', but must be 'int8' or 'int4'"),
         ({"quantize": 4}, TypeError, "quantize must be a string"),
-        ({"quantize": "int4", "device": "cuda"}, ValueError, "only on the CPU"),
     ],
 )
 def test_what_cannot_be_quantised_is_refused_before_anything_is_read(options, error, message):

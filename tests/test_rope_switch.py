@@ -26,8 +26,8 @@ def checkpoint():
 
 
 @pytest.fixture
-def model(checkpoint, each_backend):
-    return checkpoint.load(each_backend)
+def model(checkpoint, each_device):
+    return checkpoint.load(each_device)
 
 
 def turn_off_the_recompute(monkeypatch):
@@ -121,11 +121,11 @@ def test_beams_recompute_what_they_share_once(checkpoint, model):
     assert model._runtime.rows.pool.n_pages <= max(held, 2 + 4)
 
 
-def test_an_images_rows_survive_rewinds_and_the_switch(each_backend, tmp_path):
+def test_an_images_rows_survive_rewinds_and_the_switch(each_device, tmp_path):
     checkpoint = tiny("phi3_narrow").edited(
         tmp_path, model_type="phi3_v", img_processor={"name": "clip"}
     )
-    model, image = checkpoint.load(each_backend), torch.randn(20, 48)
+    model, image = checkpoint.load(each_device), torch.randn(20, 48)
     generator = new_generator(model, random_tokens(6), repetition_penalty=1.2, **NO_EOS)
     given = image.clone()
     generator.append_embeddings(given)

@@ -13,6 +13,7 @@ namespace kvext::bind {
 
 float* floats_or_null(Target, py::handle tensor, const char* name,
                       const std::vector<int64_t>& shape, const char* axes);
+Blocks blocks(Target, py::handle tensor, const char* name, int64_t n_panels, int n_inputs);
 
 Append append(Target, py::handle k_pages, py::handle v_pages, py::handle k, py::handle v,
               py::handle slots);
@@ -27,25 +28,7 @@ Attention attention(Target, py::handle out, py::handle lse, py::handle q, py::ha
 Norm norm(Target, py::handle out, py::handle x, py::handle residual, py::handle weight,
           py::handle bias, float eps, bool centered);
 Activate activate(Target, py::handle out, py::handle x, const std::string& kind, float limit);
-
-// Binds `name`: check the arguments with `describe`, then hand the result to the queue.
-template <class Queue, class Description, class... Arguments>
-void def_kernel(py::class_<Queue>& queue, const char* name,
-                Description (*describe)(Target, Arguments...)) {
-  queue.def(name, [describe](Queue& self, Arguments... arguments) {
-    self.submit(describe(self.target(), arguments...));
-  });
-}
-
-// The kernels that both back ends have.
-template <class Queue>
-void def_kernels(py::class_<Queue>& queue) {
-  def_kernel(queue, "append", append);
-  def_kernel(queue, "rope_append", rope_append);
-  def_kernel(queue, "compact", compact);
-  def_kernel(queue, "attention", attention);
-  def_kernel(queue, "norm", norm);
-  def_kernel(queue, "activate", activate);
-}
+Linear linear(Target, py::handle out, py::handle x, py::handle weights, py::handle bias);
+LookUp look_up(Target, py::handle out, py::handle weights, py::handle ids, float scale);
 
 }  // namespace kvext::bind

@@ -3,7 +3,6 @@
 // weights' own rounding, and would let a last-place difference in x grow to that size.
 // A few tokens are bound by memory, and read each weight once; many are bound by arithmetic.
 // A token's result is the same whatever else is in the step.
-#include "cpu/blocks.h"
 #include "cpu/panels.h"
 
 namespace kvext::cpu {
@@ -113,13 +112,11 @@ void add_vector_stages<kInstructionSet>(Program& program, const BlockLinear& l) 
   });
   const auto multiply_panel = [=](int panel, int token, int n_tokens) {
     const Inputs* x = tiles->as<Inputs>() + token * n_blocks;
-    const int past_narrow = panel - l.narrow.n_panels;
-    with_panel(past_narrow < 0 ? l.narrow : l.wide, past_narrow < 0 ? panel : past_narrow,
-               [&](const auto* w) {
-                 across_panel<kTileTokens>(n_tokens, [&](auto count, auto n_vectors, int lane) {
-                   multiply<count, n_vectors>(l, x, w, lane, token, panel);
-                 });
-               });
+    l.with_panel<BFloat16>(panel, [&](const auto* w) {
+      across_panel<kTileTokens>(n_tokens, [&](auto count, auto n_vectors, int lane) {
+        multiply<count, n_vectors>(l, x, w, lane, token, panel);
+      });
+    });
   };
   add_panels(program, l, tile, token_bytes, n_blocks * kWideRecordBytes, multiply_panel);
 }

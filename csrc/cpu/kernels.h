@@ -7,31 +7,8 @@
 
 namespace kvext::cpu {
 
-constexpr int kPanelWidth = 32, kBlockInputs = 32;
-constexpr int kWideRecordBytes = 1088, kNarrowRecordBytes = 576, kExportedRecordBytes = 640;
-
-// out [n_tokens, n_outputs] = x [n_tokens, n_inputs] W^T + bias
-struct Product {
-  Heads out, x;
-  const float* bias;  // [n_outputs], or null
-  int n_tokens, n_inputs, n_outputs;
-};
-
-struct Linear : Product {
-  const void* panels;  // [ceil(n_outputs / kPanelWidth), n_inputs, kPanelWidth]
-  Dtype dtype;         // of the panels
-};
-
-// [n_panels, n_blocks] of the records that blocks.h describes.
-struct Blocks {
-  void* data;
-  int n_panels, n_blocks, record_bytes;
-};
-
-struct BlockLinear : Product {
-  Blocks narrow, wide;        // the first panels, and the rest
-  const float* input_scales;  // [n_inputs], or null
-};
+// A Linear whose weights are in blocks. It has builds of its own, with VNNI.
+struct BlockLinear : Linear {};
 
 struct Quantize {
   Blocks blocks;
@@ -47,7 +24,7 @@ enum class InstructionSet { kPortable, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni };
 void add_stages(Program&, const Append&);
 void add_stages(Program&, const Compact&);
 
-// Specialised for RopeAppend, Attention, Norm, Activate, Linear, BlockLinear and Quantize.
+// Specialised for RopeAppend, Attention, Norm, Activate, Linear, BlockLinear, LookUp and Quantize.
 template <InstructionSet, class Kernel>
 void add_vector_stages(Program&, const Kernel&);
 

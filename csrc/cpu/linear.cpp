@@ -62,7 +62,7 @@ void add_vector_stages<kInstructionSet>(Program& program, const Linear& l) {
   const auto multiply_panel = [=](int panel, int token, int n_tokens) {
     const float* x = l.n_tokens > 1 ? tiles->as<float>() + token * n_inputs : l.x.at<float>(0);
     with_type(l.dtype, [&](auto t) {
-      const auto* w = static_cast<const decltype(t)*>(l.panels) + panel * n_inputs * kPanelWidth;
+      const auto* w = static_cast<const decltype(t)*>(l.dense) + panel * n_inputs * kPanelWidth;
       across_panel<kTileTokens>(n_tokens, [&](auto count, auto n_vectors, int lane) {
         multiply<count, n_vectors>(l, x, w + lane, token, panel * kPanelWidth + lane);
       });

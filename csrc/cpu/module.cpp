@@ -1,12 +1,13 @@
 // kvext.ops._cpu: a queue that runs kernels at once, or records them to be replayed.
 #include <algorithm>
 
-#include "bind/arguments.h"
-#include "cpu/arguments.h"
+#include "bind/queue.h"
 #include "cpu/indices.h"
 
 namespace kvext::cpu {
 namespace {
+
+namespace py = pybind11;
 
 using Set = InstructionSet;
 constexpr const char* kSetNames[] = {"portable", "avx2", "avx2vnni", "avx512", "avx512vnni"};
@@ -38,10 +39,21 @@ void check_float32(const char* name, const Heads& activations) {
   }
 }
 
-class Queue {
+Quantize quantize(bind::Target target, py::handle records, py::handle weight,
+                  py::handle input_scales) {
+  using bind::kAny;
+  const bind::Tensor panels(weight, "panels", target), scales(input_scales, "input_scales", target);
+  panels.floating().shaped({kAny, kAny, kPanelWidth}, "[n_panels, n_inputs, panel_width]");
+  const int n_inputs = panels.size(1);
+  scales.typed({Dtype::kFloat32}).shaped({n_inputs}, "[n_inputs]");
+  return {bind::blocks(target, records, "blocks", panels.size(0), n_inputs),
+          panels.contiguous().data, panels.dtype, scales.contiguous().as<float>(), n_inputs};
+}
+
+// Turns kernels into a program's stages, with the builds for one instruction set.
+class Processor {
  public:
-  // With 0 threads it records: the caller keeps every tensor alive, and calls `replay`.
-  Queue(const std::string& instruction_set, int n_threads) : n_threads_(n_threads) {
+  explicit Processor(const std::string& instruction_set) {
     static const std::vector<Set> sets = runnable_sets();
     const auto is_named = [&](Set set) { return kSetNames[int(set)] == instruction_set; };
     const auto found = std::find_if(sets.begin(), sets.end(), is_named);
@@ -52,30 +64,30 @@ class Queue {
   bind::Target target() const { return {bind::kHost, 1}; }
 
   template <class Kernel>
-  void submit(const Kernel& kernel) {
-    if (n_threads_ == 0) return add(kernel);
+  void check(const Kernel& kernel) const {
     check_indices(kernel);
-    program_.clear();
-    add(kernel);
-    replay(n_threads_);
   }
 
-  void replay(int n_threads) {
+  void clear() { program_.clear(); }
+
+  void run(bind::Where n_threads) {
     py::gil_scoped_release release;
-    program_.run(std::max(n_threads, 1));
+    program_.run(std::max(int(n_threads), 1));
   }
 
- private:
   void add(const Append& a) { add_stages(program_, a); }
   void add(const Compact& c) { add_stages(program_, c); }
   void add(const RopeAppend& r) { check_float32("q", r.q), add_vector(r); }
   void add(const Norm& n) { check_float32("x", n.x), add_vector(n); }
   void add(const Activate& a) { check_float32("x", a.x), add_vector(a); }
   void add(const Attention& a) { add_vector(a); }
-  void add(const Linear& l) { add_vector(l); }
+  void add(const LookUp& l) { check_float32("out", l.out), add_vector(l); }
   void add(const Quantize& q) { add_vector(q); }
 
-  void add(const BlockLinear& l) {
+  void add(const Linear& linear) {
+    check_float32("x", linear.x);
+    if (linear.dense) return add_vector(linear);
+    const BlockLinear l{linear};
 #ifdef KVEXT_X86
     if (set_ == Set::kAvx512Vnni) return add_vector_stages<Set::kAvx512Vnni>(program_, l);
     if (set_ == Set::kAvx2Vnni) return add_vector_stages<Set::kAvx2Vnni>(program_, l);
@@ -83,6 +95,7 @@ class Queue {
     add_vector(l);
   }
 
+ private:
   template <class Kernel>
   void add_vector(const Kernel& kernel) {
 #ifdef KVEXT_X86
@@ -93,7 +106,6 @@ class Queue {
   }
 
   Set set_;
-  int n_threads_;
   Program program_;
 };
 
@@ -103,11 +115,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.attr("BLOCK_INPUTS") = kBlockInputs;
   module.def("instruction_sets", instruction_sets);
-  py::class_<Queue> queue(module, "Queue", py::module_local());
-  queue.def(py::init<const std::string&, int>()).def("replay", &Queue::replay);
-  bind::def_kernels(queue);
-  bind::def_kernel(queue, "linear", linear);
-  bind::def_kernel(queue, "block_linear", block_linear);
+  auto queue = bind::def_queue<Processor, std::string>(module);
   bind::def_kernel(queue, "quantize", quantize);
 }
 

@@ -23,7 +23,7 @@ inline int tile_size(int n_tokens, int most) {
 // Calls multiply(panel, first_token, n_tokens) for each panel and tile. A panel comes from memory
 // once for as many tiles as stay in L2 while the panels pass by.
 template <class Multiply>
-void add_panels(Program& program, const Product& p, int tile, int64_t token_bytes,
+void add_panels(Program& program, const Linear& p, int tile, int64_t token_bytes,
                 int64_t panel_bytes, Multiply multiply) {
   constexpr int64_t kBandBytes = 256 << 10, kTaskBytes = 32 << 10;
   const int n_tiles = ceil_div(p.n_tokens, tile), n_panels = ceil_div(p.n_outputs, kPanelWidth);
@@ -54,7 +54,7 @@ inline void across_panel(int n_tokens, Body body) {
 }
 
 // `sums` is [n_tokens, n_vectors]. The last panel may hang over the outputs' end.
-inline void store_outputs(const Product& p, const Vec* sums, int n_tokens, int n_vectors,
+inline void store_outputs(const Linear& p, const Vec* sums, int n_tokens, int n_vectors,
                           int first_token, int output) {
   for (int v = 0; v < n_vectors && output < p.n_outputs; ++v, output += kLanes) {
     const int n = p.n_outputs - output;

@@ -3,7 +3,7 @@
 //   panels        [n_panels, n_inputs, 32], as for `linear`
 //   input_scales  [n_inputs], which the weights are divided by first
 // Bound by arithmetic. Each lane is an output, so nothing is summed across lanes.
-#include "cpu/blocks.h"
+#include "cpu/simd/simd.h"
 
 namespace kvext::cpu {
 namespace {
@@ -65,7 +65,8 @@ void quantize_block(const Quantize& q, int64_t panel, int block) {
         weights[i - first] = load(w + int64_t{i} * kPanelWidth + lane) * (1 / q.input_scales[i]);
       }
     });
-    with_panel(q.blocks, panel, [&](auto* all) { quantize_lanes(weights, all[block], lane); });
+    q.blocks.with_panel<BFloat16>(panel,
+                                  [&](auto* all) { quantize_lanes(weights, all[block], lane); });
   }
 }
 

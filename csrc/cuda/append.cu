@@ -22,9 +22,9 @@ __global__ void append(Append a) {
 
 }  // namespace
 
-void launch(const Stream& stream, const Append& a) {
+void add_launches(Plan& plan, const Append& a) {
   const int64_t bytes = int64_t{a.n_tokens} * a.pool.n_kv_heads * a.pool.head_bytes();
-  launch_grid(stream, ceil_div(bytes / sizeof(uint4), kThreads), 0, append, a);
+  add_launch(plan, {ceil_div(bytes / sizeof(uint4), kThreads)}, append, a);
 }
 
 }  // namespace kvext::cuda

@@ -1,15 +1,17 @@
 // softmax(scale * q . K) V over pages, where each query token names its row and its keys.
 //   q, out      [n_tokens, n_heads, head_dim]
 //   page_table  [n_rows, table_width]; a bad row, length or page gives NaN and is never followed
-// Split-KV: one launch attends to 256 keys a block, and a second merges the splits by log-sum-exp.
-// The grid is sized by the table's capacity and lengths are read on the device, so nothing waits
-// for the host, a graph can replay it, and a row's result is independent of its batch.
+// Split-KV: one launch attends to a split of the keys a block, and a second merges the splits by
+// log-sum-exp. The grid is sized by the table's capacity and lengths are read on the device, so
+// nothing waits for the host, a graph can replay it, and a row's result is independent of its
+// batch.
 #include "cuda/attention.cuh"
 
 namespace kvext::cuda {
 namespace {
 
 constexpr int kPerLane = kMaxHeadDim / kWarpSize;
+constexpr int64_t kMostWorkspaceBytes = 64 << 20;  // a batch that would need more goes in parts
 
 struct Shared {
   float values[kWarps][kMaxHeadDim];
@@ -22,7 +24,7 @@ __global__ void merge_splits(Attention a, States states) {
   const int token = blockIdx.x / a.n_heads, head = blockIdx.x % a.n_heads, dim = states.head_dim;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const KeySpan span = a.span(token);
-  const int n_splits = ceil_div(span.end - span.begin, kSplitKeys);
+  const int n_splits = ceil_div(span.end - span.begin, split_size(span.end - span.begin));
   float top = kLowest;
   for (int split = lane; split < n_splits; split += kWarpSize) {
     top = fmaxf(top, states.at(blockIdx.x, split)[dim]);
@@ -54,20 +56,53 @@ __global__ void merge_splits(Attention a, States states) {
   }
 }
 
+// Of any row that the table has room for. One just short enough for the next smaller size of split
+// can have more than the longest.
+int most_splits(const Attention& a) {
+  const int64_t limit = a.window > 0 ? a.window : std::numeric_limits<int>::max();
+  const int64_t n_keys = std::min(a.capacity(), limit), size = split_size(n_keys);
+  return std::max(ceil_div(n_keys, size), size > split_size(0) ? size / 16 : 1);
+}
+
+int64_t token_bytes(const Attention& a) {
+  return int64_t{a.n_heads} * most_splits(a) * (a.pool.head_dim + 2) * sizeof(float);
+}
+
+int tokens_at_once(const Attention& a) {
+  const int64_t most = std::max<int64_t>(1, kMostWorkspaceBytes / token_bytes(a));
+  return a.n_tokens ? ceil_div(a.n_tokens, ceil_div(a.n_tokens, most)) : 0;
+}
+
+Attention part_of(Attention a, int64_t first, int n_tokens) {
+  a.q.data = a.q.at<char>(first), a.out.data = a.out.at<char>(first), a.kv_lens += first;
+  if (a.lse) a.lse += first * a.n_heads;
+  if (a.kv_starts) a.kv_starts += first;
+  if (a.rows) {
+    a.rows += first;
+  } else {
+    a.page_table += first * a.table_stride, a.n_rows -= first;
+  }
+  a.n_tokens = std::min<int64_t>(n_tokens, a.n_tokens - first);
+  return a;
+}
+
 }  // namespace
 
-void launch(const Stream& stream, const Attention& a) {
-  const int64_t limit = a.window > 0 ? a.window : std::numeric_limits<int>::max();
-  const int n_splits = ceil_div(std::min(a.capacity(), limit), kSplitKeys);
-  const int64_t n_queries = int64_t{a.n_tokens} * a.n_heads;
-  const int64_t bytes = n_queries * n_splits * (a.pool.head_dim + 2) * sizeof(float);
-  const States states{static_cast<float*>(stream.workspace(bytes)), n_splits, a.pool.head_dim};
-  if (!stream.tensor_cores || !launch_tensor_core_splits(stream, a, states)) {
-    launch_plain_splits(stream, a, states);
+int64_t workspace_bytes(const Attention& a) { return tokens_at_once(a) * token_bytes(a); }
+
+void add_launches(Plan& plan, const Attention& whole) {
+  const States states{static_cast<float*>(plan.workspace), most_splits(whole), whole.pool.head_dim};
+  const int n_at_once = tokens_at_once(whole);
+  for (int64_t first = 0; first < whole.n_tokens; first += n_at_once) {
+    const Attention a = part_of(whole, first, n_at_once);
+    if (!plan.fast.attention || !add_tensor_core_splits(plan, a, states)) {
+      add_plain_splits(plan, a, states);
+    }
+    with_type(a.q.dtype, [&](auto q) {
+      add_launch(plan, {int64_t{a.n_tokens} * a.n_heads, sizeof(Shared)}, merge_splits<decltype(q)>,
+                 a, states);
+    });
   }
-  with_type(a.q.dtype, [&](auto q) {
-    launch_grid(stream, n_queries, sizeof(Shared), merge_splits<decltype(q)>, a, states);
-  });
 }
 
 }  // namespace kvext::cuda

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kTile = 16;  // queries, keys, and elements of the head in one product
 constexpr int kStages = 2;
+constexpr int kBlocksPerSm = 3;  // as many as an H100's shared memory holds at head size 128
 
 template <class T, int kDim>
 struct Shared {
@@ -50,11 +51,11 @@ __device__ unsigned pack(T low, T high) {
 }
 
 template <class T, int kDim>
-__global__ void __launch_bounds__(kThreads) attend_on_tensor_cores(Attention a, States states) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    attend_on_tensor_cores(Attention a, States states) {
   const Split<kTile> split(a, states);
   if (split.n_keys <= 0) return;
   auto& shared = shared_memory<Shared<T, kDim>>();
-  shared.offsets.locate(a.pool, split);
 
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int row = lane / 4, column = lane % 4 * 2;
@@ -69,77 +70,81 @@ __global__ void __launch_bounds__(kThreads) attend_on_tensor_cores(Attention a, 
                        : 0;
     }
   }
-  __syncthreads();
 
   auto& mine = shared.warps[warp];
-  const auto start_fetch = [&](int first_key, int stage) {
-    if (first_key < split.n_keys) {
-      fetch<T, kDim>(mine.stages[stage].k, a.pool.k.data, shared.offsets.k + first_key);
-      fetch<T, kDim>(mine.stages[stage].v, a.pool.v.data, shared.offsets.v + first_key);
-    }
-    commit_copies();
-  };
   float values[kDim / 8][4] = {}, tops[2] = {kLowest, kLowest}, totals[2] = {};
-  start_fetch(warp * kTile, 0);
-  for (int first = warp * kTile, stage = 0; first < split.n_keys;
-       first += kWarps * kTile, stage ^= 1) {
-    start_fetch(first + kWarps * kTile, stage ^ 1);
-    wait_for_copies<1>();
-    __syncwarp();
+  for (int chunk = 0; chunk < split.n_keys; chunk += kChunkKeys) {
+    if (chunk) __syncthreads();
+    shared.offsets.locate(a.pool, split, chunk);
+    __syncthreads();
+    const int n_keys = min(kChunkKeys, split.n_keys - chunk);
+    const auto start_fetch = [&](int first_key, int stage) {
+      if (first_key < n_keys) {
+        fetch<T, kDim>(mine.stages[stage].k, a.pool.k.data, shared.offsets.k + first_key);
+        fetch<T, kDim>(mine.stages[stage].v, a.pool.v.data, shared.offsets.v + first_key);
+      }
+      commit_copies();
+    };
+    start_fetch(warp * kTile, 0);
+    for (int first = warp * kTile, stage = 0; first < n_keys; first += kWarps * kTile, stage ^= 1) {
+      start_fetch(first + kWarps * kTile, stage ^ 1);
+      wait_for_copies<1>();
+      __syncwarp();
 
-    float scores[2][4] = {};  // keys 0 to 7, and 8 to 15
+      float scores[2][4] = {};  // keys 0 to 7, and 8 to 15
 #pragma unroll
-    for (int step = 0; step < kDim / kTile; ++step) {
-      unsigned k[4];
-      load_matrices<false>(
-          k, &mine.stages[stage].k[lane / 16 * 8 + lane % 8][step * kTile + lane / 8 % 2 * 8]);
-      multiply_add<T>(scores[0], q[step], k[0], k[1]);
-      multiply_add<T>(scores[1], q[step], k[2], k[3]);
-    }
+      for (int step = 0; step < kDim / kTile; ++step) {
+        unsigned k[4];
+        load_matrices<false>(
+            k, &mine.stages[stage].k[lane / 16 * 8 + lane % 8][step * kTile + lane / 8 % 2 * 8]);
+        multiply_add<T>(scores[0], q[step], k[0], k[1]);
+        multiply_add<T>(scores[1], q[step], k[2], k[3]);
+      }
 
-    // A weight goes in as a 16-bit value and the 16-bit rest of it. The second product is free
-    // while memory is the limit, and it keeps the result as accurate as the plain kernel's.
-    unsigned weights[4], rests[4];
+      // A weight goes in as a 16-bit value and the 16-bit rest of it. The second product is free
+      // while memory is the limit, and it keeps the result as accurate as the plain kernel's.
+      unsigned weights[4], rests[4];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float own[4], top = tops[half];
+      for (int half = 0; half < 2; ++half) {
+        float own[4], top = tops[half];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int key = first + i / 2 * 8 + column + i % 2,
-                  head = split.first_head + row + half * 8;
-        own[i] = shared.offsets.k[key] >= 0 ? scores[i / 2][half * 2 + i % 2] * a.scale : kNan;
-        if (key >= split.n_keys ||
-            !a.sparsity.sees(head, split.span.end - 1, split.position(key))) {
-          own[i] = -kInfinity;
+        for (int i = 0; i < 4; ++i) {
+          const int key = first + i / 2 * 8 + column + i % 2,
+                    head = split.first_head + row + half * 8;
+          own[i] = shared.offsets.k[key] >= 0 ? scores[i / 2][half * 2 + i % 2] * a.scale : kNan;
+          if (key >= n_keys ||
+              !a.sparsity.sees(head, split.span.end - 1, split.begin + chunk + key)) {
+            own[i] = -kInfinity;
+          }
+          top = fmaxf(top, own[i]);
         }
-        top = fmaxf(top, own[i]);
-      }
-      top = lane_max(top, 4);
-      const float fade = expf(tops[half] - top);
-      tops[half] = top, totals[half] *= fade;
+        top = lane_max(top, 4);
+        const float fade = expf(tops[half] - top);
+        tops[half] = top, totals[half] *= fade;
 #pragma unroll
-      for (int n = 0; n < kDim / 8; ++n)
-        values[n][half * 2] *= fade, values[n][half * 2 + 1] *= fade;
+        for (int n = 0; n < kDim / 8; ++n)
+          values[n][half * 2] *= fade, values[n][half * 2 + 1] *= fade;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float x = expf(own[2 * i] - top), y = expf(own[2 * i + 1] - top);
-        const T short_x = narrow<T>(x), short_y = narrow<T>(y);
-        totals[half] += x + y;
-        weights[2 * i + half] = pack(short_x, short_y);
-        rests[2 * i + half] = pack(narrow<T>(x - widen(short_x)), narrow<T>(y - widen(short_y)));
+        for (int i = 0; i < 2; ++i) {
+          const float x = expf(own[2 * i] - top), y = expf(own[2 * i + 1] - top);
+          const T short_x = narrow<T>(x), short_y = narrow<T>(y);
+          totals[half] += x + y;
+          weights[2 * i + half] = pack(short_x, short_y);
+          rests[2 * i + half] = pack(narrow<T>(x - widen(short_x)), narrow<T>(y - widen(short_y)));
+        }
       }
-    }
 
 #pragma unroll
-    for (int n = 0; n < kDim / 8; n += 2) {
-      unsigned v[4];
-      load_matrices<true>(v, &mine.stages[stage].v[lane % 16][(n + lane / 16) * 8]);
-      multiply_add<T>(values[n], weights, v[0], v[1]);
-      multiply_add<T>(values[n + 1], weights, v[2], v[3]);
-      multiply_add<T>(values[n], rests, v[0], v[1]);
-      multiply_add<T>(values[n + 1], rests, v[2], v[3]);
+      for (int n = 0; n < kDim / 8; n += 2) {
+        unsigned v[4];
+        load_matrices<true>(v, &mine.stages[stage].v[lane % 16][(n + lane / 16) * 8]);
+        multiply_add<T>(values[n], weights, v[0], v[1]);
+        multiply_add<T>(values[n + 1], weights, v[2], v[3]);
+        multiply_add<T>(values[n], rests, v[0], v[1]);
+        multiply_add<T>(values[n + 1], rests, v[2], v[3]);
+      }
+      __syncwarp();  // before this stage is overwritten
     }
-    __syncwarp();  // before this stage is overwritten
   }
 
 #pragma unroll
@@ -175,25 +180,24 @@ __global__ void __launch_bounds__(kThreads) attend_on_tensor_cores(Attention a, 
 }
 
 template <class T, int kDim>
-bool launch_if_it_fits(const Stream& stream, const Attention& a, const States& states) {
+bool add_if_it_fits(Plan& plan, const Attention& a, const States& states) {
   if (a.pool.head_dim != kDim) return false;
-  launch_grid(stream, Split<kTile>::count(a, states), sizeof(Shared<T, kDim>),
-              attend_on_tensor_cores<T, kDim>, a, states);
+  add_launch(plan, {Split<kTile>::count(a, states), sizeof(Shared<T, kDim>)},
+             attend_on_tensor_cores<T, kDim>, a, states);
   return true;
 }
 
 template <class T>
-bool launch_any_size(const Stream& stream, const Attention& a, const States& states) {
-  return launch_if_it_fits<T, 64>(stream, a, states) ||
-         launch_if_it_fits<T, 96>(stream, a, states) ||
-         launch_if_it_fits<T, 128>(stream, a, states);
+bool add_any_size(Plan& plan, const Attention& a, const States& states) {
+  return add_if_it_fits<T, 64>(plan, a, states) || add_if_it_fits<T, 96>(plan, a, states) ||
+         add_if_it_fits<T, 128>(plan, a, states);
 }
 
 }  // namespace
 
-bool launch_tensor_core_splits(const Stream& stream, const Attention& a, const States& states) {
-  if (a.q.dtype == Dtype::kFloat16) return launch_any_size<__half>(stream, a, states);
-  return a.q.dtype == Dtype::kBFloat16 && launch_any_size<__nv_bfloat16>(stream, a, states);
+bool add_tensor_core_splits(Plan& plan, const Attention& a, const States& states) {
+  if (a.q.dtype == Dtype::kFloat16) return add_any_size<__half>(plan, a, states);
+  return a.q.dtype == Dtype::kBFloat16 && add_any_size<__nv_bfloat16>(plan, a, states);
 }
 
 }  // namespace kvext::cuda

@@ -6,10 +6,12 @@ namespace kvext::cuda {
 namespace {
 
 constexpr int kQueries = kWarps;  // a warp takes one query's softmax
+constexpr int kLoads = 4;         // keys that a team has in flight
 
 struct Shared {
   KeyOffsets offsets;
-  float weights[kQueries][kSplitKeys];
+  float weights[kQueries][kChunkKeys];
+  float fades[kQueries];  // what this chunk's top score does to the sums of those before
   float values[kQueries][kThreads * 8];
 };
 
@@ -20,75 +22,112 @@ __device__ int team_size(int head_dim) {
   return size;
 }
 
+// This lane's part of the keys or values `first`, `first + step` and so on; zeros for a missing
+// one.
+template <class T>
+__device__ void load_heads(Eight<T> (&to)[kLoads], const Pool& pool, const char* pages,
+                           const int64_t* offsets, int first, int step, int element) {
+#pragma unroll
+  for (int j = 0; j < kLoads; ++j) {
+    const int key = first + j * step;
+    const int64_t offset = key < kChunkKeys && element < pool.head_dim ? offsets[key] : -1;
+    to[j] = {};
+    if (offset >= 0) to[j] = Eight<T>::load(reinterpret_cast<const T*>(pages + offset) + element);
+  }
+}
+
 template <class Q, class T>
-__global__ void __launch_bounds__(kThreads) attend_plainly(Attention a, States states) {
+__global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, States states) {
   const Pool& pool = a.pool;
   const Split<kQueries> split(a, states);
-  const int n_keys = split.n_keys, n_queries = split.n_queries;
-  if (n_keys <= 0) return;
+  const int n_queries = split.n_queries;
+  if (split.n_keys <= 0) return;
 
   Shared& shared = shared_memory<Shared>();
-  shared.offsets.locate(pool, split);
+  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int n_lanes = team_size(pool.head_dim), n_teams = kThreads / n_lanes;
   const int team = threadIdx.x / n_lanes, element = threadIdx.x % n_lanes * 8;
-  const bool in_head = element < pool.head_dim;
-  float q[kQueries][8] = {};
+  Eight<Q> q[kQueries] = {};
 #pragma unroll
   for (int r = 0; r < kQueries; ++r) {
-    if (r < n_queries && in_head)
-      load8(a.q.at<Q>(split.token, split.first_head + r) + element, q[r]);
+    if (r < n_queries && element < pool.head_dim) {
+      q[r] = Eight<Q>::load(a.q.at<Q>(split.token, split.first_head + r) + element);
+    }
   }
-  __syncthreads();
 
-  // Every thread makes the same number of turns, because the shuffles need whole warps.
-  for (int key = team; key - team < n_keys; key += n_teams) {
-    const int64_t offset = shared.offsets.k[key];
-    float k[8] = {};
-    if (offset >= 0 && in_head)
-      load8(reinterpret_cast<const T*>(pool.k.data + offset) + element, k);
+  float sums[kQueries][8] = {}, top = kLowest, total = 0;
+  Eight<T> heads[kLoads];
+  for (int chunk = 0; chunk < split.n_keys; chunk += kChunkKeys) {
+    if (chunk) __syncthreads();
+    shared.offsets.locate(pool, split, chunk);
+    __syncthreads();
+    const int n_keys = min(kChunkKeys, split.n_keys - chunk);
+
+    // Every thread makes the same number of turns, because the shuffles need whole warps.
+    for (int first = 0; first < n_keys; first += kLoads * n_teams) {
+      load_heads(heads, pool, pool.k.data, shared.offsets.k, first + team, n_teams, element);
+#pragma unroll
+      for (int j = 0; j < kLoads; ++j) {
+        const int key = first + j * n_teams + team;
+#pragma unroll
+        for (int r = 0; r < kQueries; ++r) {
+          if (r >= n_queries || key - team >= n_keys) continue;
+          float dot = 0;
+#pragma unroll
+          for (int i = 0; i < 8; ++i) dot += q[r][i] * heads[j][i];
+          dot = lane_sum(dot, n_lanes);
+          if (element == 0)
+            shared.weights[r][key] = shared.offsets.k[key] >= 0 ? dot * a.scale : kNan;
+        }
+      }
+    }
+    __syncthreads();
+
+    if (warp < n_queries) {
+      float* scores = shared.weights[warp];
+      const float old_top = top;
+      for (int key = lane; key < n_keys; key += kWarpSize) {
+        if (!a.sparsity.sees(split.first_head + warp, split.span.end - 1,
+                             split.begin + chunk + key)) {
+          scores[key] = -kInfinity;
+        }
+        top = fmaxf(top, scores[key]);
+      }
+      top = lane_max(top);
+      const float fade = expf(old_top - top);
+      total *= fade;
+      for (int key = lane; key < n_keys; key += kWarpSize) {
+        total += scores[key] = expf(scores[key] - top);
+      }
+      if (lane == 0) shared.fades[warp] = fade;
+    }
+    __syncthreads();
+
 #pragma unroll
     for (int r = 0; r < kQueries; ++r) {
-      if (r >= n_queries) continue;
-      float dot = 0;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) dot += q[r][i] * k[i];
-      dot = lane_sum(dot, n_lanes);
-      if (element == 0) shared.weights[r][key] = offset >= 0 ? dot * a.scale : kNan;
+      for (int i = 0; i < 8; ++i) sums[r][i] *= r < n_queries ? shared.fades[r] : 0;
+    }
+    for (int first = team; first < n_keys; first += kLoads * n_teams) {
+      load_heads(heads, pool, pool.v.data, shared.offsets.v, first, n_teams, element);
+#pragma unroll
+      for (int j = 0; j < kLoads; ++j) {
+        const int key = first + j * n_teams;
+#pragma unroll
+        for (int r = 0; r < kQueries; ++r) {
+          if (r >= n_queries || key >= n_keys) continue;
+          const float weight = shared.weights[r][key];
+#pragma unroll
+          for (int i = 0; i < 8; ++i) sums[r][i] += weight * heads[j][i];
+        }
+      }
     }
   }
-  __syncthreads();
 
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   if (warp < n_queries) {
-    float* scores = shared.weights[warp];
-    float top = kLowest, total = 0;
-    for (int key = lane; key < n_keys; key += kWarpSize) {
-      if (!a.sparsity.sees(split.first_head + warp, split.span.end - 1, split.position(key))) {
-        scores[key] = -kInfinity;
-      }
-      top = fmaxf(top, scores[key]);
-    }
-    top = lane_max(top);
-    for (int key = lane; key < n_keys; key += kWarpSize) {
-      total += scores[key] = expf(scores[key] - top);
-    }
     total = lane_sum(total);
     float* state = split.state(a, states, warp);
     if (lane == 0) state[pool.head_dim] = top, state[pool.head_dim + 1] = total;
-  }
-  __syncthreads();
-
-  float sums[kQueries][8] = {};
-  for (int key = team; key < n_keys && in_head; key += n_teams) {
-    if (shared.offsets.v[key] < 0) continue;
-    float v[8];
-    load8(reinterpret_cast<const T*>(pool.v.data + shared.offsets.v[key]) + element, v);
-#pragma unroll
-    for (int r = 0; r < kQueries; ++r) {
-      const float weight = r < n_queries ? shared.weights[r][key] : 0;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums[r][i] += weight * v[i];
-    }
   }
 #pragma unroll
   for (int r = 0; r < kQueries; ++r) {
@@ -107,10 +146,10 @@ __global__ void __launch_bounds__(kThreads) attend_plainly(Attention a, States s
 
 }  // namespace
 
-void launch_plain_splits(const Stream& stream, const Attention& a, const States& states) {
+void add_plain_splits(Plan& plan, const Attention& a, const States& states) {
   with_types(a.q.dtype, a.pool.dtype, [&](auto q, auto t) {
-    launch_grid(stream, Split<kQueries>::count(a, states), sizeof(Shared),
-                attend_plainly<decltype(q), decltype(t)>, a, states);
+    add_launch(plan, {Split<kQueries>::count(a, states), sizeof(Shared)},
+               attend_plainly<decltype(q), decltype(t)>, a, states);
   });
 }
 

@@ -3,13 +3,20 @@
 
 #include <platform.cuh>
 
+#include <algorithm>
 #include <limits>
+#include <stdexcept>
+#include <string>
+#include <tuple>
 #include <type_traits>
 
 namespace kvext::cuda {
 
 constexpr int kWarpSize = 32, kThreads = 128, kWarps = kThreads / kWarpSize;
 constexpr unsigned kWholeWarp = 0xffffffff;
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 __device__ inline float widen(float x) { return x; }
 __device__ inline float widen(__half x) { return __half2float(x); }
@@ -27,20 +34,66 @@ __device__ inline T narrow(float x) {
   }
 }
 
-// Eight elements, in 16-byte loads.
+// Eight elements as they are stored. Loading waits for nothing, so a thread that loads several
+// before it widens the first has them all in flight.
 template <class T>
-__device__ inline void load8(const T* from, float (&to)[8]) {
-  uint4 pieces[sizeof(T) / 2];
+struct Eight {
+  static constexpr int kPieces = sizeof(T) / 2;
+
+  // From a multiple of 16 bytes.
+  __device__ static Eight load(const T* from) {
+    Eight loaded;
 #pragma unroll
-  for (int i = 0; i < int(sizeof(T)) / 2; ++i) pieces[i] = reinterpret_cast<const uint4*>(from)[i];
-  T elements[8];
-  memcpy(static_cast<void*>(elements), pieces, sizeof pieces);
+    for (int i = 0; i < kPieces; ++i) loaded.pieces[i] = reinterpret_cast<const uint4*>(from)[i];
+    return loaded;
+  }
+
+  // From anywhere. Only the first `n` are read, and the rest are zeros.
+  __device__ static Eight load(const T* from, int n) {
+    if (is_whole(from, n)) return load(from);
+    T elements[8];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) to[i] = widen(elements[i]);
-}
+    for (int i = 0; i < 8; ++i) elements[i] = i < n ? from[i] : T{};
+    return of(elements);
+  }
+
+  __device__ static void store(T* to, int n, const float (&values)[8]) {
+    T elements[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) elements[i] = narrow<T>(values[i]);
+    if (is_whole(to, n)) {
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) reinterpret_cast<uint4*>(to)[i] = of(elements).pieces[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i < n) to[i] = elements[i];
+      }
+    }
+  }
+
+  __device__ float operator[](int index) const {
+    T elements[8];
+    memcpy(static_cast<void*>(elements), pieces, sizeof pieces);
+    return widen(elements[index]);
+  }
+
+  __device__ static bool is_whole(const T* at, int n) {
+    return n >= 8 && reinterpret_cast<std::uintptr_t>(at) % 16 == 0;
+  }
+
+  __device__ static Eight of(const T (&elements)[8]) {
+    Eight packed;
+    memcpy(packed.pieces, elements, sizeof elements);
+    return packed;
+  }
+
+  uint4 pieces[kPieces];
+};
 
 // The sum over each aligned run of `n_lanes` lanes, a power of two. The whole warp must call it.
-__device__ inline float lane_sum(float x, int n_lanes = kWarpSize) {
+template <class T>
+__device__ inline T lane_sum(T x, int n_lanes = kWarpSize) {
   for (int step = n_lanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(kWholeWarp, x, step);
   return x;
 }
@@ -54,14 +107,27 @@ __device__ inline float lane_max(float x, int n_lanes = kWarpSize) {
 
 __device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
+struct Grid {
+  int64_t n_blocks;
+  int shared_bytes = 0, n_threads = kThreads;
+};
+
+// Whole warps, enough for `n_items` with one each, up to `most`.
+inline int threads_for(int64_t n_items, int most) {
+  return std::clamp<int64_t>(ceil_div(n_items, kWarpSize) * kWarpSize, kWarpSize, most);
+}
+
 template <class... Arguments>
-void launch_grid(const Stream& stream, int64_t n_blocks, int shared_bytes,
-                 void (*kernel)(Arguments...), Arguments... arguments) {
-  if (n_blocks > std::numeric_limits<int>::max()) {
-    throw std::length_error("the call needs " + std::to_string(n_blocks) +
+void add_launch(Plan& plan, Grid grid, void (*kernel)(Arguments...), Arguments... arguments) {
+  if (grid.n_blocks > std::numeric_limits<int>::max()) {
+    throw std::length_error("the call needs " + std::to_string(grid.n_blocks) +
                             " CUDA blocks, but a launch takes under 2^31: split it");
   }
-  if (n_blocks > 0) launch_blocks(stream, n_blocks, kThreads, shared_bytes, kernel, arguments...);
+  if (grid.n_blocks == 0) return;
+  const auto values = std::make_shared<std::tuple<Arguments...>>(arguments...);
+  const auto addresses = [](auto&... each) { return std::vector<void*>{&each...}; };
+  plan.launches.push_back({entry_point(kernel), int(grid.n_blocks), grid.n_threads,
+                           grid.shared_bytes, std::apply(addresses, *values), values});
 }
 
 // Calls `body` with a value of the element type.

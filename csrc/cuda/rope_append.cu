@@ -1,48 +1,88 @@
 // The decoder's append: rotates q in place, and stores rotated k, and v, in their slots in the
-// pool's type. Element i turns with i + n_pairs; those past 2 * n_pairs do not turn.
+// pool's type. Element i turns with i + n_pairs; those past 2 * n_pairs do not turn. With norms,
+// each head of q and k is first normalised in place.
 //   slots  [n_tokens]; a slot outside the pool is skipped, but q still turns
-// Bound by memory: a thread takes two elements of one head.
-#include "cuda/device.cuh"
+// Bound by memory: a warp takes one head, and each lane up to four pairs of its elements.
+#include "cuda/norm.cuh"
 
 namespace kvext::cuda {
 namespace {
 
-template <class Q, class T>
-__global__ void rope_append(RopeAppend r) {
-  const Append& a = r.append;
-  const int per_head = a.pool.head_dim / 2, n_heads = r.n_heads + a.pool.n_kv_heads;
-  const int64_t index = thread_index(), token = index / per_head / n_heads;
-  if (token >= a.n_tokens) return;
-  const int pair = index % per_head, head = index / per_head % n_heads;
-  const bool turns = pair < r.n_pairs;
-  const int i = turns ? pair : 2 * pair, j = turns ? pair + r.n_pairs : i + 1;
+constexpr int kPerLane = kMaxHeadDim / kWarpSize;
 
-  const int kv_head = head - r.n_heads;
-  Q* from = kv_head < 0 ? r.q.at<Q>(token, head) : a.k.at<Q>(token, kv_head);
-  float x = widen(from[i]), y = widen(from[j]);
-  if (turns) {
-    const float* rotation = r.rotation + token * 2 * r.n_pairs;
-    const float cos = rotation[i], sin = rotation[j], turned = x * cos - y * sin;
-    y = y * cos + x * sin, x = turned;
+// `at` is each element's index in the head, or negative.
+__device__ void normalise(const Norm& norm, const int (&at)[kPerLane], float (&x)[kPerLane]) {
+  float sum = 0, squares = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) sum += x[i];
+  const float mean = norm.centered ? lane_sum(sum) / norm.width : 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) squares += at[i] < 0 ? 0 : (x[i] - mean) * (x[i] - mean);
+  const Moments moments = Moments::of(norm, mean, lane_sum(squares));
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    if (at[i] >= 0)
+      x[i] = moments.normed(x[i], norm.weight[at[i]], norm.bias ? norm.bias[at[i]] : 0);
   }
-  if (kv_head < 0) {
-    from[i] = narrow<Q>(x), from[j] = narrow<Q>(y);
-  } else if (const int slot = a.slots[token]; a.pool.has_slot(slot)) {
+}
+
+template <class Q, class T>
+__global__ void rope_append(FusedRopeAppend r) {
+  const Append& a = r.append;
+  const int n_heads = r.n_heads + a.pool.n_kv_heads, lane = threadIdx.x % kWarpSize;
+  const int64_t warp = thread_index() / kWarpSize, token = warp / n_heads;
+  if (token >= a.n_tokens) return;
+  const int head = warp % n_heads, kv_head = head - r.n_heads, slot = a.slots[token];
+  const bool is_q = kv_head < 0;
+  Q* from = is_q ? r.q.at<Q>(token, head) : a.k.at<Q>(token, kv_head);
+
+  int at[kPerLane];
+  float x[kPerLane] = {}, turns[kPerLane] = {}, values[kPerLane] = {};
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int pair = i / 2 * kWarpSize + lane;
+    at[i] = pair < r.n_pairs             ? pair + i % 2 * r.n_pairs
+            : 2 * pair < a.pool.head_dim ? 2 * pair + i % 2
+                                         : -1;
+    if (at[i] >= 0) x[i] = widen(from[at[i]]);
+    if (at[i] >= 0 && !is_q) values[i] = widen(a.v.at<Q>(token, kv_head)[at[i]]);
+    if (pair < r.n_pairs) turns[i] = r.rotation[token * 2 * r.n_pairs + at[i]];
+  }
+  if (r.q_norm.weight) {
+    normalise(is_q ? Norm(r.q_norm) : Norm(r.k_norm), at, x);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (at[i] >= 0 && !is_q) from[at[i]] = narrow<Q>(x[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; i += 2) {
+    if (i / 2 * kWarpSize + lane >= r.n_pairs) continue;
+    const float cos = turns[i], sin = turns[i + 1], turned = x[i] * cos - x[i + 1] * sin;
+    x[i + 1] = x[i + 1] * cos + x[i] * sin, x[i] = turned;
+  }
+
+  if (is_q) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (at[i] >= 0) from[at[i]] = narrow<Q>(x[i]);
+    }
+  } else if (a.pool.has_slot(slot)) {
     T *k = a.pool.at_slot<T>(0, slot, kv_head), *v = a.pool.at_slot<T>(1, slot, kv_head);
-    const Q* value = a.v.at<Q>(token, kv_head);
-    k[i] = narrow<T>(x), k[j] = narrow<T>(y);
-    v[i] = narrow<T>(widen(value[i])), v[j] = narrow<T>(widen(value[j]));
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (at[i] >= 0) k[at[i]] = narrow<T>(x[i]), v[at[i]] = narrow<T>(values[i]);
+    }
   }
 }
 
 }  // namespace
 
-void launch(const Stream& stream, const RopeAppend& r) {
+void add_launches(Plan& plan, const FusedRopeAppend& r) {
   const Pool& pool = r.append.pool;
   const int64_t n_heads = int64_t{r.append.n_tokens} * (r.n_heads + pool.n_kv_heads);
   with_types(r.q.dtype, pool.dtype, [&](auto q, auto t) {
-    launch_grid(stream, ceil_div(n_heads * pool.head_dim / 2, kThreads), 0,
-                rope_append<decltype(q), decltype(t)>, r);
+    add_launch(plan, {ceil_div(n_heads, kWarps)}, rope_append<decltype(q), decltype(t)>, r);
   });
 }
 

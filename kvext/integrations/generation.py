@@ -21,7 +21,12 @@ from kvext.errors import (
     checked_type,
 )
 from kvext.integrations.paged_cache import PagedCache
-from kvext.search.sampling import candidates
+from kvext.ops import native
+from kvext.ops.uploads import uploaded
+from kvext.runtime.logits import RowLogits
+from kvext.search.choosing import choices
+from kvext.search.question import Question
+from kvext.search.sampling import Sampling
 
 
 def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
@@ -33,14 +38,20 @@ def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: floa
     checked_type("logits", logits, Tensor, "a torch.Tensor")
     if logits.ndim != 2 or not logits.shape[1]:
         raise InputError(f"logits has shape {list(logits.shape)}, but must be [batch, vocab]")
-    temperature, top_k, top_p = _checked_settings(temperature, top_k, top_p)
-    rows = checked_floats("logits", logits)
-    choices = [candidates(row, temperature, top_k, top_p) for row in rows]
-    uniforms = [0.0] * len(rows)
-    if temperature > 0:
-        uniforms = torch.rand(len(rows), dtype=torch.float64, device=logits.device).tolist()
-    tokens = [choice.draw(uniform) for choice, uniform in zip(choices, uniforms, strict=True)]
-    return torch.tensor(tokens, dtype=torch.long, device=logits.device)
+    sampling = Sampling(*_checked_settings(temperature, top_k, top_p))
+    stays = logits.is_cuda and logits.is_floating_point() and native.has_kernels_for(logits.device)
+    rows = logits.detach().float() if stays else checked_floats("logits", logits)
+    state, uniforms = torch.get_rng_state(), [0.0] * len(rows)
+    if sampling.temperature > 0:
+        uniforms = torch.rand(len(rows), dtype=torch.float64, device="cpu").tolist()
+    asked = zip(map(RowLogits, rows), uniforms, strict=True)
+    try:
+        chosen = choices([Question(row, None, sampling, uniform) for row, uniform in asked])
+    except InputError:
+        torch.set_rng_state(state)
+        raise
+    tokens = torch.tensor([choice.token for choice in chosen], dtype=torch.long, device="cpu")
+    return uploaded(tokens, logits.device)
 
 
 def _checked_settings(temperature: float, top_k: int, top_p: float) -> tuple[float, int, float]:

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from kvext import ops
 from kvext.errors import INT32_MAX, InputError, checked_float, checked_int, checked_type, shown
-from kvext.ops import dense
+from kvext.ops import dense, sdpa
 from kvext.ops.cpu import reserve
 from kvext.ops.kernels import refuse_autograd
 
@@ -194,13 +193,7 @@ def _causal_attention(q: Tensor, keys: RowPages, values: RowPages, scale: float 
     (batch, _, n_new, _), n_keys, k, v = q.shape, keys.length, keys.block, values.block
     if n_new and dense.are_pages(k, v) and (q.is_cpu or n_new <= dense.MOST_DECODE_TOKENS):
         return dense.attend(q, k, v, dense.Spans.causal(batch, n_new, n_keys, q.device), scale)
-    k, v = keys.used().to(q.dtype), values.used().to(q.dtype)
-    seen = None
-    if n_new < n_keys or (scale is not None and scale <= 0):  # is_causal masks before it scales
-        seen = q.new_ones(n_new, n_keys, dtype=torch.bool).tril(n_keys - n_new)
-    return scaled_dot_product_attention(
-        q, k, v, seen, is_causal=seen is None, scale=scale, enable_gqa=True
-    )
+    return sdpa.attend(q, keys.used().to(q.dtype), values.used().to(q.dtype), scale)
 
 
 def _move(blocks: list[Tensor], index: Tensor) -> None:

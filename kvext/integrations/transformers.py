@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvext.errors import INT32_MAX, InputError, checked_type, import_extra
 from kvext.integrations.paged_cache import PagedLayer, RowPages
-from kvext.ops import dense
+from kvext.ops import dense, sdpa
 
 if not TYPE_CHECKING:
     import_extra("transformers", "transformers")
@@ -155,9 +155,10 @@ def _attention(
         and (spans := _spans(query, key, attention_mask))
     ):
         return dense.attend(query, key, value, spans, scaling).transpose(1, 2), None
-    return sdpa_attention_forward(
-        module, query, key, value, attention_mask, dropout, scaling, **options
-    )
+    with sdpa.unplanned(query):
+        return sdpa_attention_forward(
+            module, query, key, value, attention_mask, dropout, scaling, **options
+        )
 
 
 class _CausalModel:

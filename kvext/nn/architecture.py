@@ -5,7 +5,8 @@ from typing import Protocol
 
 from kvext.errors import InputError
 from kvext.nn.rope import Rope
-from kvext.ops.backend import AttentionRule, Weight
+from kvext.ops.backend import AttentionRule
+from kvext.ops.blocks import Weight
 from kvext.ops.native import MAX_HEAD_DIM
 
 LAYER = "model.layers.{layer}."

@@ -1,6 +1,7 @@
 """The one decoder, for every family and both devices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,17 +12,26 @@ from kvext.nn.routing import route
 from kvext.nn.weights import Experts, Mlp, Norm, Weights
 from kvext.ops.backend import Backend, StepIndices
 from kvext.ops.native import Kernels
-from kvext.step import Step
+from kvext.ops.uploads import uploaded
 
 
 class Activations:
     """Every buffer of a forward pass. They never move, so the pass can be replayed."""
 
-    def __init__(self, arch: Architecture, backend: Backend, n_tokens: int) -> None:
+    def __init__(
+        self,
+        arch: Architecture,
+        backend: Backend,
+        tokens: Tensor,
+        positions: Tensor,
+        rotation: Tensor,
+    ) -> None:
         def buffer(*shape: int, dtype: torch.dtype = backend.activation_dtype) -> Tensor:
-            return torch.empty(n_tokens, *shape, dtype=dtype, device=backend.device)
+            return torch.empty(len(tokens), *shape, dtype=dtype, device=backend.device)
 
-        self.rotation = buffer(2, arch.rope.n_pairs, dtype=torch.float32)
+        self.tokens, self.positions = tokens, positions  # int32 [n_tokens]
+        self.rotation = rotation  # [n_tokens, 2, n_pairs]
+        self.positional = buffer(arch.hidden_size).zero_()  # learned positions, if there are any
         self.residual = buffer(arch.hidden_size, dtype=torch.float32)
         self.update = buffer(arch.hidden_size)  # what the next norm adds to the residual
         self.normed = buffer(arch.hidden_size)
@@ -46,19 +56,13 @@ class Decoder:
         """Whether `layers` launches the same kernels whatever the tokens."""
         return not self.architecture.n_experts
 
-    def embed(self, step: Step, a: Activations) -> None:
-        n_tokens = len(step.tokens)  # any buffer rows beyond are padding
-        a.residual[:n_tokens] = self._weights.embedding.rows([max(t, 0) for t in step.tokens])
-        if n_tokens < len(a.residual):
-            a.residual[n_tokens:].zero_()
-        if step.embeddings:
-            vectors = torch.from_numpy(np.stack(list(step.embeddings.values())))
-            a.residual[list(step.embeddings)] = vectors.to(a.residual.device)
-        if self.architecture.embedding_scale != 1:
-            a.residual.mul_(self.architecture.embedding_scale)
-        a.update.zero_()
-        if self._weights.positions:
-            a.update[:n_tokens] = self._weights.positions.rows(step.positions)
+    def place_embeddings(self, vectors: Mapping[int, Any], a: Activations) -> None:
+        """By index in the step. Their tokens' ids are negative, so `layers` leaves them there."""
+        scaled = (
+            torch.from_numpy(np.stack(list(vectors.values()))) * self.architecture.embedding_scale
+        )
+        indices = torch.tensor(list(vectors), device="cpu")
+        a.residual[uploaded(indices, self.backend.device)] = uploaded(scaled, self.backend.device)
 
     def layers(
         self,
@@ -67,28 +71,34 @@ class Decoder:
         step: StepIndices,
         pages: Sequence[tuple[Tensor, Tensor]],
     ) -> None:
-        """Store the embedded tokens' K/V, and leave their final hidden states in `a.normed`."""
-        rules = self.architecture.attention
-        for layer, kv, rule in zip(self._weights.layers, pages, rules, strict=True):
-            self._norm(queue, layer.attention_norm, a.normed, a.update, a.residual)
-            layer.qkv.multiply(queue, a.qkv, a.normed)
+        """Store the tokens' K/V, and leave their final hidden states in `a.normed`."""
+        arch, weights, multiply = self.architecture, self._weights, self.backend.multiply
+        queue.look_up(a.residual, weights.embedding.weights, a.tokens, arch.embedding_scale)
+        if weights.positions:
+            queue.look_up(a.positional, weights.positions.weights, a.positions, 1)
+        update = a.positional
+        for layer, kv, rule in zip(weights.layers, pages, arch.attention, strict=True):
+            self._norm(queue, layer.attention_norm, a.normed, update, a.residual)
+            update = a.update
+            multiply(queue, a.qkv, a.normed, layer.qkv)
             for norm, heads in zip(layer.qk_norms, (a.q, a.k), strict=False):
                 self._norm(queue, norm, heads, heads)
             queue.rope_append(*kv, a.q, a.k, a.v, step.slots, a.rotation)
             self.backend.attention(queue, a.attended, a.q, kv, step, rule)
-            layer.attention_out.multiply(queue, a.update, a.attended.flatten(1))
+            multiply(queue, a.update, a.attended.flatten(1), layer.attention_out)
             self._norm(queue, layer.mlp_norm, a.normed, a.update, a.residual)
             if isinstance(layer.mlp, Experts):
                 self._experts(queue, a, layer.mlp)
             else:
                 self._mlp(queue, a, layer.mlp, a.update, a.normed)
-        self._norm(queue, self._weights.final_norm, a.normed, a.update, a.residual)
+        self._norm(queue, weights.final_norm, a.normed, a.update, a.residual)
 
-    def head(self, queue: Kernels, hidden: Tensor) -> Tensor:
-        """[n, hidden_size] to float32 logits [n, vocab_size]."""
+    def head(self, queue: Kernels, out: Tensor, hidden: Tensor) -> None:
+        """[n, hidden_size] to float32 [n, vocab_size], which `finished` makes logits of."""
+        self.backend.multiply(queue, out, hidden, self._weights.head)
+
+    def finished(self, logits: Tensor) -> Tensor:
         arch = self.architecture
-        logits = hidden.new_empty(len(hidden), arch.vocab_size, dtype=torch.float32)
-        self._weights.head.multiply(queue, logits, hidden)
         if arch.logit_scale != 1:
             logits *= arch.logit_scale
         if arch.unused_ids:
@@ -103,13 +113,13 @@ class Decoder:
 
     def _mlp(self, queue: Kernels, a: Activations, mlp: Mlp, out: Tensor, x: Tensor) -> None:
         arch, up, activated = self.architecture, a.up[: len(x)], a.activated[: len(x)]
-        mlp.up.multiply(queue, up, x)
+        self.backend.multiply(queue, up, x, mlp.up)
         queue.activate(activated, up, arch.activation, arch.activation_limit)
-        mlp.down.multiply(queue, out, activated)
+        self.backend.multiply(queue, out, activated, mlp.down)
 
     def _experts(self, queue: Kernels, a: Activations, experts: Experts) -> None:
         scores = a.normed.new_empty(len(a.normed), len(experts.mlps))
-        experts.router.multiply(queue, scores, a.normed)
+        self.backend.multiply(queue, scores, a.normed, experts.router)
         chosen, weights = route(scores, self.architecture.router_jitter)
         for expert in chosen.unique().tolist():
             tokens, turns = torch.where(chosen == expert)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvext.nn.architecture import Architecture, Tensors
-from kvext.ops.backend import Weight
+from kvext.ops.blocks import Weight
 
 _SAMPLES = 1024
 

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from kvext.errors import InputError
 from kvext.nn.architecture import Architecture, Checkpoint
-from kvext.ops.backend import Backend, Matrix, Weight
-from kvext.ops.blocks import Int4Weight
+from kvext.ops.backend import Backend, Matrix
+from kvext.ops.blocks import Int4Weight, Role, Weight
 
 _STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -153,7 +153,7 @@ class _Loader:
 
     def _table(self, name: str, n_rows: int, bias: Tensor | None = None) -> Matrix:
         weight = _read_weight(self._checkpoint, f"{name}.weight", n_rows, self._arch.hidden_size)
-        return self._backend.matrix(weight, bias, n_robust=0)
+        return self._backend.matrix(weight, bias, Role.TABLE)
 
     def _layer(self, index: int) -> Layer:
         arch, layout, hidden = self._arch, self._layout, self._arch.hidden_size
@@ -209,10 +209,11 @@ class _Loader:
             whole = _stacked(list(map(read, names, sizes if names[1:] else [sum(sizes)])))
             return reorder(self._arch, _dense(whole)) if reorder else whole
 
-        # Rounding V to 4 bits costs the most accuracy for its bytes, and a router is tiny.
-        n_robust = {"qkv": sum(sizes[:-1]), "router": None}.get(role, sum(sizes))
         offsets = _dense(stacked(bias)) if role in self._arch.biased else None
-        return self._backend.matrix(stacked(weight), offsets, n_robust)
+        # Rounding V to 4 bits costs the most accuracy for its bytes.
+        n_sensitive = sizes[-1] if role == "qkv" else 0
+        kind = Role.ROUTER if role == "router" else Role.LAYER
+        return self._backend.matrix(stacked(weight), offsets, kind, n_sensitive)
 
     def _norm(self, name: str, width: int) -> Norm:
         def part(suffix: str) -> Tensor:

@@ -8,5 +8,16 @@ BUILD: str
 
 class Queue(Kernels):
     def __init__(
-        self, device: int, stream: int, tensor_cores: bool, allocate: Callable[[int], Tensor], /
+        self,
+        stream: int | None,
+        device: int,
+        fast_paths: tuple[bool, bool, bool, bool],
+        workspace: Callable[[int], int],
+        counter: int,
+        /,
     ) -> None: ...
+    def choose(self, results: Tensor, logits: Tensor, rules: Tensor, masks: Tensor, /) -> None: ...
+    @property
+    def n_launches(self) -> int: ...
+    @property
+    def has_graph(self) -> bool: ...

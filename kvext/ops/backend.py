@@ -1,17 +1,15 @@
 """What the decoder and the runtime need from a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from kvext.ops.blocks import Int4Weight
+from kvext.ops.blocks import Blocks, Role, Weight
 from kvext.ops.native import Kernels
 from kvext.step import Segment
-
-Weight = Tensor | Int4Weight
 
 
 class BlockSparsity(NamedTuple):
@@ -40,14 +38,11 @@ class StepIndices:
     segments: Sequence[Segment] = ()
 
 
-class Matrix(Protocol):
+class Matrix(NamedTuple):
     """A linear layer's weight and bias, or an embedding table, in the device's own layout."""
 
-    def multiply(self, queue: Kernels, out: Tensor, x: Tensor) -> None:
-        """out [n, n_outputs] = x [n, n_inputs] @ weight.T + bias"""
-
-    def rows(self, ids: Sequence[int]) -> Tensor:
-        """[len(ids), n_inputs] of the weight."""
+    weights: Tensor | Blocks
+    bias: Tensor | None  # float32
 
 
 class Backend(Protocol):
@@ -55,17 +50,32 @@ class Backend(Protocol):
     activation_dtype: torch.dtype
     kv_dtype: torch.dtype
     chunk_size: int  # the most tokens in a step, which bounds scratch memory
+    most_replayed_tokens: int
+    weight_bytes: int
     is_host: bool  # whether its memory is the host's, where unwritten pages cost nothing
 
     def queue(self) -> Kernels:
         """Runs kernels at once."""
 
-    def matrix(self, weight: Weight, bias: Tensor | None, n_robust: int | None) -> Matrix:
-        """From a CPU weight [n_outputs, n_inputs], which is not kept.
+    def recorder(self) -> Kernels:
+        """Checks kernels' arguments now, and keeps them for `replay` on the same tensors."""
 
-        If weights are quantised, only the first `n_robust` outputs may have under 8 bits. 0
-        marks a table, and None keeps this one whole.
-        """
+    def replay(self, recorder: Kernels) -> None: ...
+
+    def replay_size(self, segments: Sequence[Segment]) -> int | None:
+        """The padded token count at which such a step is replayed; None if it is not."""
+
+    def wait(self) -> None:
+        """Until the device has done all that it was given."""
+
+    def matrix(
+        self, weight: Weight, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
+    ) -> Matrix:
+        """From a CPU weight [n_outputs, n_inputs], which is not kept. If weights are quantised,
+        the last `n_sensitive` outputs keep 8 bits."""
+
+    def multiply(self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """out [n, n_outputs] = x [n, n_inputs] @ weight.T + bias"""
 
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         """A block of `n_pages` to `most_pages` pages that starts with the contents of `block`."""
@@ -75,15 +85,6 @@ class Backend(Protocol):
 
     def release_memory(self) -> None:
         """Hand the memory of blocks that are gone back to the system."""
-
-    def upload(self, target: Tensor, source: Tensor) -> None:
-        """Copy from the host without waiting for the device. `source` may be reused at once."""
-
-    def replay_size(self, segments: Sequence[Segment]) -> int | None:
-        """The padded token count at which such a step is replayed; None if it is not."""
-
-    def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
-        """A function that runs those kernels, as often as it is called, on the same tensors."""
 
     def attention(
         self,

@@ -1,14 +1,14 @@
-"""Weights in 4-bit and 8-bit blocks, for the CPU. csrc/cpu/blocks.h has the layout."""
+"""Weights in 4-bit and 8-bit blocks. csrc/blocks.h has the layout."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kvext.ops.native import BLOCK_INPUTS, PANEL_WIDTH, Kernels
+from kvext.ops.native import BLOCK_INPUTS, PANEL_WIDTH
 
 if TYPE_CHECKING:
     from kvext.ops._cpu import Queue
@@ -47,6 +47,37 @@ class Int4Weight:
         return cls(torch.cat(codes), torch.cat(scales), parts[0].n_inputs)
 
 
+Weight = Tensor | Int4Weight
+
+
+class Role(Enum):
+    """What a matrix is for, which decides how it is quantised."""
+
+    LAYER = auto()
+    TABLE = auto()  # an embedding or a head: it keeps 8 bits
+    ROUTER = auto()  # it is tiny, and stays whole
+
+
+class Blocks(NamedTuple):
+    """Records, int32 [n_panels, n_blocks, words]: the first outputs' in 4 bits, the rest in 8."""
+
+    narrow: Tensor
+    wide: Tensor
+    input_scales: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.narrow.nbytes + self.wide.nbytes
+
+    def to(self, device: torch.device) -> "Blocks":
+        scales = None if self.input_scales is None else self.input_scales.to(device)
+        return Blocks(self.narrow.to(device), self.wide.to(device), scales)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device="cpu")
+
+
 def fill_panels(panels: Tensor, rows: Tensor) -> Tensor:
     """[n_outputs, ...] into zeroed [n_panels, ..., PANEL_WIDTH]."""
     n_whole, n_left = divmod(len(rows), PANEL_WIDTH)
@@ -60,51 +91,11 @@ def n_panels_of(n_outputs: int) -> int:
     return -(-n_outputs // PANEL_WIDTH)
 
 
-class _Records:
-    """Panels of one width of code."""
-
-    def __init__(
-        self, allocate: Allocate, n_outputs: int, n_inputs: int, bits: int, scale: torch.dtype
-    ) -> None:
-        self._bits, n_words = bits, bits * PANEL_WIDTH
-        size = n_words + PANEL_WIDTH * scale.itemsize // 4
-        shape = n_panels_of(n_outputs), -(-n_inputs // BLOCK_INPUTS), size
-        self.all = allocate(shape, torch.int32)
-        self.words = self.all[..., :n_words].unflatten(2, (bits, PANEL_WIDTH))
-        self.scales = self.all.view(scale)[..., -PANEL_WIDTH:]
-        # NumPy picks out a few rows several times as fast as torch.
-        self._word_array = self.words.numpy()
-        self._scale_bits = self.all.numpy().view(f"i{scale.itemsize}")[..., -PANEL_WIDTH:]
-        inputs = np.arange(BLOCK_INPUTS)
-        self._rows, place = np.divmod(inputs // 8 * 4 + inputs % 4, 16 // bits)
-        self._shifts = (place * bits + inputs // 4 % 2 * 16).astype(np.int32)
-
-    def weights(self, outputs: Sequence[int]) -> Tensor:
-        panels, lanes = np.divmod(outputs, PANEL_WIDTH)
-        words = self._word_array[panels, :, :, lanes][..., self._rows]
-        codes = (words >> self._shifts & 2**self._bits - 1) - 2 ** (self._bits - 1)
-        scales = torch.from_numpy(self._scale_bits[panels, :, lanes, None]).view(self.scales.dtype)
-        return torch.from_numpy(codes.astype(np.float32)).mul_(scales).flatten(1)
-
-
-@dataclass(frozen=True)
-class BlockMatrix:
-    """The first outputs have 4-bit codes, and the rest 8-bit ones."""
-
-    narrow: _Records
-    wide: _Records
-    n_inputs: int
-    input_scales: Tensor | None
-    bias: Tensor | None
-
-    def multiply(self, queue: Kernels, out: Tensor, x: Tensor) -> None:
-        cast("Queue", queue).block_linear(
-            out, x, self.narrow.all, self.wide.all, self.input_scales, self.bias
-        )
-
-    def rows(self, ids: Sequence[int]) -> Tensor:
-        """Only of a table, which has one width of code and no input scales."""
-        return (self.wide if len(self.wide.all) else self.narrow).weights(ids)[:, : self.n_inputs]
+def _records(
+    allocate: Allocate, n_outputs: int, n_inputs: int, bits: int, scale: torch.dtype
+) -> Tensor:
+    n_words = bits * PANEL_WIDTH + PANEL_WIDTH * scale.itemsize // 4
+    return allocate((n_panels_of(n_outputs), -(-n_inputs // BLOCK_INPUTS), n_words), torch.int32)
 
 
 def _input_sizes(weight: Tensor) -> Tensor:
@@ -114,14 +105,27 @@ def _input_sizes(weight: Tensor) -> Tensor:
     return squares.div_(len(weight)).sqrt_().clamp_(min=1e-20)
 
 
-def quantized(
+def stored(
     queue: "Queue",
     allocate: Allocate,
-    weight: Tensor,
-    bias: Tensor | None,
-    n_narrow: int,
-    is_table: bool,
-) -> BlockMatrix:
+    weight: Weight,
+    quantize: str | None,
+    role: Role,
+    n_sensitive: int,
+) -> Blocks | Tensor:
+    """In blocks on the host, or else the weight as it is. The last `n_sensitive` outputs keep 8
+    bits."""
+    if isinstance(weight, Int4Weight):
+        return _repacked(allocate, weight)
+    if not quantize or role is Role.ROUTER:
+        return weight
+    n_narrow = len(weight) - n_sensitive if quantize == "int4" and role is Role.LAYER else 0
+    return quantized(queue, allocate, weight, n_narrow, role is Role.TABLE)
+
+
+def quantized(
+    queue: "Queue", allocate: Allocate, weight: Tensor, n_narrow: int, is_table: bool
+) -> Blocks:
     n_outputs, n_inputs = weight.shape
     if n_narrow < n_outputs:
         n_narrow -= n_narrow % PANEL_WIDTH
@@ -134,23 +138,23 @@ def quantized(
         else _input_sizes(weight)
     )
 
-    def records(rows: Tensor, bits: int) -> _Records:
-        found = _Records(allocate, len(rows), n_inputs, bits, torch.bfloat16)
-        for first in range(0, len(found.all), _PANELS_AT_ONCE):
-            target = found.all[first : first + _PANELS_AT_ONCE]
+    def records(rows: Tensor, bits: int) -> Tensor:
+        found = _records(allocate, len(rows), n_inputs, bits, torch.bfloat16)
+        for first in range(0, len(found), _PANELS_AT_ONCE):
+            target = found[first : first + _PANELS_AT_ONCE]
             part = rows[first * PANEL_WIDTH :][: len(target) * PANEL_WIDTH]
             panels = fill_panels(part.new_zeros(len(target), n_inputs, PANEL_WIDTH), part)
             queue.quantize(target, panels, input_scales)
         return found
 
     narrow, wide = records(weight[:n_narrow], 4), records(weight[n_narrow:], 8)
-    return BlockMatrix(narrow, wide, n_inputs, None if is_table else input_scales, bias)
+    return Blocks(narrow, wide, None if is_table else input_scales)
 
 
-def repacked(allocate: Allocate, weight: Int4Weight, bias: Tensor | None) -> BlockMatrix:
+def _repacked(allocate: Allocate, weight: Int4Weight) -> Blocks:
     """The same codes and scales."""
-    narrow = _Records(allocate, *weight.shape, 4, torch.float32)
-    fill_panels(narrow.words, weight.codes.view(torch.int32))
-    fill_panels(narrow.scales, weight.scales)
-    wide = _Records(allocate, 0, weight.n_inputs, 8, torch.bfloat16)
-    return BlockMatrix(narrow, wide, weight.n_inputs, None, bias)
+    narrow = _records(allocate, *weight.shape, 4, torch.float32)
+    words, scales = narrow.unflatten(2, (5, PANEL_WIDTH)).split(4, 2)
+    fill_panels(words, weight.codes.view(torch.int32))
+    fill_panels(scales[:, :, 0].view(torch.float32), weight.scales)
+    return Blocks(narrow, _records(allocate, 0, weight.n_inputs, 8, torch.bfloat16), None)

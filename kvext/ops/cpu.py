@@ -4,25 +4,20 @@ import contextlib
 import math
 import mmap
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from kvext.errors import CacheFullError
 from kvext.ops import blocks, native
-from kvext.ops.backend import Matrix, Weight, attend_in_pages
+from kvext.ops.backend import Matrix, attend_in_pages
+from kvext.ops.blocks import Role, Weight
 from kvext.ops.native import PANEL_WIDTH, Kernels
 from kvext.step import Segment
 
-if TYPE_CHECKING:
-    from kvext.ops._cpu import Queue
-
 _MAP_NORESERVE = 0x4000  # or a fork would need as much memory again as we have reserved
 _ARENA_BYTES = 256 << 20
-# Beyond this a step's arithmetic hides Python's dispatch, and its buffers are too big to keep.
-_MOST_REPLAYED_TOKENS = 32
 
 
 def _map(n_bytes: int) -> mmap.mmap:
@@ -47,27 +42,14 @@ def _narrowed(weight: Tensor) -> Tensor:
     return weight
 
 
-class PackedMatrix:
-    def __init__(self, panels: Tensor, bias: Tensor | None) -> None:
-        self._panels = panels  # [n_panels, n_inputs, PANEL_WIDTH]
-        self._bias = bias
-
-    def multiply(self, queue: Kernels, out: Tensor, x: Tensor) -> None:
-        cast("Queue", queue).linear(out, x, self._panels, self._bias)
-
-    def rows(self, ids: Sequence[int]) -> Tensor:
-        if len(ids) == 1:  # a view is several times quicker than a gather
-            return self._panels[None, ids[0] // PANEL_WIDTH, :, ids[0] % PANEL_WIDTH]
-        index = torch.tensor(ids, device="cpu")
-        return self._panels[index // PANEL_WIDTH, :, index % PANEL_WIDTH]
-
-
 class CpuBackend:
     """Weights widen in registers. Unless they are to be quantised, that loses nothing."""
 
     device = torch.device("cpu")
     activation_dtype = torch.float32
     chunk_size = 512
+    # Beyond this a step's arithmetic hides Python's dispatch, and its buffers are too big to keep.
+    most_replayed_tokens = 32
     is_host = True
     attention = staticmethod(attend_in_pages)
 
@@ -83,20 +65,35 @@ class CpuBackend:
     def queue(self) -> Kernels:
         return native.cpu_queue(self._threads())
 
+    def recorder(self) -> Kernels:
+        return native.cpu_recorder()
+
+    def replay(self, recorder: Kernels) -> None:
+        recorder.replay(self._threads())
+
+    def replay_size(self, segments: Sequence[Segment]) -> int | None:
+        n_tokens = sum(segment.size for segment in segments)
+        return n_tokens if n_tokens <= self.most_replayed_tokens else None
+
+    def wait(self) -> None:
+        """Kernels have finished by the time that they return."""
+
     def _threads(self) -> int:
         return self._n_threads or torch.get_num_threads()
 
-    def matrix(self, weight: Weight, bias: Tensor | None, n_robust: int | None) -> Matrix:
-        bias = None if bias is None else bias.to(torch.float32, copy=True)
-        if isinstance(weight, blocks.Int4Weight):
-            return blocks.repacked(self._allocate, weight, bias)
-        if self._quantize and n_robust is not None:
-            queue = native.cpu_queue(self._threads())
-            n_narrow = n_robust if self._quantize == "int4" else 0
-            return blocks.quantized(queue, self._allocate, weight, bias, n_narrow, n_robust == 0)
-        weight = _narrowed(weight)
-        shape = blocks.n_panels_of(len(weight)), weight.shape[1], PANEL_WIDTH
-        return PackedMatrix(blocks.fill_panels(self._allocate(shape, weight.dtype), weight), bias)
+    def matrix(
+        self, weight: Weight, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
+    ) -> Matrix:
+        queue = native.cpu_queue(self._threads())
+        stored = blocks.stored(queue, self._allocate, weight, self._quantize, role, n_sensitive)
+        if isinstance(stored, Tensor):
+            stored = _narrowed(stored)
+            shape = blocks.n_panels_of(len(stored)), stored.shape[1], PANEL_WIDTH
+            stored = blocks.fill_panels(self._allocate(shape, stored.dtype), stored)
+        return Matrix(stored, None if bias is None else bias.to(torch.float32, copy=True))
+
+    def multiply(self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        queue.linear(out, x, *matrix)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Matrices lie end to end: small ones share huge pages, and prefetching runs on into the
@@ -134,16 +131,3 @@ class CpuBackend:
 
     def release_memory(self) -> None:
         """`shrink_block` has done it."""
-
-    def upload(self, target: Tensor, source: Tensor) -> None:
-        if target is not source:
-            target.copy_(source)
-
-    def replay_size(self, segments: Sequence[Segment]) -> int | None:
-        n_tokens = sum(segment.size for segment in segments)
-        return n_tokens if n_tokens <= _MOST_REPLAYED_TOKENS else None
-
-    def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
-        recorder = native.recorder()
-        kernels(recorder)
-        return lambda: recorder.replay(self._threads())

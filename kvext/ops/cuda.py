@@ -1,69 +1,110 @@
-"""The CUDA back end: our kernels, with torch for linear layers and for long steps' attention."""
+"""The CUDA back end: a step of a few tokens is all our kernels, and a longer one takes its matrix
+products and its rows' long attention from torch."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from kvext.errors import CacheFullError
-from kvext.ops import graph, native
-from kvext.ops.backend import AttentionRule, StepIndices, Weight, attend_in_pages
-from kvext.ops.dense import MOST_DECODE_TOKENS
+from kvext.ops import blocks, native, prefill, sdpa, self_check
+from kvext.ops.backend import AttentionRule, Matrix, StepIndices, attend_in_pages
+from kvext.ops.blocks import Role, Weight
 from kvext.ops.native import Kernels
 from kvext.step import Segment
 
-_MOST_REPLAYED_TOKENS = 256
-_LARGEST_MASK = 1 << 28  # entries
-
-
-def _pinned(source: Tensor, device: torch.device) -> Tensor:
-    """A copy from other memory would wait for the GPU. Torch keeps this one until it is read."""
-    return source.pin_memory() if device.type == "cuda" else source
-
-
-class DenseMatrix:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = weight  # [n_outputs, n_inputs]
-        self._bias = bias
-
-    def multiply(self, queue: Kernels, out: Tensor, x: Tensor) -> None:
-        if out.dtype != x.dtype:
-            out.copy_(torch.nn.functional.linear(x, self._weight, self._bias))
-        elif self._bias is None:
-            torch.mm(x, self._weight.T, out=out)
-        else:
-            torch.addmm(self._bias, x, self._weight.T, out=out)
-
-    def rows(self, ids: Sequence[int]) -> Tensor:
-        device = self._weight.device
-        index = _pinned(torch.tensor(ids, device="cpu"), device).to(device, non_blocking=True)
-        return self._weight.index_select(0, index)
+_MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened in parts
 
 
 class CudaBackend:
-    """Weights, activations and K/V share one type; the residual stream is float32."""
+    """Activations, K/V and dense weights share one type; the residual stream is float32."""
 
     chunk_size = 2048
+    most_replayed_tokens = 16  # and the most that our linear kernel is given
     is_host = False
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantize: str | None = None
+    ) -> None:
         self.device = device
         self.activation_dtype = self.kv_dtype = dtype
+        self.weight_bytes = 0
+        self._quantize = quantize
+        self._fast = self_check.fast_paths(device)
+        # Recorded steps run one at a time, so they all share these two.
         self._workspace = native.Workspace(device)
+        self._counter = torch.zeros(1, dtype=torch.int32, device=device)
+        sdpa.lower_right_bias()  # now, and not in the middle of a conversation
 
     def queue(self) -> Kernels:
-        return native.queue(self.device, self._workspace)
+        return native.cuda_queue(self.device, self._fast)
 
-    def matrix(self, weight: Weight, bias: Tensor | None, n_robust: int | None) -> DenseMatrix:
-        def moved(tensor: Tensor) -> Tensor:
-            return tensor.contiguous().to(self.device, self.activation_dtype, copy=True)
+    def recorder(self) -> Kernels:
+        return native.cuda_recorder(self.device, self._fast, self._workspace, self._counter)
 
-        dense = weight if isinstance(weight, Tensor) else weight.dense()
-        return DenseMatrix(moved(dense), None if bias is None else moved(bias))
+    def replay(self, recorder: Kernels) -> None:
+        recorder.replay(native.current_stream(self.device))
+
+    def replay_size(self, segments: Sequence[Segment]) -> int | None:
+        """A power of two, so that a batch whose rows come and go needs few graphs."""
+        n_tokens = sum(segment.size for segment in segments)
+        return 1 << (n_tokens - 1).bit_length() if n_tokens <= self.most_replayed_tokens else None
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def matrix(
+        self, weight: Weight, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
+    ) -> Matrix:
+        host = native.cpu_queue(torch.get_num_threads())
+        stored = blocks.stored(host, blocks.zeros, weight, self._quantize, role, n_sensitive)
+        if isinstance(stored, Tensor):
+            if padding := -stored.shape[1] % 8:  # the kernel loads 16 bytes at a time
+                stored = torch.nn.functional.pad(stored, (0, padding))
+            stored = stored.contiguous().to(self.device, self.activation_dtype)
+        else:
+            stored = stored.to(self.device)
+        self.weight_bytes += stored.nbytes
+        return Matrix(stored, None if bias is None else bias.to(self.device, torch.float32))
+
+    def multiply(self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        (weights, bias), (n_tokens, n_inputs), n_outputs = matrix, x.shape, out.shape[1]
+        if n_tokens <= self.most_replayed_tokens:
+            queue.linear(out, x, weights, bias)
+        elif isinstance(weights, Tensor):
+            _multiply_with_cublas(out, x, weights[:, :n_inputs], bias)
+        else:
+            size = min(n_outputs, max(1, _MOST_WIDENED_BYTES // x[0].nbytes // 64) * 64)
+            widened = x.new_empty(size, n_inputs)
+            for first in range(0, n_outputs, size):
+                end = min(first + size, n_outputs)
+                ids = torch.arange(first, end, dtype=torch.int32, device=self.device)
+                queue.look_up(part := widened[: end - first], weights, ids, 1)
+                offsets = None if bias is None else bias[first:end]
+                _multiply_with_cublas(out[:, first:end], x, part, offsets)
+
+    def attention(
+        self,
+        queue: Kernels,
+        out: Tensor,
+        q: Tensor,
+        pages: tuple[Tensor, Tensor],
+        step: StepIndices,
+        rule: AttentionRule,
+    ) -> None:
+        attend = prefill.attend if any(map(prefill.is_prefill, step.segments)) else attend_in_pages
+        attend(queue, out, q, pages, step, rule)
 
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
-        for size in (max(n_pages, 2 * len(block)), max(n_pages, len(block) * 9 // 8)):
+        sizes = [max(n_pages, 2 * len(block)), max(n_pages, len(block) * 9 // 8)]
+        # Growing holds the old block beside the new, so by steps a pool could fill only about half
+        # of the free memory. One that may need more takes it all while the old block is small.
+        most_bytes = most_pages * math.prod(block.shape[1:]) * block.itemsize
+        free, total = torch.cuda.mem_get_info(self.device)
+        if free < 2 * most_bytes and most_bytes < total:
+            sizes.insert(0, most_pages)
+        for size in sizes:
             try:
                 grown = block.new_empty(min(size, most_pages), *block.shape[1:])
             except torch.OutOfMemoryError:
@@ -84,94 +125,12 @@ class CudaBackend:
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def upload(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(_pinned(source, self.device), non_blocking=True)
 
-    def replay_size(self, segments: Sequence[Segment]) -> int | None:
-        """A power of two, so that a batch whose rows come and go needs few graphs."""
-        n_tokens = sum(segment.size for segment in segments)
-        if n_tokens > _MOST_REPLAYED_TOKENS or _has_prefill(segments):
-            return None
-        return 1 << (n_tokens - 1).bit_length()
-
-    def record(self, kernels: Callable[[Kernels], None]) -> Callable[[], None]:
-        if native.experimental:
-            return graph.Replay(kernels, self.device)
-        return lambda: kernels(self.queue())
-
-    def attention(
-        self,
-        queue: Kernels,
-        out: Tensor,
-        q: Tensor,
-        pages: tuple[Tensor, Tensor],
-        step: StepIndices,
-        rule: AttentionRule,
-    ) -> None:
-        if not _has_prefill(step.segments):  # one launch whatever the rows, so it can be replayed
-            attend_in_pages(queue, out, q, pages, step, rule)
-            return
-        runs = itertools.groupby(
-            enumerate(step.segments), key=lambda entry: entry[1].size > MOST_DECODE_TOKENS
-        )
-        for is_prefill, run in runs:
-            segments = dict(run)
-            if is_prefill:
-                for row, segment in segments.items():
-                    for piece in _pieces(segment, q.shape[1] if rule.sparsity else 1):
-                        part = slice(piece.first, piece.first + piece.size)
-                        out[part] = _attend_gathered(
-                            q[part], pages, step.page_table[row], piece, rule
-                        )
-            else:
-                last = segments[max(segments)]
-                part = slice(segments[min(segments)].first, last.first + last.size)
-                indices = StepIndices(
-                    step.slots[part], step.rows[part], step.kv_lens[part], step.page_table
-                )
-                attend_in_pages(queue, out[part], q[part], pages, indices, rule)
-
-
-def _has_prefill(segments: Sequence[Segment]) -> bool:
-    return any(segment.size > MOST_DECODE_TOKENS for segment in segments)
-
-
-def _pieces(segment: Segment, n_masks: int) -> Iterator[Segment]:
-    """Runs of queries whose masks stay small, however long the row."""
-    most = max(1, _LARGEST_MASK // (n_masks * segment.kv_len))
-    for start in range(0, segment.size, most):
-        end = min(start + most, segment.size)
-        yield Segment(segment.first + start, end - start, segment.kv_len - segment.size + end)
-
-
-def _attend_gathered(
-    q: Tensor, pages: tuple[Tensor, Tensor], table: Tensor, segment: Segment, rule: AttentionRule
-) -> Tensor:
-    """Gathers one row's K and V, and attends with torch's SDPA."""
-    _, n_kv_heads, page_size, _ = pages[0].shape
-    group = q.shape[1] // n_kv_heads
-    first_query = segment.kv_len - segment.size
-    first_key = max(0, first_query + 1 - rule.window) if rule.window else 0
-    keys = torch.arange(first_key, segment.kv_len, device=q.device)
-    queries = keys[-segment.size :, None]
-
-    seen = keys <= queries  # [n_queries, n_keys]
-    if rule.window:
-        seen &= keys > queries - rule.window
-    if rule.sparsity:
-        block_size, local_blocks, stride, head_step = rule.sparsity
-        heads = torch.arange(q.shape[1], device=q.device)[:, None, None]
-        local = queries // block_size - keys // block_size < local_blocks
-        seen = seen & (local | ((keys // block_size + heads * head_step + 1) % stride == 0))
-
-    # Copied for each query head, not expanded: with a head stride of 0, torch's memory-efficient
-    # kernel reads the wrong row of the mask when its last tile holds one query.
-    k, v = (
-        layer[table[keys // page_size], :, keys % page_size].repeat_interleave(group, 1)
-        for layer in pages
-    )
-    q, k, v = (x.contiguous()[None].transpose(1, 2) for x in (q, k, v))
-    attended = torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, attn_mask=seen.view(1, -1, *seen.shape[-2:]), scale=rule.scale
-    )
-    return attended[0].transpose(0, 1)
+def _multiply_with_cublas(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    bias = None if bias is None else bias.to(x.dtype)
+    if out.dtype != x.dtype or not out.is_contiguous():
+        out.copy_(torch.nn.functional.linear(x, weight, bias))
+    elif bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvext.ops import native
+from kvext.ops import native, queues
 
 # On CUDA, reading the pages once a token beats a prefill kernel up to here.
 MOST_DECODE_TOKENS = 16
@@ -68,7 +68,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float | None) -
         flat = flat.clone()
     out = torch.empty_like(flat)
     table, rows, starts, ends = spans
-    native.queue(k.device).attention(
+    queues.queue(k.device).attention(
         out, None, flat, k, v, table, ends, starts, rows, scale, 0, None
     )
     out = out.unsqueeze(2) if n_queries == 1 else out.unflatten(0, (batch, -1)).transpose(1, 2)

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from kvext.errors import InputError, checked_choice, checked_type, shown
+from kvext.errors import InputError, checked_type, shown
 from kvext.ops import native
 from kvext.ops.backend import Backend
 from kvext.ops.cpu import CpuBackend
@@ -40,16 +40,6 @@ def is_reference_precision(dtype: str | torch.dtype) -> bool:
     return dtype != "auto"
 
 
-def check_quantize(quantize: str | None, device: str | torch.device) -> None:
-    if quantize is not None:
-        checked_choice("quantize", quantize, ("int8", "int4"))
-        if str(device).startswith("cuda"):
-            raise InputError(
-                f"quantize is {quantize!r}, but quantised weights run only on the CPU: "
-                f"leave it out, or pass device='cpu' in place of {str(device)!r}"
-            )
-
-
 def backend_for(
     device: torch.device,
     stored: torch.dtype,
@@ -60,4 +50,4 @@ def backend_for(
     if device.type == "cpu":
         kv_dtype = torch.float32 if reference_precision else torch.float16
         return CpuBackend(kv_dtype, n_threads, quantize)
-    return CudaBackend(device, torch.float32 if reference_precision else stored)
+    return CudaBackend(device, torch.float32 if reference_precision else stored, quantize)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvext.errors import InputError, checked_flag, checked_float, checked_int, checked_type
-from kvext.ops import native
+from kvext.ops import native, queues
 
 
 def refuse_autograd(**tensors: Tensor) -> None:
@@ -20,7 +20,7 @@ def refuse_autograd(**tensors: Tensor) -> None:
 
 def _queue(**tensors: Tensor) -> native.Kernels:
     refuse_autograd(**tensors)
-    return native.queue(tensors["k_pages"].device)
+    return queues.queue(tensors["k_pages"].device)
 
 
 def append(k_pages: Tensor, v_pages: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:

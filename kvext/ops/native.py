@@ -1,9 +1,8 @@
-"""Loads the native modules, and picks the one for a device."""
+"""Loads the native modules, and makes their queues."""
 
 import functools
 import importlib.util
-import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 # Torch comes first, so that our OpenMP calls bind to the runtime that it has loaded.
 import torch
@@ -12,6 +11,7 @@ from kvext.errors import InputError
 from kvext.ops import _cpu
 
 if TYPE_CHECKING:
+    from kvext.ops import _cuda
     from kvext.ops._cpu import Kernels as Kernels
 else:
     Kernels = Any
@@ -22,8 +22,15 @@ BLOCK_INPUTS = _cpu.BLOCK_INPUTS
 PANEL_WIDTH = _cpu.PANEL_WIDTH
 INSTRUCTION_SETS = _cpu.instruction_sets()
 instruction_set = INSTRUCTION_SETS[-1]
-# Tensor cores and graphs: only a GPU can prove them, and none has yet.
-experimental = os.environ.get("KVEXT_CUDA_EXPERIMENTAL") == "1"
+
+
+class FastPaths(NamedTuple):
+    """What a CUDA queue may use. Each has a plain path to stand in for it."""
+
+    attention: bool = True  # on tensor cores
+    linear: bool = True  # on tensor cores
+    fusion: bool = True
+    graphs: bool = True
 
 
 @functools.cache
@@ -52,35 +59,45 @@ def require_kernels_for(gpu: torch.device) -> None:
         raise InputError(f"{gpu} has compute capability {major}.{minor}, but kvext needs 8.0")
 
 
-def recorder() -> _cpu.Queue:
-    """A CPU queue that keeps its kernels for `replay` instead of running them."""
-    return _cpu.Queue(instruction_set, 0)
-
-
 def cpu_queue(n_threads: int) -> _cpu.Queue:
-    return _cpu.Queue(instruction_set, n_threads)
+    return _cpu.Queue(n_threads, instruction_set)
+
+
+def cpu_recorder() -> _cpu.Queue:
+    """A queue that keeps its kernels for `replay` instead of running them."""
+    return _cpu.Queue(None, instruction_set)
 
 
 class Workspace:
-    """Scratch memory for CUDA kernels. It only grows, so a steady loop allocates nothing."""
+    """Scratch memory for CUDA kernels. It only grows, so a steady loop allocates nothing. Torch's
+    allocator orders its reuse behind the stream's work, so it need not outlive a launch."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._memory = torch.empty(0, dtype=torch.int32, device=device)
+    def __init__(self, gpu: torch.device) -> None:
+        self._gpu = gpu
+        self._memory: torch.Tensor | None = None
 
-    def __call__(self, n_bytes: int) -> torch.Tensor:
-        if n_bytes > self._memory.nbytes:
-            self._memory = self._memory.new_empty(-(-n_bytes // 4096), 1024)
-        return self._memory
+    def __call__(self, n_bytes: int) -> int:
+        """The address of at least that much."""
+        if self._memory is None or n_bytes > self._memory.nbytes:
+            self._memory = torch.empty(n_bytes, dtype=torch.uint8, device=self._gpu)
+        return self._memory.data_ptr()
 
 
-def queue(device: torch.device, workspace: Workspace | None = None) -> Kernels:
-    """Runs kernels on torch's threads, or on its current stream."""
-    if device.type == "cpu":
-        return cpu_queue(torch.get_num_threads())
-    if device.type != "cuda":
-        raise InputError(f"the pages are on {device}, but kvext runs on cpu and cuda")
-    require_kernels_for(device)
+def current_stream(gpu: torch.device) -> int:
+    stream: int = torch.cuda.current_stream(gpu).cuda_stream
+    return stream
+
+
+def cuda_queue(gpu: torch.device, fast: FastPaths) -> "_cuda.Queue":
     from kvext.ops import _cuda
 
-    stream = torch.cuda.current_stream(device).cuda_stream
-    return _cuda.Queue(device.index, stream, experimental, workspace or Workspace(device))
+    return _cuda.Queue(current_stream(gpu), gpu.index, fast, Workspace(gpu), 0)
+
+
+def cuda_recorder(
+    gpu: torch.device, fast: FastPaths, workspace: Workspace, counter: torch.Tensor
+) -> "_cuda.Queue":
+    """`counter` is one int32 zero, by which a kernel's blocks find which of them is the last."""
+    from kvext.ops import _cuda
+
+    return _cuda.Queue(None, gpu.index, fast, workspace, counter.data_ptr())

@@ -1,6 +1,5 @@
 """The buffers for steps of one shape, and the recorded pass over them."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,67 +7,97 @@ import torch
 from torch import Tensor
 
 from kvext.nn.decoder import Activations, Decoder
-from kvext.ops import native
 from kvext.ops.backend import StepIndices
+from kvext.ops.native import Kernels
+from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.storage import PageStorage
 from kvext.step import Step
 
 _NARROWEST_TABLE = 64
-_PADDING = np.array([[-1], [0], [0]], np.int32)  # no slot, any row, no keys
+# A token that pads a step: any id and position, no slot, any row, no keys.
+_PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)
 
 
 class Shape(NamedTuple):
     n_tokens: int
     n_rows: int
     table_width: int  # a power of two, so that a growing row rarely needs a new frame
+    wants_all_logits: bool
 
     @classmethod
     def of(cls, step: Step, n_tokens: int) -> "Shape":
         """`n_tokens` may pad the step. Rows are padded alike."""
         n_rows = min(n_tokens, 1 << (len(step.page_tables) - 1).bit_length())
         n_pages = max(_NARROWEST_TABLE, *map(len, step.page_tables))
-        return cls(n_tokens, n_rows, 1 << (n_pages - 1).bit_length())
+        wants_all_logits = len(step.logit_index) == len(step.tokens)
+        return cls(n_tokens, n_rows, 1 << (n_pages - 1).bit_length(), wants_all_logits)
 
 
 class Frame:
-    def __init__(self, decoder: Decoder, shape: Shape) -> None:
-        self._decoder = decoder
-        self._activations = Activations(decoder.architecture, decoder.backend, shape.n_tokens)
-        # Inputs are filled on the host. On the CPU, the device's tensor is that same memory.
-        sizes = [shape.n_tokens] * 3 + [shape.n_rows * shape.table_width]
+    def __init__(self, decoder: Decoder, shape: Shape, replay_logits: Tensor | None) -> None:
+        """With `replay_logits`, a buffer that frames share, the pass is recorded and replayed."""
+        self._decoder, backend, n_tokens = decoder, decoder.backend, shape.n_tokens
+        self._is_replayed = replay_logits is not None
+        self._recorder: Kernels | None = None
+        # The head is part of the recording if it is for every token, as in a decode step.
+        self._logits = None
+        if replay_logits is not None and shape.wants_all_logits:
+            self._logits = replay_logits[:n_tokens]
+
+        # Inputs are filled on the host, and go up in one copy. On the CPU they are already there.
+        angles = n_tokens, 2, decoder.architecture.rope.n_pairs
+        sizes = [len(_PADDING) * n_tokens, shape.n_rows * shape.table_width, np.prod(angles).item()]
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
-        self._device = self._host.to(decoder.backend.device)
-        self._host_rotation = self._activations.rotation.zero_().cpu()
-        slots, rows, kv_lens, table = self._device.split(sizes)
-        self._indices = StepIndices(slots, rows, kv_lens, table.view(shape.n_rows, -1))
-        self._per_token = self._host.numpy()[: -sizes[3]].reshape(3, -1)
-        self._table = self._host.numpy()[-sizes[3] :].reshape(shape.n_rows, -1)
-        self._replay: Callable[[], None] | None = None
+        self._device = uploaded(self._host, backend.device)
 
-    def run(self, step: Step, storage: PageStorage, replayed: bool) -> Tensor:
-        """The step's final hidden states, [n_tokens, hidden_size], valid until the next run."""
-        decoder, activations, indices = self._decoder, self._activations, self._indices
+        def parts(whole: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            per_token, table, rotation = whole.split(sizes)
+            rotation = rotation.view(torch.float32).view(angles)
+            return per_token.view(-1, n_tokens), table.view(shape.n_rows, -1), rotation
+
+        self._per_token, self._table, self._rotation = (x.numpy() for x in parts(self._host))
+        (tokens, positions, slots, rows, kv_lens), table, rotation = parts(self._device)
+        self._indices = StepIndices(slots, rows, kv_lens, table)
+        self._activations = Activations(decoder.architecture, backend, tokens, positions, rotation)
+
+    def run(self, step: Step, storage: PageStorage) -> Tensor | None:
+        """The logits that the step wants, if any: float32 [n_wanted, vocab_size]."""
+        decoder, backend = self._decoder, self._decoder.backend
         self._load(step)
-
-        def layers(queue: native.Kernels) -> None:
-            decoder.layers(queue, activations, indices, storage.layers)
-
-        if replayed:
-            self._replay = self._replay or decoder.backend.record(layers)
-            self._replay()
+        if not self._is_replayed:
+            self._submit(backend.queue(), storage)
         else:
-            layers(decoder.backend.queue())
-        return activations.normed[: len(step.tokens)]
+            if self._recorder is None:
+                self._submit(recorder := backend.recorder(), storage)
+                self._recorder = recorder
+            backend.replay(self._recorder)
+
+        if not step.logit_index:
+            return None
+        if self._logits is not None:
+            return decoder.finished(self._logits[: len(step.tokens)].clone())
+        hidden = self._activations.normed[: len(step.tokens)]
+        if len(step.logit_index) < len(hidden):
+            hidden = hidden[uploaded(torch.tensor(step.logit_index, device="cpu"), backend.device)]
+        logits = hidden.new_empty(len(hidden), decoder.architecture.vocab_size, dtype=torch.float32)
+        decoder.head(backend.queue(), logits, hidden)
+        return decoder.finished(logits)
+
+    def _submit(self, queue: Kernels, storage: PageStorage) -> None:
+        self._decoder.layers(queue, self._activations, self._indices, storage.layers)
+        if self._logits is not None:
+            self._decoder.head(queue, self._logits, self._activations.normed)
 
     def _load(self, step: Step) -> None:
         n_tokens = len(step.tokens)
-        self._per_token[:, :n_tokens] = step.slots, step.rows, step.kv_lens
+        columns = step.tokens, step.positions, step.slots, step.rows, step.kv_lens
+        self._per_token[:, :n_tokens] = columns
         self._per_token[:, n_tokens:] = _PADDING
         for table, pages in zip(self._table, step.page_tables, strict=False):
             table[: len(pages)] = pages
         self._indices.segments = step.segments
         rope = self._decoder.architecture.rope
-        rope.rotate(self._host_rotation.numpy()[:n_tokens], step.positions, step.regimes)
-        self._decoder.backend.upload(self._device, self._host)
-        self._decoder.backend.upload(self._activations.rotation, self._host_rotation)
-        self._decoder.embed(step, self._activations)
+        rope.rotate(self._rotation[:n_tokens], step.positions, step.regimes)
+        upload(self._device, self._host)
+        if step.embeddings:
+            self._decoder.place_embeddings(step.embeddings, self._activations)

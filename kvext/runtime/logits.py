@@ -10,23 +10,15 @@ Logits = NDArray[np.float32]
 
 
 class RowLogits:
-    """[vocab_size]. A greedy step on a GPU reads only `best`."""
+    """[vocab_size]. A token is chosen where they lie, so a step on a GPU never reads `values`."""
 
-    def __init__(self, values: Tensor | Logits, best: int | None = None) -> None:
-        self._values = values
-        self.best = best  # the highest one's id, if that is known and finite
+    def __init__(self, stored: Tensor | Logits) -> None:
+        self.stored = stored  # a tensor only on a GPU
 
     @cached_property
     def values(self) -> Logits:
-        return self._values.cpu().numpy() if isinstance(self._values, Tensor) else self._values
+        return self.stored.cpu().numpy() if isinstance(self.stored, Tensor) else self.stored
 
 
-def split_rows(logits: Tensor, finds_best: bool) -> list[RowLogits]:
-    if not finds_best:
-        return [RowLogits(row) for row in logits.numpy()]
-    top, best = logits.max(1)
-    found = best.where(top.isfinite(), -1).tolist()  # the step's one wait for the device
-    return [
-        RowLogits(row, token if token >= 0 else None)
-        for row, token in zip(logits, found, strict=True)
-    ]
+def split_rows(logits: Tensor) -> list[RowLogits]:
+    return [RowLogits(row) for row in (logits if logits.is_cuda else logits.numpy())]

@@ -49,6 +49,8 @@ class Runtime:
         self._planner = Planner(self.rows, arch.rope.regime_of, reuses_prefixes)
         self._frames: dict[Shape, Frame] = {}  # least recently used first
         self._n_pages_recorded = 0
+        shape = decoder.backend.most_replayed_tokens, arch.vocab_size
+        self._replay_logits = torch.empty(shape, dtype=torch.float32, device=decoder.backend.device)
         self._computed_tokens = 0
         self.lock = forking.new_lock()
         self._is_busy = False
@@ -115,12 +117,15 @@ class Runtime:
         With `once`, only those that a single step reaches.
         """
         found: list[list[RowLogits]] = [[] for _ in wanted]
-        finds_best = not self._decoder.backend.is_host
         with self.exclusive(), torch.inference_mode():
             for targets, logits in self._heads(wanted, pace, once):
-                for target, row in zip(targets, split_rows(logits, finds_best), strict=True):
+                for target, row in zip(targets, split_rows(logits), strict=True):
                     found[target].append(row)
         return dict(zip(wanted, found, strict=True))
+
+    def wait(self) -> None:
+        """Until the device has computed all that was asked for: `logits` need not wait."""
+        self._decoder.backend.wait()
 
     def log_probabilities(
         self, row: Row, followers: Sequence[int], pace: Pace
@@ -140,13 +145,10 @@ class Runtime:
         chunk_size = min(pace.chunk_size or backend.chunk_size, backend.chunk_size)
         for step in self._planner.steps(wanted, chunk_size, once):
             pace.between_steps()
-            hidden = self._run(step)
-            if step.logit_index:
-                if len(step.logit_index) < len(hidden):
-                    hidden = hidden[step.logit_index]
-                yield step.logit_targets, self._decoder.head(backend.queue(), hidden)
+            if (logits := self._run(step)) is not None:
+                yield step.logit_targets, logits
 
-    def _run(self, step: Step) -> torch.Tensor:
+    def _run(self, step: Step) -> torch.Tensor | None:
         if self._n_pages_recorded != len(self.storage.block):  # the pages have moved
             self._frames.clear()
             self._n_pages_recorded = len(self.storage.block)
@@ -156,11 +158,12 @@ class Runtime:
             else None
         )
         shape, replayed = Shape.of(step, size or len(step.tokens)), size is not None
-        frame = (self._frames.pop(shape, None) if replayed else None) or Frame(self._decoder, shape)
-        hidden = frame.run(step, self.storage, replayed)
+        frame = self._frames.pop(shape, None) if replayed else None
+        frame = frame or Frame(self._decoder, shape, self._replay_logits if replayed else None)
+        logits = frame.run(step, self.storage)
         if replayed:
             self._frames[shape] = frame
             if len(self._frames) > _MOST_FRAMES:
                 del self._frames[next(iter(self._frames))]
         self._computed_tokens += len(step.tokens)
-        return hidden
+        return logits

@@ -3,17 +3,14 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from kvext.cache.planner import common_prefix
 from kvext.cache.rows import Rows
 from kvext.nn.checkpoint import TokenIds
 from kvext.nn.settings import Settings
-from kvext.runtime.logits import Logits, RowLogits
 from kvext.search.lane import LaneState
 from kvext.search.options import SearchOptions
+from kvext.search.question import Choice, Question, Ranking
 from kvext.search.randomness import RandomStream
-from kvext.search.sampling import candidates, greedy, largest
 from kvext.search.sequence import Sequence
 
 _STOP_REASONS = {"": None, "eos": "eos", "length": "length"}
@@ -43,6 +40,8 @@ class BeamLane:
         self._ids = ids
         self.random = random
         self._rows = rows
+        # Enough that num_beams are left even if every beam offers every stop id.
+        self._n_ranked = options.num_beams * (1 + len(ids.eos))
         self.restart(sequence)
 
     def restart(self, sequence: Sequence) -> None:
@@ -78,36 +77,19 @@ class BeamLane:
             beams[min(i, len(beams) - 1)].sequence for i in range(self._options.num_beams)
         ]
 
-    def advance(self, scores: list[RowLogits]) -> bool:
-        totals = np.stack(
-            [
-                self._log_probabilities(logits.values) + beam.log_probability
-                for beam, logits in zip(self._beams, scores, strict=False)
-            ]
-        )
-        return self._take(self._best_continuations(totals))
+    def ask(self, greedy: list[Question]) -> list[Question]:
+        return [
+            question._replace(
+                sampling=self._options.sampling,
+                ranking=Ranking(self._n_ranked, beam.log_probability, self.random.numbers),
+            )
+            for beam, question in zip(self._beams, greedy, strict=False)
+        ]
 
-    def _log_probabilities(self, logits: Logits) -> Logits:
-        o = self._options
-        if o.samples:
-            ids, weights = candidates(logits, o.temperature, o.top_k, o.top_p, o.min_p)
-            logits = np.full_like(logits, -np.inf)
-            with np.errstate(divide="ignore"):
-                logits[slice(None) if ids is None else ids] = np.log(weights)
-        with np.errstate(over="ignore"):
-            shifted: Logits = logits - logits[greedy(logits)]
-        return shifted - math.log(np.exp(shifted).sum())
-
-    def _best_continuations(self, totals: Logits) -> list[Continuation]:
-        """Enough that num_beams are left even if every beam offers every stop id."""
-        flat = totals.ravel()
-        count = min(len(flat), self._options.num_beams * (1 + len(self._ids.eos)))
-        # The top of log-probabilities plus Gumbel noise is a sample without replacement.
-        keys = flat + self.random.numbers.gumbel(size=len(flat)) if self._options.samples else flat
-        best = largest(keys, count)
-        best = best[flat[best] > -np.inf]
-        best = best[np.argsort(-keys[best], kind="stable")[:count]]
-        return [Continuation(float(flat[i]), *divmod(int(i), totals.shape[1])) for i in best]
+    def advance(self, choices: list[Choice]) -> bool:
+        offers = [(parent, r) for parent, choice in enumerate(choices) for r in choice.ranked]
+        best = sorted(offers, key=lambda offer: -offer[1].key)[: self._n_ranked]
+        return self._take([Continuation(r.log_probability, parent, r.token) for parent, r in best])
 
     def _take(self, continuations: list[Continuation]) -> bool:
         width, kept = self._options.num_beams, []

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from kvext.errors import CacheFullError, InputError
 from kvext.runtime.logits import RowLogits
 from kvext.runtime.runtime import Pace
+from kvext.search.choosing import outcomes
 from kvext.search.lane import SingleLane
 from kvext.search.options import SearchOptions
-from kvext.search.processing import processed
+from kvext.search.processing import processing_for
+from kvext.search.question import Choice, Question
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
 from kvext.search.setup import Setup
@@ -84,11 +86,16 @@ class _Job:
         self._tokens: list[int] = []
         self._text = ""
 
-    def advance(self, logits: RowLogits) -> Result | None:
-        sequence, setup = self._sequence, self._setup
-        is_stored = self._limit > 0 and self._lane.advance(
-            [processed(logits, sequence, setup.options, setup.ids.eos, None)]
-        )
+    def ask(self, logits: RowLogits) -> Question:
+        processing = processing_for(self._sequence, self._setup.options, self._setup.ids.eos, None)
+        return self._lane.ask([Question(logits, processing)])[0]
+
+    def advance(self, choice: Choice | InputError) -> Outcome | None:
+        sequence, is_stored = self._sequence, False
+        if self._limit > 0:
+            if isinstance(choice, InputError):
+                return choice
+            is_stored = self._lane.advance([choice])
         new = self._lane.next_tokens() if is_stored else []
         self._tokens += new
         reason = sequence.stop_reason or ("length" if len(self._tokens) == self._limit else "")
@@ -171,9 +178,10 @@ class ContinuousBatch:
                 self._width = len(running) - 1
             return 0
         ready = [(number, job) for number, job in running if found[job.row]]
-        for number, job in ready:
+        chosen = outcomes([job.ask(found[job.row][0]) for _, job in ready])
+        for (number, job), choice in zip(ready, chosen, strict=True):
             try:
-                if result := job.advance(found[job.row][0]):
+                if result := job.advance(choice):
                     self._finish(number, result)
             except InputError as error:
                 self._finish(number, InputError(str(error)))  # without the frames that hold logits

@@ -5,7 +5,8 @@ from typing import Protocol
 
 from kvext.cache.planner import common_prefix
 from kvext.runtime.runtime import Pace, Runtime
-from kvext.search.sampling import greedy
+from kvext.search.choosing import choices
+from kvext.search.question import Question
 
 
 class Drafter(Protocol):
@@ -51,5 +52,5 @@ class ModelDrafter:
                 row.tokens.extend(known[len(row.tokens) :])
                 for _ in range(count):
                     [logits] = runtime.logits({row: 1}, Pace())[row]
-                    row.tokens.append(greedy(logits.values) if logits.best is None else logits.best)
+                    row.tokens.append(choices([Question(logits)])[0].token)
         return row.tokens[len(known) :].tolist()

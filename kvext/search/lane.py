@@ -4,10 +4,9 @@ from typing import Any, Protocol
 
 from kvext.nn.checkpoint import TokenIds
 from kvext.nn.settings import Settings
-from kvext.runtime.logits import RowLogits
 from kvext.search.options import SearchOptions
+from kvext.search.question import Choice, Question
 from kvext.search.randomness import RandomStream
-from kvext.search.sampling import candidates, greedy
 from kvext.search.sequence import Sequence
 
 LaneState = tuple[list[Sequence], dict[str, Any]]  # its distinct sequences, and the rest as JSON
@@ -20,8 +19,11 @@ class Lane(Protocol):
     @property
     def stop_reason(self) -> str | None: ...
 
-    def advance(self, scores: list[RowLogits]) -> bool:
-        """Choose from each sequence's processed logits. Returns whether a token was stored."""
+    def ask(self, greedy: list[Question]) -> list[Question]:
+        """What it must know to advance, given each sequence's question of its best token."""
+
+    def advance(self, choices: list[Choice]) -> bool:
+        """Go on with the answers. Returns whether a token was stored."""
 
     def rest(self) -> None:
         """Called in place of `advance`, on a lane that has finished."""
@@ -62,14 +64,14 @@ class SingleLane:
     def stop_reason(self) -> str | None:
         return self._sequence.stop_reason
 
-    def advance(self, scores: list[RowLogits]) -> bool:
-        [logits], sequence, o = scores, self._sequence, self._options
-        if o.samples:
-            choices = candidates(logits.values, o.temperature, o.top_k, o.top_p, o.min_p)
-            token = choices.draw(self.random.numbers.random())
-        else:
-            token = greedy(logits.values) if logits.best is None else logits.best
-        self._next_token = token
+    def ask(self, greedy: list[Question]) -> list[Question]:
+        if not (sampling := self._options.sampling):
+            return greedy
+        return [greedy[0]._replace(sampling=sampling, uniform=self.random.numbers.random())]
+
+    def advance(self, choices: list[Choice]) -> bool:
+        sequence, o = self._sequence, self._options
+        self._next_token = token = choices[0].token
         if token in self._ids.eos:
             sequence.ended_by, sequence.ahead, self._has_shown_end = token, None, False
             return False

@@ -13,6 +13,7 @@ from kvext.errors import (
     checked_float,
     checked_whole,
 )
+from kvext.search.sampling import Sampling
 
 _MOST_ROWS = 1 << 16
 _LIMITS: dict[str, tuple[Any, ...]] = {
@@ -55,6 +56,11 @@ class SearchOptions:
     @property
     def samples(self) -> bool:
         return self.do_sample and self.temperature > 0 and self.top_k != 1
+
+    @property
+    def sampling(self) -> Sampling | None:
+        limits = Sampling(self.temperature, self.top_k, self.top_p, self.min_p)
+        return limits if self.samples else None
 
     @property
     def slides(self) -> bool:

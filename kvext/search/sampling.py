@@ -9,6 +9,14 @@ from numpy.typing import NDArray
 from kvext.errors import InputError
 
 _FLOORS = (1e-2, 1e-3, 2e-4, 3e-5, 1e-6, 1e-8, 0)  # as shares of the best token's weight
+COLDEST, HOTTEST = 1e-30, 1e30  # temperatures beyond these are as good as 0, or as the limit
+
+
+class Sampling(NamedTuple):
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
 class Candidates(NamedTuple):
@@ -26,9 +34,13 @@ def greedy(logits: NDArray[np.float32]) -> int:
     """Ties take the lowest id."""
     best = int(logits.argmax())  # or the first NaN
     if not math.isfinite(logits[best]):
-        problem = "no finite value" if logits[best] < 0 else f"{logits[best]} at id {best}"
-        raise InputError(f"cannot choose a token: the logits hold {problem}")
+        raise no_choice(best, logits[best])
     return best
+
+
+def no_choice(best: int, top: float) -> InputError:
+    problem = "no finite value" if top < 0 else f"{top} at id {best}"
+    return InputError(f"cannot choose a token: the logits hold {problem}")
 
 
 def largest(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:
@@ -51,7 +63,7 @@ def candidates(
     """Temperature; then top-k, where ties with the k-th stay; then top-p, where a token stays
     while the probability before it is under top_p; then min-p. A limit of 0 is off."""
     best = greedy(logits)
-    if temperature < 1e-30:
+    if temperature < COLDEST:
         return Candidates(np.array([best]), np.ones(1, np.float32))
     top, ids = logits[best], None
     if 0 < top_k < len(logits):
@@ -59,7 +71,7 @@ def candidates(
         logits = logits[ids]
     with np.errstate(over="ignore", under="ignore"):
         weights = logits - top
-        weights /= np.float32(min(temperature, 1e30))
+        weights /= np.float32(min(temperature, HOTTEST))
         np.exp(weights, out=weights)
 
     if 0 < top_p < 1:

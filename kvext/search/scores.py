@@ -8,7 +8,8 @@ from kvext.runtime.logits import Logits, RowLogits
 from kvext.search.guidance import Guide
 from kvext.search.lane import Lane
 from kvext.search.outputs import Outputs
-from kvext.search.processing import processed
+from kvext.search.processing import processing_for
+from kvext.search.question import Question
 from kvext.search.sequence import Sequence
 from kvext.search.setup import Setup
 
@@ -35,8 +36,8 @@ class Scores:
             raise InputError(f"row {bad[0]} of logits holds {problem}, so no token can be chosen")
         self.given = logits.reshape(shape)
 
-    def of(self, lanes: list[Lane]) -> dict[Lane, list[RowLogits]]:
-        """For each of those lanes' sequences."""
+    def of(self, lanes: list[Lane]) -> dict[Lane, list[Question]]:
+        """For each of those lanes' sequences, the question of its best token."""
         allowed = {
             sequence: self._guides[lane].allowed(sequence) if self._guides else None
             for lane in lanes
@@ -44,7 +45,7 @@ class Scores:
         }
         raw, options, eos = self._raw(allowed), self._setup.options, self._setup.ids.eos
         scores = {
-            sequence: processed(raw[sequence], sequence, options, eos, mask)
+            sequence: Question(raw[sequence], processing_for(sequence, options, eos, mask))
             for sequence, mask in allowed.items()
         }
         return {lane: [scores[sequence] for sequence in lane.sequences] for lane in lanes}

@@ -1,6 +1,7 @@
 """A batch of lanes: their edits, their logits and their steps."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +12,7 @@ from kvext.nn.settings import Settings
 from kvext.runtime.logits import Logits
 from kvext.runtime.runtime import Pace
 from kvext.search.beams import BeamLane
+from kvext.search.choosing import choices
 from kvext.search.lane import Lane, SingleLane
 from kvext.search.outputs import Outputs
 from kvext.search.padding import split_rows
@@ -159,12 +161,15 @@ class Search:
             if self.length() < limit:
                 raise self._out_of_positions("generate")
             raise InputError(f"cannot generate past max_length, which is {limit}")
-        scores = self.scores.of(live)
+        asked = {lane: lane.ask(greedy) for lane, greedy in self.scores.of(live).items()}
+        answers = iter(choices([question for own in asked.values() for question in own]))
         self._note_change()
-        grown = {lane for lane in live if lane.advance(scores[lane])}
+        grown = {
+            lane for lane in live if lane.advance(list(itertools.islice(answers, len(asked[lane]))))
+        }
         longest = max((len(lane.sequences[0]) for lane in grown), default=0)
         for lane in self.lanes:
-            if lane not in scores:
+            if lane not in asked:
                 lane.rest()
             if lane not in grown:
                 lane.keep_pace(longest)
@@ -183,6 +188,7 @@ class Search:
             self._rows.collect()
             self._rows.make_room([sequence.row for sequence in sequences], replaced)
         self._outputs.prefill([sequence for sequence in sequences if sequence.row.tokens])
+        self.setup.runtime.wait()  # so that the call's time, and any error on the device, is its own
         self._note_change()
         for lane, sequence, start in zip(lanes, sequences, starts, strict=True):
             sequence.last_pass = range(start, len(sequence))

@@ -1,9 +1,11 @@
 """The oracle is onnxruntime on the same blocks, told to keep its inputs in float32."""
 
+import gc
 import shutil
 
 import onnx
 import pytest
+import torch
 
 import kvext
 from benchmarks import peer
@@ -24,14 +26,24 @@ def edited(name, folder, change):
 
 
 @pytest.mark.parametrize("name", ["llama_tied", "qwen2", "qwen3", "phi3_128k"])
-def test_an_int4_export_gives_the_logits_of_its_own_blocks(name, each_backend, tmp_path):
+def test_an_int4_export_gives_the_logits_of_its_own_blocks(name, each_device, tmp_path):
     exact = edited(name, tmp_path, lambda _, found: setattr(found["accuracy_level"], "i", 0))
     og, reference = peer.module(), peer.load(exact, 1)
-    model = exported(name, "int4").load(each_backend)
+    model = exported(name, "int4").load(each_device)
     for length in (THRESHOLD + 3, 9):
         theirs = og.Generator(reference, og.GeneratorParams(reference))
         theirs.append_tokens(tokens := random_tokens(length))
         assert_close(new_generator(model, tokens).get_logits(), theirs.get_logits())
+
+
+def test_it_stays_int4_on_cuda(cuda):
+    checkpoint = exported("qwen2", "int4")
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    model = checkpoint.load(cuda)
+    held = torch.cuda.memory_allocated() - before
+    assert model.device_type == "CUDA"
+    assert held < 1.3 * (checkpoint.folder / "model.onnx.data").stat().st_size
 
 
 def test_it_is_never_quantised_a_second_time():

@@ -9,5 +9,5 @@ def checkpoint():
 
 
 @pytest.fixture
-def model(checkpoint, each_backend):
-    return checkpoint.load(each_backend)
+def model(checkpoint, each_device):
+    return checkpoint.load(each_device)

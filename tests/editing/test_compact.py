@@ -30,9 +30,9 @@ def masked(checkpoint, tokens, kept, more):
     [[*range(4), *range(70, 100)], list(range(1, 100, 3)), [99]],
     ids=["ends", "3rd", "last"],
 )
-def test_kept_tokens_hold_their_positions_and_kv(name, kept, each_backend):
+def test_kept_tokens_hold_their_positions_and_kv(name, kept, each_device):
     checkpoint, tokens = tiny(name), random_tokens(100)
-    model = checkpoint.load(each_backend)
+    model = checkpoint.load(each_device)
     generator = new_generator(model, tokens, **NO_EOS)
     page_bytes = model.cache_stats().used_bytes // 7
     generator.compact(kept)

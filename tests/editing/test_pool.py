@@ -1,13 +1,18 @@
 """Prefix reuse, eviction and the cap."""
 
+import gc
+
 import numpy as np
 import psutil
 import pytest
+import torch
 
 import kvext
 from tests.checkpoints import NO_EOS, PAGE_BYTES, generate, new_generator, random_tokens, tiny
 from tests.checkpoints import THRESHOLD as T
 from tests.editing.faults import assert_pool_is_sound
+from tests.pretend import device as pretend
+from tests.pretend.tensors import memory
 
 
 def cost(model, tokens, checkpoint=None):
@@ -71,8 +76,8 @@ def test_unused_pages_are_bounded_without_a_cap(checkpoint):
     assert model.cache_stats().reserved_bytes <= (4096 + 512) // 16 * PAGE_BYTES
 
 
-def test_a_full_pool_names_the_sizes_and_leaves_every_generator_usable(checkpoint, each_backend):
-    model = checkpoint.load(each_backend, max_cache_bytes=6 * PAGE_BYTES + 5)
+def test_a_full_pool_names_the_sizes_and_leaves_every_generator_usable(checkpoint, each_device):
+    model = checkpoint.load(each_device, max_cache_bytes=6 * PAGE_BYTES + 5)
     first, second = (new_generator(model, random_tokens(48, seed), **NO_EOS) for seed in range(2))
     sizes = f"{PAGE_BYTES} more bytes, but {6 * PAGE_BYTES} are in use of the {6 * PAGE_BYTES}"
     with pytest.raises(kvext.CacheFullError, match=sizes):
@@ -130,3 +135,42 @@ def test_release_cache_lowers_resident_memory():
     before = psutil.Process().memory_info().rss
     model.release_cache()
     assert before - psutil.Process().memory_info().rss > 0.9 * held > 30e6
+
+
+@pytest.fixture
+def room_for(cuda, monkeypatch):
+    """Leaves the GPU that many more bytes."""
+
+    def leave(n_bytes):
+        gc.collect()
+        if pretend.IS_NEEDED:
+            monkeypatch.setattr(memory, "total", memory.used + n_bytes)
+        else:
+            torch.cuda.empty_cache()
+            ballast.append(
+                torch.empty(torch.cuda.mem_get_info()[0] - n_bytes, dtype=torch.uint8, device=cuda)
+            )
+
+    ballast = []
+    yield leave
+    ballast.clear()
+    torch.cuda.empty_cache()
+
+
+def test_a_cap_that_is_most_of_the_free_memory_can_be_reached(room_for):
+    n_pages = (900 << 20) // PAGE_BYTES
+    model = tiny("llama").load("cuda", max_cache_bytes=n_pages * PAGE_BYTES)
+    room_for(1 << 30)
+    generator = new_generator(model, random_tokens(5))
+    for share in (0.1, 0.4, 0.7, 1):
+        model._runtime.storage.grow(int(n_pages * share))
+    assert model.cache_stats().reserved_bytes == n_pages * PAGE_BYTES
+    generator.append_tokens([7])
+    tiny("llama").assert_exact(generator)
+
+
+@pytest.mark.parametrize("cap", [1 << 20, 1 << 50])
+def test_a_small_cap_or_one_past_the_device_reserves_only_what_is_used(cuda, cap):
+    model = tiny("llama").load(cuda, max_cache_bytes=cap)
+    new_generator(model, random_tokens(20))
+    assert model.cache_stats().reserved_bytes == 2 * PAGE_BYTES

@@ -36,16 +36,14 @@ def path(tmp_path):
     [SAMPLED, {"num_beams": 3}, {"batch_size": 2, **SAMPLED}, {"speculation": {"ngram_size": 1}}],
     ids=["sampled", "beams", "padded", "speculating"],
 )
-def test_a_loaded_generator_goes_on_alike_without_a_prefill(
-    checkpoint, each_backend, path, options
-):
+def test_a_loaded_generator_goes_on_alike_without_a_prefill(checkpoint, each_device, path, options):
     tokens = random_tokens(T - 6)
     rows = [tokens, tokens[:5] + [PAD] * (T - 11)] if "batch_size" in options else tokens
-    original = new_generator(checkpoint.load(each_backend), rows, **options)
+    original = new_generator(checkpoint.load(each_device), rows, **options)
     generate(original, 3)
     logits = original.get_logits()
     original.save(path)
-    loaded = kvext.Generator.load(model := checkpoint.load(each_backend), path)
+    loaded = kvext.Generator.load(model := checkpoint.load(each_device), path)
     assert np.array_equal(loaded.get_logits(), logits)
     assert model.cache_stats().computed_tokens == 0
     assert generate(loaded, 8) == generate(original, 8)

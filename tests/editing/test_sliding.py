@@ -6,8 +6,8 @@ from tests.checkpoints import EOS, NO_EOS, PAGE_BYTES, generate, new_generator, 
 SLIDING = {"context_overflow": "slide", "max_length": 48, "keep_first": 4, **NO_EOS}
 
 
-def test_generation_slides_on_exactly_in_a_bounded_pool(checkpoint, each_backend):
-    model = checkpoint.load(each_backend, max_cache_bytes=3 * PAGE_BYTES)
+def test_generation_slides_on_exactly_in_a_bounded_pool(checkpoint, each_device):
+    model = checkpoint.load(each_device, max_cache_bytes=3 * PAGE_BYTES)
     generator = new_generator(model, tokens := random_tokens(45), **SLIDING)
     for _ in range(30):
         visible = generate(generator, 1)

@@ -76,8 +76,8 @@ def test_trim_drops_the_last_entries(kind, n_trim):
 @each_kind
 @pytest.mark.parametrize("head_dim", [8, 6])
 @pytest.mark.parametrize("index", [[0, 1, 5, 6], [9, 0, 4, 3, 1], [], [2, 7] * 50])
-def test_gather_keeps_entries_in_order_byte_for_byte(each_backend, kind, head_dim, index):
-    cache = filled(kind, pairs := random_pairs(each_backend, head_dim))
+def test_gather_keeps_entries_in_order_byte_for_byte(each_device, kind, head_dim, index):
+    cache = filled(kind, pairs := random_pairs(each_device, head_dim))
     result = kvext.gather_kv_cache(cache, torch.tensor(index, dtype=torch.long))
     assert (result is cache) == (kind != "tuples")
     assert_holds(result, pairs, index)

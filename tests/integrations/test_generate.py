@@ -54,8 +54,8 @@ PROMPT = torch.tensor([random_tokens(10, seed) for seed in range(3)])
 
 
 @pytest.mark.parametrize("n_new", [0, 1, 14])
-def test_generate_runs_the_prompt_once_then_a_token_at_a_time(each_backend, model, n_new):
-    tokens = kvext.generate(model.to(each_backend), PROMPT, n_new, temperature=0)
+def test_generate_runs_the_prompt_once_then_a_token_at_a_time(each_device, model, n_new):
+    tokens = kvext.generate(model.to(each_device), PROMPT, n_new, temperature=0)
     assert model.lengths == [10, *[1] * 13][:n_new]
     assert torch.equal(tokens, generate_without_cache(model.cpu(), PROMPT, n_new))
 

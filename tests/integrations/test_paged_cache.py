@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kvext
-from kvext.ops import native
+from kvext.ops import native, queues
 
 
 def reference(q, k, v, scale=None):
@@ -27,10 +27,10 @@ TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 3e-3, to
         (2, 16, torch.float64),
     ],
 )
-def test_attend_is_causal_for_a_prompt_a_chunk_and_a_token(each_backend, group, head_dim, dtype):
-    q = torch.randn(2, 2 * group, 110, head_dim).to(each_backend, dtype)
-    k, v = torch.randn(2, 2, 2, 110, head_dim).to(each_backend, dtype)
-    layer = kvext.PagedCache(1, 2, head_dim, 2, dtype, each_backend)[0]
+def test_attend_is_causal_for_a_prompt_a_chunk_and_a_token(each_device, group, head_dim, dtype):
+    q = torch.randn(2, 2 * group, 110, head_dim).to(each_device, dtype)
+    k, v = torch.randn(2, 2, 2, 110, head_dim).to(each_device, dtype)
+    layer = kvext.PagedCache(1, 2, head_dim, 2, dtype, each_device)[0]
     parts = zip(*(x.split([20, 1, 5, 1, 0, 50, 32, 1], 2) for x in (q, k, v)), strict=True)
     out = torch.cat([layer.attend(*part, scale=0.2) for part in parts], 2)
     assert (layer.seq_len, out.dtype) == (110, dtype)
@@ -38,8 +38,8 @@ def test_attend_is_causal_for_a_prompt_a_chunk_and_a_token(each_backend, group, 
     torch.testing.assert_close(out.double().cpu(), expected, rtol=0, atol=TOLERANCES[dtype])
 
 
-def test_a_narrow_cache_serves_a_float32_model(each_backend):
-    q, k, v = torch.randn(3, 1, 2, 9, 16, device=each_backend)
+def test_a_narrow_cache_serves_a_float32_model(each_device):
+    q, k, v = torch.randn(3, 1, 2, 9, 16, device=each_device)
     cache = kvext.PagedCache(2, 2, 16, dtype=torch.float16)
     out = cache[0].attend(q, k, v)
     torch.testing.assert_close(out.cpu(), reference(q, k.half(), v.half()).float())
@@ -121,4 +121,4 @@ def test_a_gpu_that_is_too_old_is_named(monkeypatch):
     monkeypatch.setattr(native, "cuda_build", str)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with pytest.raises(ValueError, match=r"cuda:99 has compute capability 7\.5"):
-        native.queue(torch.device("cuda:99"))
+        queues.queue(torch.device("cuda:99"))

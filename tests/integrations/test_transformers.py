@@ -60,13 +60,13 @@ def test_generate_gives_the_same_tokens(each_device, name, n_rows, options, kern
 
 @torch.no_grad()
 @pytest.mark.parametrize("has_hole", [False, True])
-def test_steps_run_on_the_kernel_unless_the_mask_has_a_hole(each_backend, has_hole, kernel_calls):
-    model, mask = load("mistral", "kvext", each_backend), LEFT_PADDED.clone()
+def test_steps_run_on_the_kernel_unless_the_mask_has_a_hole(each_device, has_hole, kernel_calls):
+    model, mask = load("mistral", "kvext", each_device), LEFT_PADDED.clone()
     mask[0, 17] = not has_hole
     expected = load("mistral", "eager")(TOKENS, attention_mask=mask).logits
-    cache, tokens, mask = KvextCache(model.config), TOKENS.to(each_backend), mask.to(each_backend)
+    cache, tokens, mask = KvextCache(model.config), TOKENS.to(each_device), mask.to(each_device)
     for start, end in (0, 24), (24, 25), (25, 30):
-        logits = model(tokens[:, start:end], mask[:, :end], cache=cache).logits
+        logits = model(tokens[:, start:end], mask[:, :end], past_key_values=cache).logits
         assert_close(logits[:, -1].cpu(), expected[:, end - 1].numpy())
     assert len(kernel_calls) == (0 if has_hole else 4)
 
@@ -75,13 +75,13 @@ def test_steps_run_on_the_kernel_unless_the_mask_has_a_hole(each_backend, has_ho
 def test_a_windowed_cache_can_be_trimmed_copied_assigned_to_and_reset():
     model = load("mistral", "kvext")
     cache = KvextCache(model.config)
-    expected = model(TOKENS, cache=cache).logits.numpy()
+    expected = model(TOKENS, past_key_values=cache).logits.numpy()
     twin = kvext.trim_kv_cache(copy.deepcopy(cache), 20)
     twin.batch_select_indices(torch.tensor([1]))
-    assert_close(model(TOKENS[1:, 10:], cache=twin).logits, expected[1:, 10:])
+    assert_close(model(TOKENS[1:, 10:], past_key_values=twin).logits, expected[1:, 10:])
     assert cache.get_seq_length() == 30
     cache.reset()
-    assert_close(model(TOKENS[:1, :3], cache=cache).logits, expected[:1, :3])
+    assert_close(model(TOKENS[:1, :3], past_key_values=cache).logits, expected[:1, :3])
 
 
 def test_gradients_flow_through_the_attention_but_not_the_cache():
@@ -91,7 +91,7 @@ def test_gradients_flow_through_the_attention_but_not_the_cache():
     for mine, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert_close(mine.grad, expected.grad.numpy())
     with pytest.raises(RuntimeError, match="no_grad"):
-        ours(TOKENS, cache=KvextCache(ours.config))
+        ours(TOKENS, past_key_values=KvextCache(ours.config))
 
 
 def built(model_type, attention, **changes):
@@ -126,7 +126,9 @@ def test_a_model_whose_first_layer_is_recurrent_gets_its_masks_and_positions():
         logits = model(expected, use_cache=False).logits
         expected = torch.cat([expected, logits[:, -1:].argmax(2)], 1)
     options = {"max_new_tokens": 6, "eos_token_id": None}
-    assert torch.equal(model.generate(TOKENS, cache=KvextCache(model.config), **options), expected)
+    assert torch.equal(
+        model.generate(TOKENS, past_key_values=KvextCache(model.config), **options), expected
+    )
     assert torch.equal(kvext.generate(model, TOKENS, temperature=0, **options), expected)
 
 

@@ -14,9 +14,9 @@ from tests.checkpoints import (
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_each_family_matches_the_oracle(name, each_backend):
+def test_each_family_matches_the_oracle(name, each_device):
     checkpoint = tiny(name)
-    generator = new_generator(checkpoint.load(each_backend), random_tokens(45), min_length=99)
+    generator = new_generator(checkpoint.load(each_device), random_tokens(45), min_length=99)
     checkpoint.assert_exact(generator)
     generate(generator, 3)
     generator.append_tokens(random_tokens(4, seed=1))
@@ -40,16 +40,16 @@ def test_a_wrong_position_would_show(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_every_stored_type_loads_at_both_precisions(dtype, each_backend, request):
+def test_every_stored_type_loads_at_both_precisions(dtype, each_device, request):
     checkpoint, tokens = tiny("llama", dtype), random_tokens(30)
-    checkpoint.assert_exact(new_generator(checkpoint.load(each_backend), tokens))
+    checkpoint.assert_exact(new_generator(checkpoint.load(each_device), tokens))
 
-    generator, logits = new_generator(checkpoint.load(each_backend, "auto"), tokens[:20]), []
+    generator, logits = new_generator(checkpoint.load(each_device, "auto"), tokens[:20]), []
     for token in tokens[20:]:
         generator.append_tokens(token)
         logits.append(generator.get_logits()[0, 0])
     # CUDA's activations are of the stored type, and bfloat16 has three bits fewer than float16.
-    coarse = dtype == torch.bfloat16 and request.node.callspec.params["each_backend"] != "cpu"
+    coarse = dtype == torch.bfloat16 and request.node.callspec.params["each_device"] != "cpu"
     assert mean_kl(checkpoint.all_logits(tokens)[20:], logits) < (2e-3 if coarse else 1e-4)
 
 

@@ -25,11 +25,11 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_it_matches_the_reference_across_the_threshold(variant, each_backend, monkeypatch):
-    monkeypatch.setattr("kvext.ops.cuda._LARGEST_MASK", 1000)  # so that a prefill takes pieces
+def test_it_matches_the_reference_across_the_threshold(variant, each_device, monkeypatch):
+    monkeypatch.setattr("kvext.ops.prefill._LARGEST_MASK", 1000)  # so that a prefill takes pieces
     checkpoint = phi3small.checkpoint(**VARIANTS[variant])
     generator = new_generator(
-        checkpoint.load(each_backend), random_tokens(THRESHOLD - 1), min_length=99
+        checkpoint.load(each_device), random_tokens(THRESHOLD - 1), min_length=99
     )
     for _ in range(4):
         checkpoint.assert_exact(generator)

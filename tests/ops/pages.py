@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from kvext.ops import queues
+
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 HEAD_DIMS = range(8, 257, 8)
 NAN = float("nan")
@@ -26,6 +28,12 @@ def assert_rounded(actual, expected, slack=1e-5):
     """Equal to float64 but for one rounding to the result's type, and float32 arithmetic."""
     rounding = torch.finfo(actual.dtype).eps / 2
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=rounding + slack, atol=slack)
+
+
+def looked_up(matrix, ids, n_inputs, device="cpu"):
+    out = torch.full((len(ids), n_inputs), NAN, device=device)
+    queues.queue(out.device).look_up(out, matrix.weights, ints(list(ids), device), 1)
+    return out.cpu()
 
 
 def far_apart_pages(dtype, device):

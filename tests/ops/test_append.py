@@ -46,12 +46,12 @@ def test_a_slot_past_the_pool_touches_nothing(build, device):
     block = torch.zeros(6, 2, 1, 4, 8, device=device)
     pool, new = block[2:4].unbind(1), torch.ones(3, 1, 8, device=device)
     arguments = (*pool, new, new, ints([8, 2**31 - 1, 15], device))
-    if build in ("shim", "cuda"):
+    if build == "cuda":
         ops.append(*arguments)
     else:
         with pytest.raises(ValueError, match=r"slots\[0\] is 8, but the pool has 8 slots"):
             ops.append(*arguments)
-        recorder = native.recorder()  # which cannot check indices, so the kernel must
+        recorder = native.cpu_recorder()  # which cannot check indices, so the kernel must
         recorder.append(*arguments)
         recorder.replay(2)
     assert not block.any()

@@ -45,9 +45,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("op", [ops.append, ops.compact, ops.decode_attention])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_every_argument_is_checked(each_backend, op, fault):
+def test_every_argument_is_checked(each_device, op, fault):
     spoil, error, message = FAULTS[fault]
-    arguments = good(each_backend)
+    arguments = good(each_device)
     for name in arguments.keys() & inspect.signature(op).parameters.keys():
         with pytest.raises(error, match=f"({name}|the pages) .*{message}"):
             call(op, arguments | {name: spoil(arguments[name])})
@@ -73,8 +73,8 @@ def test_every_argument_is_checked(each_backend, op, fault):
         (ops.decode_attention, "scale", lambda _: float("nan"), "scale is nan"),
     ],
 )
-def test_arguments_must_agree(each_backend, op, name, spoil, message):
-    arguments = good(each_backend)
+def test_arguments_must_agree(each_device, op, name, spoil, message):
+    arguments = good(each_device)
     with pytest.raises((ValueError, TypeError), match=message):
         call(op, arguments | {name: spoil(arguments.get(name))})
 
@@ -88,7 +88,7 @@ def test_head_sizes_outside_the_limit_are_refused(head_dim):
 
 def test_cuda_refuses_heads_off_a_16_byte_boundary(build, device):
     arguments = good(device) | {"k": torch.ones(2, 2, 17, device=device)[..., 1:]}
-    if build in ("shim", "cuda"):
+    if build == "cuda":
         with pytest.raises(ValueError, match=r"k has strides .* multiple of 16 bytes"):
             call(ops.append, arguments)
     else:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvext import ops
-from kvext.ops import native
+from kvext.ops import native, queues
 from tests.ops.pages import (
     DTYPES,
     HEAD_DIMS,
@@ -13,6 +13,7 @@ from tests.ops.pages import (
     far_apart_pages,
     ints,
 )
+from tests.pretend import device as pretend
 
 
 def check(rows, q, starts=None, window=None, scale=None):
@@ -48,9 +49,53 @@ def test_attention_takes_any_query_group_on_ragged_rows(device, dtype, group):
     check(rows, queries(rows, group))
 
 
-def test_small_attention_over_two_splits(device):
-    rows = Rows([300, 5], 1, 64, torch.float16, device)
+def test_small_attention_over_several_splits(device):
+    rows = Rows([300, 5], 1, 64, torch.float32, device)
     check(rows, queries(rows, 5))
+
+
+def test_splits_of_several_chunks(device):
+    rows = Rows([8500], 1, 8, torch.float32, device)
+    check(rows, queries(rows, 4))
+
+
+@pytest.mark.parametrize("length", [512, 2048, 8192])
+def test_a_table_has_room_for_the_splits_on_both_sides_of_a_change_in_their_size(device, length):
+    rows = Rows([length, length + 1], 1, 8, torch.float16, device)
+    check(rows, queries(rows, 2))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("names_rows", [False, True])
+def test_a_batch_with_a_wide_table_goes_in_parts_within_a_bounded_workspace(
+    cuda, monkeypatch, names_rows
+):
+    asked, take = [], native.Workspace.__call__
+    monkeypatch.setattr(native.Workspace, "__call__", lambda w, n: asked.append(n) or take(w, n))
+    rows = Rows([3, 9, 70, 1, 20], 1, 256, torch.float32, cuda, page_size=1024)
+    table = torch.nn.functional.pad(rows.table, (0, 2046))
+    q, starts = queries(rows, 32), [0, 2, 5, 0, 7]
+    out, lse = torch.empty_like(q), q.new_empty(5, 32)
+    of_token = ints(range(5), cuda) if names_rows else None
+    queue = queues.queue(q.device)
+    queue.attention(
+        out,
+        lse,
+        q,
+        *rows.arguments[:2],
+        table,
+        rows.lengths,
+        ints(starts, cuda),
+        of_token,
+        None,
+        0,
+        None,
+    )
+    assert queue.n_launches == 4
+    assert max(asked) <= 64 << 20
+    for row, start in enumerate(starts):
+        for actual, expected in zip((out, lse), rows.attend(q[row], row, start), strict=True):
+            assert_rounded(actual[row], expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -144,12 +189,12 @@ def test_a_page_outside_the_pool_is_never_read(build, device, page, length, mess
     k_pages, v_pages = (torch.ones(2, 1, 4, 8, device=device) for _ in "kv")
     q = torch.ones(2, 1, 8, device=device)
     arguments = q, k_pages, v_pages, ints([[0, page], [1, 0]], device), ints([length, 8], device)
-    if build in ("shim", "cuda"):
+    if build == "cuda":
         out = ops.decode_attention(*arguments)
     else:
         with pytest.raises(ValueError, match=message):
             ops.decode_attention(*arguments)
-        out, recorder = torch.zeros_like(q), native.recorder()
+        out, recorder = torch.zeros_like(q), native.cpu_recorder()
         recorder.attention(out, None, *arguments, None, None, None, 0, None)
         recorder.replay(2)
     assert out[0].isnan().all()
@@ -167,8 +212,8 @@ def test_a_page_outside_the_pool_is_never_read(build, device, page, length, mess
         (16, 2, 0, (100, 1, 2, 0)),
     ],
 )
-def test_steps_of_many_tokens_attend_causally(build, device, head_dim, group, window, sparsity):
-    n_new = [9, 2, 1] if build == "shim" else [150, 2, 1]
+def test_steps_of_many_tokens_attend_causally(device, head_dim, group, window, sparsity):
+    n_new = [9, 2, 1] if device == "cuda" and pretend.IS_NEEDED else [150, 2, 1]
     rows = Rows([210, 700, 20], 2, head_dim, torch.float16, device)
     tokens = [
         (row, len(rows.dense[row][0]) - back)
@@ -178,7 +223,7 @@ def test_steps_of_many_tokens_attend_causally(build, device, head_dim, group, wi
     q = torch.randn(len(tokens), 2 * group, head_dim).to(device)
     out = torch.full_like(q, NAN)
     of_token, kv_lens = (ints(column, device) for column in zip(*tokens, strict=True))
-    native.queue(q.device).attention(
+    queues.queue(q.device).attention(
         out, None, q, *rows.arguments[:3], kv_lens, None, of_token, None, window, sparsity
     )
     for index, (row, end) in enumerate(tokens):

@@ -3,19 +3,19 @@
 import pytest
 import torch
 
-from kvext.ops import native
-from kvext.ops.blocks import Int4Weight
+from kvext.ops import queues
+from kvext.ops.blocks import Int4Weight, Role
 from kvext.ops.cpu import CpuBackend
+from tests.ops.pages import looked_up
 
 
-def quantized(weight, kind, bias=None, n_robust=None):
-    n_robust = len(weight) if n_robust is None else n_robust
-    return CpuBackend(torch.float16, quantize=kind).matrix(weight, bias, n_robust)
+def quantized(weight, kind, bias=None, role=Role.LAYER, n_sensitive=0):
+    return CpuBackend(torch.float16, quantize=kind).matrix(weight, bias, role, n_sensitive)
 
 
 def product(matrix, x, n_outputs):
     out = torch.full((len(x), n_outputs + 1), 7.0)
-    matrix.multiply(native.queue(x.device), out[:, :-1], x)
+    queues.queue(x.device).linear(out[:, :-1], x, *matrix)
     assert (out[:, -1] == 7).all()
     return out[:, :-1]
 
@@ -42,15 +42,15 @@ def test_the_search_beats_plain_rounding(instruction_set, kind, zero, size, dtyp
 
 
 def test_a_tables_rows_are_the_weights_that_it_multiplies_by():
-    table = quantized(torch.randn(1100, 70), "int4", n_robust=0)
+    table = quantized(torch.randn(1100, 70), "int4", role=Role.TABLE)
     found = stood_for(table, 1100, 70)[[1099, 0, 33]]
-    torch.testing.assert_close(table.rows([1099, 0, 33]), found, atol=0, rtol=1e-5)
+    torch.testing.assert_close(looked_up(table, [1099, 0, 33], 70), found, atol=0, rtol=1e-5)
 
 
 def test_small_inputs_and_sensitive_outputs_keep_their_accuracy():
     weight = torch.randn(96, 64)
     weight[:, 5] *= 1e-3
-    errors = stood_for(quantized(weight, "int4", n_robust=70), 96, 64) - weight
+    errors = stood_for(quantized(weight, "int4", n_sensitive=26), 96, 64) - weight
     assert errors[:, 5].abs().max() < 1e-3
     assert errors[64:].abs().max() < 0.03 < errors[:64].abs().max()
 
@@ -61,8 +61,8 @@ def test_the_product_matches_float64_whatever_the_token_count(
     instruction_set, kind, n_inputs, n_outputs
 ):
     weight, bias = torch.randn(n_outputs, n_inputs) / n_inputs**0.5, torch.randn(n_outputs)
-    matrix = quantized(weight, kind, bias, n_outputs // 2)
-    held = stood_for(quantized(weight, kind, None, n_outputs // 2), n_outputs, n_inputs)
+    matrix = quantized(weight, kind, bias, n_sensitive=n_outputs // 2)
+    held = stood_for(quantized(weight, kind, n_sensitive=n_outputs // 2), n_outputs, n_inputs)
     x = torch.randn(131, n_inputs)
     whole = product(matrix, x, n_outputs)
     expected = x.double() @ held.double().T + bias
@@ -76,8 +76,8 @@ def test_exported_blocks_are_kept_exactly(instruction_set):
     codes[0], codes[1] = 0, 15  # with inputs all alike, the largest sums that there can be
     weight = Int4Weight((codes[..., ::2] + 16 * codes[..., 1::2]).byte(), scales, 90)
     expected = ((codes - 8) * scales[..., None]).flatten(1)[:, :90]
-    matrix = quantized(weight, "int8", n_robust=0)
-    assert torch.equal(matrix.rows(range(70)), expected)
+    matrix = quantized(weight, "int8", role=Role.TABLE)
+    assert torch.equal(looked_up(matrix, range(70), 90), expected)
     assert torch.equal(weight.dense(), expected)
     torch.testing.assert_close(stood_for(matrix, 70, 90), expected)
     torch.testing.assert_close(

@@ -57,12 +57,12 @@ def test_a_move_past_the_pool_touches_nothing(build, device):
     block = torch.randn(6, 2, 1, 4, 8).to(device)
     before = block.clone()
     arguments = (*block[2:4].unbind(1), ints([8, 0, 1], device), ints([0, 9, 2**31 - 1], device))
-    if build in ("shim", "cuda"):
+    if build == "cuda":
         ops.compact(*arguments)
     else:
         with pytest.raises(ValueError, match=r"src_slots\[0\] is 8, but the pool has 8 slots"):
             ops.compact(*arguments)
-        recorder = native.recorder()
+        recorder = native.cpu_recorder()
         recorder.compact(*arguments)
         recorder.replay(2)
     assert torch.equal(block, before)

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvext.ops import native
+from kvext.ops import queues
 from kvext.ops.cpu import CpuBackend
-from tests.ops.pages import DTYPES, NAN, assert_rounded, bits, ints
+from tests.ops.pages import DTYPES, NAN, assert_rounded, bits, ints, looked_up
 
 
 def activation_type(build, dtype):
-    return dtype if build in ("shim", "cuda") else torch.float32
+    return dtype if build == "cuda" else torch.float32
 
 
 @DTYPES
@@ -22,32 +22,30 @@ def test_linear_matches_float64_whatever_the_token_count(
         (torch.randn(n_outputs, n_inputs) / n_inputs**0.5).to(dtype),
         torch.randn(n_outputs),
     )
-    matrix = CpuBackend(torch.float16).matrix(weight, bias, None)
+    matrix = CpuBackend(torch.float16).matrix(weight, bias)
     x = torch.randn(131, n_inputs)
     results = []
     for n_tokens in [*range(1, 14), 131]:
         out = torch.full((n_tokens, n_outputs + 1), 7.0)
-        matrix.multiply(native.queue(x.device), out[:, :-1], x[:n_tokens])
+        queues.queue(x.device).linear(out[:, :-1], x[:n_tokens], *matrix)
         assert_rounded(out[:, :-1], x[:n_tokens].double() @ weight.double().T + bias)
         assert (out[:, -1] == 7).all()
         results.append(out[0])
     assert all(torch.equal(result, results[0]) for result in results)
     for ids in ([n_outputs - 1], [0, n_outputs - 1, 0]):
-        assert torch.equal(matrix.rows(ids), weight[ids])
+        assert torch.equal(looked_up(matrix, ids, n_inputs), weight[ids].float())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_sixteen_bit_weight_widens_exactly(instruction_set, dtype):
     weight = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
     out = torch.empty(1, len(weight))
-    CpuBackend(dtype).matrix(weight, None, None).multiply(
-        native.queue(out.device), out, torch.ones(1, 1)
-    )
+    queues.queue(out.device).linear(out, torch.ones(1, 1), *CpuBackend(dtype).matrix(weight, None))
     torch.testing.assert_close(out, weight.float().T, rtol=0, atol=0, equal_nan=True)
 
 
 @DTYPES
-@pytest.mark.parametrize("width", [8, 203, 576])
+@pytest.mark.parametrize("width", [8, 203, 576, 8300])
 @pytest.mark.parametrize("centered", [False, True])
 def test_norm_adds_to_the_residual_then_normalises(build, device, dtype, width, centered):
     x = (torch.randn(3, width) + 2).to(device, activation_type(build, dtype))
@@ -56,7 +54,7 @@ def test_norm_adds_to_the_residual_then_normalises(build, device, dtype, width, 
     )
     total = residual.cpu().double() + x.cpu().double()
     out = torch.full_like(x, NAN)
-    native.queue(x.device).norm(
+    queues.queue(x.device).norm(
         out, x, residual, weight, bias if centered else None, 0.01, centered
     )
     assert_rounded(residual, total)
@@ -67,12 +65,19 @@ def test_norm_adds_to_the_residual_then_normalises(build, device, dtype, width, 
     assert_rounded(out, expected)
 
 
+def test_a_norm_of_several_warps(device):
+    x, weight = torch.randn(2, 1000) + 3, torch.randn(1000)
+    out = x.to(device, copy=True)
+    queues.queue(out.device).norm(out, out, None, weight.to(device), None, 1e-6, True)
+    assert_rounded(out, functional.layer_norm(x.double(), [1000], eps=1e-6) * weight)
+
+
 def test_norm_works_in_place_on_each_head(device):
     qkv, weight = torch.randn(3, 5, 24).to(device), torch.randn(24)
     expected = qkv.cpu().double()
     expected[:, 1:3] = functional.rms_norm(expected[:, 1:3], [24], eps=1e-6) * weight
     heads = qkv[:, 1:3]
-    native.queue(qkv.device).norm(heads, heads, None, weight.to(device), None, 1e-6, False)
+    queues.queue(qkv.device).norm(heads, heads, None, weight.to(device), None, 1e-6, False)
     assert_rounded(qkv, expected)
 
 
@@ -90,7 +95,7 @@ def test_activations_match_float64(build, device, dtype, kind):
         "gegelu": capped * torch.sigmoid(1.702 * capped) * (up.clamp(-5, 5) + 1),
     }[kind]
     out = x.new_full(expected.shape, NAN)
-    native.queue(x.device).activate(out, x, kind, 5.0)
+    queues.queue(x.device).activate(out, x, kind, 5.0)
     assert_rounded(out, expected)
 
 
@@ -107,7 +112,7 @@ def test_rope_append_rotates_q_and_stores_rotated_k(build, device, dtype, head_d
 
     pages = torch.zeros(2, 2, 2, 4, head_dim, dtype=dtype, device=device)
     rotation = torch.stack([turn.real, turn.imag], 1).to(device)
-    native.queue(qkv.device).rope_append(
+    queues.queue(qkv.device).rope_append(
         *pages, *qkv.split([4, 2, 2], 1), ints([6, -1, 8], device), rotation
     )
     assert_rounded(qkv[:, :4], expected[:, :4])
@@ -124,7 +129,7 @@ def test_stored_values_round_to_nearest_even_and_float16_saturates(device, dtype
     v = v[: len(v) // 256 * 256].view(1, -1, 256).to(device)
     pages = torch.zeros(2, 1, v.shape[1], 1, 256, dtype=dtype, device=device)
     rotation = torch.empty(1, 2, 0, device=device)
-    native.queue(v.device).rope_append(*pages, v.clone(), v, v, ints([0], device), rotation)
+    queues.queue(v.device).rope_append(*pages, v.clone(), v, v, ints([0], device), rotation)
     limit = torch.finfo(dtype).max
     assert torch.equal(bits(pages[1, :, :, 0]), bits(v.clamp(-limit, limit).to(dtype)))
 
@@ -132,6 +137,6 @@ def test_stored_values_round_to_nearest_even_and_float16_saturates(device, dtype
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_float32_weights_are_narrowed_only_if_nothing_is_lost(dtype):
     backend, weight = CpuBackend(torch.float16), torch.randn(600, 8).to(dtype).float()
-    assert backend.matrix(weight, None, None).rows([599]).dtype == dtype
+    assert backend.matrix(weight, None).weights.dtype == dtype
     weight[599, 7] = 1 + 2**-20
-    assert torch.equal(backend.matrix(weight, None, None).rows([599, 0]), weight[[599, 0]])
+    assert torch.equal(looked_up(backend.matrix(weight, None), [599, 0], 8), weight[[599, 0]])

@@ -4,34 +4,40 @@ import pytest
 import torch
 
 from kvext import ops
-from kvext.ops import native
+from kvext.ops import queues
+from tests.conftest import use_build
 from tests.ops.pages import NAN, Rows, assert_rounded, attend, ints
 from tests.ops.test_attention import check, queries
 
 SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 
-def test_small_attention_on_tensor_cores(experimental):
-    rows = Rows([300, 5], 1, 64, torch.float16, experimental)
+def test_small_attention_on_tensor_cores(cuda):
+    rows = Rows([600, 5], 1, 64, torch.float16, cuda)
     check(rows, queries(rows, 5))
+
+
+def test_splits_of_several_chunks_on_tensor_cores(cuda):
+    rows = Rows([8500], 1, 64, torch.bfloat16, cuda)
+    check(rows, queries(rows, 2))
 
 
 @SIXTEEN_BITS
 @pytest.mark.parametrize("head_dim", [64, 96, 128])
 @pytest.mark.parametrize("group", [1, 7, 16, 19])
-def test_every_size_and_group_on_ragged_rows(experimental, dtype, head_dim, group):
-    rows = Rows([1, 17, 0, 273], 2, head_dim, dtype, experimental)
+def test_every_size_and_group_on_ragged_rows(cuda, dtype, head_dim, group):
+    rows = Rows([1, 17, 0, 273], 2, head_dim, dtype, cuda)
     check(rows, queries(rows, group))
 
 
 @pytest.mark.parametrize(("page_size", "window"), [(1, None), (7, 40), (1000, 300)])
-def test_page_sizes_windows_and_starts(experimental, page_size, window):
-    rows = Rows([600, 40, 40], 1, 64, torch.bfloat16, experimental, page_size)
+def test_page_sizes_windows_and_starts(cuda, page_size, window):
+    rows = Rows([600, 40, 40], 1, 64, torch.bfloat16, cuda, page_size)
     check(rows, queries(rows, 3), starts=[13, 39, 40], window=window, scale=0.1)
 
 
-def test_pages_outside_a_window_are_skipped_and_one_outside_the_pool_gives_nan(experimental):
-    rows = Rows([100, 100], 1, 96, torch.float16, experimental)
+def test_pages_outside_a_window_are_skipped_and_one_outside_the_pool_gives_nan(cuda):
+    rows = Rows([100, 100], 1, 96, torch.float16, cuda)
     rows.v_pages[rows.table[0, 4], :, :6] = NAN
     rows.table[0, :4], rows.table[1, 5] = -1, len(rows.k_pages)
     q = queries(rows, 2)
@@ -40,11 +46,11 @@ def test_pages_outside_a_window_are_skipped_and_one_outside_the_pool_gives_nan(e
     assert out[1].isnan().all()
 
 
-def test_block_sparse_heads_see_their_own_blocks(experimental):
-    rows = Rows([300], 1, 128, torch.float16, experimental)
+def test_block_sparse_heads_see_their_own_blocks(cuda):
+    rows = Rows([300], 1, 128, torch.float16, cuda)
     q, blocks = queries(rows, 10), torch.arange(300) // 24
     out = q.new_empty(q.shape)
-    native.queue(q.device).attention(
+    queues.queue(q.device).attention(
         out, None, q, *rows.arguments, None, None, None, 0, (24, 2, 7, 1)
     )
     seen = (blocks[-1] - blocks < 2) | ((blocks + torch.arange(10)[:, None] + 1) % 7 == 0)
@@ -52,15 +58,13 @@ def test_block_sparse_heads_see_their_own_blocks(experimental):
 
 
 @pytest.mark.large
-def test_it_reaches_past_two_to_the_31_elements(experimental):
-    memory = torch.empty(2**31 + 1024, dtype=torch.float16, device=experimental)
+def test_it_reaches_past_two_to_the_31_elements(cuda):
+    memory = torch.empty(2**31 + 1024, dtype=torch.float16, device=cuda)
     k_pages, v_pages = (memory.as_strided((3, 1, 4, 64), (2**30, 0, 64, 1), at) for at in (0, 512))
     k, v = torch.randn(2, 4, 1, 64).half()
     k_pages[2, 0], v_pages[2, 0] = k[:, 0], v[:, 0]
-    q = torch.randn(1, 2, 64).half().to(experimental)
-    out = ops.decode_attention(
-        q, k_pages, v_pages, ints([[2]], experimental), ints([4], experimental)
-    )
+    q = torch.randn(1, 2, 64).half().to(cuda)
+    out = ops.decode_attention(q, k_pages, v_pages, ints([[2]], cuda), ints([4], cuda))
     assert_rounded(out[0], attend(q[0], k, v)[0])
 
 
@@ -68,10 +72,10 @@ def test_it_reaches_past_two_to_the_31_elements(experimental):
     ("head_dim", "dtype", "is_used"),
     [(64, torch.float16, True), (80, torch.float16, False), (64, torch.float32, False)],
 )
-def test_only_its_own_shapes_take_it(experimental, monkeypatch, head_dim, dtype, is_used):
-    rows = Rows([200], 2, head_dim, dtype, experimental)
+def test_only_its_own_shapes_take_it(cuda, monkeypatch, head_dim, dtype, is_used):
+    rows = Rows([200], 2, head_dim, dtype, cuda)
     q = queries(rows, 8)
     _, lse = ops.decode_attention(q, *rows.arguments, return_lse=True)
-    monkeypatch.setattr(native, "experimental", False)
+    use_build("cuda_plain", monkeypatch)
     _, plain_lse = ops.decode_attention(q, *rows.arguments, return_lse=True)
     assert torch.equal(lse, plain_lse) != is_used  # the two sum in different orders

@@ -30,8 +30,8 @@ def visible(generator, n_rows):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_each_row_equals_its_solo_run_and_padding_shows(checkpoint, each_backend, side):
-    model = checkpoint.load(each_backend)
+def test_each_row_equals_its_solo_run_and_padding_shows(checkpoint, each_device, side):
+    model = checkpoint.load(each_device)
     padded = (
         right_padded(PROMPTS) if side == "right" else [[PAD] * (20 - len(p)) + p for p in PROMPTS]
     )

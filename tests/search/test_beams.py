@@ -86,10 +86,10 @@ def test_a_padded_prompt_searches_as_it_would_alone(checkpoint):
     assert results(generator, 3) == [[20, PAD, PAD, *beam[1:]] for beam in results(alone, 3)]
 
 
-def test_beams_share_the_prompt_and_copy_at_most_a_page_each(each_backend, monkeypatch):
+def test_beams_share_the_prompt_and_copy_at_most_a_page_each(each_device, monkeypatch):
     copies, copy = [], PageStorage.copy
     monkeypatch.setattr(PageStorage, "copy", lambda *arguments: copies.append(copy(*arguments)))
-    model = tiny("llama").load(each_backend)
+    model = tiny("llama").load(each_device)
     generator = new_generator(
         model, random_tokens(100), num_beams=4, num_return_sequences=4, min_length=999
     )

@@ -34,9 +34,9 @@ def steps(monkeypatch):
 
 
 @pytest.mark.parametrize("n_pages", [None, 9, 5])
-def test_each_row_takes_the_oracles_tokens_in_any_pool(each_backend, n_pages):
+def test_each_row_takes_the_oracles_tokens_in_any_pool(each_device, n_pages):
     checkpoint = tiny("phi3_narrow")
-    model = checkpoint.load(each_backend, max_cache_bytes=n_pages and n_pages * PAGE_BYTES)
+    model = checkpoint.load(each_device, max_cache_bytes=n_pages and n_pages * PAGE_BYTES)
     results = model.generate_many(PROMPTS, 12, batch_size=4, chunk_size=30, **NO_EOS)
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert (len(result.tokens), result.text, result.stop_reason) == (12, None, "length")

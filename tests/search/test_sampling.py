@@ -17,22 +17,21 @@ def intended(logits, temperature, top_k, top_p, min_p=0):
     return scores.softmax(0).numpy()
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        (1, 0, 1),
-        (0.5, 0, 1),
-        (2, 7, 1),
-        (1, 0, 0.3),
-        (1.5, 0, 0.95),
-        (0.8, 20, 0.7),
-        (1, 999, 1),
-        (2, 0, 1, 0.1),
-        (1, 30, 0.9, 0.2),
-        (1, 0, 0.5, 0.01),
-    ],
-    ids=str,
-)
+SETTINGS = [
+    (1, 0, 1),
+    (0.5, 0, 1),
+    (2, 7, 1),
+    (1, 0, 0.3),
+    (1.5, 0, 0.95),
+    (0.8, 20, 0.7),
+    (1, 999, 1),
+    (2, 0, 1, 0.1),
+    (1, 30, 0.9, 0.2),
+    (1, 0, 0.5, 0.01),
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_tokens_are_drawn_with_their_intended_probabilities(settings):
     logits = np.random.default_rng(0).normal(0, 2, 300).astype(np.float32)
     logits[::7] = -np.inf

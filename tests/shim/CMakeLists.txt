@@ -7,7 +7,7 @@ include(../../csrc/shared.cmake)
 include_directories(.)
 add_compile_options(-Wno-unknown-pragmas -fno-strict-aliasing)
 
-add_library(host OBJECT block.cpp ../../csrc/cuda/module.cpp)
+add_library(host OBJECT block.cpp runtime.cpp ../../csrc/cuda/module.cpp ../../csrc/cuda/program.cpp)
 target_link_libraries(host PUBLIC pybind11::module)
 target_compile_definitions(host PRIVATE KVEXT_CUDA_BUILD="the host shim")
 # A real memmove is one that AddressSanitizer sees.

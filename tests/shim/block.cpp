@@ -17,7 +17,14 @@
 
 namespace shim {
 
-Index threadIdx, blockIdx;
+Index threadIdx, blockIdx, blockDim;
+
+const std::array<float, 1 << 16> kHalves = [] {
+  std::array<float, 1 << 16> all;
+  for (size_t bits = 0; bits < all.size(); ++bits)
+    all[bits] = __builtin_bit_cast(_Float16, uint16_t(bits));
+  return all;
+}();
 
 namespace {
 
@@ -46,6 +53,7 @@ void* scheduler[5];
 const std::function<void()>* running_kernel;
 void* shared;
 alignas(16) char given[kWarpSize * kGatherBytes], gathered[kWarpSize * kGatherBytes];
+Combine combiner;
 std::string failure;
 std::minstd_rand order;
 
@@ -90,9 +98,11 @@ std::vector<int> shuffled(int count) {
 
 void run_warp(int first) {
   Fiber* lanes = fibers + first;
-  for (const std::vector<int> turns = shuffled(kWarpSize);;) {
+  // Any odd step visits every lane, and costs less than a shuffle.
+  for (const unsigned start = order(), step = order() / 256 | 1;;) {
     int n_shuffling = 0;
-    for (int lane : turns) {
+    for (unsigned turn = 0; turn < kWarpSize; ++turn) {
+      const int lane = (start + turn * step) % kWarpSize;
       threadIdx.x = first + lane;
       if (lanes[lane].state == State::kReady) switch_to(lanes[lane].resume, scheduler);
       if (!failure.empty()) throw std::runtime_error(failure);
@@ -100,7 +110,7 @@ void run_warp(int first) {
     }
     if (n_shuffling == 0) return;
     if (n_shuffling < kWarpSize) throw std::runtime_error("only part of a warp reached a shuffle");
-    std::memcpy(gathered, given, sizeof given);
+    combiner ? combiner(given, gathered) : void(std::memcpy(gathered, given, sizeof given));
     for (int lane = 0; lane < kWarpSize; ++lane) lanes[lane].state = State::kReady;
   }
 }
@@ -130,7 +140,7 @@ void run_grid(int n_blocks, int n_threads, int shared_bytes, const std::function
   void* memory = nullptr;
   if (posix_memalign(&memory, 16, shared_bytes)) throw std::bad_alloc();
   const std::unique_ptr<void, void (*)(void*)> owner(memory, std::free);
-  shared = memory, running_kernel = &kernel, failure.clear();
+  shared = memory, running_kernel = &kernel, blockDim.x = n_threads, failure.clear();
   while (n_fibers < n_threads) start_fiber(n_fibers++);
   try {
     for (int block : shuffled(n_blocks)) {
@@ -151,7 +161,8 @@ void block_barrier(int line) {
   suspend(State::kAtBarrier);
 }
 
-const void* gather(const void* value, int n_bytes) {
+const void* gather(const void* value, int n_bytes, Combine combine) {
+  combiner = combine;
   std::memcpy(given + threadIdx.x % kWarpSize * n_bytes, value, n_bytes);
   suspend(State::kAtShuffle);
   return gathered;

@@ -1,6 +1,7 @@
 // Runs a CUDA grid on the host: blocks in random order, and a fiber for each thread of a block.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <string>
 
@@ -10,7 +11,9 @@ struct Index {
   unsigned x;
 };
 
-extern Index threadIdx, blockIdx;
+extern Index threadIdx, blockIdx, blockDim;
+
+extern const std::array<float, 1 << 16> kHalves;  // every float16, widened
 
 void run_grid(int n_blocks, int n_threads, int shared_bytes, const std::function<void()>& kernel);
 
@@ -18,9 +21,11 @@ void run_grid(int n_blocks, int n_threads, int shared_bytes, const std::function
 void* shared_memory();  // starts as NaN, and is exactly as long as the launch asked
 void block_barrier(int line);
 
-// Waits for the whole warp, and returns what each lane gave: valid until the next call.
-constexpr int kGatherBytes = 48;
-const void* gather(const void* value, int n_bytes);
+// Waits for the whole warp, and returns what each lane gave, or what `combine` makes of that. It is
+// valid until the next call.
+constexpr int kGatherBytes = 24;
+using Combine = void (*)(const void* given, void* result);
+const void* gather(const void* value, int n_bytes, Combine combine = nullptr);
 
 // The destination turns to NaN at once, and gets its 16 bytes only when they are waited for.
 void copy_async(void* to, const void* from);  // zeros if `from` is null

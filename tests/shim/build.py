@@ -6,14 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-import torch
-
-from kvext.ops import native
 from tests.sanitizers import ROOT, cmake_build, run_under_sanitizers
-from tests.shim import fake_graph
 
 BUILD = ROOT / "build" / f"{sys.implementation.cache_tag}-shim"
-variant_in_use = "plain"
 
 
 def plant(variant, kernel, source):
@@ -38,18 +33,6 @@ def module(variant):
     loaded = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(loaded)
     return loaded
-
-
-def queue(device, workspace=None):
-    """In place of `native.queue`: the CUDA kernels on CPU tensors, with NaN in their workspace."""
-    if fake_graph.calls is not None:
-        return fake_graph.Recorder(lambda: queue(device))
-    return module(variant_in_use).Queue(
-        -1,
-        0,
-        native.experimental,
-        lambda n_bytes: torch.full((n_bytes // 4,), -1, dtype=torch.int32),
-    )
 
 
 def sanitized_pytest(variant, *arguments):

@@ -9,15 +9,18 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "block.h"
 #include "cuda/kernels.h"
+#include "runtime.h"
 
 #define __global__
 #define __device__
 #define __launch_bounds__(...)
 #define __syncthreads() shim::block_barrier(__LINE__)
 
+using shim::blockDim;
 using shim::blockIdx;
 using shim::threadIdx;
 using std::min;
@@ -27,6 +30,15 @@ struct __attribute__((aligned(16), may_alias)) uint4 {
   unsigned x, y, z, w;
 };
 
+struct __attribute__((aligned(8), may_alias)) uint2 {
+  unsigned x, y;
+};
+
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __fdividef(float x, float y) { return x / y; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+
 struct __half {
   _Float16 value;
 };
@@ -35,7 +47,7 @@ struct __nv_bfloat16 {
   uint16_t bits;
 };
 
-inline float __half2float(__half x) { return x.value; }
+inline float __half2float(__half x) { return shim::kHalves[__builtin_bit_cast(uint16_t, x)]; }
 inline __half __float2half_rn(float x) { return {static_cast<_Float16>(x)}; }
 
 inline float __bfloat162float(__nv_bfloat16 x) {
@@ -54,14 +66,48 @@ const T* from_each_lane(const T& mine) {
   return static_cast<const T*>(shim::gather(&mine, sizeof mine));
 }
 
-inline float __shfl_xor_sync(unsigned mask, float x, int lanes) {
+template <class T>
+T __shfl_xor_sync(unsigned mask, T x, int lanes) {
   if (mask != 0xffffffff) shim::fail("only whole warps can shuffle here");
   return from_each_lane(x)[threadIdx.x % 32 ^ lanes];
 }
 
 inline void __syncwarp() { from_each_lane(0); }
 
+// One thread runs at a time, and sees every earlier write. So a missing fence cannot show here.
+inline void __threadfence() {}
+inline unsigned atomicAdd(unsigned* at, unsigned x) { return std::exchange(*at, *at + x); }
+inline unsigned atomicInc(unsigned* at, unsigned last) {
+  return std::exchange(*at, *at >= last ? 0 : *at + 1);
+}
+
 namespace kvext::cuda {
+
+inline uint4 load_once(const void* from) { return *static_cast<const uint4*>(from); }
+
+template <class T>
+float half_of(unsigned pair, int half) {
+  const T x = __builtin_bit_cast(T, uint16_t(pair >> 16 * half));
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half2float(x);
+  } else {
+    return __bfloat162float(x);
+  }
+}
+
+template <class T>
+unsigned round_to_pair(float low, float high) {
+  const auto bits = [](float x) -> unsigned {
+    return std::is_same_v<T, __half> ? __builtin_bit_cast(uint16_t, __float2half_rn(x))
+                                     : __float2bfloat16_rn(x).bits;
+  };
+  return bits(low) | bits(high) << 16;
+}
+
+template <class T>
+unsigned subtract_pairs(unsigned a, unsigned b) {
+  return round_to_pair<T>(half_of<T>(a, 0) - half_of<T>(b, 0), half_of<T>(a, 1) - half_of<T>(b, 1));
+}
 
 template <class T>
 T& shared_memory() {
@@ -92,35 +138,51 @@ void load_matrices(unsigned (&to)[4], const void* row) {
   }
 }
 
+struct Fragments {
+  unsigned a[4], b[2];
+};
+
+// The product, [16, 8], of the whole warp's fragments.
+template <class T>
+void multiply_fragments(const void* given, void* result) {
+  float a[16][16], b[16][8], product[16][8] = {};
+  for (int lane = 0; lane < 32; ++lane) {
+    const Fragments& own = static_cast<const Fragments*>(given)[lane];
+    for (int half = 0; half < 2; ++half) {
+      const int group = lane / 4, k = lane % 4 * 2 + half;
+      for (int i = 0; i < 4; ++i) a[group + i % 2 * 8][k + i / 2 * 8] = half_of<T>(own.a[i], half);
+      for (int i = 0; i < 2; ++i) b[k + i * 8][group] = half_of<T>(own.b[i], half);
+    }
+  }
+  for (int row = 0; row < 16; ++row) {
+    for (int k = 0; k < 16; ++k) {
+      for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[k][column];
+    }
+  }
+  memcpy(result, product, sizeof product);
+}
+
 template <class T>
 void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
-  struct Fragments {
-    float a[8], b[4];
-  } mine;
-  const auto element = [](unsigned pair, int half) {
-    const T x = __builtin_bit_cast(T, uint16_t(pair >> 16 * half));
-    if constexpr (std::is_same_v<T, __half>) {
-      return __half2float(x);
-    } else {
-      return __bfloat162float(x);
-    }
-  };
-  for (int i = 0; i < 8; ++i) mine.a[i] = element(a[i / 2], i % 2);
-  for (int i = 0; i < 4; ++i) mine.b[i] = element(i < 2 ? b_low : b_high, i % 2);
-  const Fragments* lanes = from_each_lane(mine);
+  const Fragments mine{{a[0], a[1], a[2], a[3]}, {b_low, b_high}};
+  const auto* product =
+      static_cast<const float (*)[8]>(shim::gather(&mine, sizeof mine, multiply_fragments<T>));
   for (int i = 0; i < 4; ++i) {
-    const int row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
-    for (int k = 0; k < 16; ++k) {
-      sums[i] += lanes[row % 8 * 4 + k % 8 / 2].a[k / 8 * 4 + row / 8 * 2 + k % 2] *
-                 lanes[column * 4 + k % 8 / 2].b[k / 8 * 2 + k % 2];
-    }
+    sums[i] += product[threadIdx.x % 32 / 4 + i / 2 * 8][threadIdx.x % 4 * 2 + i % 2];
   }
 }
 
+template <class... Arguments, size_t... kIndex>
+shim::Call bind_arguments(void (*kernel)(Arguments...), void** addresses,
+                          std::index_sequence<kIndex...>) {
+  return std::bind(kernel, *static_cast<Arguments*>(addresses[kIndex])...);
+}
+
 template <class... Arguments>
-void launch_blocks(const Stream&, int n_blocks, int n_threads, int shared_bytes,
-                   void (*kernel)(Arguments...), Arguments... arguments) {
-  shim::run_grid(n_blocks, n_threads, shared_bytes, [&] { kernel(arguments...); });
+const void* entry_point(void (*kernel)(Arguments...)) {
+  return shim::register_kernel(reinterpret_cast<const void*>(kernel), [kernel](void** addresses) {
+    return bind_arguments(kernel, addresses, std::index_sequence_for<Arguments...>{});
+  });
 }
 
 }  // namespace kvext::cuda

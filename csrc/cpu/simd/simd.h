@@ -33,6 +33,8 @@ using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504089f;
+// Adding it to a float leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
 
 inline Vec splat(float x) { return x - Vec{}; }
 
@@ -96,8 +98,7 @@ inline void convert(To* to, const From* from, int n) {
 
 // 2^x to 2e-7, for x up to 127. Exactly 0 below -100, so no product with it is subnormal and slow.
 inline Vec exp2(Vec x) {
-  const Vec magic = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
-  const Vec shifted = x + magic, fraction = x - (shifted - magic);
+  const Vec shifted = x + kRounder, fraction = x - (shifted - kRounder);
   Vec series = splat(1.5403530e-4f);  // (ln 2)^n / n!
   for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f}) {
     series = fma(series, fraction, splat(term));

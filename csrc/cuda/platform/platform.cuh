@@ -6,8 +6,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include <stdexcept>
-#include <string>
+#include <cstring>
 #include <type_traits>
 
 #include "cuda/kernels.h"
@@ -22,6 +21,36 @@ __device__ inline T& shared_memory() {
 
 __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// 16 bytes that no kernel is writing. They are kept out of L1, which then holds what is read again.
+__device__ inline uint4 load_once(const void* from) {
+  uint4 to;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w)
+               : "l"(__cvta_generic_to_global(from)));
+  return to;
+}
+
+// A pair is two 16-bit floats in one word.
+template <class T>
+__device__ inline unsigned round_to_pair(float low, float high) {
+  unsigned pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+__device__ inline unsigned subtract_pairs(unsigned a, unsigned b) {
+  std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162> x, y;
+  memcpy(static_cast<void*>(&x), &a, sizeof a), memcpy(static_cast<void*>(&y), &b, sizeof b);
+  x = __hsub2(x, y);
+  memcpy(&a, &x, sizeof a);
+  return a;
 }
 
 // Starts copying 16 bytes into shared memory; or zeros, without reading, unless `exists`.
@@ -72,31 +101,10 @@ __device__ inline void multiply_add(float (&sums)[4], const unsigned (&a)[4], un
 #undef KVEXT_MMA
 }
 
-inline void check(cudaError_t status) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
-  }
-}
-
+// What the runtime's launches take for a kernel.
 template <class... Arguments>
-void launch_blocks(const Stream& stream, int n_blocks, int n_threads, int shared_bytes,
-                   void (*kernel)(Arguments...), Arguments... arguments) {
-  int previous;
-  check(cudaGetDevice(&previous));
-  if (previous != stream.device) check(cudaSetDevice(stream.device));
-  void* pointers[] = {&arguments...};
-  const void* function = reinterpret_cast<const void*>(kernel);
-  cudaError_t status = cudaSuccess;
-  if (shared_bytes > 48 << 10) {  // the most that a block gets without asking
-    status =
-        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-  }
-  if (status == cudaSuccess) {
-    status = cudaLaunchKernel(function, dim3(n_blocks), dim3(n_threads), pointers, shared_bytes,
-                              static_cast<cudaStream_t>(stream.handle));
-  }
-  if (previous != stream.device) check(cudaSetDevice(previous));
-  check(status);
+const void* entry_point(void (*kernel)(Arguments...)) {
+  return reinterpret_cast<const void*>(kernel);
 }
 
 }  // namespace kvext::cuda

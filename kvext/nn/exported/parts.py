@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from kvext.nn.exported.graph import ANY, UINT8, Graph, Node
-from kvext.ops.backend import Weight
-from kvext.ops.blocks import Int4Weight
+from kvext.ops.blocks import Int4Weight, Weight
 from kvext.ops.native import BLOCK_INPUTS
 
 

@@ -15,7 +15,8 @@ from kvext.nn.exported.attention import Attention, attention, rope
 from kvext.nn.exported.graph import Graph
 from kvext.nn.families.llama import MOST_LAYERS
 from kvext.nn.settings import Settings
-from kvext.ops.backend import AttentionRule, Weight
+from kvext.ops.backend import AttentionRule
+from kvext.ops.blocks import Weight
 from kvext.source import Source
 
 

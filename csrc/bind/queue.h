@@ -1,0 +1,61 @@
+// A queue checks each kernel's arguments and adds the kernel to its device's program. It then runs
+// the program at once or, if it records, keeps it to be replayed with no Python between kernels.
+#pragma once
+
+#include "bind/arguments.h"
+
+namespace kvext::bind {
+
+// How a device runs a program: on that many threads of the CPU, or on that CUDA stream.
+using Where = std::uintptr_t;
+
+template <class Device>
+class Queue {
+ public:
+  // Without `where` it records, and the caller keeps every tensor alive.
+  template <class... Settings>
+  explicit Queue(std::optional<Where> where, Settings... settings)
+      : device(std::move(settings)...), where_(where) {}
+
+  template <class Kernel>
+  void submit(const Kernel& kernel) {
+    if (!where_) return device.add(kernel);
+    device.check(kernel);
+    device.clear();
+    device.add(kernel);
+    device.run(*where_);
+  }
+
+  Device device;
+
+ private:
+  std::optional<Where> where_;
+};
+
+// Binds `name`: check the arguments with `describe`, then hand the result to the queue.
+template <class Queue, class Description, class... Arguments>
+void def_kernel(py::class_<Queue>& queue, const char* name,
+                Description (*describe)(Target, Arguments...)) {
+  queue.def(name, [describe](Queue& self, Arguments... arguments) {
+    self.submit(describe(self.device.target(), arguments...));
+  });
+}
+
+// The module's Queue, with the kernels that both devices have.
+template <class Device, class... Settings>
+py::class_<Queue<Device>> def_queue(py::module_& module) {
+  py::class_<Queue<Device>> queue(module, "Queue", py::module_local());
+  queue.def(py::init<std::optional<Where>, Settings...>());
+  queue.def("replay", [](Queue<Device>& self, Where where) { self.device.run(where); });
+  def_kernel(queue, "append", append);
+  def_kernel(queue, "rope_append", rope_append);
+  def_kernel(queue, "compact", compact);
+  def_kernel(queue, "attention", attention);
+  def_kernel(queue, "norm", norm);
+  def_kernel(queue, "activate", activate);
+  def_kernel(queue, "linear", linear);
+  def_kernel(queue, "look_up", look_up);
+  return queue;
+}
+
+}  // namespace kvext::bind

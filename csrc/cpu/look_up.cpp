@@ -1,0 +1,46 @@
+// Rows of a matrix, widened to float32 and scaled: an embedding.
+//   ids  [n_ids]; the row of `out` for an id outside the matrix is left as it is
+// Bound by memory: a row is one lane of its panel, so each weight costs a cache line.
+#include "cpu/simd/simd.h"
+
+namespace kvext::cpu {
+namespace {
+
+// The vector around an element is read whole, because only vectors are widened.
+template <class T>
+float element(const T* row, int lane) {
+  return load(row + lane / kLanes * kLanes)[lane % kLanes];
+}
+
+void look_up(const LookUp& l, int64_t index) {
+  const int id = l.ids[index], panel = id / kPanelWidth, lane = id % kPanelWidth;
+  if (id < 0 || id >= l.n_outputs) return;
+  float* out = l.out.at<float>(index);
+  if (l.dense) {
+    return with_type(l.dtype, [&](auto t) {
+      const auto* w = static_cast<const decltype(t)*>(l.dense);
+      w += int64_t{panel} * l.n_inputs * kPanelWidth;
+      for (int i = 0; i < l.n_inputs; ++i, w += kPanelWidth) out[i] = element(w, lane) * l.scale;
+    });
+  }
+  l.with_panel<BFloat16>(panel, [&](const auto* records) {
+    using R = std::decay_t<decltype(*records)>;
+    for (int i = 0; i < l.n_inputs; ++i) {
+      const R& record = records[i / kBlockInputs];
+      const int pair = i % kBlockInputs / 8 * 4 + i % 4;
+      const uint32_t codes = R::codes(record.words[pair / R::kWordPairs][lane], pair);
+      const int code = i % 8 < 4 ? codes & 0xffff : codes >> 16;
+      out[i] = (code - R::kZero) * element(record.scales, lane) * l.scale;
+      if (l.input_scales) out[i] *= l.input_scales[i];
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+void add_vector_stages<kInstructionSet>(Program& program, const LookUp& l) {
+  program.add_items(l.n_ids, l.n_inputs * int64_t{64}, [l](int64_t index) { look_up(l, index); });
+}
+
+}  // namespace kvext::cpu

@@ -1,0 +1,24 @@
+// The MLP's activation of one value.
+#pragma once
+
+#include "cuda/device.cuh"
+
+namespace kvext::cuda {
+
+KVEXT_BOTH inline bool is_gated(const Activate& a) { return a.kind != Activation::kGeluTanh; }
+
+// The fast division gives 0 for a divisor past 2^126, where the quotient is as good as 0 too.
+__device__ inline float times_sigmoid(float x, float of) { return __fdividef(x, 1 + expf(-of)); }
+
+// `up` counts only if the activation is gated.
+__device__ inline float activated(const Activate& a, float x, float up) {
+  if (a.kind == Activation::kGatedSilu) return times_sigmoid(x, x) * up;
+  if (a.kind == Activation::kGeluTanh) {
+    return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x));
+  }
+  const float limit = a.limit;
+  x = x > limit ? limit : x;
+  return times_sigmoid(x, 1.702f * x) * ((up > limit ? limit : up < -limit ? -limit : up) + 1);
+}
+
+}  // namespace kvext::cuda

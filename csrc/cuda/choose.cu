@@ -1,0 +1,274 @@
+// Chooses each row's token, or ranks its best few, as kvext/search/sampling.py does on the host.
+//   logits   [n_rows, vocab_size]; the rule's masks and penalty are applied in place
+//   results  [n_rows, 1 + most_ranked]: the token and the top score, then a ranking in no order.
+//            If the top score is not finite, the token is where it stands and nothing is chosen.
+// A block takes one row, and sorts nothing: each limit and the draw is a search for a running sum,
+// a byte of the key at a time. Weights are summed as integers, so the order of the additions cannot
+// change a result. Bound by L2, which holds the row between passes.
+#include "cuda/device.cuh"
+
+namespace kvext::cuda {
+namespace {
+
+using Mass = unsigned long long;
+
+constexpr int kMostThreads = 512, kBins = 256, kGroupBins = 16, kInFlight = 8;
+constexpr float kTopMass = 0x1p38f;  // of the best token: 2^24 such still fit in 64 bits
+
+struct Shared {
+  Mass bins[kBins], groups[kBins / kGroupBins];
+  Mass bests[2][kWarpSize];
+  unsigned n_ranked;
+  // Then come the histogram's low and high words: [2, kBins, n_warps]. Lanes spread their additions
+  // over a bin's copies, because most of a row falls into a few bins.
+};
+
+// A higher score has a lower key, and NaN the lowest.
+__device__ unsigned key_of(float score) {
+  const unsigned bits = __float_as_uint(score == 0 ? 0 : score);
+  return score != score ? 0 : bits >> 31 ? bits : bits ^ 0x7fffffff;
+}
+
+__device__ float score_of(unsigned key) {
+  return __uint_as_float(key >> 31 ? key : key ^ 0x7fffffff);
+}
+
+struct Mask {
+  __device__ Mask(const Choose& c, int index)
+      : words(index >= 0 && index < c.n_masks ? c.masks + index * ceil_div(c.vocab_size, 32)
+                                              : nullptr) {}
+
+  __device__ bool has(int id) const { return words && words[id / 32] >> id % 32 & 1; }
+
+  const uint32_t* words;
+};
+
+// The key at which a running sum passes its target.
+struct Found {
+  unsigned key;
+  Mass into;  // how far into that key's mass the target lies
+  Mass mass;  // of all the tokens with that key
+  Mass total;
+};
+
+// One row's scores. Each is read and written by one thread only, so they need no barrier.
+struct Scores {
+  template <class Body>
+  __device__ void each(Body body) const {
+    for (int first = threadIdx.x; first < size; first += kInFlight * blockDim.x) {
+      float loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int id = first + i * blockDim.x;
+        loaded[i] = id < size ? values[id] : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int id = first + i * blockDim.x;
+        if (id < size) body(id, loaded[i]);
+      }
+    }
+  }
+
+  // Sums the tokens' masses in the order of their scores, or of their ids, to `target_of(total)`.
+  template <class MassOf, class TargetOf>
+  __device__ Found find(bool by_id, MassOf mass_of, TargetOf target_of) const {
+    Shared& shared = shared_memory<Shared>();
+    const int n_copies = blockDim.x / kWarpSize, copy = threadIdx.x % kWarpSize % n_copies;
+    unsigned *lows = reinterpret_cast<unsigned*>(&shared + 1), *highs = lows + kBins * n_copies;
+    const int first_shift = !by_id ? 24 : size > 1 << 16 ? 16 : size > 1 << 8 ? 8 : 0;
+    Found found{};
+    for (int shift = first_shift; shift >= 0; shift -= 8) {
+      each([&](int id, float score) {
+        const unsigned key = (by_id ? id : key_of(score)) >> shift;
+        const Mass mass = key >> 8 == found.key ? mass_of(id, score) : 0;
+        if (!mass) return;
+        const unsigned at = key % kBins * n_copies + copy, low = mass;
+        const unsigned high = (mass >> 32) + (atomicAdd(lows + at, low) > ~low);
+        if (high) atomicAdd(highs + at, high);
+      });
+      __syncthreads();
+      for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x) {
+        Mass sum = 0;
+        for (int i = 0; i < n_copies; ++i) {
+          const int at = bin * n_copies + (i ^ copy);  // so that lanes use different banks
+          sum += Mass{highs[at]} << 32 | lows[at];
+          lows[at] = highs[at] = 0;
+        }
+        const Mass group = lane_sum(sum, kGroupBins);
+        shared.bins[bin] = sum;
+        if (bin % kGroupBins == 0) shared.groups[bin / kGroupBins] = group;
+      }
+      __syncthreads();
+      if (shift == first_shift) {
+        for (Mass group : shared.groups) found.total += group;
+        found.into = min(Mass(target_of(found.total)), found.total - 1);
+      }
+      int bin = 0;
+      for (; bin < kBins - kGroupBins && found.into >= shared.groups[bin / kGroupBins];
+           bin += kGroupBins) {
+        found.into -= shared.groups[bin / kGroupBins];
+      }
+      for (; bin < kBins - 1 && found.into >= shared.bins[bin]; ++bin)
+        found.into -= shared.bins[bin];
+      found.key = found.key << 8 | bin, found.mass = shared.bins[bin];
+    }
+    return found;
+  }
+
+  // The token with `rank` before it, of those that have a score. It is the last if there are fewer.
+  __device__ Found at_rank(int rank) const {
+    return find(
+        false, [](int, float score) { return Mass{score > -kInfinity}; },
+        [=](Mass) { return rank; });
+  }
+
+  // The id that the target fell on, among the tokens that tie at a key and have `each_mass` each.
+  __device__ int id_at(const Found& found, Mass each_mass) const {
+    const auto is_tied = [&](int, float score) { return Mass{key_of(score) == found.key}; };
+    return find(true, is_tied, [&](Mass) { return found.into / each_mass; }).key;
+  }
+
+  float* values;
+  int size;
+};
+
+// Applies the masks and the penalty. Returns the best token's key above its id.
+__device__ Mass process(const Choose& c, const Rule& rule, const Scores& scores) {
+  const Mask allowed(c, rule.allowed), penalised(c, rule.penalised), banned(c, rule.banned);
+  Mass bests[2] = {~Mass{0}, ~Mass{0}};  // with the bans, and without
+  scores.each([&](int id, float score) {
+    if (allowed.words && !allowed.has(id)) score = -kInfinity;
+    if (penalised.has(id)) score = score > 0 ? score / rule.penalty : score * rule.penalty;
+    if (allowed.words || penalised.words) scores.values[id] = score;
+    bests[0] = min(bests[0], Mass{key_of(banned.has(id) ? -kInfinity : score)} << 32 | id);
+    bests[1] = min(bests[1], Mass{key_of(score)} << 32 | id);
+  });
+  Shared& shared = shared_memory<Shared>();
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    for (int step = kWarpSize / 2; step > 0; step /= 2) {
+      bests[i] = min(bests[i], __shfl_xor_sync(kWholeWarp, bests[i], step));
+    }
+    if (threadIdx.x % kWarpSize == 0) shared.bests[i][threadIdx.x / kWarpSize] = bests[i];
+  }
+  __syncthreads();
+  for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+    bests[0] = min(bests[0], shared.bests[0][warp]),
+    bests[1] = min(bests[1], shared.bests[1][warp]);
+  }
+  // Where the bans would leave a grammar no token, the grammar prevails.
+  if (allowed.words && bests[0] >> 32 == key_of(-kInfinity)) return bests[1];
+  if (banned.words) {
+    scores.each([&](int id, float) {
+      if (banned.has(id)) scores.values[id] = -kInfinity;
+    });
+  }
+  return bests[0];
+}
+
+// The tokens that the limits leave, and their weights.
+struct Candidates {
+  __device__ float exponent(float score) const { return (score - top) / temperature; }
+  __device__ Mass mass(float score) const { return expf(exponent(score)) * kTopMass; }
+
+  __device__ bool has(int id, float score) const {
+    const unsigned key = key_of(score);
+    return (key < last_key || (key == last_key && id <= last_id)) &&
+           (min_p == 0 || expf(exponent(score)) >= min_p);
+  }
+
+  __device__ Mass operator()(int id, float score) const { return has(id, score) ? mass(score) : 0; }
+
+  // The last in the order of scores that stays.
+  __device__ void end_at(const Scores& scores, const Found& found, Mass each_mass) {
+    last_key = found.key;
+    if (found.mass - found.into > each_mass) last_id = scores.id_at(found, each_mass);
+  }
+
+  float top, temperature = 1, min_p = 0;
+  unsigned last_key = ~0u;
+  int last_id = 1 << 24;
+};
+
+__device__ Candidates limited(const Rule& rule, const Scores& scores, float top) {
+  Candidates kept{top, rule.temperature};
+  if (rule.top_k > 0 && rule.top_k < scores.size)
+    kept.last_key = scores.at_rank(rule.top_k - 1).key;
+  if (rule.top_p < 1) {
+    const Found found =
+        scores.find(false, kept, [&](Mass total) { return ceil(rule.top_p * total) - 1; });
+    kept.end_at(scores, found, kept.mass(score_of(found.key)));
+  }
+  kept.min_p = rule.min_p;
+  return kept;
+}
+
+// As on the host, top-p leaves its tokens in the order of their scores.
+__device__ int draw(const Rule& rule, const Scores& scores, const Candidates& kept) {
+  const bool by_id = rule.top_p >= 1;
+  const Found found = scores.find(by_id, kept, [&](Mass total) { return rule.uniform * total; });
+  return by_id ? found.key : scores.id_at(found, kept.mass(score_of(found.key)));
+}
+
+// From SplitMix64's number at that place in its sequence.
+__device__ float gumbel(uint64_t seed, int id) {
+  uint64_t bits = seed + (id + 1) * 0x9e3779b97f4a7c15u;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9u;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111ebu;
+  return -logf(-logf((unsigned(bits >> 41) + 0.5f) * 0x1p-23f));
+}
+
+__device__ void rank(const Rule& rule, const Scores& scores, const Candidates& kept, Ranked* places,
+                     int n_places) {
+  const float log_total = logf(scores.find(true, kept, [](Mass) { return 0; }).total / kTopMass);
+  const auto noise = [&](int id) { return rule.samples ? gumbel(rule.seed, id) : 0; };
+  scores.each([&](int id, float score) {
+    const float value = kept.exponent(score) - log_total + rule.offset;
+    scores.values[id] = kept.has(id, score) ? value + noise(id) : -kInfinity;
+  });
+  Candidates best{};
+  best.end_at(scores, scores.at_rank(n_places - 1), 1);
+  scores.each([&](int id, float key) {
+    if (!best.has(id, key)) return;
+    const unsigned place = atomicAdd(&shared_memory<Shared>().n_ranked, 1u);
+    if (place < unsigned(n_places)) places[place] = {id, key - noise(id), key};
+  });
+}
+
+__global__ void __launch_bounds__(kMostThreads) choose(Choose c) {
+  const Rule& rule = c.rules[blockIdx.x];
+  const Scores scores{c.logits + int64_t{blockIdx.x} * c.vocab_size, c.vocab_size};
+  Ranked* results = c.results + int64_t{blockIdx.x} * (1 + c.most_ranked);
+  const int n_places = min(rule.n_ranked, c.most_ranked);
+  for (int i = threadIdx.x; i < c.most_ranked; i += blockDim.x) results[1 + i] = {-1, 0, 0};
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.n_ranked = 0;
+  for (unsigned i = threadIdx.x; i < 2 * kBins * blockDim.x / kWarpSize; i += blockDim.x) {
+    reinterpret_cast<unsigned*>(&shared + 1)[i] = 0;
+  }
+
+  const Mass best = process(c, rule, scores);
+  const float top = score_of(best >> 32);
+  int token = unsigned(best);
+  if (top > -kInfinity && top < kInfinity) {
+    const Candidates kept = rule.samples ? limited(rule, scores, top) : Candidates{top};
+    if (n_places > 0) {
+      rank(rule, scores, kept, results + 1, n_places);
+    } else if (rule.samples) {
+      token = draw(rule, scores, kept);
+    }
+  }
+  if (threadIdx.x == 0) results[0] = {token, top, top};
+}
+
+}  // namespace
+
+void add_launches(Plan& plan, const Choose& c) {
+  int n_threads = kWarpSize;
+  while (n_threads < kMostThreads && n_threads * kInFlight < c.vocab_size) n_threads *= 2;
+  const int shared_bytes = sizeof(Shared) + 2 * kBins * n_threads / kWarpSize * sizeof(unsigned);
+  add_launch(plan, {c.n_rows, shared_bytes, n_threads}, choose, c);
+}
+
+}  // namespace kvext::cuda

@@ -1,0 +1,60 @@
+// A list of kernels, launched in order on a stream. A whole decode step is one program, so it costs
+// one Python call and, from its second run on, one launch of a graph.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <variant>
+
+#include "cuda/kernels.h"
+
+namespace kvext::cuda {
+
+class Program {
+ public:
+  // The address of device memory that the program may use while it runs. It may differ each time.
+  using Workspace = std::function<std::uintptr_t(int64_t bytes)>;
+
+  // `counter` is the address of four zero bytes on the device, or 0: then no norm is fused.
+  Program(int device, FastPaths fast, Workspace workspace, std::uintptr_t counter);
+
+  // These join the kernel to those before it, if one launch can leave the same results.
+  void add(const Linear&);
+  void add(const Activate&);
+  void add(const Norm&);
+  void add(const RopeAppend&);
+
+  template <class Kernel>
+  void add(const Kernel& kernel) {
+    keep(kernel);
+  }
+
+  void clear();
+  void run(std::uintptr_t stream);
+
+  int device() const { return device_; }
+  int n_launches() const { return plan_ ? plan_->launches.size() : 0; }  // in the last run
+  bool has_graph() const { return graph_.has_value(); }
+
+ private:
+  using Kernel = std::variant<Append, FusedRopeAppend, Compact, Attention, Norm, Activate,
+                              FusedLinear, LookUp, Choose>;
+
+  // It takes the place of the last `n_joined` kernels.
+  void keep(const Kernel&, int n_joined = 0);
+  // The kernel that many from the end, if it is of that kind and kernels may be joined.
+  template <class Kind>
+  const Kind* joinable(size_t back = 1) const;
+  const Linear* writer_of(const Heads& x, int n_tokens, int width) const;
+
+  int device_;
+  FastPaths fast_;
+  Workspace workspace_;
+  unsigned* counter_;
+  std::vector<Kernel> kernels_;
+  int64_t workspace_bytes_ = 0;
+  std::optional<Plan> plan_;
+  std::optional<Graph> graph_;
+};
+
+}  // namespace kvext::cuda

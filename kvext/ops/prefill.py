@@ -1,0 +1,90 @@
+"""Attention on CUDA for a step in which some rows have many new tokens."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kvext.ops import sdpa
+from kvext.ops.backend import AttentionRule, StepIndices, attend_in_pages
+from kvext.ops.dense import MOST_DECODE_TOKENS
+from kvext.ops.native import Kernels
+from kvext.step import Segment
+
+_LARGEST_MASK = 1 << 28  # entries
+
+
+def is_prefill(segment: Segment) -> bool:
+    return segment.size > MOST_DECODE_TOKENS
+
+
+def attend(
+    queue: Kernels,
+    out: Tensor,
+    q: Tensor,
+    pages: tuple[Tensor, Tensor],
+    step: StepIndices,
+    rule: AttentionRule,
+) -> None:
+    """Those rows gather their K and V for SDPA. Each run of the others reads its pages in place."""
+    for gathers, run in itertools.groupby(enumerate(step.segments), lambda e: is_prefill(e[1])):
+        segments = dict(run)
+        if gathers:
+            for row, segment in segments.items():
+                for piece in _pieces(segment, q.shape[1] if rule.sparsity else 1):
+                    part = slice(piece.first, piece.first + piece.size)
+                    out[part] = _attend_gathered(q[part], pages, step.page_table[row], piece, rule)
+        else:
+            last = segments[max(segments)]
+            part = slice(segments[min(segments)].first, last.first + last.size)
+            indices = StepIndices(
+                step.slots[part], step.rows[part], step.kv_lens[part], step.page_table
+            )
+            attend_in_pages(queue, out[part], q[part], pages, indices, rule)
+
+
+def _pieces(segment: Segment, n_masks: int) -> Iterator[Segment]:
+    """Runs of queries whose masks would stay small, however long the row."""
+    most = max(1, _LARGEST_MASK // (n_masks * segment.kv_len))
+    for start in range(0, segment.size, most):
+        end = min(start + most, segment.size)
+        yield Segment(segment.first + start, end - start, segment.kv_len - segment.size + end)
+
+
+def _attend_gathered(
+    q: Tensor, pages: tuple[Tensor, Tensor], table: Tensor, segment: Segment, rule: AttentionRule
+) -> Tensor:
+    page_size, first_query = pages[0].shape[2], segment.kv_len - segment.size
+    first_key = max(0, first_query + 1 - rule.window) if rule.window else 0
+    first_page, start = divmod(first_key, page_size)
+    used = table[first_page : -(-segment.kv_len // page_size)]
+    k, v = (
+        layer.transpose(0, 1)[:, used].flatten(1, 2).narrow(1, start, segment.kv_len - first_key)
+        for layer in pages
+    )
+    seen = _mask(q, first_key, segment, rule)
+    return sdpa.attend(q.transpose(0, 1)[None], k[None], v[None], rule.scale, seen)[0].transpose(
+        0, 1
+    )
+
+
+def _mask(q: Tensor, first_key: int, segment: Segment, rule: AttentionRule) -> Tensor | None:
+    """[1, 1 or n_heads, n_queries, n_keys]; None if the rule hides no key that causality shows."""
+    sparsity = rule.sparsity
+    is_windowed = 0 < rule.window < segment.kv_len
+    if sparsity and segment.kv_len <= sparsity.block_size * sparsity.local_blocks:
+        sparsity = None
+    if not is_windowed and not sparsity:
+        return None
+    keys = torch.arange(first_key, segment.kv_len, device=q.device)
+    queries = keys[-segment.size :, None]
+    seen = keys <= queries
+    if is_windowed:
+        seen &= keys > queries - rule.window
+    if sparsity:
+        block_size, local_blocks, stride, head_step = sparsity
+        heads = torch.arange(q.shape[1], device=q.device)[:, None, None]
+        local = queries // block_size - keys // block_size < local_blocks
+        seen = seen & (local | ((keys // block_size + heads * head_step + 1) % stride == 0))
+    return seen.view(1, -1, *seen.shape[-2:])

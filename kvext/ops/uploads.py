@@ -1,0 +1,18 @@
+"""Copies from the host that do not wait for the device. The source may be reused at once."""
+
+import torch
+from torch import Tensor
+
+
+def upload(target: Tensor, source: Tensor) -> None:
+    if target.is_cuda:
+        # A copy from other memory would wait for the GPU. Torch keeps this one until it is read.
+        target.copy_(source.pin_memory(), non_blocking=True)
+    elif target is not source:
+        target.copy_(source)
+
+
+def uploaded(source: Tensor, device: torch.device) -> Tensor:
+    target = source if device.type == "cpu" else torch.empty_like(source, device=device)
+    upload(target, source)
+    return target

@@ -1,0 +1,74 @@
+"""A pretend cuda:0: marked host tensors, and the CUDA module as the shim builds it."""
+
+import contextlib
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kvext
+from kvext.ops import native
+from tests.pretend.tensors import PretendTensors, memory
+from tests.shim import build
+
+NAME = "pretend device"
+IS_NEEDED = not torch.cuda.is_available()
+
+
+class _Event:
+    def __init__(self, enable_timing=False):
+        pass
+
+    def record(self):
+        self._time = time.perf_counter()
+
+    def synchronize(self):
+        PretendTensors.wait()
+
+    def elapsed_time(self, end):
+        return (end._time - self._time) * 1e3
+
+
+_STREAM = SimpleNamespace(cuda_stream=0, synchronize=PretendTensors.wait)
+_TORCH_CUDA = {
+    "is_available": lambda: True,
+    "device_count": lambda: 1,
+    "current_device": lambda: 0,
+    "get_device_name": lambda device=None: NAME,
+    "get_device_capability": lambda device=None: (9, 0),
+    "current_stream": lambda device=None: _STREAM,
+    "is_current_stream_capturing": lambda: False,
+    "synchronize": lambda device=None: PretendTensors.wait(),
+    "set_sync_debug_mode": lambda mode: setattr(PretendTensors, "warns_of_waits", mode == "warn"),
+    "empty_cache": lambda: None,
+    "mem_get_info": lambda device=None: (memory.total - memory.used, memory.total),
+    "memory_allocated": lambda device=None: memory.used,
+    "memory_stats": lambda: {"requested_bytes.all.allocated": memory.ever_allocated},
+    "Event": _Event,
+}
+
+
+def use_module(module, patch):
+    patch.setitem(sys.modules, "kvext.ops._cuda", module)
+    patch.setattr(kvext.ops, "_cuda", module, raising=False)
+
+
+@contextlib.contextmanager
+def plugged_in():
+    run = threading.Thread.run
+
+    def run_with_the_device(thread):  # a mode holds only for the thread that entered it
+        with PretendTensors():
+            run(thread)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, stand_in in _TORCH_CUDA.items():
+            patch.setattr(torch.cuda, name, stand_in)
+        patch.setattr(threading.Thread, "run", run_with_the_device)
+        patch.setattr(native, "has_cuda_build", lambda: True)
+        use_module(build.module("plain"), patch)
+        with PretendTensors():
+            yield
