@@ -4,14 +4,24 @@ BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench bench-cuda cuda-report install-check sanitize cross-check gpu-check build
+.PHONY: demo demo-cuda test older-check lint format bench bench-cuda cuda-report install-check sanitize cross-check gpu-check build
 
 demo: build
 	@$(RUN) python examples/demo.py
 
+demo-cuda: build
+	@$(RUN) python -m tests.pretend examples/demo_cuda.py
+
 # Two processes share the cores, so a thread that waits must not spin.
 test: build
 	$(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile
+
+# The GPU tests on the oldest versions that the README names. They go in front of .venv's own.
+OLDER ?= torch==2.11.0 transformers==5.17.0
+older-check: build
+	$(RUN) pip install --quiet --upgrade --target build/older $(OLDER)
+	$(RUN) PYTHONPATH=$(CURDIR)/build/older OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile \
+		$(or $(TESTS),-m 'gpu and not hub')
 
 lint: build
 	$(RUN) ruff check .
@@ -47,12 +57,14 @@ cuda-report: build
 	$(RUN) python -m tests.machine_code
 
 # These two are for a machine with a GPU and no network: they use its own Python and tools.
+# STAGES="a b" runs only those.
 bench-cuda:
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m benchmarks.micro --device cuda
+	$(PYTHON) -m benchmarks.on_cuda $(STAGES)
 
 gpu-check:
-	PYTHON="$(PYTHON)" bash tests/gpu_check.sh
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m tests.gpu_check $(STAGES)
 
 build: .venv/ready
 	@$(RUN) python setup.py --quiet build_ext --inplace

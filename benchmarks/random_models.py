@@ -73,13 +73,13 @@ def write(name: str, config: dict[str, Any], device: str = "cpu") -> Path:
     if (folder / "config.json").exists() and (folder / "config.json").read_text() == text:
         return folder
     folder.mkdir(parents=True, exist_ok=True)
-    random, shapes = torch.Generator(device).manual_seed(0), _shapes(config)
-    shard, index = {}, {}
+    torch.manual_seed(0)
+    shapes, shard, index = _shapes(config), {}, {}
     for count, (tensor, shape) in enumerate(shapes.items(), 1):
         weight = torch.ones(shape, dtype=torch.bfloat16, device=device)
         if len(shape) > 1:
             bound = (3 / shape[1]) ** 0.5
-            weight.uniform_(-bound, bound, generator=random)
+            weight.uniform_(-bound, bound)
         shard[f"{tensor}.weight"] = weight.cpu()
         if count == len(shapes) or sum(t.nbytes for t in shard.values()) >= SHARD_BYTES:
             file = f"model-{len(set(index.values()))}.safetensors"

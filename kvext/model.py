@@ -16,7 +16,6 @@ from kvext.config import Config
 from kvext.errors import (
     InputError,
     as_array,
-    checked_choice,
     checked_flag,
     checked_int,
     checked_items,
@@ -67,8 +66,7 @@ class Model:
             max_cache_bytes = checked_int("max_cache_bytes", max_cache_bytes, 1, sys.maxsize)
         prefix_cache = checked_flag("prefix_cache", prefix_cache)
         checked_type("device", device, str | torch.device, "a string")
-        if quantize is not None:
-            checked_choice("quantize", quantize, ("int8", "int4"))
+        devices.check_quantize(quantize)
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
             device = devices.choose_device(device)  # before anything is fetched

@@ -54,7 +54,7 @@ def use_build(name, monkeypatch):
     """Routes kvext to that build, and returns the device that its tensors go on."""
     if name.startswith("cuda"):
         # Set, not found: the self-check would hide a broken fast path from its tests.
-        paths = native.FastPaths(*[name == "cuda"] * len(native.FastPaths._fields))
+        paths = native.FastPaths() if name == "cuda" else native.PLAIN
         monkeypatch.setattr(self_check, "_found", {GPU: paths})
         return "cuda"
     if name != "cpu":

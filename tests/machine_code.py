@@ -69,9 +69,7 @@ def problems(architecture):
         if stack or local or re.search(r"\b(LDL|STL)\b", code):
             yield f"{symbol} uses local memory"
         yield from (
-            f"{symbol} has no {wanted}"
-            for wanted in instructions
-            if not re.search(wanted, code)
+            f"{symbol} has no {wanted}" for wanted in instructions if not re.search(wanted, code)
         )
     yield from (f"{kernel} is missing" for kernel in EXPECTED.keys() - registers.keys())
     print(f"{architecture}: {len(parts) // 2} kernels; most registers: {registers}")

@@ -11,11 +11,29 @@ from kvext import ops
 def test_they_check_time_and_report_every_contender(each_device, tmp_path):
     main(["--device", each_device, "--size", "tiny", "--output", str(tmp_path)])
     results = json.loads((tmp_path / "micro.json").read_text())["results"]
-    assert len({result["work"] for result in results}) == 7
+    assert len({result["work"] for result in results}) == 9
     for result in results:
         assert not result["failures"]
         assert len(result["microseconds"]) >= 2
     assert (tmp_path / "micro.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_quantised_step_is_timed_and_counts_its_own_bytes(each_device, tmp_path):
+    options = f"--device {each_device} --size tiny --work step --model llama-tiny --quantize int4"
+    main([*options.split(), "--output", str(tmp_path)])
+    step, rows = json.loads((tmp_path / "micro.json").read_text())["results"]
+    assert step["case"]["weights"] == rows["case"]["weights"] == "int4"
+    assert step["n_bytes"] < step["peer_bytes"]["transformers"]
+    assert step["microseconds"].keys() == {"kvext", "transformers"}
+
+
+def test_results_before_a_failure_are_kept(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(ops, "compact", lambda *_: None)
+    with pytest.raises(AssertionError):
+        main(["--device", "cpu", "--size", "tiny", "--output", str(tmp_path)])
+    results = json.loads((tmp_path / "micro.json").read_text())["results"]
+    assert [result["work"] for result in results] == ["decode attention", "append"]
+    assert "| append |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kernel", ["append", "compact", "decode_attention"])

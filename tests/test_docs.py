@@ -52,6 +52,14 @@ def test_the_demo_answers_twice(capsys, monkeypatch):
     assert "scattering" in printed
 
 
+def test_the_cuda_demo_answers_twice_as_transformers_does(cuda, capsys):
+    runpy.run_path(str(ROOT / "examples" / "demo_cuda.py"))
+    printed = capsys.readouterr().out
+    assert re.search(
+        r"device +CUDA.*Paris.*tokens: True.*rewind.*Rome.*tokens: True", printed, re.DOTALL
+    )
+
+
 def test_the_rope_example_crosses_both_ways_exactly(capsys):
     runpy.run_path(str(ROOT / "examples" / "rope_switch.py"))
     lines = re.findall(r"(short|long) +error (\S+)", capsys.readouterr().out)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kvext
-from kvext.nn.decoder import Decoder
+from kvext.runtime.frame import Frame
 from tests.checkpoints import (
     EOS,
     NO_EOS,
@@ -209,14 +209,14 @@ def test_an_empty_generator_asks_for_an_append(checkpoint, method):
 def test_an_interrupted_append_is_undone(checkpoint, model, monkeypatch):
     generator = new_generator(model, random_tokens(20), chunk_size=16)
     before, used = state(generator), model.cache_stats().used_bytes
-    embed, calls = Decoder.embed, iter(range(99))
+    load, calls = Frame._load, iter(range(99))
 
     def interrupted(*arguments):
         if next(calls) == 2:
             raise KeyboardInterrupt
-        embed(*arguments)
+        load(*arguments)
 
-    monkeypatch.setattr(Decoder, "embed", interrupted)
+    monkeypatch.setattr(Frame, "_load", interrupted)
     with pytest.raises(KeyboardInterrupt):
         generator.append_tokens(random_tokens(70))
     assert (state(generator), model.cache_stats().used_bytes) == (before, used)

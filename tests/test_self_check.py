@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -40,13 +41,12 @@ def break_path(path, spoil, monkeypatch):
 
             return call
 
+    def faulty(make, gpu, fast, *rest):
+        queue = make(gpu, fast, *rest)
+        return Faulty(queue) if getattr(fast, path) else queue
+
     for name in ("cuda_queue", "cuda_recorder"):
-
-        def faulty(gpu, fast, *rest, make=getattr(native, name)):
-            queue = make(gpu, fast, *rest)
-            return Faulty(queue) if getattr(fast, path) else queue
-
-        monkeypatch.setattr(native, name, faulty)
+        monkeypatch.setattr(native, name, partial(faulty, getattr(native, name)))
 
 
 def refuse(_):

@@ -10,6 +10,10 @@ permissions:
 
 jobs:
   check:
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make older-check]
     runs-on: ubuntu-24.04
     # For nvcc. No GPU is needed.
     container: nvidia/cuda:13.0.0-devel-ubuntu24.04
@@ -21,4 +25,4 @@ jobs:
       - run: apt-get update && apt-get install -y git python3-dev python3-venv
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$PWD"
-      - run: .ci/run
+      - run: ${{ matrix.command }}

@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.micro.harness import Call, Harness, Result, experimental
+from benchmarks.micro.harness import OURS, PLAIN, Call, Harness, Result
 from benchmarks.micro.pool import N_KV_HEADS, PAGE_SIZE, Pool
 from kvext import ops
+from kvext.ops.native import Kernels
 
 
-def _ours(pool: Pool, q: torch.Tensor, is_experimental: bool) -> Call:
-    arguments = q, *pool.pages, pool.table, pool.lengths
+def _ours(pool: Pool, q: torch.Tensor) -> Call:
+    return functools.partial(ops.decode_attention, q, *pool.pages, pool.table, pool.lengths)
 
-    def call() -> torch.Tensor:
-        with experimental(is_experimental):
-            return ops.decode_attention(*arguments)
 
-    return call
+def _plain(queue: Kernels, pool: Pool, q: torch.Tensor) -> Call:
+    out = torch.empty_like(q)
+    arguments = out, None, q, *pool.pages, pool.table, pool.lengths, None, None, None, 0, None
+    return lambda: queue.attention(*arguments) or out
 
 
 def _sdpa(dense: torch.Tensor, q: torch.Tensor) -> Call:
@@ -53,12 +54,11 @@ def measure(
     dense, (batch, _, head_dim) = pool.dense(), pool.shape
     for group in groups:
         q = torch.randn(batch, N_KV_HEADS * group, head_dim, device=harness.device).half()
-        makers = {
-            name: functools.partial(_ours, pool, q, on) for name, on in harness.flavours().items()
-        }
+        makers = {OURS: functools.partial(_ours, pool, q)}
+        if harness.is_cuda:
+            makers[PLAIN] = functools.partial(_plain, harness.queues()[PLAIN], pool, q)
         makers["SDPA, dense"] = functools.partial(_sdpa, dense, q)
-        # It compiles for seconds at each shape, so it runs at one group and head size.
-        if with_flex and (group, head_dim) == (4, 128):
+        if with_flex:
             makers["FlexAttention, dense"] = functools.partial(_flex, dense, q)
         if harness.is_cuda and importlib.util.find_spec("flashinfer"):
             makers["FlashInfer"] = functools.partial(_flashinfer, pool, q)

@@ -4,23 +4,22 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.measure import print_table
 from benchmarks.micro.harness import Result
 
+HEADER = "| work | case | contender | µs | GB/s | share of copy |\n" + "| --- " * 6 + "|"
 
-def show(results: list[Result], copy_rate: float) -> None:
-    rows = []
-    for result in results:
-        case = ", ".join(f"{key} {value}" for key, value in result.case.items())
-        for name, microseconds in result.microseconds.items():
-            rate = result.gb_per_second(name)
-            rates = [f"{rate:.1f}", f"{rate / copy_rate:.0%}"] if rate else ["", ""]
-            rows.append([result.work, case, name, f"{microseconds:.0f}", *rates])
-        rows += [
-            [result.work, case, name, f"failed: {why}", "", ""]
-            for name, why in result.failures.items()
-        ]
-    print_table(["work", "case", "contender", "µs", "GB/s", "share of copy"], rows)
+
+def show(result: Result, copy_rate: float) -> None:
+    """Its rows of the table."""
+    cells = {name: f"failed: {why} | |" for name, why in result.failures.items()}
+    for name, microseconds in result.microseconds.items():
+        rate = result.gb_per_second(name)
+        cells[name] = f"{microseconds:.0f} | " + (
+            f"{rate:.1f} | {rate / copy_rate:.0%}" if rate else "|"
+        )
+    case = ", ".join(f"{key} {value}" for key, value in result.case.items())
+    for name, figures in cells.items():
+        print(f"| {result.work} | {case} | {name} | {figures} |", flush=True)
 
 
 def save(path: Path, results: list[Result], hardware: str, copy_rate: float) -> None:
@@ -30,7 +29,8 @@ def save(path: Path, results: list[Result], hardware: str, copy_rate: float) -> 
         shares = {name: rate / copy_rate for name, rate in rates.items()}
         entries.append(asdict(result) | {"gb_per_second": rates, "share_of_copy": shares})
     whole = {"hardware": hardware, "copy_gb_per_second": copy_rate, "results": entries}
-    path.write_text(json.dumps(whole, indent=1))
+    path.with_suffix(".new").write_text(json.dumps(whole, indent=1))
+    path.with_suffix(".new").replace(path)  # a run that is cut off leaves a whole file
 
 
 def plot(path: Path, results: list[Result], hardware: str, copy_rate: float) -> None:
@@ -41,6 +41,8 @@ def plot(path: Path, results: list[Result], hardware: str, copy_rate: float) -> 
         if "batch" in result.case:
             group = f", query group {result.case['group']}" if "group" in result.case else ""
             panels.setdefault(result.work + group, []).append(result)
+    if not panels:
+        return
     names = list(
         dict.fromkeys(name for r in results if "batch" in r.case for name in r.microseconds)
     )

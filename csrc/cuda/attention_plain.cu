@@ -67,17 +67,24 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
     for (int first = 0; first < n_keys; first += kLoads * n_teams) {
       load_heads(heads, pool, pool.k.data, shared.offsets.k, first + team, n_teams, element);
 #pragma unroll
-      for (int j = 0; j < kLoads; ++j) {
-        const int key = first + j * n_teams + team;
+      for (int r = 0; r < kQueries; ++r) {
+        if (r >= n_queries) break;
+        float dots[kLoads] = {};
 #pragma unroll
-        for (int r = 0; r < kQueries; ++r) {
-          if (r >= n_queries || key - team >= n_keys) continue;
-          float dot = 0;
+        for (int j = 0; j < kLoads; ++j) {
 #pragma unroll
-          for (int i = 0; i < 8; ++i) dot += q[r][i] * heads[j][i];
-          dot = lane_sum(dot, n_lanes);
-          if (element == 0)
-            shared.weights[r][key] = shared.offsets.k[key] >= 0 ? dot * a.scale : kNan;
+          for (int i = 0; i < 8; ++i) dots[j] += q[r][i] * heads[j][i];
+        }
+        // The keys' shuffles go side by side, so that each need not wait for the one before.
+        for (int step = n_lanes / 2; step > 0; step /= 2) {
+#pragma unroll
+          for (int j = 0; j < kLoads; ++j) dots[j] += __shfl_xor_sync(kWholeWarp, dots[j], step);
+        }
+#pragma unroll
+        for (int j = 0; j < kLoads; ++j) {
+          const int key = first + j * n_teams + team;
+          if (element != 0 || key >= n_keys) continue;
+          shared.weights[r][key] = shared.offsets.k[key] >= 0 ? dots[j] * a.scale : kNan;
         }
       }
     }

@@ -126,7 +126,7 @@ struct Scores {
   // The id that the target fell on, among the tokens that tie at a key and have `each_mass` each.
   __device__ int id_at(const Found& found, Mass each_mass) const {
     const auto is_tied = [&](int, float score) { return Mass{key_of(score) == found.key}; };
-    return find(true, is_tied, [&](Mass) { return found.into / each_mass; }).key;
+    return find(true, is_tied, [&](Mass) { return found.into / max(each_mass, Mass{1}); }).key;
   }
 
   float* values;
@@ -236,7 +236,7 @@ __device__ void rank(const Rule& rule, const Scores& scores, const Candidates& k
   });
 }
 
-__global__ void __launch_bounds__(kMostThreads) choose(Choose c) {
+__global__ void __launch_bounds__(kMostThreads, 1) choose(Choose c) {
   const Rule& rule = c.rules[blockIdx.x];
   const Scores scores{c.logits + int64_t{blockIdx.x} * c.vocab_size, c.vocab_size};
   Ranked* results = c.results + int64_t{blockIdx.x} * (1 + c.most_ranked);

@@ -23,7 +23,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, temperature: float) ->
     add("--seed", type=int, help="makes sampling repeatable")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--dtype", default="auto", choices=["auto", "float32"], help="float32: reference precision")
-    add("--quantize", choices=["int8", "int4"], help="smaller, faster weights, on the CPU")
+    add("--quantize", choices=["int8", "int4"], help="smaller, faster weights")
 
 
 def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:

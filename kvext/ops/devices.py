@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from kvext.errors import InputError, checked_type, shown
+from kvext.errors import InputError, checked_choice, checked_type, shown
 from kvext.ops import native
 from kvext.ops.backend import Backend
 from kvext.ops.cpu import CpuBackend
@@ -38,6 +38,11 @@ def is_reference_precision(dtype: str | torch.dtype) -> bool:
     if dtype not in ("auto", "float32", torch.float32):
         raise InputError(f"dtype is {shown(dtype)}, but must be 'auto' or 'float32'")
     return dtype != "auto"
+
+
+def check_quantize(quantize: str | None) -> None:
+    if quantize is not None:
+        checked_choice("quantize", quantize, ("int8", "int4"))
 
 
 def backend_for(

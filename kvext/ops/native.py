@@ -33,6 +33,9 @@ class FastPaths(NamedTuple):
     graphs: bool = True
 
 
+PLAIN = FastPaths(attention=False, linear=False, fusion=False, graphs=False)
+
+
 @functools.cache
 def has_cuda_build() -> bool:
     return importlib.util.find_spec("kvext.ops._cuda") is not None

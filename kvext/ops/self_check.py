@@ -17,7 +17,6 @@ from kvext.ops.native import FastPaths
 
 Comparisons = Iterator[tuple[Tensor, Tensor]]  # each result, and what torch gives
 
-_PLAIN = FastPaths(attention=False, linear=False, fusion=False, graphs=False)
 _NARROW_TYPES = (torch.float16, torch.bfloat16)
 _MOST_ERROR = 0.02  # of the largest value: several roundings to bfloat16
 
@@ -29,7 +28,7 @@ def fast_paths(gpu: torch.device) -> FastPaths:
     if gpu in _found:
         return _found[gpu]
     if torch.cuda.is_current_stream_capturing():  # the check would break the caller's capture
-        return _PLAIN
+        return native.PLAIN
     with _lock, torch.inference_mode():
         if gpu not in _found:
             failures = {path: _failure(gpu, path) for path in FastPaths._fields}
@@ -42,7 +41,7 @@ def fast_paths(gpu: torch.device) -> FastPaths:
 def _failure(gpu: torch.device, path: str) -> str | None:
     name, compare = _CHECKS[path]
     try:
-        comparisons = compare(_Inputs(gpu), _PLAIN._replace(**{path: True}))
+        comparisons = compare(_Inputs(gpu), native.PLAIN._replace(**{path: True}))
         errors = [(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in comparisons]
         if (error := torch.stack(errors).max().item()) <= _MOST_ERROR:
             return None

@@ -29,7 +29,7 @@ _ONLY_THE_BEST = Sampling(top_p=1e-30)
 def answer_on_device(questions: list[Question]) -> list[Choice | InputError]:
     rows = [cast(Tensor, question.logits.stored) for question in questions]
     device, vocab_size = rows[0].device, len(rows[0])
-    most_ranked = max(min(q.ranking.count, vocab_size) if q.ranking else 0 for q in questions)
+    most_ranked = max(min(q.ranking.n_tokens, vocab_size) if q.ranking else 0 for q in questions)
     results = torch.empty(len(rows), 1 + most_ranked, 3, dtype=torch.int32, device=device)
     queue = native.cuda_queue(device, self_check.fast_paths(device))
     for first in range(0, len(rows), _ROWS_AT_ONCE):
@@ -73,7 +73,7 @@ def _rule(question: Question, masks: _Masks) -> tuple[float, ...]:
         *(uniform, top_p or 1, seed),
         *(penalty, min(temperature, HOTTEST), min_p, ranking.offset if ranking else 0),
         *(masks.add(allowed), masks.add(penalised), masks.add(banned)),
-        *(min(top_k, masks.vocab_size), sampling is not None, ranking.count if ranking else 0),
+        *(min(top_k, masks.vocab_size), sampling is not None, ranking.n_tokens if ranking else 0),
     )
 
 

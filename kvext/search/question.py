@@ -13,7 +13,7 @@ from kvext.search.sampling import Sampling, candidates, greedy, largest
 class Ranking(NamedTuple):
     """Beam search wants a row's best few tokens, and not one."""
 
-    count: int
+    n_tokens: int
     offset: float  # the beam's log-probability so far
     random: np.random.Generator  # for a sampled ranking's noise
 
@@ -45,9 +45,9 @@ def answer_on_host(question: Question) -> Choice:
     totals = _log_probabilities(logits, sampling) + ranking.offset
     # The top of log-probabilities plus Gumbel noise is a sample without replacement.
     keys = totals + ranking.random.gumbel(size=len(totals)) if sampling else totals
-    best = largest(keys, min(ranking.count, len(keys)))
+    best = largest(keys, min(ranking.n_tokens, len(keys)))
     best = best[totals[best] > -np.inf]
-    best = np.sort(best[np.argsort(-keys[best], kind="stable")[: ranking.count]])
+    best = np.sort(best[np.argsort(-keys[best], kind="stable")[: ranking.n_tokens]])
     return Choice(
         ranked=tuple(map(Ranked, best.tolist(), totals[best].tolist(), keys[best].tolist()))
     )

@@ -188,7 +188,7 @@ class Search:
             self._rows.collect()
             self._rows.make_room([sequence.row for sequence in sequences], replaced)
         self._outputs.prefill([sequence for sequence in sequences if sequence.row.tokens])
-        self.setup.runtime.wait()  # so that the call's time, and any error on the device, is its own
+        self.setup.runtime.wait()  # so that an error on the device is raised by this call
         self._note_change()
         for lane, sequence, start in zip(lanes, sequences, starts, strict=True):
             sequence.last_pass = range(start, len(sequence))

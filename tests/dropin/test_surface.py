@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import kvext as og
-from kvext.nn.decoder import Decoder
 from kvext.ops import devices
+from kvext.runtime.frame import Frame
 from tests.checkpoints import (
     PAD,
     THRESHOLD,
@@ -154,7 +154,7 @@ def test_get_output_gives_every_position_of_the_last_pass_in_its_own_regime(each
 def test_another_thread_terminates_a_prefill_within_a_chunk(monkeypatch):
     checkpoint = tiny("llama")
     model = checkpoint.load()
-    generator, embed = new_generator(model, [5], chunk_size=16, min_length=999), Decoder.embed
+    generator, load = new_generator(model, [5], chunk_size=16, min_length=999), Frame._load
 
     def terminate_meanwhile(*arguments):
         thread = threading.Thread(
@@ -162,10 +162,10 @@ def test_another_thread_terminates_a_prefill_within_a_chunk(monkeypatch):
         )
         thread.start()
         thread.join()
-        embed(*arguments)
+        load(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "embed", terminate_meanwhile)
+        patch.setattr(Frame, "_load", terminate_meanwhile)
         with pytest.raises(RuntimeError, match="terminated"):
             generator.append_tokens(random_tokens(500))
     assert (model.cache_stats().computed_tokens, generator.token_count()) == (1 + 16, 1)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kvext
-from kvext.nn.decoder import Decoder
+from kvext.runtime.frame import Frame
 from tests.checkpoints import NO_EOS, assert_close, generate, new_generator, random_tokens, tiny
 from tests.checkpoints import THRESHOLD as T
 from tests.editing.faults import ERRORS, assert_pool_is_sound, fails, stages, watching
@@ -69,16 +69,16 @@ def test_a_fault_at_any_stage_leaves_a_call_undone_or_done(case):
 
 
 def test_ctrl_c_in_a_long_prefill_answers_within_a_chunk(monkeypatch):
-    model, embed = tiny("llama").load(), Decoder.embed
+    model, load = tiny("llama").load(), Frame._load
     generator = new_generator(model, [5], chunk_size=64)
 
     def pressed(*arguments):
-        embed(*arguments)
+        load(*arguments)
         if model.cache_stats().computed_tokens > 64:
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "embed", pressed)
+        patch.setattr(Frame, "_load", pressed)
         with pytest.raises(KeyboardInterrupt):
             generator.append_tokens(random_tokens(4000))
     assert model.cache_stats().computed_tokens <= 1 + 2 * 64

@@ -55,7 +55,7 @@ def test_small_attention_over_several_splits(device):
 
 
 def test_splits_of_several_chunks(device):
-    rows = Rows([8500], 1, 8, torch.float32, device)
+    rows = Rows([8500], 1, 16, torch.float32, device)
     check(rows, queries(rows, 4))
 
 

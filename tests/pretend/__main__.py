@@ -1,4 +1,4 @@
-"""`python -m tests.pretend SCRIPT [ARGUMENTS]` runs it on the GPU, or else on the pretend device."""
+"""`python -m tests.pretend SCRIPT [ARGUMENTS]` runs it on a GPU, or on the pretend device."""
 
 import contextlib
 import runpy

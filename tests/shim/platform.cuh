@@ -23,6 +23,7 @@
 using shim::blockDim;
 using shim::blockIdx;
 using shim::threadIdx;
+using std::max;
 using std::min;
 
 // As on a GPU, an access through it must be aligned; the sanitized build checks that.
