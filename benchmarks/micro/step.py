@@ -117,4 +117,4 @@ def measure(
         times, difference = rope_switch.crossing(model, min(harness.rounds, 3))
         assert difference < 1e-3, f"the crossing's logits are off by {difference}"
         microseconds = {OURS: times["crossing"] * 1e6, "a fresh prefill": times["fresh"] * 1e6}
-        yield Result("rope crossing", {"model": name, "context": 4097}, 0, microseconds)
+        yield Result("rope crossing", {"model": name, "context": 4097}, 0, {}, microseconds)
