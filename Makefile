@@ -19,7 +19,8 @@ test: build
 # The GPU tests on the oldest versions that the README names. They go in front of .venv's own.
 OLDER ?= torch==2.11.0 transformers==5.17.0
 older-check: build
-	$(RUN) pip install --quiet --upgrade --target build/older $(OLDER)
+	rm -rf build/older
+	$(RUN) pip install --quiet --target build/older $(OLDER)
 	$(RUN) PYTHONPATH=$(CURDIR)/build/older OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile \
 		$(or $(TESTS),-m 'gpu and not hub')
 

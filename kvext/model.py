@@ -48,7 +48,7 @@ class Model:
     source    a Hugging Face folder or hub id, an onnxruntime-genai folder, or a Config
     device    "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
     dtype     "auto", or "float32" for reference precision, K/V included
-    quantize  "int8" or "int4", to round the weights as they load
+    quantize  "int8" or "int4", to round the weights as they load; "auto" then means the CPU
 
     `max_cache_bytes` caps the pool. With `prefix_cache`, pages once computed are used again.
     """
@@ -72,7 +72,7 @@ class Model:
             device = devices.choose_device(device)  # before anything is fetched
         config = source if isinstance(source, Config) else Config(source)
         device = config._device() if device == "auto" else device
-        self._device = devices.choose_device(device)
+        self._device = devices.choose_device("cpu" if quantize and device == "auto" else device)
         self._description = description = config._description
         checkpoint = read_checkpoint(description)
         arch = checkpoint.architecture

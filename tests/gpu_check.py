@@ -44,10 +44,11 @@ def sanitized(tool):
 
 
 STAGES = {
+    "info": [sys.executable, "-m", "kvext", "info"],
     "kernels": tests(*PATHS["kernels"]),
     "model": tests(*PATHS["model"]),
     "headline": on_cuda.command("headline"),
-    "step": on_cuda.command("llama3-8b"),
+    "llama3-8b": on_cuda.command("llama3-8b"),
     "edits": tests(*PATHS["edits"]),
     "rest": tests(*(f"--ignore={path}" for paths in PATHS.values() for path in paths)),
     "memcheck": sanitized("memcheck"),

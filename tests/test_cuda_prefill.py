@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kvext
 import kvext.integrations.transformers
@@ -18,7 +19,7 @@ def calls(cuda, monkeypatch):
 
     def noting(q, k, v, attn_mask=None, **options):
         if q.is_cuda:
-            has_mask = type(attn_mask) is torch.Tensor
+            has_mask = attn_mask is not None and attn_mask.numel() > 0
             made.append(
                 (torch.backends.cuda.cudnn_sdp_enabled(), has_mask, q.shape[1] > k.shape[1])
             )
@@ -49,6 +50,14 @@ def test_a_paged_cache_prefills_the_same_way(calls):
         q, k, v = torch.randn(1, 8, 20, 64).half().to("cuda").split([4, 2, 2], 1)
         layer.attend(q, k, v)
     assert calls == [(False, False, True)] * 2
+
+
+def test_the_callers_own_choice_of_back_end_stands(cuda):
+    flags = torch.backends.cuda
+    for backend in (SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend), sdpa.unplanned(torch.ones(1, device=cuda)):
+            assert not flags.flash_sdp_enabled()
+            assert flags.cudnn_sdp_enabled() != flags.math_sdp_enabled()
 
 
 @torch.no_grad()

@@ -141,6 +141,21 @@ def test_a_new_thread_and_the_garbage_collector_cannot_disturb_a_graph(recorders
     checkpoint.assert_exact(generator)
 
 
+def test_a_model_keeps_to_one_stream_whichever_its_callers_are_on(cuda, monkeypatch):
+    checkpoint, used, current = tiny("llama"), set(), native.current_stream
+    generator = new_generator(checkpoint.load(cuda), **NO_EOS)
+    monkeypatch.setattr(
+        native, "current_stream", lambda gpu: used.add(current(gpu)) or current(gpu)
+    )
+    for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            generator.append_tokens(random_tokens(20))
+            generate(generator, 3)
+            assert torch.cuda.current_stream() == stream
+    assert used == {torch.cuda.current_stream().cuda_stream}
+    checkpoint.assert_exact(generator)
+
+
 def assert_one_wait_a_step(generator):
     generate(generator, 2)
     for _ in range(3):

@@ -74,6 +74,13 @@ def test_cuda_runs_the_blocks_that_the_cpu_does_and_keeps_them_small(cuda, kind,
     assert sizes[1] < sizes[0] * {"int8": 1.4, "int4": 1.15}[kind] / stored.itemsize
 
 
+def test_quantised_weights_go_to_a_gpu_only_when_it_is_named(cuda):
+    folder = tiny("llama").folder
+    assert kvext.Model(folder).device_type == "CUDA"
+    assert kvext.Model(folder, quantize="int8").device_type == "CPU"
+    assert kvext.Model(folder, cuda, quantize="int8").device_type == "CUDA"
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(("kind", "most_kl"), [("int8", 0.002), ("int4", 0.13)])
 def test_a_real_model_stays_close_to_float32(kind, most_kl):

@@ -13,6 +13,7 @@ namespace {
 using Mass = unsigned long long;
 
 constexpr int kMostThreads = 512, kBins = 256, kGroupBins = 16, kInFlight = 8;
+constexpr uint64_t kAllTurns = ~uint64_t{0};
 constexpr float kTopMass = 0x1p38f;  // of the best token: 2^24 such still fit in 64 bits
 
 struct Shared {
@@ -53,9 +54,14 @@ struct Found {
 
 // One row's scores. Each is read and written by one thread only, so they need no barrier.
 struct Scores {
+  // A thread reads its scores in turns of kInFlight. It takes only the turns whose bits are set in
+  // `turns`, and returns the bits of those in which `body` said true.
   template <class Body>
-  __device__ void each(Body body) const {
-    for (int first = threadIdx.x; first < size; first += kInFlight * blockDim.x) {
+  __device__ uint64_t each_of(uint64_t turns, Body body) const {
+    uint64_t kept = 0, bit = 1;
+    for (int first = threadIdx.x; first < size;
+         first += kInFlight * blockDim.x, bit = bit << 1 | bit >> 63) {
+      if (!(turns & bit)) continue;
       float loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -65,9 +71,15 @@ struct Scores {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int id = first + i * blockDim.x;
-        if (id < size) body(id, loaded[i]);
+        if (id < size && body(id, loaded[i])) kept |= bit;
       }
     }
+    return kept;
+  }
+
+  template <class Body>
+  __device__ void each(Body body) const {
+    each_of(kAllTurns, [&](int id, float score) { return body(id, score), false; });
   }
 
   // Sums the tokens' masses in the order of their scores, or of their ids, to `target_of(total)`.
@@ -78,14 +90,16 @@ struct Scores {
     unsigned *lows = reinterpret_cast<unsigned*>(&shared + 1), *highs = lows + kBins * n_copies;
     const int first_shift = !by_id ? 24 : size > 1 << 16 ? 16 : size > 1 << 8 ? 8 : 0;
     Found found{};
+    uint64_t turns = kAllTurns;  // each byte leaves fewer tokens that the next need look at
     for (int shift = first_shift; shift >= 0; shift -= 8) {
-      each([&](int id, float score) {
+      turns = each_of(turns, [&](int id, float score) {
         const unsigned key = (by_id ? id : key_of(score)) >> shift;
         const Mass mass = key >> 8 == found.key ? mass_of(id, score) : 0;
-        if (!mass) return;
+        if (!mass) return false;
         const unsigned at = key % kBins * n_copies + copy, low = mass;
         const unsigned high = (mass >> 32) + (atomicAdd(lows + at, low) > ~low);
         if (high) atomicAdd(highs + at, high);
+        return true;
       });
       __syncthreads();
       for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x) {

@@ -11,18 +11,19 @@ namespace {
 
 constexpr int kColumns = 8;
 
-// Two codes, less their zero. A code in the low bits of a power of two adds to it exactly.
+// The codes in the low bits of a word's halves, less their zero. In the low bits of a power of two,
+// a code adds to it exactly.
 template <class T, class R>
-__device__ unsigned pair_of(unsigned codes) {
+__device__ unsigned pair_of(unsigned word) {
   constexpr unsigned kBoth = 0x10001;
-  if constexpr (std::is_same_v<T, __half>) {
-    return subtract_pairs<T>(codes | 0x6400 * kBoth, (0x6400 + R::kZero) * kBoth);  // 1024
-  } else if constexpr (R::kBits == 4) {
-    return subtract_pairs<T>(codes | 0x4300 * kBoth, (0x4300 + R::kZero) * kBoth);  // 128
+  if constexpr (std::is_same_v<T, __half> || R::kBits == 4) {
+    constexpr unsigned kPower = std::is_same_v<T, __half> ? 0x6400 : 0x4300;  // 1024, or 128
+    return subtract_pairs<T>(mask_and_flip(word, (2 * R::kZero - 1) * kBoth, kPower * kBoth),
+                             (kPower + R::kZero) * kBoth);
   } else {
     // bfloat16 has room for seven bits. The eighth chooses between subtracting 256 and 128.
-    return subtract_pairs<T>((codes & 0x7f * kBoth) | 0x4300 * kBoth,
-                             (codes & 0x80 * kBoth) ^ 0x4380 * kBoth);
+    return subtract_pairs<T>(mask_and_flip(word, 0x7f * kBoth, 0x4300 * kBoth),
+                             mask_and_flip(word, 0x80 * kBoth, 0x4380 * kBoth));
   }
 }
 
@@ -41,7 +42,7 @@ __device__ void multiply(const Loaded<T, Reader, kGroups>& in, bool is_scaled,
     if constexpr (Reader::kIsDense) {
       return word_of(in.piece.outputs[output].pieces[0], pair);
     } else {
-      return pair_of<T, typename Reader::Record>(in.piece.codes(output, pair));
+      return pair_of<T, typename Reader::Record>(in.piece.shifted(output, pair));
     }
   };
   unsigned x[kGroups][4];

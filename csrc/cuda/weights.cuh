@@ -73,14 +73,14 @@ struct BlockReader {
     uint4 rows[kRows];
     Scales scales;
 
-    // Of inputs `pair` and `pair + 4`.
-    __device__ unsigned codes(int output, int pair) const {
-      return R::codes(word_of(rows[pair / R::kWordPairs], output), pair);
+    // The codes of inputs `pair` and `pair + 4` are the low bits of its halves.
+    __device__ unsigned shifted(int output, int pair) const {
+      return word_of(rows[pair / R::kWordPairs], output) >> pair % R::kWordPairs * R::kBits;
     }
 
     // Before it is scaled.
     __device__ float weight(int output, int input) const {
-      const unsigned pair = codes(output, input % 4);
+      const unsigned pair = R::codes(shifted(output, input % 4), 0);
       return code_value<R>(input < 4 ? pair & 0xffff : pair >> 16);
     }
 

@@ -1,6 +1,7 @@
 """What the decoder and the runtime need from a device."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -53,6 +54,9 @@ class Backend(Protocol):
     most_replayed_tokens: int
     weight_bytes: int
     is_host: bool  # whether its memory is the host's, where unwritten pages cost nothing
+
+    def in_order(self) -> AbstractContextManager[object]:
+        """Within it, work runs behind all that any thread has given this back end."""
 
     def queue(self) -> Kernels:
         """Runs kernels at once."""

@@ -62,6 +62,9 @@ class CpuBackend:
         self.weight_bytes = 0
         self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+    def in_order(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
     def queue(self) -> Kernels:
         return native.cpu_queue(self._threads())
 

@@ -1,6 +1,7 @@
 """The CUDA back end: a step of a few tokens is all our kernels, and a longer one takes its matrix
 products and its rows' long attention from torch."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -31,11 +32,18 @@ class CudaBackend:
         self.activation_dtype = self.kv_dtype = dtype
         self.weight_bytes = 0
         self._quantize = quantize
+        self._stream = torch.cuda.current_stream(device)
         self._fast = self_check.fast_paths(device)
         # Recorded steps run one at a time, so they all share these two.
         self._workspace = native.Workspace(device)
         self._counter = torch.zeros(1, dtype=torch.int32, device=device)
         sdpa.lower_right_bias()  # now, and not in the middle of a conversation
+
+    def in_order(self) -> contextlib.AbstractContextManager[object]:
+        """A model keeps to the stream that it was loaded on, whichever its caller is on. Its inputs
+        and results are on the host, so the two streams share nothing."""
+        is_current = torch.cuda.current_stream(self.device) == self._stream
+        return contextlib.nullcontext() if is_current else torch.cuda.stream(self._stream)
 
     def queue(self) -> Kernels:
         return native.cuda_queue(self.device, self._fast)
@@ -52,7 +60,7 @@ class CudaBackend:
         return 1 << (n_tokens - 1).bit_length() if n_tokens <= self.most_replayed_tokens else None
 
     def wait(self) -> None:
-        torch.cuda.current_stream(self.device).synchronize()
+        self._stream.synchronize()
 
     def matrix(
         self, weight: Weight, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0

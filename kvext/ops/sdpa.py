@@ -4,21 +4,34 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-_UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+if TYPE_CHECKING:
+    from torch.nn.attention.bias import CausalBias
+
 # Torch's choice of back ends is one for the whole process, so threads must take turns to set it.
 _choosing = threading.RLock()
 
 
 @contextlib.contextmanager
 def _without_cudnn() -> Iterator[None]:
-    with _choosing, sdpa_kernel(_UNPLANNED):
-        yield
+    flags = torch.backends.cuda
+    with _choosing:
+        was_enabled = flags.cudnn_sdp_enabled()
+        has_other = (
+            flags.flash_sdp_enabled()
+            or flags.mem_efficient_sdp_enabled()
+            or flags.math_sdp_enabled()
+        )
+        try:
+            flags.enable_cudnn_sdp(was_enabled and not has_other)
+            yield
+        finally:
+            flags.enable_cudnn_sdp(was_enabled)
 
 
 def unplanned(q: Tensor) -> contextlib.AbstractContextManager[None]:
@@ -28,7 +41,7 @@ def unplanned(q: Tensor) -> contextlib.AbstractContextManager[None]:
 
 
 @functools.cache
-def lower_right_bias() -> Callable[[int, int], Tensor]:
+def lower_right_bias() -> Callable[[int, int], "CausalBias"]:
     """Its import takes a second, which a program that has no GPU need not spend."""
     from torch.nn.attention.bias import causal_lower_right
 
@@ -48,7 +61,9 @@ def attend(
     can_flash = seen is None and is_positive and q.is_cuda and n_queries > 0
     if seen is None and not is_square:
         if can_flash:
-            seen = lower_right_bias()(n_queries, n_keys)  # names the rule, and holds no mask
+            # Given its sizes at the start, it would allocate a host tensor of that shape.
+            seen = bias = lower_right_bias()(0, 0)
+            bias.seq_len_q, bias.seq_len_kv = n_queries, n_keys
         else:
             seen = q.new_ones(n_queries, n_keys, dtype=torch.bool).tril(n_keys - n_queries)
     if q.is_cuda and not (can_flash and q.itemsize == 2):

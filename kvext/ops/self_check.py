@@ -4,6 +4,7 @@ The references are products and sums of small tensors, so cuBLAS need not start,
 nor torch's random state comes into it.
 """
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,11 +14,13 @@ import torch
 from torch import Tensor
 
 from kvext.ops import blocks, native
+from kvext.ops.blocks import Role
 from kvext.ops.native import FastPaths
 
 Comparisons = Iterator[tuple[Tensor, Tensor]]  # each result, and what torch gives
 
 _NARROW_TYPES = (torch.float16, torch.bfloat16)
+_SCALE = 0.25
 _MOST_ERROR = 0.02  # of the largest value: several roundings to bfloat16
 
 _found: dict[torch.device, FastPaths] = {}
@@ -31,28 +34,33 @@ def fast_paths(gpu: torch.device) -> FastPaths:
         return native.PLAIN
     with _lock, torch.inference_mode():
         if gpu not in _found:
-            failures = {path: _failure(gpu, path) for path in FastPaths._fields}
-            _found[gpu] = FastPaths(*(not failure for failure in failures.values()))
-            for failure in filter(None, failures.values()):
-                warnings.warn(failure, RuntimeWarning, stacklevel=2)
+            # Each path is tried together with those that have passed, as a model will run them.
+            fast, failures = native.PLAIN, []
+            for path, (name, compare) in _CHECKS.items():
+                tried = fast._replace(**{path: True})
+                if problem := _problem(compare(_Inputs(gpu), tried)):
+                    failures.append(
+                        f"{name} {problem} on {gpu} ({torch.cuda.get_device_name(gpu)})"
+                    )
+                else:
+                    fast = tried
+            _found[gpu] = fast
+            for failure in failures:
+                message = f"kvext's {failure}, so a slower path is taken in its place"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
     return _found[gpu]
 
 
-def _failure(gpu: torch.device, path: str) -> str | None:
-    name, compare = _CHECKS[path]
+def _problem(comparisons: Comparisons) -> str | None:
     try:
-        comparisons = compare(_Inputs(gpu), native.PLAIN._replace(**{path: True}))
         errors = [(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in comparisons]
-        if (error := torch.stack(errors).max().item()) <= _MOST_ERROR:
-            return None
-        problem = f"differs from torch by {error:.2g} of the largest value"
+        error = torch.stack(errors).max().item()
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as raised:
-        problem = f"failed ({raised})"
+        return f"failed ({raised})"
     return (
-        f"kvext's {name} {problem} on {gpu} ({torch.cuda.get_device_name(gpu)}), "
-        "so a slower path is taken in its place"
+        None if error <= _MOST_ERROR else f"differs from torch by {error:.2g} of the largest value"
     )
 
 
@@ -75,49 +83,63 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return (x.float()[..., None, :] * weight.float()).sum(-1)
 
 
+def _attended(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Over the one page that k and v hold."""
+    return _product((_product(q, k[0, 0]) * _SCALE).softmax(2), v[0, 0].T)
+
+
 def _attention(random: _Inputs, fast: FastPaths) -> Comparisons:
-    queue, length = (
+    length = 600  # enough for each warp to use both of its stages
+    queue, table, lengths = (
         native.cuda_queue(random.gpu, fast),
-        600,
-    )  # long enough for both stages of a copy
-    table, lengths = random.ints(0)[None], random.ints(length)
+        random.ints(0)[None],
+        random.ints(length),
+    )
     longest = random(2, 1, 1, length, 128)
     for dtype in _NARROW_TYPES:
         for head_dim in (64, 96, 128):
             q, (k, v) = random(1, 9, head_dim, dtype=dtype), longest[..., :head_dim].to(dtype)
             out = torch.empty_like(q)
-            queue.attention(out, None, q, k, v, table, lengths, None, None, 0.25, 0, None)
-            yield out, _product((_product(q, k[0, 0]) * 0.25).softmax(2), v[0, 0].T)
+            queue.attention(out, None, q, k, v, table, lengths, None, None, _SCALE, 0, None)
+            yield out, _attended(q, k, v)
 
 
 def _linear(random: _Inputs, fast: FastPaths) -> Comparisons:
     queue, weight = native.cuda_queue(random.gpu, fast), random.on_host(64, 160)
-    mixed = blocks.quantized(native.cpu_queue(1), blocks.zeros, weight, 32, is_table=False)
-    mixed, widened = mixed.to(random.gpu), random(64, 160)
-    queue.look_up(widened, mixed, random.ints(*range(64)), 1)
+    codes = weight.view(torch.uint8).view(64, 5, -1)[..., ::8].contiguous()
+    exported = blocks.Int4Weight(codes, random.on_host(64, 5), 160)
+    cases: list[tuple[Tensor | blocks.Blocks, Tensor]] = []
+    for source in (weight, exported):  # the first has panels of both widths of code
+        stored = blocks.stored(native.cpu_queue(1), blocks.zeros, source, "int4", Role.LAYER, 32)
+        on_gpu, widened = stored.to(random.gpu), random(64, 160)
+        queue.look_up(widened, on_gpu, random.ints(*range(64)), 1)
+        cases.append((on_gpu, widened))
     for dtype in _NARROW_TYPES:
-        for n_tokens in (3, 11):
-            x = random(n_tokens, 160, dtype=dtype)
-            for weights in (widened.to(dtype), mixed):
-                out = random(n_tokens, 64)
-                queue.linear(out, x, weights, None)
-                yield out, _product(x, widened)
+        x = random(11, 160, dtype=dtype)
+        for weights, values in [*cases, (widened.to(dtype), widened)]:
+            expected = _product(x, values)
+            for n_tokens in (3, 11):
+                out = torch.full_like(expected[:n_tokens], torch.nan)
+                queue.linear(out, x[:n_tokens], weights, None)
+                yield out, expected[:n_tokens]
 
 
-def _recorded_mlp(random: _Inputs, fast: FastPaths) -> Comparisons:
-    x, residual, up, down, gain = (
-        random(*shape) for shape in [(3, 96), (3, 96), (64, 96), (96, 32), (96,)]
-    )
-    gates, activated, update, normed = (random(3, width) for width in (64, 32, 96, 96))
-    counter = random.ints(0)
+def _recorded_step(random: _Inputs, fast: FastPaths) -> Comparisons:
+    """Attention, then an MLP and a norm."""
+    narrow = functools.partial(random, dtype=torch.bfloat16)
+    (q, attended), (k, v) = narrow(2, 3, 1, 128), narrow(2, 1, 1, 20, 128)
+    up, down, residual, gain = narrow(64, 128), narrow(96, 32), random(3, 96), random(96)
+    gates, activated, update, normed = (narrow(3, width) for width in (64, 32, 96, 96))
+    table, lengths, counter = random.ints(0, 0, 0)[:, None], random.ints(20, 20, 20), random.ints(0)
     recorder = native.cuda_recorder(random.gpu, fast, native.Workspace(random.gpu), counter)
-    recorder.linear(gates, x, up, None)
+    recorder.attention(attended, None, q, k, v, table, lengths, None, None, _SCALE, 0, None)
+    recorder.linear(gates, attended[:, 0], up, None)
     recorder.activate(activated, gates, "gated_silu", 0)
     recorder.linear(update, activated, down, None)
     recorder.norm(normed, update, residual, gain, None, 0, False)
     for _ in range(3):  # the second run builds the graph, and the third takes it again
-        x.copy_(random(3, 96))
-        gate, gated = _product(x, up).chunk(2, 1)
+        q.copy_(narrow(3, 1, 128))
+        gate, gated = _product(_attended(q, k, v)[:, 0], up).chunk(2, 1)
         total = residual + _product(torch.nn.functional.silu(gate) * gated, down)
         recorder.replay(native.current_stream(random.gpu))
         yield normed, total * total.square().mean(1, keepdim=True).rsqrt() * gain
@@ -126,6 +148,6 @@ def _recorded_mlp(random: _Inputs, fast: FastPaths) -> Comparisons:
 _CHECKS: dict[str, tuple[str, Callable[[_Inputs, FastPaths], Comparisons]]] = {
     "attention": ("tensor-core attention kernel", _attention),
     "linear": ("tensor-core linear kernel", _linear),
-    "fusion": ("fused linear kernel", _recorded_mlp),
-    "graphs": ("CUDA graph", _recorded_mlp),
+    "fusion": ("fused linear kernel", _recorded_step),
+    "graphs": ("CUDA graph", _recorded_step),
 }

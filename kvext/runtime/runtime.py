@@ -62,7 +62,7 @@ class Runtime:
     @contextlib.contextmanager
     def exclusive(self, undo: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Held around every use of the rows. Whatever is raised inside, no page leaks."""
-        with self.lock:
+        with self.lock, self._decoder.backend.in_order():
             was_busy = self._is_busy
             try:
                 self._is_busy = True

@@ -8,6 +8,8 @@ from tests.pretend import device
 
 if __name__ == "__main__":
     del sys.argv[0]
+    if not sys.argv:
+        sys.exit(__doc__)
     if device.IS_NEEDED:
         print("There is no GPU, so this runs on the pretend device: the CUDA kernels, on the host.")
     with device.plugged_in() if device.IS_NEEDED else contextlib.nullcontext():

@@ -1,10 +1,10 @@
 """A pretend cuda:0: marked host tensors, and the CUDA module as the shim builds it."""
 
 import contextlib
+import contextvars
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,14 +32,36 @@ class _Event:
         return (end._time - self._time) * 1e3
 
 
-_STREAM = SimpleNamespace(cuda_stream=0, synchronize=PretendTensors.wait)
+class _Stream:
+    """Only a name: all work is done by the time that its call returns."""
+
+    synchronize = staticmethod(PretendTensors.wait)
+
+    def __init__(self):
+        self.cuda_stream = id(self)
+
+
+_current_stream = contextvars.ContextVar("stream", default=_Stream())  # noqa: B039  (it is shared)
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    before = _current_stream.set(stream)
+    try:
+        yield
+    finally:
+        _current_stream.reset(before)
+
+
 _TORCH_CUDA = {
     "is_available": lambda: True,
     "device_count": lambda: 1,
     "current_device": lambda: 0,
     "get_device_name": lambda device=None: NAME,
     "get_device_capability": lambda device=None: (9, 0),
-    "current_stream": lambda device=None: _STREAM,
+    "current_stream": lambda device=None: _current_stream.get(),
+    "Stream": _Stream,
+    "stream": _on_stream,
     "is_current_stream_capturing": lambda: False,
     "synchronize": lambda device=None: PretendTensors.wait(),
     "set_sync_debug_mode": lambda mode: setattr(PretendTensors, "warns_of_waits", mode == "warn"),

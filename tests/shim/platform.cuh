@@ -86,6 +86,10 @@ namespace kvext::cuda {
 
 inline uint4 load_once(const void* from) { return *static_cast<const uint4*>(from); }
 
+inline unsigned mask_and_flip(unsigned word, unsigned mask, unsigned bits) {
+  return (word & mask) ^ bits;
+}
+
 template <class T>
 float half_of(unsigned pair, int half) {
   const T x = __builtin_bit_cast(T, uint16_t(pair >> 16 * half));

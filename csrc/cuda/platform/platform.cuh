@@ -32,6 +32,12 @@ __device__ inline uint4 load_once(const void* from) {
   return to;
 }
 
+// (word & mask) ^ bits. The compiler makes two instructions of that when both are constants.
+__device__ inline unsigned mask_and_flip(unsigned word, unsigned mask, unsigned bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
 // A pair is two 16-bit floats in one word.
 template <class T>
 __device__ inline unsigned round_to_pair(float low, float high) {
