@@ -16,13 +16,14 @@ demo-cuda: build
 test: build
 	$(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile
 
-# The GPU tests on the oldest versions that the README names. They go in front of .venv's own.
+# The GPU tests on the oldest versions that the README names. They go in front of .venv's own,
+# which hides pytest plugins that only the newer packages have.
 OLDER ?= torch==2.11.0 transformers==5.17.0
 older-check: build
 	rm -rf build/older
 	$(RUN) pip install --quiet --target build/older $(OLDER)
-	$(RUN) PYTHONPATH=$(CURDIR)/build/older OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile \
-		$(or $(TESTS),-m 'gpu and not hub')
+	$(RUN) PYTHONPATH=$(CURDIR)/build/older OMP_WAIT_POLICY=PASSIVE PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		python -m pytest -p xdist.plugin -n 2 --dist loadfile $(or $(TESTS),-m 'gpu and not hub')
 
 lint: build
 	$(RUN) ruff check .

@@ -74,6 +74,10 @@ class _Layer(DynamicLayer):
     def get_seq_length(self) -> int:
         return self._paged.seq_len
 
+    def reset(self) -> None:
+        """Older transformers would keep the entries, as zeros."""
+        self._paged, self.is_initialized = PagedLayer(), False
+
     def crop(self, tokens_to_remove: int) -> None:
         """A positive count is a length to keep, as older transformers had it."""
         length, count = self._paged.seq_len, int(tokens_to_remove)
