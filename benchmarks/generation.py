@@ -113,7 +113,7 @@ def peak_megabytes(recipe: Recipe, threads: int, prompt: Tokens) -> float:
 
 def limit(engine: Genai, context: int, bandwidth: float) -> float:
     """Tokens a second, if a step took only the time to read each weight and K/V byte once."""
-    runtime = engine.model._runtime
+    runtime = engine.model._loaded.runtime
     token_bytes = runtime.storage.page_bytes / runtime.rows.page_size
     return bandwidth / (runtime._decoder.backend.weight_bytes + context * token_bytes)
 
@@ -150,7 +150,9 @@ def main() -> None:
     recipes = recipes_for(options.model)
     loaded = {recipe: engines.load(recipe, threads, long + KL_STEPS + 1) for recipe in recipes}
     ours = {recipe.name: loaded[recipe] for recipe in recipes if recipe.library == "kvext"}
-    text = prose(long + KL_STEPS) % ours["kvext default"].model._runtime.architecture.vocab_size
+    text = (
+        prose(long + KL_STEPS) % ours["kvext default"].model._loaded.runtime.architecture.vocab_size
+    )
     prefills, decodes, limits, bandwidth = {}, {}, {}, ReadBandwidth()
     for context in sorted(options.contexts, reverse=True):  # those between come by rewinding
         if context in (short, long):
@@ -185,7 +187,7 @@ def main() -> None:
         ]
         ratios = [f"{speed[name] / max(map(speed.get, rivals)):.2f}" for speed, rivals in races]
         shares = ", ".join(f"{decodes[n][name] / limits[n][name]:.0%}" for n in (short, long))
-        megabytes = ours[name].model._runtime._decoder.backend.weight_bytes / 1e6
+        megabytes = ours[name].model._loaded.runtime._decoder.backend.weight_bytes / 1e6
         rows.append([name, *ratios, shares, f"{megabytes:.0f}"])
     works = f"decode {short}", f"decode {long}", f"prefill {long}"
     print(

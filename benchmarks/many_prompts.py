@@ -8,6 +8,7 @@ import argparse
 import multiprocessing
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,12 @@ from benchmarks import engines, peer
 from benchmarks.engines import Genai, Recipe, peak_resident_bytes
 from benchmarks.measure import hardware, medians, print_table, seconds
 from benchmarks.workload import SMOL_135M, prose
-from kvext.search.continuous import Request
+
+
+class Request(NamedTuple):
+    tokens: list[int]
+    max_new_tokens: int
+
 
 LONGEST = 128 + 256
 Outputs = list[list[int]]
@@ -31,12 +37,13 @@ def requests(count: int) -> Iterator[Request]:
     lengths = random.integers([16, 32], [129, 257], (64, 2)).tolist()
     for index in range(count):
         n_prompt, n_new = lengths[index % 64]
-        yield Request(text[11 * index % 8000 :][:n_prompt].tolist(), n_new, index)
+        yield Request(text[11 * index % 8000 :][:n_prompt].tolist(), n_new)
 
 
 def continuous(model: kvext.Model, work: Iterator[Request] | list[Request]) -> Iterator[list[int]]:
-    batch = model._continuous_batch((), {"do_sample": False, "min_length": LONGEST})
-    return (result.tokens for result in batch.run(work))
+    prompts = ({"prompt": r.tokens, "max_new_tokens": r.max_new_tokens} for r in work)
+    results = model.generate_many(prompts, do_sample=False, min_length=LONGEST)
+    return (result.tokens for result in results)
 
 
 def left_padded(group: list[Request], pad: int) -> np.ndarray:

@@ -15,6 +15,7 @@ import kvext
 from benchmarks import peer
 from benchmarks.measure import hardware, medians, new_plot, print_table, seconds
 from benchmarks.workload import SMOL_135M
+from kvext.integrations.paged_cache import truncate
 from kvext.integrations.transformers import KvextCache
 
 N_LAYERS, N_HEADS, N_KV_HEADS, HEAD_DIM = 30, 9, 3, 64  # SmolLM2-135M's
@@ -33,7 +34,7 @@ def layer_steps(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Callable[[], Tenso
     layer.update(k, v)
 
     def paged() -> Tensor:
-        layer._truncate(length - 1)  # a real decode step has no trim to pay for
+        truncate(layer, length - 1)  # a real decode step has no trim to pay for
         return layer.attend(new_q, new_k, new_v)
 
     def preallocated() -> Tensor:

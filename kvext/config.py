@@ -4,11 +4,12 @@ import difflib
 import os
 from typing import Any
 
-from kvext.errors import InputError, checked_type, shown
-from kvext.nn.checkpoint import describe
+from kvext.checks import checked_type
+from kvext.errors import InputError, shown
+from kvext.nn.checkpoint import Description, describe
 from kvext.nn.settings import Settings
+from kvext.nn.source import Source, parse_object
 from kvext.search.options import SearchOptions
-from kvext.source import Source, parse_object
 
 _SECTIONS = ["model", "search", "engine"]
 _MODEL_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id", "context_length", "decoder"]
@@ -81,6 +82,14 @@ class Config:
         session = {"provider_options": [{name: options} for name, options in providers.items()]}
         changes = {"model": {"decoder": {"session_options": session}}}
         self._description = self._description.overlaid(changes)
+
+
+def description_of(config: Config) -> Description:
+    return config._description  # noqa: SLF001
+
+
+def device_of(config: Config) -> str:
+    return config._device()  # noqa: SLF001
 
 
 def _check_keys(settings: Settings, known: list[str], only_near: bool = False) -> None:

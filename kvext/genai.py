@@ -5,8 +5,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from kvext.checks import checked_int, checked_type
 from kvext.config import checked_provider
-from kvext.errors import InputError, checked_int, checked_type, shown
+from kvext.errors import InputError, shown
 from kvext.ops import devices
 
 
@@ -77,6 +78,3 @@ class Audios(metaclass=_Missing): ...
 
 
 class Adapters(metaclass=_Missing): ...
-
-
-class Engine(metaclass=_Missing): ...

@@ -1,32 +1,35 @@
 """The Generator: it validates, delegates and documents."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvext import saving, state_file
-from kvext.errors import (
+from kvext.checks import (
     INT32_MAX,
-    InputError,
     checked_choice,
+    checked_flag,
     checked_floats,
     checked_ids,
     checked_int,
+    checked_items,
     checked_row_of_ids,
-    checked_type,
 )
-from kvext.model import Model
-from kvext.params import GeneratorParams
-from kvext.search.savepoint import Savepoint
+from kvext.errors import InputError, TerminatedError, shown
+from kvext.loading.loaded import LoadedModel
+from kvext.model import Model, loaded
+from kvext.nn.settings import Settings
+from kvext.params import GeneratorParams, setup_for
+from kvext.saving import generators, state_file
+from kvext.search.options import SearchOptions
+from kvext.search.padding import Padded
 from kvext.search.search import Search
-from kvext.search.streaming import Streaming
-from kvext.text.stop_strings import StopStrings
-from kvext.text.stream import TextStream
+from kvext.text.reply import Reply
+from kvext.text.stop_strings import checked_stop
 
 
 class Generator:
@@ -37,29 +40,43 @@ class Generator:
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
-        checked_type("model", model, Model, "a kvext.Model")
-        checked_type("params", params, GeneratorParams, "a kvext.GeneratorParams")
-        self._model = model
-        with model._runtime.exclusive():
-            self._search: Search | None = Search(params._setup(model))
+        self._model = loaded(model)
+        with self._model.runtime.exclusive():
+            self._search: Search | None = Search(setup_for(model, params))
 
-    def append_tokens(self, tokens: Any, row: int | None = None) -> None:
-        """Add token ids to every row, or literally to one, and run the model on them."""
-        ids = checked_ids("tokens", tokens, self._model._runtime.architecture.vocab_size)
+    def append_tokens(self, tokens: Any, row: int | None = None, *, padded: bool = True) -> None:
+        """Add token ids to every row, or literally to one, and run the model on them. With
+        `padded=False`, each row has its own list, of any length, and no id is padding."""
+        size = self._model.vocab_size
+        if checked_flag("padded", padded) or row is not None:
+            ids = checked_ids("tokens", tokens, size)
+            with self._editing(row) as search:
+                search.append_padded(ids, row)
+            return
+        n_rows = self._open().n_prompts(row)
+        given = list(
+            itertools.islice(checked_items("tokens", tokens, "a list of rows"), n_rows + 1)
+        )
+        rows = [checked_row_of_ids(f"tokens[{i}]", each, size) for i, each in enumerate(given)]
+        if len(rows) != n_rows or not any(rows):
+            raise InputError(
+                f"tokens is {shown(tokens)}, but must hold a list of ids for each of the "
+                f"{n_rows} rows, and at least one id"
+            )
         with self._editing() as search:
-            search.append(ids, row)
+            search.append([Padded([], each, []) for each in rows], row)
 
     def append_embeddings(self, rows: Any, row: int | None = None) -> None:
         """Add [n, hidden_size] vectors in place of tokens' embeddings. Each shows as the id -1."""
         vectors = checked_floats("rows", rows)
-        width = self._model._runtime.architecture.hidden_size
+        width = self._model.runtime.architecture.hidden_size
         if vectors.ndim != 2 or vectors.shape[1] != width or not vectors.size:
             raise InputError(
                 f"rows has shape {list(vectors.shape)}, but must be [n, {width}], n > 0"
             )
         if not np.isfinite(vectors).all():
             raise InputError("rows holds NaN or infinity, but must be finite")
-        with self._editing() as search:
+        with self._editing(row) as search:
             search.append_embeddings(vectors, row)
 
     def generate_next_token(self) -> None:
@@ -69,21 +86,20 @@ class Generator:
 
     def rewind_to(self, length: int, row: int | None = None) -> None:
         """Keep the first `length` tokens and release the pages behind them."""
-        with self._editing() as search:
+        with self._editing(row) as search:
             search.truncate(length, row)
 
     def stream(
-        self, max_new_tokens: int | None = None, stop: str | Iterable[str] = ()
+        self, max_new_tokens: int | None = None, stop: str | Iterable[str] | None = ()
     ) -> Iterator[str]:
         """Generate, and yield the text as it comes, up to but without the first stop string."""
         options = self._open().setup.options
         if (n_rows := options.n_rows * options.num_beams) > 1:
             raise InputError(f"stream needs one row and one beam, but there are {n_rows}")
         limit = INT32_MAX if max_new_tokens is None else max_new_tokens
-        decode = partial(self._model._codec.decode, skip_special=True)
-        text = TextStream(decode, after=self.get_sequence(0)[-16:].tolist())
+        codec, limit = self._model.codec, checked_int("max_new_tokens", limit)
         return self._pieces(
-            Streaming(text, checked_int("max_new_tokens", limit), StopStrings(stop))
+            Reply(codec, self.get_sequence(0)[-16:].tolist(), limit, checked_stop(stop))
         )
 
     def fork(self) -> Self:
@@ -93,24 +109,23 @@ class Generator:
 
     def score(self, tokens: Any, row: int | None = None) -> NDArray[np.float32]:
         """Each token's log-probability, were they to follow. It changes nothing."""
-        ids = checked_row_of_ids("tokens", tokens, self._model._runtime.architecture.vocab_size)
+        ids = checked_row_of_ids("tokens", tokens, self._model.vocab_size)
         with self._exclusive() as search:
             return search.score(ids, row)
 
     def compact(self, keep_index: Any, row: int | None = None) -> None:
         """Keep only the tokens at those ascending indices, with their positions and K/V."""
-        with self._editing() as search:
+        with self._editing(row) as search:
             search.compact(keep_index, row)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that `load` needs to go on from here. The file is replaced atomically."""
-        self._save(path, {})
+        save_with_notes(self, path, {})
 
     @classmethod
     def load(cls, model: Model, path: str | os.PathLike[str]) -> Self:
         """The generator that was saved there, with the same model at the same precision."""
-        checked_type("model", model, Model, "a kvext.Model")
-        return cls._around(model, saving.load(model, path)[0])
+        return cls._around(loaded(model), generators.load(loaded(model), path)[0])
 
     def get_logits(self) -> NDArray[np.float32]:
         """[n_rows, 1, vocab_size]: the raw logits that follow each row's last token."""
@@ -124,10 +139,11 @@ class Generator:
             search.set_logits(values)
 
     def get_output(self, name: str) -> NDArray[np.float32]:
-        """For "logits": [n_rows, n_tokens, vocab_size], at each token of the last forward pass."""
-        checked_choice("name", name, ("logits",))
+        """For "logits": [n_rows, n_tokens, vocab_size], at each token of the last forward pass.
+        For "hidden_states": the final normed states there, [n_rows, n_tokens, hidden_size]."""
+        hidden = checked_choice("name", name, ("logits", "hidden_states")) != "logits"
         with self._exclusive() as search:
-            return search.logits_of_last_pass()
+            return search.output_of_last_pass(hidden)
 
     def get_sequence(self, index: int) -> NDArray[np.int32]:
         """A copy of row `index // num_return_sequences`, at the rank that is the remainder."""
@@ -171,13 +187,13 @@ class Generator:
 
     def close(self) -> None:
         """Release the pages now, not at garbage collection. Only `close` may be called again."""
-        with self._model._runtime.lock:
+        with self._model.runtime.lock:
             search, self._search = self._search, None
         if search is not None:
             search.discard()
 
     def __reduce__(self) -> NoReturn:
-        self._model._runtime.__reduce__()
+        self._model.runtime.__reduce__()
 
     def __enter__(self) -> Self:
         return self
@@ -186,35 +202,61 @@ class Generator:
         self.close()
 
     @classmethod
-    def _around(cls, model: Model, search: Search) -> Self:
+    def _around(cls, model: LoadedModel, search: Search) -> Self:
         generator = cls.__new__(cls)
-        generator._model, generator._search = model, search
+        generator._model, generator._search = model, search  # noqa: SLF001
         return generator
 
-    def _save(self, path: str | os.PathLike[str], notes: dict[str, Any]) -> None:
-        with self._exclusive() as search:
-            state, tensors = saving.snapshot(self._model, search)
-        state_file.write(path, state | {"notes": notes}, tensors)
-
-    def _pieces(self, streaming: Streaming) -> Iterator[str]:
-        while not streaming.has_ended:
+    def _pieces(self, reply: Reply) -> Iterator[str]:
+        has_ended = bool(reply.stop_reason)
+        while not has_ended:
             with self._editing() as search:
-                piece = streaming.advance(search)
+                piece = ""
+                try:
+                    if not search.has_finished():
+                        search.step()
+                        if search.stop_reason(0) != "eos":
+                            piece = reply.add(search.next_tokens().item())
+                except TerminatedError:
+                    has_ended = True
+                if has_ended := has_ended or search.has_finished() or bool(reply.stop_reason):
+                    piece += reply.rest(may_go_on=not search.has_finished())
+                    search.paused_by = reply.stop_reason or search.paused_by
             if piece:
                 yield piece
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[Search]:
-        with self._model._runtime.exclusive():
+        with self._model.runtime.exclusive() as is_outermost:
+            if is_outermost:  # Ctrl-C may have cut short the undoing of an earlier call
+                self._open().undo()
             yield self._open()
 
     @contextlib.contextmanager
-    def _editing(self) -> Iterator[Search]:
-        runtime = self._model._runtime
-        with runtime.lock, runtime.exclusive(Savepoint(search := self._open()).restore):
+    def _editing(self, row: int | None = None) -> Iterator[Search]:
+        runtime = self._model.runtime
+        with runtime.lock, runtime.exclusive((search := self._open()).undo):
+            search.undo()
+            search.begin_edit(row)
             yield search
+            search.end_edit()
 
     def _open(self) -> Search:
         if (search := self._search) is None:
             raise InputError("this generator is closed")
         return search
+
+
+def save_with_notes(
+    generator: Generator, path: str | os.PathLike[str], notes: dict[str, Any]
+) -> None:
+    with generator._exclusive() as search:  # noqa: SLF001
+        state, tensors = generators.snapshot(generator._model, search)  # noqa: SLF001
+    state_file.write(path, state | {"notes": notes}, tensors)
+
+
+def load_with_notes(
+    model: Model, path: str | os.PathLike[str]
+) -> tuple[Generator, SearchOptions, Settings]:
+    search, notes = generators.load(loaded(model), path)
+    return Generator._around(loaded(model), search), search.setup.options, notes  # noqa: SLF001

@@ -3,12 +3,11 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from kvext.errors import InputError, checked_flag, checked_text, checked_type, checked_whole
-from kvext.model import Model
-from kvext.runtime.runtime import Runtime
-from kvext.search.guidance import Grammar, compile_grammar
-from kvext.search.setup import Setup
-from kvext.search.speculation import MOST_DRAFT_TOKENS, MOST_NGRAM_SIZE, Speculation
+from kvext.checks import checked_type
+from kvext.errors import InputError
+from kvext.loading.setups import grammar_for, speculation_for
+from kvext.model import Model, loaded
+from kvext.search.request import Setup
 
 _KEEP: Any = object()
 
@@ -17,24 +16,22 @@ class GeneratorParams:
     """A generator takes the options as they stand when it is made."""
 
     # So that `params.max_length = 9` raises, where it would do nothing.
-    __slots__ = "__weakref__", "_grammar", "_model", "_options", "_speculation"
+    __slots__ = "__weakref__", "_model", "_setup"
 
     def __init__(self, model: Model) -> None:
-        checked_type("model", model, Model, "a kvext.Model")
-        self._model = model
-        self._options = model._search_defaults
-        self._grammar: Grammar | None = None
-        self._speculation = Speculation()
+        self._model = loaded(model)
+        self._setup = self._model.default_setup()
 
     def set_search_options(self, **options: Any) -> None:
         """Change the named options and keep the rest. If one is bad, none changes."""
-        self._options = self._options.updated(options, self._model._context_length)
+        new = self._setup.options.updated(options, self._model.context_length)
+        self._setup = replace(self._setup, options=new)
 
     def get_search_options(self) -> dict[str, float | bool | str]:
         """Every option. Numbers are floats, as in onnxruntime-genai."""
         return {
             name: value if isinstance(value, bool | str) else float(value)
-            for name, value in sorted(asdict(self._options).items())
+            for name, value in sorted(asdict(self._setup.options).items())
         }
 
     def set_speculative_options(
@@ -42,55 +39,39 @@ class GeneratorParams:
     ) -> None:
         """Draft tokens with a smaller model, or else from n-grams of the context. It changes the
         speed, and not the text. Options that are not named keep their values."""
-        new = self._speculation
-        if ngram_size is not _KEEP:
-            new = replace(
-                new, ngram_size=checked_whole("ngram_size", ngram_size, 0, MOST_NGRAM_SIZE)
-            )
-        if max_draft_tokens is not _KEEP:
-            most = checked_whole("max_draft_tokens", max_draft_tokens, 1, MOST_DRAFT_TOKENS)
-            new = replace(new, max_draft_tokens=most)
-        if draft_model is not _KEEP:
-            new = replace(new, draft_runtime=self._draft_runtime(draft_model))
-        self._speculation = new
+        small = loaded(draft_model) if isinstance(draft_model, Model) else draft_model
+        given = {
+            "ngram_size": ngram_size,
+            "max_draft_tokens": max_draft_tokens,
+            "draft_model": small,
+        }
+        changes = {name: value for name, value in given.items() if value is not _KEEP}
+        new = speculation_for(self._model, self._setup.speculation, changes)
+        self._setup = replace(self._setup, speculation=new)
 
     def get_speculative_options(self) -> dict[str, float]:
         """`ngram_size` and `max_draft_tokens`."""
         names = "max_draft_tokens", "ngram_size"
-        return {name: float(getattr(self._speculation, name)) for name in names}
+        return {name: float(getattr(self._setup.speculation, name)) for name in names}
 
-    def set_guidance(self, type: str, data: str, enable_ff_tokens: bool = False) -> None:
+    def set_guidance(
+        self, type: str, data: str | dict[str, Any], enable_ff_tokens: bool = False
+    ) -> None:
         """Hold generated text to a "json_schema", "regex" or "lark_grammar". Two empty strings
         lift it. With `enable_ff_tokens`, tokens that the grammar forces share one forward pass."""
-        checked_type("type", type, str, "a string")
-        checked_text("data", data)
-        skips_forced = checked_flag("enable_ff_tokens", enable_ff_tokens)
-        if bool(type) != bool(data):
-            raise InputError("set_guidance needs both type and data, or neither")
-        if not type:
-            self._grammar = None
-            return
-        vocabulary, size = (
-            self._model._guidance_vocabulary,
-            self._model._runtime.architecture.vocab_size,
+        grammar = grammar_for(self._model, type, data, enable_ff_tokens)
+        self._setup = replace(self._setup, grammar=grammar)
+
+
+def setup_for(model: Model, params: GeneratorParams) -> Setup:
+    target = loaded(model)
+    checked_type("params", params, GeneratorParams, "a kvext.GeneratorParams")
+    setup = params._setup  # noqa: SLF001
+    if (setup.grammar or setup.speculation.draft_runtime) and setup.runtime is not target.runtime:
+        raise InputError(
+            "params holds guidance or a draft model for another model: make it from this one"
         )
-        self._grammar = compile_grammar(type, data, skips_forced, vocabulary, size)
-
-    def _draft_runtime(self, small: Model | None) -> Runtime | None:
-        if small is None:
-            return None
-        checked_type("draft_model", small, Model, "a kvext.Model or None")
-        ours, theirs = (m._runtime.architecture.vocab_size for m in (self._model, small))
-        if ours != theirs:
-            raise InputError(
-                f"draft_model has a vocabulary of {theirs} ids, but must have the model's {ours}"
-            )
-        return small._runtime
-
-    def _setup(self, model: Model) -> Setup:
-        if (self._grammar or self._speculation.draft_runtime) and model is not self._model:
-            raise InputError(
-                "params holds guidance or a draft model for another model: make it from this one"
-            )
-        options = self._options.updated({}, model._context_length)
-        return Setup(model._runtime, model._token_ids, options, self._grammar, self._speculation)
+    options = setup.options.updated({}, target.context_length)
+    setup = replace(setup, runtime=target.runtime, ids=target.token_ids, options=options)
+    setup.check()
+    return setup

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvext.errors import as_array
+from kvext.checks import as_array
 
 
 class Tensor:

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvext.config import Config
-from kvext.errors import (
-    InputError,
+from kvext.checks import (
     as_array,
     checked_flag,
     checked_ids,
@@ -18,14 +16,15 @@ from kvext.errors import (
     checked_row_of_ids,
     checked_text,
     checked_type,
-    shown,
 )
-from kvext.model import Model
-from kvext.nn.settings import Settings
+from kvext.config import Config, description_of
+from kvext.errors import InputError, shown
+from kvext.model import Model, loaded
+from kvext.nn.source import parse_object
 from kvext.search.sequence import EMBEDDING
-from kvext.source import parse_object
 from kvext.tensor import Tensor
 from kvext.text import chat_template
+from kvext.text.chat import Chat
 from kvext.text.codec import read_codec
 from kvext.text.stream import TextStream
 from kvext.text.tools import as_template_takes
@@ -37,22 +36,17 @@ class Tokenizer:
     """From a model; or from its Config, folder or hub id, without loading the weights."""
 
     def __init__(self, model: Model | Config | str | os.PathLike[str]) -> None:
-        description = (model if isinstance(model, Model | Config) else Config(model))._description
-        source = description.source
+        if isinstance(model, Model):
+            description, self._codec = loaded(model).description, loaded(model).codec
+        else:
+            description = description_of(model if isinstance(model, Config) else Config(model))
+            self._codec = read_codec(description.source)
         self._ids = description.token_ids
-        self._codec = model._codec if isinstance(model, Model) else read_codec(source)
         # A model's head may be padded past its tokenizer. Those ids decode to nothing.
         self._vocab_size = max(self._codec.size, description.model.size("vocab_size", 1))
         self._options = {"add_special_tokens": False, "skip_special_tokens": True}
         self._template_variables: dict[str, Any] = {}
-        name = "tokenizer_config.json"
-        settings = Settings(source.json(name, optional=True), f"{name} in {source.name}")
-        self._templates = chat_template.read_templates(source, settings)
-        self._named_tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in settings.values.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
+        self._chat = Chat(description.source, self._codec)
 
     @property
     def bos_token_id(self) -> int:
@@ -132,8 +126,8 @@ class Tokenizer:
         checked_type("template_str", template_str, str | None, "a string")
         checked_type("tools", tools, str | list | tuple | None, "a list or JSON text")
         tool_list = _objects("tools", tools) if tools else None
-        default = self._templates.get("default")
-        template = template_str or (tool_list and self._templates.get("tool_use")) or default
+        default = self._chat.templates.get("default")
+        template = template_str or (tool_list and self._chat.templates.get("tool_use")) or default
         if not template:
             raise InputError("this model has no chat template: pass template_str")
         turns = _objects("messages", messages)
@@ -147,7 +141,7 @@ class Tokenizer:
             "add_generation_prompt": checked_flag("add_generation_prompt", add_generation_prompt),
         }
         return chat_template.render(
-            template, self._named_tokens | self._template_variables | variables
+            template, self._chat.named_tokens | self._template_variables | variables
         )
 
     def _decode(self, ids: list[int]) -> str:
@@ -160,8 +154,8 @@ class TokenizerStream:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         checked_type("tokenizer", tokenizer, Tokenizer, "a kvext.Tokenizer")
-        self._vocab_size = tokenizer._vocab_size
-        self._stream = TextStream(tokenizer._decode)
+        self._vocab_size = tokenizer._vocab_size  # noqa: SLF001
+        self._stream = TextStream(tokenizer._decode)  # noqa: SLF001
 
     def decode(self, token: Any) -> str:
         """The text that this token completes: empty for a special one, or mid-character."""

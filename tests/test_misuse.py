@@ -51,6 +51,12 @@ def world():
     cache = kvext.PagedCache(1, 2, 8)
     cache[0].update(*torch.ones(2, 1, 2, 3, 8))
     params, tokenizer = kvext.GeneratorParams(model), kvext.Tokenizer(model)
+    engine = kvext.Engine(model)
+    request, running = engine.create_request(), engine.create_request()
+    turn, buffer = kvext.TurnOptions(request), engine.create_event_buffer(9)
+    request.cancel_turn(request.begin_turn([5]))
+    running.begin_turn([5])
+    engine.run(buffer), engine.run(buffer)
     config, pages = kvext.Config(talker().folder), torch.zeros(2, 4, 2, 16, 8)
     return SimpleNamespace(**locals())
 
@@ -65,6 +71,8 @@ def state(w):
         w.tokenizer.decode([1, 70]),
         w.cache[0].seq_len,
         w.pages.tolist(),
+        w.turn._terms,
+        len(w.request._session.sequence),
     )
 
 
@@ -78,7 +86,39 @@ def calls(w):
     loading = {"device": "cpu", "dtype": "auto", "quantize": None, "max_cache_bytes": None}
     found = [
         (kvext.Model, {"source": folder, **loading, "prefix_cache": True}),
-        (w.model.generate_many, {"prompts": ["a"], "max_new_tokens": 1, "stop": "x"}),
+        (
+            w.model.generate_many,
+            {"prompts": ["a"], "max_new_tokens": 1, "stop": "x", "logprobs": 1}
+            | {"guidance": ("regex", "a+"), "speculation": {"ngram_size": 1}},
+        ),
+        (w.model.score_many, {"pairs": [("a", "b")]}),
+        (kvext.Engine, {"model": w.model}),
+        (w.engine.create_request, {"options": None}),
+        (w.engine.create_event_buffer, {"capacity": 1}),
+        (w.engine.run, {"buffer": w.buffer}),
+        (kvext.RequestOptions().set_max_session_tokens, {"count": 9}),
+        (w.request.begin_turn, {"tokens": [5], "turn_options": w.turn}),
+        (w.request.cancel_turn, {"turn_id": 1}),
+        (w.request.rewind_to_start_of_turn, {"turn_id": 1}),
+        (w.running.set_draft_tokens, {"tokens": [5]}),
+        (kvext.TurnOptions, {"request": w.request}),
+        (w.turn.set_search_options, {"min_p": 0.5}),
+        (w.turn.set_max_generated_tokens, {"count": 1}),
+        (w.turn.set_min_generated_tokens, {"count": 1}),
+        (w.turn.set_do_sample, {"value": True}),
+        *[
+            (getattr(w.turn, f"set_{name}"), {"value": 1})
+            for name in (
+                "temperature",
+                "top_k",
+                "top_p",
+                "repetition_penalty",
+                "no_repeat_ngram_size",
+            )
+        ],
+        (w.turn.set_seed, {"seed": 1}),
+        (w.turn.set_stop_strings, {"strings": ["a"]}),
+        (w.turn.set_guidance, {"type": "regex", "data": "a+"}),
         (kvext.Config, {"source": folder}),
         (w.config.overlay, {"json": "{}"}),
         (w.config.append_provider, {"provider": "cpu"}),
@@ -88,7 +128,7 @@ def calls(w):
         (p.set_speculative_options, {"ngram_size": 2, "max_draft_tokens": 2, "draft_model": None}),
         (p.set_guidance, {"type": "regex", "data": "a+", "enable_ff_tokens": False}),
         (kvext.Generator, {"model": w.model, "params": p}),
-        (g.append_tokens, {"tokens": [5], "row": 0}),
+        (g.append_tokens, {"tokens": [5], "row": 0, "padded": True}),
         (g.append_embeddings, {"rows": np.ones((1, 48)), "row": 0}),
         (g.rewind_to, {"length": 2, "row": 0}),
         (g.stream, {"max_new_tokens": 1, "stop": "x"}),
@@ -192,8 +232,14 @@ def test_the_sweep_covers_every_public_argument():
     public = [getattr(module, name) for module in (kvext, ops) for name in module.__all__]
     classes = [each for each in public if inspect.isclass(each) and type(each) is type]
     members = [getattr(each, name) for each in classes for name in vars(each) if name[0] != "_"]
-    # Users do not make the first, and the second needs a GPU.
-    apart = kvext.CacheFullError, kvext.set_current_gpu_device_id
+    # Users only read these three, and do not make the error. The last needs a GPU.
+    apart = (
+        kvext.EngineEvent,
+        kvext.TurnUsage,
+        kvext.EngineCapabilities,
+        kvext.CacheFullError,
+        kvext.set_current_gpu_device_id,
+    )
     for function in [*classes, *filter(inspect.isroutine, public + members)]:
         if function not in apart:
             parameters = inspect.signature(function).parameters.values()

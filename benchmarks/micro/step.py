@@ -99,7 +99,7 @@ def measure(
     # Of the embedding, a step reads only a row. Quantised, it is in 8 bits and a scale for 32.
     n_embedded = config["vocab_size"] * hidden
     file_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    n_bytes = model._runtime._decoder.backend.weight_bytes
+    n_bytes = model._loaded.runtime._decoder.backend.weight_bytes
     n_bytes -= n_embedded * 34 // 32 if quantize else 2 * n_embedded
     case = {"model": name, "weights": quantize or "bfloat16", "context": CONTEXT}
     peer_bytes = {

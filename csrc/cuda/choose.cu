@@ -1,4 +1,4 @@
-// Chooses each row's token, or ranks its best few, as kvext/search/sampling.py does on the host.
+// Chooses each row's token, or ranks its best few, as kvext/choosing/sampling.py does on the host.
 //   logits   [n_rows, vocab_size]; the rule's masks and penalty are applied in place
 //   results  [n_rows, 1 + most_ranked]: the token and the top score, then a ranking in no order.
 //            If the top score is not finite, the token is where it stands and nothing is chosen.
@@ -153,7 +153,9 @@ __device__ Mass process(const Choose& c, const Rule& rule, const Scores& scores)
   Mass bests[2] = {~Mass{0}, ~Mass{0}};  // with the bans, and without
   scores.each([&](int id, float score) {
     if (allowed.words && !allowed.has(id)) score = -kInfinity;
-    if (penalised.has(id)) score = score > 0 ? score / rule.penalty : score * rule.penalty;
+    if (penalised.has(id) && score != -kInfinity) {
+      score = score > 0 ? (rule.penalty ? score / rule.penalty : -kLowest) : score * rule.penalty;
+    }
     if (allowed.words || penalised.words) scores.values[id] = score;
     bests[0] = min(bests[0], Mass{key_of(banned.has(id) ? -kInfinity : score)} << 32 | id);
     bests[1] = min(bests[1], Mass{key_of(score)} << 32 | id);

@@ -8,8 +8,8 @@ import numpy as np
 from kvext.cache import prefixes
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
+from kvext.cache.step import Segment, Step
 from kvext.errors import CacheFullError
-from kvext.step import Segment, Step
 
 
 class Planner:
@@ -104,6 +104,7 @@ class Planner:
         if end > row.n_cached:
             self._rows.reserve(row, end)
         indices = range(start, end)
+        row.n_computed += len(indices)
         step.tokens += row.tokens[start:end]
         step.positions += row.positions(start, end)
         step.regimes += [row.regime] * len(indices)

@@ -28,6 +28,7 @@ class PagePool:
     def __init__(self, store: PageStore, capacity: int, most_idle: int) -> None:
         self.store = store
         self.capacity = capacity
+        self.n_taken = 0  # pages ever handed out
         self._most_idle = most_idle
         self._owners: list[int] = []  # for each page ever handed out
         self._free: list[int] = []  # a heap: low pages first keeps the touched memory small
@@ -62,6 +63,7 @@ class PagePool:
             self._evict(min(missing, max(surplus, 0)))
         if (missing := count - len(self._free)) > 0:
             self._grow(missing)
+        self.n_taken += count
         pages = [heapq.heappop(self._free) for _ in range(count)]
         self.share(pages)
         return pages

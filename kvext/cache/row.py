@@ -16,6 +16,7 @@ class Row:
         self.gaps: tuple[tuple[int, int], ...] = ()
         self.pages = array("i")
         self.n_cached = 0  # tokens with K/V
+        self.n_computed = 0  # tokens that it has run through the model itself
         self.regime = 0  # that the K/V was computed under
         self.digests: list[bytes] = []  # of its first full pages
 

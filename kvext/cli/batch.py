@@ -2,22 +2,22 @@
 
 import itertools
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from kvext.checks import checked_path
 from kvext.cli import batch_file
 from kvext.cli.batch_file import Record
 from kvext.cli.flags import load_model, search_options, system_messages
-from kvext.cli.prompts import Message, checked_messages, encode_chat
 from kvext.cli.terminal import report
-from kvext.errors import InputError, checked_path
-from kvext.model import Model
-from kvext.search.continuous import Request, Result
-from kvext.tokenizer import Tokenizer
+from kvext.errors import InputError
+from kvext.model import loaded
+from kvext.scheduling.in_order import Result, outcomes_in_order
+from kvext.scheduling.prompts import Terms, own_options
 
 
 def run(flags: Namespace) -> int:
@@ -27,8 +27,9 @@ def run(flags: Namespace) -> int:
     _check_files(source, target, flags.resume or flags.overwrite)
     model, options = load_model(flags), search_options(flags)
     options |= {} if flags.batch_size is None else {"batch_size": flags.batch_size}
-    batch = model._continuous_batch(flags.stop, options)
-    encode = partial(_encode, model, Tokenizer(model), system_messages(flags), flags.raw)
+    options |= {"max_new_tokens": flags.max_new_tokens, "stop": flags.stop}
+    terms = Terms.of_call(loaded(model), options)
+    terms = replace(terms, system=tuple(system_messages(flags)), adds_special=True)
     records, n_done, n_errors = batch_file.read_records(source), 0, 0
     total = sum(1 for _ in batch_file.read_records(source)) if source.is_file() else None
     with target.open("a+b") as file:
@@ -38,9 +39,9 @@ def run(flags: Namespace) -> int:
         else:
             file.truncate(0)
         waiting, ahead = itertools.tee(records)
-        outcomes = batch.run(_requests(ahead, encode, flags.max_new_tokens, n_done))
+        prompts = enumerate((_prompt(record, flags) for record in ahead), n_done)
         with tqdm(total=total, initial=n_done, unit="prompt", mininterval=1, miniters=0) as bar:
-            batch.on_step = _speedometer(bar)
+            outcomes = outcomes_in_order(terms, prompts, _speedometer(bar))
             for outcome, record in zip(outcomes, waiting, strict=True):
                 batch_file.write_result(file, record, outcome)
                 n_errors += not isinstance(outcome, Result)
@@ -64,39 +65,15 @@ def _check_files(source: Path, target: Path, may_exist: bool) -> None:
             raise InputError(f"{target} exists: pass --resume to finish it, or --overwrite")
 
 
-def _encode(
-    model: Model, tokenizer: Tokenizer, system: list[Message], raw: bool, fields: dict[str, Any]
-) -> list[int]:
-    prompt, messages = fields.get("prompt"), fields.get("messages")
-    if (prompt is None) == (messages is None):
-        raise InputError('the line must hold either "prompt" or "messages"')
-    if prompt is not None:
-        if system:
-            raise InputError('--system applies only to "messages", and this line has a "prompt"')
-        return model._prompt_ids(prompt, add_special=True)
-    if raw:
-        raise InputError('--raw applies only to a "prompt", and this line has "messages"')
-    if not (messages := checked_messages(messages)):
-        raise InputError("messages is empty")
-    if not tokenizer._templates:
-        raise InputError('this model has no chat template: give a "prompt"')
-    model._check_prompt_size("".join(message["content"] for message in messages))
-    return encode_chat(
-        tokenizer, messages if messages[0]["role"] == "system" else system + messages
-    )
-
-
-def _requests(
-    records: Iterator[Record],
-    encode: Callable[[dict[str, Any]], list[int]],
-    max_new_tokens: int,
-    first_index: int,
-) -> Iterator[Request | Exception]:
-    for index, record in enumerate(records, first_index):
-        try:
-            yield record.error or Request(encode(record.fields), max_new_tokens, index)
-        except (InputError, TypeError) as error:
-            yield error
+def _prompt(record: Record, flags: Namespace) -> dict[str, Any] | InputError:
+    if record.error:
+        return record.error
+    text, messages = record.fields.get("prompt"), record.fields.get("messages")
+    if messages is None and text is not None and flags.system is not None:
+        return InputError('--system applies only to "messages", and this line has a "prompt"')
+    if text is None and messages is not None and flags.raw:
+        return InputError('--raw applies only to a "prompt", and this line has "messages"')
+    return {"prompt": text, "messages": messages} | own_options(record.fields)
 
 
 def _speedometer(bar: "tqdm[Any]") -> Callable[[int], None]:

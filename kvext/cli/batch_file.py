@@ -4,13 +4,12 @@ import fcntl
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from kvext.errors import InputError
-from kvext.search.continuous import Outcome, Result, clear_of
-from kvext.source import parse_object
+from kvext.nn.source import parse_object
+from kvext.scheduling.in_order import Outcome, Result, clear_of
 
 _RESULT_FIELDS = ("text", "tokens", "stop_reason", "error")
 # JSON allows these in a string, but some readers end a line at them.
@@ -49,7 +48,7 @@ def lock(file: BinaryIO) -> None:
 
 def write_result(file: BinaryIO, record: Record, outcome: Outcome) -> None:
     if isinstance(outcome, Result):
-        fields = _own_fields(record, is_error=False) | asdict(outcome)
+        fields = _own_fields(record, is_error=False) | outcome.as_fields()
     else:
         fields = _own_fields(record, is_error=True) | {"error": str(outcome), "line": record.line}
     file.write(_encoded(fields) + b"\n")

@@ -8,9 +8,9 @@ from argparse import Namespace
 
 from kvext.cli.conversation import Conversation
 from kvext.cli.flags import load_model, search_options, system_messages
-from kvext.cli.prompts import Message
 from kvext.cli.terminal import report, show
 from kvext.errors import CacheFullError, InputError
+from kvext.text.chat import Message
 
 _HELP = (
     "/undo takes back the last exchange, /retry answers again, "

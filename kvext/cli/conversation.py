@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kvext import saving, state_file
 from kvext.cache.planner import common_prefix
 from kvext.cli.flags import new_generator
-from kvext.cli.prompts import Message, checked_messages, encode_chat
 from kvext.errors import InputError
-from kvext.generator import Generator
-from kvext.model import Model
-from kvext.tokenizer import Tokenizer
+from kvext.generator import load_with_notes, save_with_notes
+from kvext.model import Model, loaded
+from kvext.saving import state_file
+from kvext.text.chat import Message, checked_messages
 
 _LANDMARK = 32  # tokens by which the place of the last slide is found again
 
@@ -21,14 +20,15 @@ _LANDMARK = 32  # tokens by which the place of the last slide is found again
 class Conversation:
     def __init__(self, model: Model, system: list[Message], options: dict[str, Any]) -> None:
         self._model, self._system = model, system
-        self._tokenizer = Tokenizer(model)
-        if not self._tokenizer._templates:
+        self._chat, defaults = loaded(model).chat, loaded(model).search_defaults
+        if not self._chat.templates:
             raise InputError("this model has no chat template: use `kvext generate`")
         self.history: list[Message] = []
         opening = common_prefix(*(self._encode([{"role": "user", "content": c}]) for c in "a1"))
-        limit = options.get("max_length", model._search_defaults.max_length)
+        limit = options.get("max_length", defaults.max_length)
         slide = {"context_overflow": "slide", "keep_first": min(opening, max(limit, 0) // 4)}
         self._generator = new_generator(model, **options, **slide)
+        self._options = defaults.updated(options | slide)
 
     def reply(self, messages: list[Message], max_new_tokens: int) -> Iterator[str]:
         """Rewind to where the sequence and the prompt part, append the rest, and stream."""
@@ -42,22 +42,22 @@ class Conversation:
     def save(self, path: str) -> None:
         if state_file.is_another_file(path):
             raise InputError(f"{path} exists and is no saved chat: choose another name")
-        self._generator._save(path, {"system": self._system, "history": self.history})
+        save_with_notes(self._generator, path, {"system": self._system, "history": self.history})
 
     def load(self, path: str) -> None:
-        search, notes = saving.load(self._model, path)
-        if "history" not in notes or search.setup.options.n_rows > 1:
+        generator, options, notes = load_with_notes(self._model, path)
+        if "history" not in notes or options.n_rows > 1:
             raise InputError(f"{path} holds a generator, but no chat")
         system, history = (checked_messages(notes.values.get(k)) for k in ("system", "history"))
         self._system, self.history = system, history
-        self._generator = Generator._around(self._model, search)
+        self._generator, self._options = generator, options
 
     def _encode(self, messages: list[Message]) -> list[int]:
-        return encode_chat(self._tokenizer, self._system + messages)
+        return self._chat.encode(self._system + messages)
 
     def _window(self, messages: list[Message], held: list[int]) -> list[int]:
         """The prompt, without what slides have dropped from it."""
-        options, prompt = self._generator._open().setup.options, self._encode(messages)
+        options, prompt = self._options, self._encode(messages)
         limit, first = options.max_length, options.keep_first
         if len(prompt) < limit:
             return prompt

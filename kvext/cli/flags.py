@@ -3,11 +3,11 @@
 from argparse import Namespace
 from typing import Any
 
-from kvext.cli.prompts import Message
-from kvext.errors import checked_int
+from kvext.checks import checked_int
 from kvext.generator import Generator
 from kvext.model import Model
 from kvext.params import GeneratorParams
+from kvext.text.chat import Message
 
 
 def load_model(flags: Namespace) -> Model:

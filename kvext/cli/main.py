@@ -65,7 +65,6 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        # Imported only now, so that --help does not wait for torch.
         return int(importlib.import_module(f"kvext.cli.{options.command}").run(options))
     except BrokenPipeError:
         # Whoever read our output has gone; keep Python's last flush from complaining too.

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvext.errors import INT32_MAX, InputError, checked_index, checked_int
-from kvext.integrations.paged_cache import PagedCache, PagedLayer
+from kvext.checks import INT32_MAX, checked_index, checked_int
+from kvext.errors import InputError
+from kvext.integrations.paged_cache import PagedCache, PagedLayer, gather, pages_of, truncate
 
 # transformers' classes that hold K and V and nothing else that follows from the tokens.
 _PLAIN = {
@@ -39,7 +40,7 @@ def trim_kv_cache(past_kv: Any, n_trim: int) -> Any:
         raise InputError(f"n_trim is {n_trim}, but the cache holds {length} entries")
     for layer in layers if n_trim else ():
         if isinstance(layer, PagedLayer):
-            layer._truncate(layer.seq_len - n_trim)
+            truncate(layer, layer.seq_len - n_trim)
         else:
             layer.store(layer.k[..., :-n_trim, :], layer.v[..., :-n_trim, :])
     return result()
@@ -57,7 +58,7 @@ def gather_kv_cache(past_kv: Any, keep_index: Any) -> Any:
             )
     for layer in layers:
         if isinstance(layer, PagedLayer):
-            layer._gather(index)
+            gather(layer, index)
         else:
             layer.store(*(x.index_select(-2, index.to(x.device)) for x in (layer.k, layer.v)))
     return result()
@@ -105,8 +106,8 @@ def _layers_of_pairs(pairs: list[Any]) -> tuple[list[_Dense], Callable[[], Any]]
 
 def _layer_of(name: str, layer: Any) -> PagedLayer | _Dense | None:
     _require_plain(name, layer)
-    if isinstance(paged := getattr(layer, "_paged", None), PagedLayer):
-        return paged if paged._pages else None
+    if isinstance(paged := getattr(layer, "paged", None), PagedLayer):
+        return paged if pages_of(paged) else None
     if not _has_tokens(getattr(layer, "keys", None)):
         return None
     window = getattr(layer, "sliding_window", None)

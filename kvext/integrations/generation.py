@@ -10,9 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from kvext.errors import (
+from kvext.checks import (
     INT32_MAX,
-    InputError,
     checked_choice,
     checked_float,
     checked_floats,
@@ -20,13 +19,14 @@ from kvext.errors import (
     checked_int,
     checked_type,
 )
-from kvext.integrations.paged_cache import PagedCache
+from kvext.choosing.answers import choices
+from kvext.choosing.question import Question
+from kvext.choosing.sampling import Sampling
+from kvext.errors import InputError
+from kvext.integrations.paged_cache import PagedCache, truncate
 from kvext.ops import native
 from kvext.ops.uploads import uploaded
 from kvext.runtime.logits import RowLogits
-from kvext.search.choosing import choices
-from kvext.search.question import Question
-from kvext.search.sampling import Sampling
 
 
 def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
@@ -94,7 +94,7 @@ class _OwnModel:
 
     def forget(self) -> None:
         for layer in self._layers:
-            layer._truncate(0)
+            truncate(layer, 0)
 
     def __call__(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self._model(tokens, kv_caches=self._layers)
@@ -174,9 +174,9 @@ def _caller(model: torch.nn.Module, batch_size: int, weight: Tensor | None) -> C
     if any(kind.__module__.startswith("transformers.") for kind in kinds) and not any(
         "kv_caches" in inspect.signature(module.forward).parameters for module in model.modules()
     ):
-        from kvext.integrations.transformers import _CausalModel
+        from kvext.integrations.transformers import CausalModel
 
-        return _CausalModel(model)
+        return CausalModel(model)
     return _OwnModel(model, batch_size, weight)
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from kvext import ops
-from kvext.errors import INT32_MAX, InputError, checked_float, checked_int, checked_type, shown
+from kvext.checks import INT32_MAX, checked_float, checked_int, checked_type
+from kvext.errors import InputError, shown
 from kvext.ops import dense, sdpa
 from kvext.ops.cpu import reserve
 from kvext.ops.kernels import refuse_autograd
@@ -82,7 +83,7 @@ class PagedLayer:
         try:
             return _causal_attention(q, *self._append(k, v), scale)
         except BaseException:
-            self._truncate(length)
+            truncate(self, length)
             raise
 
     def _check(self, **given: Tensor) -> None:
@@ -122,16 +123,28 @@ class PagedLayer:
         values.append(v, count)
         return keys, values
 
-    def _truncate(self, length: int) -> None:
-        for pages in self._pages:
-            pages.length = length
 
-    def _gather(self, index: Tensor) -> None:
-        for pages in self._pages:
-            pages.reserve(len(index))
-        if len(index):
-            _move([pages.block for pages in self._pages], index.to(self._pages[0].block.device))
-        self._truncate(len(index))
+def pages_of(layer: PagedLayer) -> tuple[RowPages, ...]:
+    """K's and V's, or none before the first append."""
+    return layer._pages  # noqa: SLF001
+
+
+def replace_pages(layer: PagedLayer, pages: tuple[RowPages, ...]) -> None:
+    layer._pages, layer._checked = pages, []  # noqa: SLF001
+
+
+def truncate(layer: PagedLayer, length: int) -> None:
+    for pages in pages_of(layer):
+        pages.length = length
+
+
+def gather(layer: PagedLayer, index: Tensor) -> None:
+    for pages in pages_of(layer):
+        pages.reserve(len(index))
+    if len(index):
+        blocks = [pages.block for pages in pages_of(layer)]
+        _move(blocks, index.to(blocks[0].device))
+    truncate(layer, len(index))
 
 
 class PagedCache:
@@ -164,7 +177,7 @@ class PagedCache:
         n_layers = checked_int("n_layers", n_layers, low=1, high=1 << 16)
         self._layers = [PagedLayer() for _ in range(n_layers)]
         for layer in self._layers:
-            layer._shape, layer._dtype, layer._device = shape, dtype, place
+            layer._shape, layer._dtype, layer._device = shape, dtype, place  # noqa: SLF001
 
     def __getitem__(self, index: int) -> PagedLayer:
         return self._layers[index]

@@ -1,24 +1,25 @@
 """`Model.generate_many` over a Ray Data dataset. Ray does the distributing, and the retrying."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from kvext.errors import (
-    INT32_MAX,
-    InputError,
-    checked_choice,
-    checked_int,
-    checked_type,
-    import_extra,
-)
-from kvext.model import Model
+from kvext.checks import INT32_MAX, checked_choice, checked_int, checked_type
+from kvext.errors import InputError, import_extra
+from kvext.model import Model, loaded
 from kvext.ops import devices
-from kvext.search.continuous import Request, Result, batch_options, clear_of
+from kvext.scheduling.in_order import Result, clear_of, outcomes_in_order
+from kvext.scheduling.prompts import (
+    DEFAULT_BATCH_SIZE,
+    OWN_OPTIONS,
+    Terms,
+    one_beam_options,
+    own_options,
+)
 from kvext.search.options import SearchOptions
-from kvext.text.stop_strings import StopStrings
+from kvext.text.stop_strings import checked_stop
 
 __all__ = ["generate_dataset"]
 
@@ -35,7 +36,9 @@ def generate_dataset(
     prompt_column: str = "prompt",
     *,
     max_new_tokens: int = 64,
-    stop: str | Iterable[str] = (),
+    stop: str | Iterable[str] | None = (),
+    guidance: tuple[str, Any] | None = None,
+    speculation: dict[str, int] | None = None,
     n_actors: int | None = None,
     n_threads: int = 1,
     device: str = "cpu",
@@ -47,6 +50,7 @@ def generate_dataset(
     """The dataset with the columns `tokens`, `text`, `stop_reason` and `error`. The input is read
     now, and the results are computed when they are asked for.
 
+    A column that is named after an option sets it for each row where it is not null.
     Each actor loads one model, and takes `n_threads` CPUs and, with `device="cuda"`, a GPU.
     Without `n_actors`, Ray starts as many as the work needs and the cluster has room for.
     """
@@ -58,8 +62,12 @@ def generate_dataset(
     devices.is_reference_precision(dtype)
     n_threads = checked_int("n_threads", n_threads, low=1)
     n_actors = None if n_actors is None else checked_int("n_actors", n_actors, low=1)
-    max_new_tokens, stop = checked_int("max_new_tokens", max_new_tokens), StopStrings(stop).strings
-    options = batch_options(SearchOptions(1), search_options, INT32_MAX)
+    max_new_tokens, stop = checked_int("max_new_tokens", max_new_tokens), checked_stop(stop)
+    options = one_beam_options(
+        SearchOptions(INT32_MAX, batch_size=DEFAULT_BATCH_SIZE), search_options, INT32_MAX
+    )
+    terms = {"max_new_tokens": max_new_tokens, "stop": stop, "guidance": guidance}
+    terms |= {"speculation": speculation} | search_options
     if os.path.isdir(path := os.path.expanduser(model_source)):
         model_source = os.path.abspath(path)  # an actor may start in another folder
     task_size = _BATCHES_IN_A_TASK * options.batch_size
@@ -69,7 +77,7 @@ def generate_dataset(
             (model_source, device, dtype, quantize, max_cache_bytes),
             n_threads,
         ),
-        fn_args=(prompt_column, max_new_tokens, stop, search_options),
+        fn_args=(prompt_column, terms),
         batch_size=None,
         batch_format="pyarrow",
         compute=_data.ActorPoolStrategy(min_size=1, max_size=n_actors, initial_size=n_actors),
@@ -100,13 +108,13 @@ class _Actor:
         torch.set_num_threads(n_threads)
         self._model = Model(*model_arguments)
 
-    def __call__(
-        self, table: Any, column: str, max_new_tokens: int, stop: list[str], options: dict[str, Any]
-    ) -> Any:
+    def __call__(self, table: Any, column: str, options: dict[str, Any]) -> Any:
         columns = dict(zip(table.column_names, table.columns, strict=True))
         indices = columns.pop(_INDEX).to_pylist()
-        requests = self._requests(columns[column].to_pylist(), indices, max_new_tokens)
-        outcomes = list(self._model._continuous_batch(stop, options).run(requests))
+        rows = table.select([name for name in columns if name == column or name in OWN_OPTIONS])
+        prompts = (_prompt(row.pop(column), row) for row in rows.to_pylist())
+        terms = Terms.of_call(loaded(self._model), options)
+        outcomes = list(outcomes_in_order(terms, zip(indices, prompts, strict=True)))
         string = _arrow.string()
         types = {"tokens": _arrow.list_(_arrow.int32()), "text": string, "stop_reason": string}
         added = {
@@ -117,11 +125,6 @@ class _Actor:
         added["error"] = _arrow.array(errors, string)
         return _arrow.table(clear_of(columns, added) | added)
 
-    def _requests(
-        self, prompts: list[Any], indices: Iterable[int], max_new_tokens: int
-    ) -> Iterator[Request | Exception]:
-        for prompt, index in zip(prompts, indices, strict=True):
-            try:
-                yield Request(self._model._prompt_ids(prompt), max_new_tokens, index)
-            except (InputError, TypeError) as error:
-                yield error
+
+def _prompt(prompt: Any, row: dict[str, Any]) -> Any:
+    return {"prompt": prompt} | own if (own := own_options(row)) else prompt

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from kvext.errors import INT32_MAX, InputError, checked_type, import_extra
-from kvext.integrations.paged_cache import PagedLayer, RowPages
+from kvext.checks import INT32_MAX, checked_type
+from kvext.errors import InputError, import_extra
+from kvext.integrations.paged_cache import PagedLayer, RowPages, pages_of, replace_pages, truncate
 from kvext.ops import dense, sdpa
 
 if not TYPE_CHECKING:
@@ -38,17 +39,17 @@ def _stored(index: int) -> Any:
     """K or V as an attribute. What transformers assigns to it is copied into new pages."""
 
     def read(layer: "_Layer") -> Tensor | None:
-        return layer._paged._pages[index].used() if layer._paged._pages else None
+        return pages_of(layer.paged)[index].used() if pages_of(layer.paged) else None
 
     def write(layer: "_Layer", value: Tensor | None) -> None:
         if value is None:
-            layer._paged = PagedLayer()
+            layer.paged = PagedLayer()
         else:
-            pages = list(layer._paged._pages or (RowPages(value),) * 2)
+            pages = list(pages_of(layer.paged) or (RowPages(value),) * 2)
             pages[index] = RowPages(value)
             pages[index].reserve(value.shape[2])
             pages[index].append(value, value.shape[2])
-            layer._paged._pages, layer._paged._checked = tuple(pages), []
+            replace_pages(layer.paged, tuple(pages))
 
     return property(read, write)
 
@@ -57,7 +58,7 @@ class _Layer(DynamicLayer):
     keys, values = _stored(0), _stored(1)
 
     def __init__(self, is_sliding: bool) -> None:
-        self._paged = PagedLayer()
+        self.paged = PagedLayer()
         self.is_sliding = is_sliding  # by which transformers finds the layer to size a mask from
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -69,22 +70,22 @@ class _Layer(DynamicLayer):
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        return self._paged.update(key_states, value_states)
+        return self.paged.update(key_states, value_states)
 
     def get_seq_length(self) -> int:
-        return self._paged.seq_len
+        return self.paged.seq_len
 
     def reset(self) -> None:
         """Older transformers would keep the entries, as zeros."""
-        self._paged, self.is_initialized = PagedLayer(), False
+        self.paged, self.is_initialized = PagedLayer(), False
 
     def crop(self, tokens_to_remove: int) -> None:
         """A positive count is a length to keep, as older transformers had it."""
-        length, count = self._paged.seq_len, int(tokens_to_remove)
-        self._paged._truncate(min(length, count) if count > 0 else max(0, length + count))
+        length, count = self.paged.seq_len, int(tokens_to_remove)
+        truncate(self.paged, min(length, count) if count > 0 else max(0, length + count))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        for pages in self._paged._pages:
+        for pages in pages_of(self.paged):
             used = pages.used()
             if len(beam_idx) != len(used):
                 self.batch_select_indices(beam_idx)
@@ -165,7 +166,7 @@ def _attention(
         )
 
 
-class _CausalModel:
+class CausalModel:
     """How `kvext.generate` calls a transformers model."""
 
     def __init__(self, model: Any) -> None:

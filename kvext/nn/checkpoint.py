@@ -10,7 +10,7 @@ from kvext.nn.families import FAMILIES
 from kvext.nn.families.phi import SMALL_END_OF_TURN
 from kvext.nn.safetensors_files import SafetensorsFiles
 from kvext.nn.settings import LARGEST_SIZE, Settings
-from kvext.source import Source
+from kvext.nn.source import Source
 
 _EXPORTED = "genai_config.json"
 # What onnxruntime-genai's exporter carries over, so both kinds of folder search alike.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvext.errors import InputError
 from kvext.nn.settings import Settings
-from kvext.source import Source
+from kvext.nn.source import Source
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from kvext.errors import InputError, checked_float, checked_int
+from kvext.checks import checked_float, checked_int
+from kvext.errors import InputError
 
 T = TypeVar("T")
 

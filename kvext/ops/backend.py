@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kvext.cache.step import Segment
 from kvext.ops.blocks import Blocks, Role, Weight
 from kvext.ops.native import Kernels
-from kvext.step import Segment
 
 
 class BlockSparsity(NamedTuple):

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
 from kvext.ops import blocks, native
 from kvext.ops.backend import Matrix, attend_in_pages
 from kvext.ops.blocks import Role, Weight
 from kvext.ops.native import PANEL_WIDTH, Kernels
-from kvext.step import Segment
 
 _MAP_NORESERVE = 0x4000  # or a fork would need as much memory again as we have reserved
 _ARENA_BYTES = 256 << 20

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
 from kvext.ops import blocks, native, prefill, sdpa, self_check
 from kvext.ops.backend import AttentionRule, Matrix, StepIndices, attend_in_pages
 from kvext.ops.blocks import Role, Weight
 from kvext.ops.native import Kernels
-from kvext.step import Segment
 
 _MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened in parts
 

@@ -4,7 +4,8 @@ import re
 
 import torch
 
-from kvext.errors import InputError, checked_choice, checked_type, shown
+from kvext.checks import checked_choice, checked_type
+from kvext.errors import InputError, shown
 from kvext.ops import native
 from kvext.ops.backend import Backend
 from kvext.ops.cpu import CpuBackend

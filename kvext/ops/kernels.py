@@ -5,7 +5,8 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from kvext.errors import InputError, checked_flag, checked_float, checked_int, checked_type
+from kvext.checks import checked_flag, checked_float, checked_int, checked_type
+from kvext.errors import InputError
 from kvext.ops import native, queues
 
 

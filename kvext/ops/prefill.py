@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from kvext.cache.step import Segment
 from kvext.ops import sdpa
 from kvext.ops.backend import AttentionRule, StepIndices, attend_in_pages
 from kvext.ops.dense import MOST_DECODE_TOKENS
 from kvext.ops.native import Kernels
-from kvext.step import Segment
 
 _LARGEST_MASK = 1 << 28  # entries
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvext.cache.step import Step
 from kvext.nn.decoder import Activations, Decoder
 from kvext.ops.backend import StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.storage import PageStorage
-from kvext.step import Step
 
 _NARROWEST_TABLE = 64
 # A token that pads a step: any id and position, no slot, any row, no keys.
@@ -29,7 +29,7 @@ class Shape(NamedTuple):
         """`n_tokens` may pad the step. Rows are padded alike."""
         n_rows = min(n_tokens, 1 << (len(step.page_tables) - 1).bit_length())
         n_pages = max(_NARROWEST_TABLE, *map(len, step.page_tables))
-        wants_all_logits = len(step.logit_index) == len(step.tokens)
+        wants_all_logits = len(step.logit_index) == len(step.tokens) and not step.wants_hidden
         return cls(n_tokens, n_rows, 1 << (n_pages - 1).bit_length(), wants_all_logits)
 
 
@@ -79,6 +79,8 @@ class Frame:
         hidden = self._activations.normed[: len(step.tokens)]
         if len(step.logit_index) < len(hidden):
             hidden = hidden[uploaded(torch.tensor(step.logit_index, device="cpu"), backend.device)]
+        if step.wants_hidden:
+            return hidden.to(torch.float32, copy=True)
         logits = hidden.new_empty(len(hidden), decoder.architecture.vocab_size, dtype=torch.float32)
         decoder.head(backend.queue(), logits, hidden)
         return decoder.finished(logits)

@@ -5,20 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kvext.cache.planner import Planner
 from kvext.cache.pool import PagePool
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
+from kvext.cache.step import Step
+from kvext.errors import CacheFullError, InputError
 from kvext.nn.decoder import Decoder
 from kvext.runtime import forking
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.logits import RowLogits, split_rows
 from kvext.runtime.storage import PAGE_SIZE, PageStorage
-from kvext.step import Step
 
 _MOST_FRAMES = 16
 # Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
@@ -53,28 +52,46 @@ class Runtime:
         self._replay_logits = torch.empty(shape, dtype=torch.float32, device=decoder.backend.device)
         self._computed_tokens = 0
         self.lock = forking.new_lock()
-        self._is_busy = False
+        self._is_busy = self._needs_repair = False
 
     def __reduce__(self) -> NoReturn:
         # A copy would write to every page of the block, which is as large as the machine's memory.
         raise TypeError("a kvext model or generator cannot be copied or pickled: make another")
 
     @contextlib.contextmanager
-    def exclusive(self, undo: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Held around every use of the rows. Whatever is raised inside, no page leaks."""
+    def exclusive(self, undo: Callable[[], None] = lambda: None) -> Iterator[bool]:
+        """Held around every use of the rows. Whatever is raised inside, no page leaks. It yields
+        whether this is the thread's outermost use."""
         with self.lock, self._decoder.backend.in_order():
-            was_busy = self._is_busy
+            was_busy, n_taken = self._is_busy, self.rows.pool.n_taken
             try:
                 self._is_busy = True
-                yield
-            except GeneratorExit:  # an interrupt struck just outside, and this is its collection
+                if self._needs_repair and not was_busy:
+                    self._repair()
+                yield not was_busy
+            except GeneratorExit:
+                # Ctrl-C struck before this context was left, and Python is now collecting it.
+                # Later calls may have run since, which an undo would take back too.
                 raise
-            except BaseException:
+            except BaseException as error:
+                # A refusal before any page was taken leaves the counts right. Rebuilding them
+                # would take as long as all the rows that are alive.
+                is_refusal = isinstance(error, InputError | CacheFullError)
+                is_sound = (
+                    is_refusal and n_taken == self.rows.pool.n_taken and not self._needs_repair
+                )
+                self._needs_repair = True  # in case the undo is cut short too
                 undo()
-                self.rows.repair()
+                self._needs_repair = not is_sound
+                if not is_sound:
+                    self._repair()
                 raise
             finally:
                 self._is_busy = was_busy
+
+    def _repair(self) -> None:
+        self.rows.repair()
+        self._needs_repair = False
 
     @contextlib.contextmanager
     def if_free(self) -> Iterator[bool]:
@@ -110,41 +127,52 @@ class Runtime:
             )
 
     def logits(
-        self, wanted: Mapping[Row, int], pace: Pace, once: bool = False
+        self, wanted: Mapping[Row, int], pace: Pace, once: bool = False, hidden: bool = False
     ) -> dict[Row, list[RowLogits]]:
         """For each row, the logits [vocab_size] that follow that many of its last tokens.
 
-        With `once`, only those that a single step reaches.
+        With `once`, only those that a single step reaches. With `hidden`, the final normed states
+        stand in for them.
         """
         found: list[list[RowLogits]] = [[] for _ in wanted]
         with self.exclusive(), torch.inference_mode():
-            for targets, logits in self._heads(wanted, pace, once):
+            for targets, logits in self._heads(wanted, pace, once, hidden):
                 for target, row in zip(targets, split_rows(logits), strict=True):
                     found[target].append(row)
         return dict(zip(wanted, found, strict=True))
+
+    def chunk_size(self, asked: int) -> int:
+        """The most tokens in a step. 0 asks for the back end's own limit."""
+        most = self._decoder.backend.chunk_size
+        return min(asked or most, most)
 
     def wait(self) -> None:
         """Until the device has computed all that was asked for: `logits` need not wait."""
         self._decoder.backend.wait()
 
     def log_probabilities(
-        self, row: Row, followers: Sequence[int], pace: Pace
-    ) -> NDArray[np.float32]:
-        """Of a token to follow each of the row's last tokens, a step's logits at a time."""
-        found: list[float] = []
+        self, followers: Mapping[Row, Sequence[int]], pace: Pace
+    ) -> dict[Row, list[float]]:
+        """Of a token to follow each of each row's last tokens, a step's logits at a time."""
+        found: list[list[float]] = [[] for _ in followers]
+        due = [iter(tokens) for tokens in followers.values()]
         with self.exclusive(), torch.inference_mode():
-            for _, logits in self._heads({row: len(followers)}, pace, once=False):
-                ids = torch.tensor(followers[len(found) :][: len(logits)], device=logits.device)
-                found += logits.log_softmax(1).gather(1, ids[:, None])[:, 0].tolist()
-        return np.array(found, np.float32)
+            wanted = {row: len(tokens) for row, tokens in followers.items()}
+            for targets, logits in self._heads(wanted, pace, once=False, hidden=False):
+                ids = torch.tensor(
+                    [[next(due[target])] for target in targets], device=logits.device
+                )
+                values = logits.log_softmax(1).gather(1, ids)[:, 0].tolist()
+                for target, value in zip(targets, values, strict=True):
+                    found[target].append(value)
+        return dict(zip(followers, found, strict=True))
 
     def _heads(
-        self, wanted: Mapping[Row, int], pace: Pace, once: bool
+        self, wanted: Mapping[Row, int], pace: Pace, once: bool, hidden: bool
     ) -> Iterator[tuple[list[int], torch.Tensor]]:
-        backend = self._decoder.backend
-        chunk_size = min(pace.chunk_size or backend.chunk_size, backend.chunk_size)
-        for step in self._planner.steps(wanted, chunk_size, once):
+        for step in self._planner.steps(wanted, self.chunk_size(pace.chunk_size), once):
             pace.between_steps()
+            step.wants_hidden = hidden
             if (logits := self._run(step)) is not None:
                 yield step.logit_targets, logits
 

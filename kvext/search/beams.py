@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from kvext.cache.planner import common_prefix
 from kvext.cache.rows import Rows
+from kvext.choosing.question import Choice, Question, Ranking
 from kvext.nn.checkpoint import TokenIds
 from kvext.nn.settings import Settings
 from kvext.search.lane import LaneState
 from kvext.search.options import SearchOptions
-from kvext.search.question import Choice, Question, Ranking
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
 
@@ -38,7 +38,7 @@ class BeamLane:
     ) -> None:
         self._options = options
         self._ids = ids
-        self.random = random
+        self._random = random
         self._rows = rows
         # Enough that num_beams are left even if every beam offers every stop id.
         self._n_ranked = options.num_beams * (1 + len(ids.eos))
@@ -81,7 +81,7 @@ class BeamLane:
         return [
             question._replace(
                 sampling=self._options.sampling,
-                ranking=Ranking(self._n_ranked, beam.log_probability, self.random.numbers),
+                ranking=Ranking(self._n_ranked, beam.log_probability, self._random.numbers),
             )
             for beam, question in zip(self._beams, greedy, strict=False)
         ]
@@ -170,12 +170,13 @@ class BeamLane:
     def editable(self, length: int = 0) -> Sequence:
         long_enough = (beam.sequence for beam in self._results() if len(beam.sequence) >= length)
         sequence = next(long_enough, self.result(0))
-        # It takes the lane's K/V. Should the edit fail, the other beams compute theirs again.
+        # It takes the lane's K/V. Should the edit fail, the other beams compute theirs again, so
+        # compacted ones, which could not do that exactly, keep it until the edit has succeeded.
         live = self._beams[0].sequence.row
         if sequence.row.n_cached == 0 and sequence.row is not live:
             shared = min(live.n_cached, common_prefix(live.tokens, sequence.row.tokens))
             self._rows.borrow(sequence.row, live, shared)
         for beam in self._beams:
-            if beam.sequence is not sequence:
+            if beam.sequence is not sequence and not beam.sequence.row.gaps:
                 self._rows.uncache(beam.sequence.row, 0)
         return sequence

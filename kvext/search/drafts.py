@@ -4,9 +4,9 @@ from array import array
 from typing import Protocol
 
 from kvext.cache.planner import common_prefix
+from kvext.choosing.answers import choices
+from kvext.choosing.question import Question
 from kvext.runtime.runtime import Pace, Runtime
-from kvext.search.choosing import choices
-from kvext.search.question import Question
 
 
 class Drafter(Protocol):

@@ -1,11 +1,11 @@
-"""A lane is one row of a batch, and the way in which it is being continued."""
+"""A lane is the way in which a request's tokens are chosen: one at a time, or as beams."""
 
 from typing import Any, Protocol
 
+from kvext.choosing.question import Choice, Question
 from kvext.nn.checkpoint import TokenIds
 from kvext.nn.settings import Settings
 from kvext.search.options import SearchOptions
-from kvext.search.question import Choice, Question
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
 
@@ -14,7 +14,6 @@ LaneState = tuple[list[Sequence], dict[str, Any]]  # its distinct sequences, and
 
 class Lane(Protocol):
     sequences: list[Sequence]  # num_beams of them, not always distinct
-    random: RandomStream
 
     @property
     def stop_reason(self) -> str | None: ...
@@ -55,7 +54,7 @@ class SingleLane:
     ) -> None:
         self._options = options
         self._ids = ids
-        self.random = random
+        self._random = random
         self._has_shown_end = False
         self._next_token: int | None  # the last step's, which need not be stored
         self.restart(sequence)
@@ -67,7 +66,7 @@ class SingleLane:
     def ask(self, greedy: list[Question]) -> list[Question]:
         if not (sampling := self._options.sampling):
             return greedy
-        return [greedy[0]._replace(sampling=sampling, uniform=self.random.numbers.random())]
+        return [greedy[0]._replace(sampling=sampling, uniform=self._random.numbers.random())]
 
     def advance(self, choices: list[Choice]) -> bool:
         sequence, o = self._sequence, self._options

@@ -5,15 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from kvext.errors import (
-    INT32_MAX,
-    InputError,
-    checked_choice,
-    checked_flag,
-    checked_float,
-    checked_whole,
-)
-from kvext.search.sampling import Sampling
+from kvext.checks import INT32_MAX, checked_choice, checked_flag, checked_float, checked_whole
+from kvext.choosing.sampling import Sampling
+from kvext.errors import InputError
 
 _MOST_ROWS = 1 << 16
 _LIMITS: dict[str, tuple[Any, ...]] = {
@@ -123,6 +117,8 @@ def _checked(name: str, value: Any, kind: object) -> Any:
         return checked_flag(name, value)
     if kind is str:
         return checked_choice(name, value, ("error", "slide"))
+    if name == "repetition_penalty" and checked_float(name, value) == 0:
+        return 0.0  # semantic-kernel passes it
     if kind is float:
         return checked_float(name, value, *_LIMITS.get(name, ()))
     return checked_whole(name, value, *_LIMITS.get(name, ()))

@@ -1,6 +1,7 @@
 """The model's logits for visible sequences, computed only when they are wanted."""
 
 import itertools
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,32 +13,60 @@ from kvext.search.sequence import Sequence
 from kvext.search.speculation import Speculator
 
 
+def check_scorable(n_before: int, n_tokens: int, n_positions: int) -> None:
+    if n_before + n_tokens > n_positions:
+        raise InputError(
+            f"cannot score {n_tokens} tokens after {n_before}: "
+            f"the model's context holds {n_positions}"
+        )
+
+
 class Outputs:
-    def __init__(self, runtime: Runtime, pace: Pace, speculator: Speculator | None) -> None:
+    def __init__(self, runtime: Runtime, pace: Pace) -> None:
         self._runtime = runtime
         self._pace = pace
-        self._speculator = speculator
 
-    def last(self, sequences: list[Sequence]) -> list[RowLogits]:
-        """[vocab_size] for each: the logits that follow it."""
-        if stale := [s for s in dict.fromkeys(sequences) if s.logits is None]:
-            if self._speculator:
-                found = self._speculator.logits(stale, self._pace)
+    def compute(self, sequences: Mapping[Sequence, Speculator | None], once: bool = False) -> None:
+        """Give each its `logits`. With `once`, only those that a single step reaches."""
+        rows = {}
+        for sequence, speculator in sequences.items():
+            if sequence.logits is not None:
+                continue
+            if speculator and (logits := speculator.catch_up(sequence)):
+                self._note(sequence, logits)
             else:
-                found = self._runtime.logits({s.row: 1 for s in stale}, self._pace)
-            for sequence in stale:
-                [sequence.logits] = found[sequence.row]
-                index = sequence.last_real_index()
-                sequence.last_pass = range(index, index + 1)
-        return [sequence.logits for sequence in sequences if sequence.logits is not None]
+                rows[sequence] = speculator.row_to_run(sequence) if speculator else sequence.row
+        if not rows:
+            return
+        wanted = {row: 1 + len(row.tokens) - len(s.row.tokens) for s, row in rows.items()}
+        try:
+            found = self._runtime.logits(wanted, self._pace, once)
+        except CacheFullError:
+            if not any(s.ahead for s in sequences) and set(wanted.values()) == {1}:
+                raise
+            found = None
+        if found is None:  # without any drafts, the tokens may still fit
+            del rows, wanted  # so that the drafts' pages are released
+            for sequence in sequences:
+                sequence.ahead = None
+            return self.compute(dict.fromkeys(sequences), once)
+        for sequence, row in rows.items():
+            if reached := found[row]:
+                if row is not sequence.row and (speculator := sequences[sequence]):
+                    speculator.keep(sequence, row, reached)
+                self._note(sequence, reached[0])
+
+    def _note(self, sequence: Sequence, logits: RowLogits) -> None:
+        index = sequence.last_real_index()
+        sequence.logits, sequence.last_pass = logits, range(index, index + 1)
 
     def prefill(self, sequences: list[Sequence]) -> None:
-        """As `last`, but equal sequences run as one, and share all their pages."""
+        """As `compute`, but equal sequences run as one, and share all their pages."""
         firsts: dict[object, Sequence] = {}
         leaders = {
             s: firsts.setdefault(s if s.row.gaps else s.row.tokens.tobytes(), s) for s in sequences
         }
-        self.last(list(firsts.values()))
+        self.compute(dict.fromkeys(firsts.values()))
         for sequence, leader in leaders.items():
             if sequence is not leader:
                 self._runtime.rows.borrow(sequence.row, leader.row, leader.row.n_cached)
@@ -52,7 +81,7 @@ class Outputs:
         regime = self._runtime.architecture.rope.regime_of(row.position(n_real - 1) + 1)
         try:
             if n_real == len(row.tokens):
-                self.last([sequence])
+                self.compute({sequence: None})
             elif row.n_cached < n_real or row.regime != regime:
                 then = sequence.fork()
                 then.truncate(length)
@@ -63,30 +92,34 @@ class Outputs:
             if row.n_cached < n_real - 1:
                 raise
 
-    def score(self, sequence: Sequence, tokens: list[int]) -> NDArray[np.float32]:
-        """Each token's log-probability, in the regime of the tokens before it."""
-        rows, extent = self._runtime.rows, sequence.row.extent
-        if extent + len(tokens) > rows.n_positions:
-            raise InputError(
-                f"cannot score {len(tokens)} tokens after {extent}: "
-                f"the model's context holds {rows.n_positions}"
-            )
-        scores, start = np.empty(len(tokens), np.float32), 0
-        if tokens and sequence.logits is not None:
-            logits = sequence.logits.values
-            shifted = logits - logits.max()
-            scores[0], start = shifted[tokens[0]] - np.log(np.exp(shifted).sum()), 1
-        regime_of = self._runtime.architecture.rope.regime_of
-        for _, run in itertools.groupby(range(start, len(tokens)), lambda i: regime_of(extent + i)):
-            end = start + len(list(run))
-            row = rows.fork(sequence.row)
-            row.tokens.extend(tokens[: end - 1])
-            scores[start:end] = self._runtime.log_probabilities(row, tokens[start:end], self._pace)
-            start = end
-        return scores
+    def scores(self, pairs: list[tuple[Sequence, list[int]]]) -> list[NDArray[np.float32]]:
+        """For each sequence and tokens to follow it: each token's log-probability, in the regime of
+        the tokens before it."""
+        rows, regime_of = self._runtime.rows, self._runtime.architecture.rope.regime_of
+        found, followers, places = [], {}, {}
+        for sequence, tokens in pairs:
+            check_scorable(extent := sequence.row.extent, len(tokens), rows.n_positions)
+            found.append(scores := np.empty(len(tokens), np.float32))
+            start = 0
+            if tokens and sequence.logits is not None:
+                shifted = sequence.logits.values - sequence.logits.values.max()
+                scores[0], start = shifted[tokens[0]] - np.log(np.exp(shifted).sum()), 1
+            for _, run in itertools.groupby(
+                map(regime_of, range(extent + start, extent + len(tokens)))
+            ):
+                end, row = start + len(list(run)), rows.fork(sequence.row)
+                row.tokens.extend(tokens[: end - 1])
+                followers[row], places[row], start = tokens[start:end], scores[start:end], end
+        # A continuation that crosses the rope threshold needs no room for both its passes at once.
+        for regime in sorted({regime_of(row.extent) for row in followers}):
+            own = {r: followers.pop(r) for r in list(followers) if regime_of(r.extent) == regime}
+            for row, values in self._runtime.log_probabilities(own, self._pace).items():
+                places[row][:] = values
+                rows.uncache(row, 0)
+        return found
 
-    def of_last_pass(self, sequences: list[Sequence]) -> Logits:
-        """[n_sequences, longest pass, vocab_size], with zeros where there is no token."""
+    def of_last_pass(self, sequences: list[Sequence], hidden: bool) -> Logits:
+        """[n_sequences, longest pass, vocab_size or hidden_size]; zeros where there is no token."""
         passes = {}
         for sequence in dict.fromkeys(sequences):
             last = sequence.last_real_index()
@@ -97,10 +130,11 @@ class Outputs:
             real = [i for i, index in enumerate(span) if not sequence.is_padding(index)]
             passes[sequence] = then.row, real, len(span)
         wanted = {row: len(real) for row, real, _ in passes.values() if real}
-        found = self._runtime.logits(wanted, self._pace)
+        found = self._runtime.logits(wanted, self._pace, hidden=hidden)
+        arch = self._runtime.architecture
         width = max(size for _, _, size in passes.values())
         result = np.zeros(
-            (len(sequences), width, self._runtime.architecture.vocab_size), np.float32
+            (len(sequences), width, arch.hidden_size if hidden else arch.vocab_size), np.float32
         )
         for out, (row, real, _) in zip(result, map(passes.__getitem__, sequences), strict=True):
             for index, logits in zip(real, found.get(row, ()), strict=True):

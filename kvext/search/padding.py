@@ -15,9 +15,12 @@ class Padded(NamedTuple):
     after: list[int]
 
 
-def split_rows(tokens: NDArray[np.int32], n_rows: int, ids: TokenIds) -> list[Padded]:
+def split_rows(
+    tokens: NDArray[np.int32], n_rows: int, ids: TokenIds, is_first: bool = True
+) -> list[Padded]:
     """One row is taken literally. In a batch, pad ids at a row's end are padding, and so are those
-    at its start unless the pad id is also BOS."""
+    at its start unless the pad id is also BOS. After the first append, pad ids that every row
+    begins with are tokens: where pad is EOS, that is how a turn is closed."""
     if tokens.size == 0:
         raise InputError("tokens is empty, but must hold at least one id")
     if tokens.ndim > 2 or tokens.size % n_rows or (tokens.ndim == 2 and len(tokens) != n_rows):
@@ -25,12 +28,15 @@ def split_rows(tokens: NDArray[np.int32], n_rows: int, ids: TokenIds) -> list[Pa
             f"tokens has shape {list(tokens.shape)}, but must be [{n_rows}, length], "
             f"or flat and divisible into {n_rows} rows"
         )
+    table = tokens.reshape(n_rows, -1)
+    if n_rows == 1 or ids.pad is None:
+        return [Padded([], row, []) for row in table.tolist()]
+    is_real = table != ids.pad
+    n_leading = np.where(is_real.any(1), is_real.argmax(1), table.shape[1])
+    n_common = 0 if is_first else int(n_leading.min())
     rows = []
-    for row in tokens.reshape(n_rows, -1):
-        start, end = 0, len(row)
-        if n_rows > 1 and ids.pad is not None:
-            real = np.flatnonzero(row != ids.pad)
-            end = real[-1] + 1 if real.size else 0
-            start = real[0] if real.size and ids.pad != ids.bos else 0
-        rows.append(Padded(row[:start].tolist(), row[start:end].tolist(), row[end:].tolist()))
+    for row, real, n_pads in zip(table.tolist(), is_real, n_leading, strict=True):
+        end = len(row) - real[::-1].argmax() if real.any() else n_common
+        start = n_pads - n_common if real.any() and ids.pad != ids.bos else 0
+        rows.append(Padded(row[:start], row[start:end], row[end:]))
     return rows

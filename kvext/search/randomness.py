@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvext.errors import checked_int
+from kvext.checks import checked_int
 from kvext.nn.settings import Settings
 
 

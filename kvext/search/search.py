@@ -1,56 +1,71 @@
-"""A batch of lanes: their edits, their logits and their steps."""
+"""A generator's requests: their edits, their logits and their steps."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvext.errors import InputError, checked_ascending, checked_int
-from kvext.nn.settings import Settings
-from kvext.runtime.logits import Logits
+from kvext.checks import checked_ascending, checked_int
+from kvext.errors import InputError, TerminatedError
+from kvext.runtime.logits import Logits, RowLogits
 from kvext.runtime.runtime import Pace
-from kvext.search.beams import BeamLane
-from kvext.search.choosing import choices
-from kvext.search.lane import Lane, SingleLane
+from kvext.search.guidance import Mask
+from kvext.search.lane import Lane
 from kvext.search.outputs import Outputs
-from kvext.search.padding import split_rows
+from kvext.search.padding import Padded, split_rows
 from kvext.search.randomness import RandomStream
-from kvext.search.scores import Scores
+from kvext.search.request import Request, Savepoint, Setup, allowed_by_grammars, chosen_for
 from kvext.search.sequence import Sequence
-from kvext.search.setup import Setup
-from kvext.search.speculation import Speculator
-from kvext.search.termination import Termination
+
+
+class Termination:
+    """The one piece of a generator that other threads may touch while it runs."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+
+    def check(self) -> None:
+        if self.is_set:
+            raise TerminatedError(
+                "the session is terminated: set terminate_session to '0' to resume"
+            )
 
 
 class Search:
-    def __init__(self, setup: Setup) -> None:
+    """One request for each row of a generator, stepped together and kept at one length."""
+
+    def __init__(self, setup: Setup, requests: list[Request] | None = None) -> None:
         self.setup = setup
         self._options = options = setup.options
-        self._rows = rows = setup.runtime.rows
+        self._rows = setup.runtime.rows
         self.termination = Termination()
         self.paused_by: str | None = None  # why a stream ended; it lasts until the next change
-        self.lanes: list[Lane] = []
-        for index in range(options.n_rows):
-            random = RandomStream.of_row(options.random_seed, index)
-            start = Sequence(rows), options, setup.ids, random
-            self.lanes.append(
-                BeamLane(*start, rows) if options.num_beams > 1 else SingleLane(*start)
-            )
-        speculator = Speculator(setup.runtime, setup.speculation, options.max_length)
-        pace = Pace(options.chunk_size, self.termination.check)
-        self._outputs = Outputs(setup.runtime, pace, speculator if setup.speculation else None)
-        self.scores = Scores(setup, self.lanes, self._outputs)
+        self.given: Logits | None = None  # from set_logits: [n_rows * num_beams, vocab_size]
+        self.requests = requests or [
+            Request(setup, RandomStream.of_row(options.random_seed, index))
+            for index in range(options.n_rows)
+        ]
+        self.lanes = [request.lane for request in self.requests]
+        self._outputs = Outputs(setup.runtime, Pace(options.chunk_size, self.termination.check))
+        self._savepoint: Savepoint | None = None  # while an edit is unfinished
 
     def fork(self) -> "Search":
-        twin = Search(self.setup)
-        for lane, original in zip(twin.lanes, self.lanes, strict=True):
-            sequences, values = original.state()
-            lane.resume([sequence.fork() for sequence in sequences], Settings(values, "a fork"))
-            lane.random = original.random.fork()
-        twin.paused_by, twin.scores.given = self.paused_by, self.scores.given
+        twin = Search(self.setup, [request.fork() for request in self.requests])
+        twin.paused_by, twin.given = self.paused_by, self.given
         return twin
+
+    def begin_edit(self, row: int | None) -> None:
+        requests = self.requests if row is None else [self.requests[self._checked_row(row)]]
+        self._savepoint = Savepoint(self, requests)
+
+    def end_edit(self) -> None:
+        self._savepoint = None
+
+    def undo(self) -> None:
+        """Take back an edit that was begun and not ended, if there is one."""
+        if self._savepoint:
+            self._savepoint.restore()
 
     def all_sequences(self) -> list[Sequence]:
         """Each once, finished beams included."""
@@ -87,31 +102,50 @@ class Search:
 
     def logits(self) -> Logits:
         self._require_tokens("read the logits")
-        if self.scores.given is not None:
-            return self.scores.given.copy()
-        return np.stack([row.values for row in self._outputs.last(self._sequences())])
+        if self.given is not None:
+            return self.given.copy()
+        found = self._computed(self.requests, {})
+        return np.stack([found[sequence].values for sequence in self._sequences()])
 
-    def logits_of_last_pass(self) -> Logits:
+    def output_of_last_pass(self, hidden: bool) -> Logits:
         self._require_tokens("read the logits")
-        return self._outputs.of_last_pass(self._sequences())
+        return self._outputs.of_last_pass(self._sequences(), hidden)
 
     def set_logits(self, logits: Logits) -> None:
         self._require_tokens("set the logits")
-        self.scores.give(logits)
+        shape = len(self._sequences()), self.setup.runtime.architecture.vocab_size
+        if logits.size != np.prod(shape):
+            raise InputError(
+                f"logits has shape {list(logits.shape)}, but must hold "
+                f"{shape[0]} rows of {shape[1]} values"
+            )
+        tops = logits.reshape(shape).max(1)
+        if (bad := np.flatnonzero(~np.isfinite(tops))).size:
+            problem = "no finite value" if tops[bad[0]] < 0 else tops[bad[0]]
+            raise InputError(f"row {bad[0]} of logits holds {problem}, so no token can be chosen")
+        self.given = logits.reshape(shape)
 
     def score(self, tokens: list[int], row: int | None) -> NDArray[np.float32]:
         lane = self._only(row, "score")
         self._require_tokens("score", [lane])
-        return self._outputs.score(lane.result(0), tokens)
+        return self._outputs.scores([(lane.result(0), tokens)])[0]
 
-    def append(self, tokens: NDArray[np.int32], row: int | None) -> None:
+    def n_prompts(self, row: int | None) -> int:
+        """How many rows an append takes."""
+        return self._options.batch_size if row is None else 1
+
+    def append_padded(self, tokens: NDArray[np.int32], row: int | None) -> None:
+        is_first = not any(lane.sequences[0].row.tokens for lane in self._chosen(row))
+        self.append(split_rows(tokens, self.n_prompts(row), self.setup.ids, is_first), row)
+
+    def append(self, given: list[Padded], row: int | None) -> None:
         lanes = self._chosen(row)
-        n_copies = self._options.n_samples if row is None else 1
-        given = split_rows(tokens, len(lanes) // n_copies, self.setup.ids)
-        rows = {lane: given[index // n_copies] for index, lane in enumerate(lanes)}
-        if self._options.num_beams > 1:  # padding alone is no reason to give up a row's beams
-            rows = {lane: padded for lane, padded in rows.items() if padded.tokens}
-        with self._appending(list(rows), tokens.size // len(given)) as sequences:
+        rows = {lane: given[index * len(given) // len(lanes)] for index, lane in enumerate(lanes)}
+        # A row that gets nothing stays as it is, and padding alone is no reason to give up beams.
+        has_beams = self._options.num_beams > 1
+        rows = {lane: p for lane, p in rows.items() if (p.tokens if has_beams else any(p))}
+        counts = {lane: sum(map(len, padded)) for lane, padded in rows.items()}
+        with self._appending(counts) as sequences:
             for sequence, (before, real, after) in zip(sequences, rows.values(), strict=True):
                 sequence.pad(before)
                 sequence.extend(real)
@@ -121,7 +155,7 @@ class Search:
         if self._options.batch_size > 1:
             self._only(row, "append_embeddings")
         by_id = dict(zip(self._rows.embedding_ids(len(vectors)), vectors, strict=True))
-        with self._appending(self._chosen(row), len(vectors)) as sequences:
+        with self._appending(dict.fromkeys(self._chosen(row), len(vectors))) as sequences:
             for sequence in sequences:
                 sequence.extend_embeddings(by_id)
 
@@ -151,9 +185,9 @@ class Search:
         self._require_tokens("generate")
         limit, slides = self._options.max_length, self._options.slides
         live = [
-            lane
-            for lane in self.lanes
-            if not lane.stop_reason and (slides or lane.sequences[0].room(limit))
+            request
+            for request in self.requests
+            if not request.lane.stop_reason and (slides or request.lane.sequences[0].room(limit))
         ]
         if not live:
             if all(lane.stop_reason == "eos" for lane in self.lanes):
@@ -161,12 +195,18 @@ class Search:
             if self.length() < limit:
                 raise self._out_of_positions("generate")
             raise InputError(f"cannot generate past max_length, which is {limit}")
-        asked = {lane: lane.ask(greedy) for lane, greedy in self.scores.of(live).items()}
-        answers = iter(choices([question for own in asked.values() for question in own]))
+        allowed, failed = allowed_by_grammars(live)
+        for error in failed.values():
+            raise InputError(*error.args)
+        asked = {}
+        for request, choices in chosen_for(
+            live, self._to_choose_from(live, allowed), allowed
+        ).items():
+            if isinstance(choices, InputError):
+                raise InputError(*choices.args)
+            asked[request.lane] = choices
         self._note_change()
-        grown = {
-            lane for lane in live if lane.advance(list(itertools.islice(answers, len(asked[lane]))))
-        }
+        grown = {lane for lane, choices in asked.items() if lane.advance(choices)}
         longest = max((len(lane.sequences[0]) for lane in grown), default=0)
         for lane in self.lanes:
             if lane not in asked:
@@ -174,14 +214,35 @@ class Search:
             if lane not in grown:
                 lane.keep_pace(longest)
 
+    def _to_choose_from(
+        self, live: list[Request], allowed: dict[Sequence, Mask]
+    ) -> dict[Sequence, RowLogits]:
+        if self.given is not None:
+            # Reversed, so that a sequence that stands for several beams takes its first row.
+            return dict(zip(self._sequences()[::-1], map(RowLogits, self.given[::-1]), strict=True))
+        forced = {}
+        if self.setup.grammar and self.setup.grammar.skips_forced:
+            for sequence, mask in allowed.items():
+                if np.count_nonzero(mask) == 1:
+                    forced[sequence] = RowLogits(np.zeros(len(mask), np.float32))
+        return self._computed(live, forced)
+
+    def _computed(
+        self, requests: list[Request], known: dict[Sequence, RowLogits]
+    ) -> dict[Sequence, RowLogits]:
+        needed = {s: r.speculator for r in requests for s in r.lane.sequences if s not in known}
+        self._outputs.compute(needed)
+        return known | {s: s.logits for s in needed if s.logits is not None}
+
     @contextlib.contextmanager
-    def _appending(self, lanes: list[Lane], count: int) -> Iterator[list[Sequence]]:
+    def _appending(self, counts: dict[Lane, int]) -> Iterator[list[Sequence]]:
         """Yields the sequences to extend, then runs the model on them."""
         self.termination.check()
-        for lane in lanes:
+        lanes = list(counts)
+        for lane, count in counts.items():
             self._check_room(lane.result(0), count)
         originals = [lane.editable() for lane in lanes]
-        sequences = [self._with_room(sequence, count) for sequence in originals]
+        sequences = list(map(self._with_room, originals, counts.values()))
         starts = [len(sequence) for sequence in sequences]
         yield sequences
         if replaced := [row for s in set(originals) - set(sequences) for row in s.held_rows()]:
@@ -221,7 +282,7 @@ class Search:
         )
 
     def _note_change(self) -> None:
-        self.scores.given = self.paused_by = None
+        self.given = self.paused_by = None
 
     def _checked_row(self, row: int) -> int:
         return checked_int("row", row, high=len(self.lanes) - 1)

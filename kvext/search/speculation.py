@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from kvext.cache.row import Row
-from kvext.errors import CacheFullError
 from kvext.runtime.logits import RowLogits
-from kvext.runtime.runtime import Pace, Runtime
+from kvext.runtime.runtime import Runtime
 from kvext.search.drafts import Drafter, ModelDrafter, NgramDrafter
 from kvext.search.sequence import Lookahead, Sequence
 
@@ -58,25 +57,18 @@ class _Chains:
 
 
 class Speculator:
+    """One request's drafts, and the logits that were computed along them."""
+
     def __init__(self, runtime: Runtime, settings: Speculation, max_length: int) -> None:
         self._runtime = runtime
         self._settings = settings
         self._max_length = max_length
         self._chains: WeakKeyDictionary[Sequence, _Chains] = WeakKeyDictionary()
+        self.proposed: list[int] = []  # a caller's own draft for the next step, in place of ours
+        self.n_accepted = 0
 
-    def logits(self, sequences: list[Sequence], pace: Pace) -> dict[Row, list[RowLogits]]:
-        """The logits that follow each sequence's row."""
-        found = {s.row: [logits] for s in sequences if (logits := self._catch_up(s))}
-        if missing := [s for s in sequences if s.row not in found]:
-            try:
-                return found | self._run_ahead(missing, pace)
-            except CacheFullError:  # the tokens alone may still fit
-                for sequence in sequences:
-                    sequence.ahead = None
-            found |= self._runtime.logits({s.row: 1 for s in missing}, pace)
-        return found
-
-    def _catch_up(self, sequence: Sequence) -> RowLogits | None:
+    def catch_up(self, sequence: Sequence) -> RowLogits | None:
+        """The logits that follow the sequence, if it has gone on as it was drafted."""
         ahead, sequence.ahead = sequence.ahead, None
         if ahead is None:
             return None
@@ -84,36 +76,40 @@ class Speculator:
         first = len(ahead.row.tokens) - len(ahead.logits)
         if row.tokens[first:] != ahead.row.tokens[first:length]:
             return None
-        self._chains[sequence].n_accepted = length - first
+        self.n_accepted += 1
+        if sequence in self._chains:
+            self._chains[sequence].n_accepted = length - first
         if length < len(ahead.row.tokens):
             sequence.ahead = ahead
         self._runtime.rows.borrow(row, ahead.row, length)
         return ahead.logits[length - first - 1]
 
-    def _run_ahead(self, sequences: list[Sequence], pace: Pace) -> dict[Row, list[RowLogits]]:
-        rows, wanted = self._runtime.rows, {}
-        for sequence in sequences:
-            row = sequence.row
-            if draft := self._draft(sequence):
-                row = rows.fork(row)
-                row.tokens.extend(draft)
-            wanted[row] = 1 + len(draft)
-        found = {}
-        results = self._runtime.logits(wanted, pace).items()
-        for sequence, (row, logits) in zip(sequences, results, strict=True):
-            if row is not sequence.row:
-                rows.borrow(sequence.row, row, len(sequence.row.tokens))
-                sequence.ahead = Lookahead(row, logits[1:])
-            found[sequence.row] = logits[:1]
-        return found
+    def row_to_run(self, sequence: Sequence) -> Row:
+        """The sequence's own row, or a fork of it that goes on with a draft."""
+        row = sequence.row
+        if (self._settings or self.proposed) and (draft := self._draft(sequence)):
+            row = self._runtime.rows.fork(row)
+            row.tokens.extend(draft)
+        return row
+
+    def keep(self, sequence: Sequence, row: Row, logits: list[RowLogits]) -> None:
+        """`logits` follow the sequence and as much of the draft as the step has reached."""
+        rows, length = self._runtime.rows, len(sequence.row.tokens)
+        if length + len(logits) - 1 < len(row.tokens):
+            rows.truncate(row, length + len(logits) - 1)
+        rows.borrow(sequence.row, row, length)
+        sequence.ahead = Lookahead(row, logits[1:]) if logits[1:] else None
 
     def _draft(self, sequence: Sequence) -> list[int]:
         row, rope, settings = sequence.row, self._runtime.architecture.rope, self._settings
+        proposed, self.proposed = self.proposed, []
         if not sequence.trail.ends_generated or rope.regime_of(row.extent) != row.regime:
             return []
         most = sequence.room(self._max_length)
         if rope.threshold is not None and row.extent <= rope.threshold:
             most = min(most, rope.threshold - row.extent)  # a chain stays in one regime
+        if proposed:
+            return proposed[:most]
         if sequence not in self._chains:
             small = settings.draft_runtime
             drafter = ModelDrafter(small) if small else NgramDrafter(settings.ngram_size)

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvext.errors import InputError
 from kvext.nn.settings import Settings
-from kvext.source import Source
+from kvext.nn.source import Source
 
 _FILE = "chat_template.jinja"
 _GENERATION = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")

@@ -6,7 +6,7 @@ import tokenizers
 
 from kvext.errors import InputError, import_extra
 from kvext.nn.settings import LARGEST_SIZE
-from kvext.source import Source
+from kvext.nn.source import Source
 from kvext.text import tiktoken_codec
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+_LONGEST_CHARACTER = 4  # in tokens, of one byte each
+
 
 class TextStream:
     """A token's text depends on its neighbours, so each is decoded after the last piece's tokens.
@@ -24,8 +26,26 @@ class TextStream:
     def add(self, token: int) -> str:
         self._pending.append(token)
         text = self._pending_text()
+        if len(text) == self._n_shown and not self._decode([token, token]):
+            self._pending.pop()  # it has no text anywhere, as a special token has none
+            return ""
         # Bytes of an unfinished character decode to the replacement character.
-        return self._show(text, len(text.rstrip("\ufffd")))
+        piece = self._show(text, len(text.rstrip("\ufffd")))
+        return piece + self._settled(text) if len(self._pending) > 4 * _LONGEST_CHARACTER else piece
+
+    def _settled(self, text: str) -> str:
+        """In a long run of invalid bytes, lets go of all but the last few tokens. Otherwise each
+        new one would decode the whole run again."""
+        n_before = len(self._decode(self._context))
+        for n_kept in range(_LONGEST_CHARACTER, 2 * _LONGEST_CHARACTER):
+            settled, kept = self._pending[:-n_kept], self._pending[-n_kept:]
+            start = self._decode(self._context + settled)[n_before:]
+            if start + self._decode(settled + kept)[len(self._decode(settled)) :] == text:
+                piece = start[self._n_shown :]
+                self._context, self._pending = settled, kept
+                self._n_shown = max(self._n_shown - len(start), 0)
+                return piece
+        return ""
 
     def flush(self) -> str:
         """What is held back, even if it is an unfinished character."""

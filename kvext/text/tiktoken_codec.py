@@ -4,7 +4,7 @@ import base64
 from typing import Any
 
 from kvext.errors import import_extra
-from kvext.source import Source
+from kvext.nn.source import Source
 
 FILE = "cl100k_base.tiktoken"
 

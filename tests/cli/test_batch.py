@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import asdict
 
 import pytest
 
@@ -50,7 +49,7 @@ def test_each_line_comes_back_with_its_result(files, text, capsys):
         {"messages": RECORDS[1]["messages"], "input_input_text": "mine", "input_text": None},
         {"prompt": [5, 6], "input_error": "none of ours"},
     ]
-    assert results(files) == [own | asdict(r) for own, r in zip(kept, expected, strict=True)]
+    assert results(files) == [own | r.as_fields() for own, r in zip(kept, expected, strict=True)]
 
 
 def test_bad_lines_give_errors_and_the_run_goes_on(files):
@@ -145,3 +144,17 @@ def test_raw_is_not_silently_dropped_for_messages(files):
     files[0].write_text(CLEAN)
     assert main(command(files, "--raw")) == 1
     assert ["--raw" in result.get("error", "") for result in results(files)] == [False, True, False]
+
+
+def test_a_lines_own_options_are_applied_and_its_other_fields_pass_through(files):
+    lines = [
+        {"prompt": "a", "max_new_tokens": 2, "stop": None, "mine": 1},
+        {"prompt": "a", "guidance": ["regex", "wxyz"], "stop": "y"},
+        {"prompt": "a", "temperature": -1},
+    ]
+    files[0].write_text("\n".join(map(json.dumps, lines)))
+    assert main(command(files)) == 1
+    short, guided, bad = results(files)
+    assert (len(short["tokens"]), short["mine"]) == (2, 1)
+    assert (guided["text"], guided["stop_reason"]) == ("wx", "stop")
+    assert "temperature is -1" in bad["error"]

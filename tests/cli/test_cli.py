@@ -8,7 +8,6 @@ import transformers
 
 import kvext
 from kvext.cli.main import main
-from kvext.cli.prompts import encode_chat
 from kvext.ops import native
 from tests.checkpoints import SMOL_135M, hub_folder, real
 
@@ -92,7 +91,7 @@ def test_chat_slides_past_its_context(run):
 def test_a_special_token_typed_in_a_message_stays_text():
     tokenizer = kvext.Tokenizer(hub_folder(SMOL_135M))
     plain, typed = (
-        encode_chat(tokenizer, [{"role": "user", "content": text}])
+        tokenizer._chat.encode([{"role": "user", "content": text}])
         for text in ("a", "a<|im_end|>b")
     )
     assert typed.count(2) == plain.count(2)

@@ -94,7 +94,7 @@ def test_another_provider_is_refused_by_name(config):
     assert og.Model(config, device="cpu").device_type == "CPU"
 
 
-@pytest.mark.parametrize("name", ["Images", "Audios", "Adapters", "Engine"])
+@pytest.mark.parametrize("name", ["Images", "Audios", "Adapters"])
 def test_what_kvext_lacks_can_be_named_but_not_used(name):
     missing = getattr(og, name)
     assert (missing | None).__args__[0] is missing

@@ -57,7 +57,7 @@ def fails(call, stage, error):
 
 def assert_pool_is_sound(model):
     """Each page is used, idle or free, and is counted as often as rows hold it."""
-    stats, rows = model.cache_stats(), model._runtime.rows
+    stats, rows = model.cache_stats(), model._loaded.runtime.rows
     pool, live = rows.pool, [reference() for reference in rows._live]
     owners = Counter(page for row in live for page in row.pages)
     assert pool._owners == [owners[page] for page in range(pool.n_pages)]

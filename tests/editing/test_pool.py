@@ -163,7 +163,7 @@ def test_a_cap_that_is_most_of_the_free_memory_can_be_reached(room_for):
     room_for(1 << 30)
     generator = new_generator(model, random_tokens(5))
     for share in (0.1, 0.4, 0.7, 1):
-        model._runtime.storage.grow(int(n_pages * share))
+        model._loaded.runtime.storage.grow(int(n_pages * share))
     assert model.cache_stats().reserved_bytes == n_pages * PAGE_BYTES
     generator.append_tokens([7])
     tiny("llama").assert_exact(generator)

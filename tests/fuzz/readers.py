@@ -27,9 +27,9 @@ import psutil
 import torch
 
 import kvext
-from kvext import state_file
 from kvext.cli.main import main as command
 from kvext.errors import InputError
+from kvext.saving import state_file
 
 MEMORY_CAP = 2 << 30  # beyond what the imports take
 CACHE = {"device": "cpu", "max_cache_bytes": 1 << 24}

@@ -2,7 +2,6 @@ import importlib
 import os
 import signal
 import time
-from dataclasses import asdict
 
 import pytest
 
@@ -49,7 +48,7 @@ def test_two_actors_give_the_results_of_one_process_though_one_is_killed(
     expected = talker().load().generate_many([row["question"] for row in rows], **OPTIONS)
     for row, ours, result in zip(rows, found, expected, strict=True):
         own = {"id": row["id"], "question": row["question"], "input_text": "mine", "error": None}
-        assert ours == own | asdict(result)
+        assert ours == own | result.as_fields()
     assert (bad["error"], bad["tokens"]) == ("the prompt is empty", None)
     assert len(list(tmp_path.glob("actor *"))) == 3
 
@@ -75,3 +74,14 @@ def test_bad_arguments_are_refused_before_any_actor_starts(
 
 def test_an_empty_dataset_gives_no_rows(local_ray, integration):
     assert integration.generate_dataset(local_ray.data.range(0), talker().folder).take_all() == []
+
+
+def test_a_column_sets_an_option_for_its_rows(local_ray, integration):
+    rows = [
+        {"id": 0, "prompt": "a", "max_new_tokens": 2, "guidance": None},
+        {"id": 1, "prompt": "a", "max_new_tokens": None, "guidance": ["regex", "[0]{9}"]},
+    ]
+    dataset = local_ray.data.from_items(rows)
+    options = {"max_new_tokens": 3, "guidance": ("regex", "wxyz"), "n_actors": 1}
+    found = integration.generate_dataset(dataset, talker().folder, **options).take_all()
+    assert {row["id"]: row["text"] for row in found} == {0: "wx", 1: "000"}

@@ -231,7 +231,7 @@ def test_a_failing_hub_is_not_taken_for_an_absent_file(monkeypatch):
             raise hub_errors.EntryNotFoundError(name)
         return path
 
-    monkeypatch.setattr("kvext.source.hf_hub_download", download)
+    monkeypatch.setattr("kvext.nn.source.hf_hub_download", download)
     with pytest.raises(ValueError, match=r"generation_config.json could not be fetched.*503"):
         kvext.Model("someone/tiny")
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from kvext.choosing import on_device
+from kvext.choosing.answers import choices, outcomes
+from kvext.choosing.processing import Processing
+from kvext.choosing.question import Question, Ranking
+from kvext.choosing.sampling import Sampling
 from kvext.runtime.logits import RowLogits
-from kvext.search import device_choice
-from kvext.search.choosing import choices, outcomes
-from kvext.search.processing import Processing
-from kvext.search.question import Question, Ranking
-from kvext.search.sampling import Sampling
 from tests.search.test_sampling import SETTINGS, intended
 
 
@@ -85,7 +85,7 @@ def random_question(random, size):
 
 @pytest.mark.parametrize("size", [1, 33, 700])
 def test_any_mix_of_rows_is_answered_as_on_the_host(cuda, size, monkeypatch):
-    monkeypatch.setattr(device_choice, "_ROWS_AT_ONCE", 16)
+    monkeypatch.setattr(on_device, "_ROWS_AT_ONCE", 16)
     random = np.random.default_rng(size)
     questions = [random_question(random, size) for _ in range(60)]
     moved = [question._replace(logits=on_gpu(question.logits.values)) for question in questions]

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvext.errors import INT32_MAX, InputError, import_extra
-from kvext.source import Source
+from kvext.checks import INT32_MAX
+from kvext.errors import InputError, import_extra
+from kvext.nn.source import Source
 
 Node = Any  # onnx.NodeProto
 ANY = None  # as an attribute's allowed values

@@ -15,9 +15,9 @@ from kvext.nn.exported.attention import Attention, attention, rope
 from kvext.nn.exported.graph import Graph
 from kvext.nn.families.llama import MOST_LAYERS
 from kvext.nn.settings import Settings
+from kvext.nn.source import Source
 from kvext.ops.backend import AttentionRule
 from kvext.ops.blocks import Weight
-from kvext.source import Source
 
 
 @dataclass(frozen=True)

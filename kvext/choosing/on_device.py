@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvext.choosing.processing import Processing
+from kvext.choosing.question import Choice, Question, Ranked
+from kvext.choosing.sampling import COLDEST, HOTTEST, Sampling, no_choice
 from kvext.errors import InputError
 from kvext.ops import native, self_check
 from kvext.ops.uploads import uploaded
-from kvext.search.processing import Processing
-from kvext.search.question import Choice, Question, Ranked
-from kvext.search.sampling import COLDEST, HOTTEST, Sampling, no_choice
 
 # As in csrc/cuda/kernels.h.
 _RULE = np.dtype(

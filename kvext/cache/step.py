@@ -28,5 +28,6 @@ class Step:
     # The tokens whose logits are wanted, and where in the result each goes.
     logit_index: list[int] = field(default_factory=list)
     logit_targets: list[int] = field(default_factory=list)
+    wants_hidden: bool = False  # their final normed states, in place of their logits
     # By index in the step: vectors that stand in for a token's embedding.
     embeddings: dict[int, Any] = field(default_factory=dict)

@@ -12,8 +12,7 @@ from torch import Tensor
 from kvext.nn.settings import Settings
 from kvext.runtime.logits import Logits, RowLogits
 from kvext.search.search import Search
-from kvext.search.sequence import EMBEDDING, Sequence
-from kvext.search.trail import APPENDED, Trail
+from kvext.search.sequence import APPENDED, EMBEDDING, Sequence, Trail
 
 _PAUSES = {"": None, "stop": "stop", "length": "length"}
 _KV_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -32,16 +31,16 @@ class Writer:
 
     def snapshot(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         search, lanes = self._search, []
-        for i, lane in enumerate(search.lanes):
-            sequences, values = lane.state()
+        for i, request in enumerate(search.requests):
+            sequences, values = request.state()
             entries = [self._sequence(f"{i}.{j}", each) for j, each in enumerate(sequences)]
-            lanes.append(values | {"random": lane.random.state(), "sequences": entries})
+            lanes.append(values | {"sequences": entries})
         self._tensors["kv"] = self._runtime.storage.read(self._n_used)
         if self._embeddings:
             vectors = [vector for _, vector in self._embeddings.values()]
             self._tensors["embeddings"] = torch.from_numpy(np.stack(vectors))
-        if search.scores.given is not None:
-            self._tensors["given_logits"] = torch.tensor(search.scores.given)
+        if search.given is not None:
+            self._tensors["given_logits"] = torch.tensor(search.given)
         return {"rows": lanes, "paused_by": search.paused_by or ""}, self._tensors
 
     def _sequence(self, name: str, sequence: Sequence) -> dict[str, Any]:
@@ -94,14 +93,13 @@ class Reader:
         """Into a new search with the same options."""
         search, width = self._search, self._search.setup.options.num_beams
         rows = self._state.items("rows", len(search.lanes))
-        for i, (lane, values) in enumerate(zip(search.lanes, rows.sections(), strict=True)):
+        for i, (request, values) in enumerate(zip(search.requests, rows.sections(), strict=True)):
             entries = values.items("sequences").sections()
             if not 0 < len(entries) <= 2 * width:
                 raise values.error(f"there are {len(entries)} sequences, for {width} beams")
             self._token(values, "next_token")
             sequences = [self._sequence(f"{i}.{j}", entry) for j, entry in enumerate(entries)]
-            lane.resume(sequences, values)
-            lane.random.resume(values.section("random"))
+            request.resume(sequences, values)
         search.paused_by = self._state.choice("paused_by", "", _PAUSES)
         if (given := self._floats("given_logits", None, self._vocab_size)) is not None:
             search.set_logits(given)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from kvext.choosing.on_device import answer_on_device
+from kvext.choosing.question import Choice, Question, answer_on_host
 from kvext.errors import InputError
-from kvext.search.device_choice import answer_on_device
-from kvext.search.question import Choice, Question, answer_on_host
 
 
 def outcomes(questions: Sequence[Question]) -> list[Choice | InputError]:

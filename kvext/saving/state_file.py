@@ -12,8 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from kvext.errors import InputError, checked_path
-from kvext.source import parse_object
+from kvext.checks import checked_path
+from kvext.errors import InputError
+from kvext.nn.source import parse_object
 
 _FORMAT, _VERSION = "kvext-state", "1"
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvext.choosing.processing import Processing
+from kvext.choosing.sampling import Sampling, candidates, greedy, largest
 from kvext.runtime.logits import Logits, RowLogits
-from kvext.search.processing import Processing
-from kvext.search.sampling import Sampling, candidates, greedy, largest
 
 
 class Ranking(NamedTuple):

@@ -8,23 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvext import state_file
 from kvext.errors import InputError
-from kvext.model import Model
+from kvext.loading.loaded import LoadedModel
+from kvext.loading.setups import grammar_for, speculation_for
 from kvext.nn.settings import Settings
-from kvext.params import GeneratorParams
+from kvext.saving import state_file
+from kvext.saving.snapshots import Reader, Writer
+from kvext.search.request import Setup
 from kvext.search.search import Search
-from kvext.search.snapshots import Reader, Writer
+from kvext.search.speculation import Speculation
 
 Snapshot = tuple[dict[str, Any], dict[str, Tensor]]
 
 
-def snapshot(model: Model, search: Search) -> Snapshot:
+def snapshot(model: LoadedModel, search: Search) -> Snapshot:
     state, tensors = Writer(search).snapshot()
     grammar, speculation = search.setup.grammar, search.setup.speculation
     state |= {
-        "fingerprint": model._fingerprint,
-        "precision": model._precision,
+        "fingerprint": model.fingerprint,
+        "precision": model.precision,
         "options": asdict(search.setup.options),
         "ngram_size": speculation.ngram_size,
         "max_draft_tokens": speculation.max_draft_tokens,
@@ -38,47 +40,45 @@ def snapshot(model: Model, search: Search) -> Snapshot:
     return state, tensors | {"rope": _first_rotation(model)}
 
 
-def load(model: Model, path: str | os.PathLike[str]) -> tuple[Search, Settings]:
+def load(model: LoadedModel, path: str | os.PathLike[str]) -> tuple[Search, Settings]:
     """The search, and the notes that were saved with it."""
     values, tensors = state_file.read(path)
     state = Settings(values, os.fspath(path))
-    if state.text("fingerprint") != model._fingerprint:
+    if state.text("fingerprint") != model.fingerprint:
         raise InputError(f"{path} was saved with another model: the weights or the config differ")
     ours, theirs = _first_rotation(model), tensors.get("rope", torch.empty(0))
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not ours.allclose(theirs, 1e-4):
         raise InputError(f"{path} was saved with another model: the rope settings differ")
-    if (precision := state.section("precision").values) != model._precision:
+    if (precision := state.section("precision").values) != model.precision:
         raise InputError(
             f"{path} was saved with {_spelt(precision):.100}, "
-            f"but this model was loaded with {_spelt(model._precision)}"
+            f"but this model was loaded with {_spelt(model.precision)}"
         )
     try:
-        setup = _params(model, state)._setup(model)
+        setup = _setup(model, state)
     except (TypeError, InputError) as error:
         raise InputError(f"{path} holds options that this model cannot take: {error}") from error
-    with model._runtime.exclusive():
+    with model.runtime.exclusive():
         search = Search(setup)
         Reader(search, state, tensors).restore()
     return search, state.section("notes")
 
 
-def _params(model: Model, state: Settings) -> GeneratorParams:
-    params, guidance = GeneratorParams(model), state.section("guidance")
-    params.set_search_options(**state.section("options").values)
-    params.set_speculative_options(
-        **{key: state.size(key, low=0) for key in ("ngram_size", "max_draft_tokens")}
-    )
-    params.set_guidance(
-        guidance.text("type", ""),
-        guidance.text("data", ""),
-        guidance.flag("enable_ff_tokens", False),
-    )
-    return params
+def _setup(model: LoadedModel, state: Settings) -> Setup:
+    options = model.search_defaults.updated(state.section("options").values, model.context_length)
+    sizes = {key: state.size(key, low=0) for key in ("ngram_size", "max_draft_tokens")}
+    guidance = state.section("guidance")
+    texts = guidance.text("type", ""), guidance.text("data", "")
+    grammar = grammar_for(model, *texts, guidance.flag("enable_ff_tokens", False))
+    speculation = speculation_for(model, Speculation(), sizes)
+    setup = Setup(model.runtime, model.token_ids, options, grammar, speculation)
+    setup.check()
+    return setup
 
 
-def _first_rotation(model: Model) -> Tensor:
+def _first_rotation(model: LoadedModel) -> Tensor:
     """[n_regimes, 2, n_pairs]: the cosines and sines at position 1."""
-    rope = model._runtime.architecture.rope
+    rope = model.runtime.architecture.rope
     regimes = [0] if rope.threshold is None else [0, 1]
     rotation = np.empty((len(regimes), 2, rope.n_pairs), np.float32)
     rope.rotate(rotation, [1] * len(regimes), regimes)

@@ -1,0 +1,1 @@
+"""onnxruntime-genai's Engine: conversations that take turns, on one scheduler."""

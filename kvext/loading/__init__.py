@@ -1,0 +1,1 @@
+"""From a checkpoint to all that a running model needs."""

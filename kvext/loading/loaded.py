@@ -1,0 +1,98 @@
+"""A model as the rest of kvext sees it. `kvext.Model` is the public face of one of these."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kvext.errors import InputError
+from kvext.nn.checkpoint import Description, read_checkpoint
+from kvext.nn.decoder import Decoder
+from kvext.nn.fingerprint import Fingerprinter
+from kvext.nn.settings import Settings
+from kvext.nn.weights import load_weights, stored_dtype
+from kvext.ops import devices
+from kvext.runtime.runtime import Runtime
+from kvext.search.guidance import Grammar, compile_grammar
+from kvext.search.options import SearchOptions
+from kvext.search.request import Setup
+from kvext.text.chat import Chat
+from kvext.text.codec import Codec, has_codec, read_codec
+
+_GRAMMARS_KEPT = 64
+
+
+class LoadedModel:
+    def __init__(
+        self,
+        description: Description,
+        device: torch.device,
+        reference_precision: bool,
+        quantize: str | None,
+        max_cache_bytes: int | None,
+        prefix_cache: bool,
+    ) -> None:
+        checkpoint = read_checkpoint(description)
+        arch = checkpoint.architecture
+        self.description, self.device, self.family = description, device, checkpoint.family
+        self.vocab_size, self.token_ids = arch.vocab_size, description.token_ids
+        if (eos := max(self.token_ids.eos, default=0)) >= arch.vocab_size:
+            raise InputError(f"eos_token_id is {eos}, but the vocabulary has {arch.vocab_size} ids")
+        limit = arch.context_length
+        self.context_length = description.model.size("context_length", limit, high=limit)
+        options = _search_defaults(description.genai.section("search"), limit)
+        self.search_defaults = replace(
+            options, max_length=min(options.max_length, self.context_length)
+        )
+        n_threads = description.session.size("intra_op_num_threads", 0, low=0, high=1024)
+        backend = devices.backend_for(
+            device, stored_dtype(checkpoint), reference_precision, n_threads, quantize
+        )
+        tensors = Fingerprinter(checkpoint.tensors)
+        weights = load_weights(replace(checkpoint, tensors=tensors), backend)
+        self.fingerprint = tensors.result(arch)
+        self.precision = {"dtype": "float32" if reference_precision else "auto"}
+        self.precision |= {"quantize": quantize} if quantize else {}
+        self.runtime = Runtime(Decoder(arch, weights, backend), max_cache_bytes, prefix_cache)
+        self._grammars: dict[tuple[str, str, bool], Grammar] = {}
+
+    def default_setup(self) -> Setup:
+        return Setup(self.runtime, self.token_ids, self.search_defaults)
+
+    @functools.cached_property
+    def codec(self) -> Codec:
+        return read_codec(self.description.source)
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        return Chat(self.description.source, self.codec)
+
+    def codec_if_any(self) -> Codec | None:
+        return self.codec if self._has_codec else None
+
+    @functools.cached_property
+    def _has_codec(self) -> bool:
+        """Kept, because on the hub each look is a request."""
+        return "codec" in vars(self) or has_codec(self.description.source)
+
+    def grammar(self, kind: str, text: str, skips_forced: bool = False) -> Grammar:
+        """Prompts often repeat a grammar, so the latest are kept."""
+        key = kind, text, skips_forced
+        if (grammar := self._grammars.get(key)) is None:
+            grammar = compile_grammar(*key, self._guidance_vocabulary, self.vocab_size)
+            self._grammars = dict([*self._grammars.items(), (key, grammar)][-_GRAMMARS_KEPT:])
+        return grammar
+
+    @functools.cached_property
+    def _guidance_vocabulary(self) -> Any:
+        if not (eos := list(self.token_ids.eos)):
+            raise InputError("guidance needs an end-of-sequence token, and this model has none")
+        return self.codec.for_guidance(self.vocab_size, eos)
+
+
+def _search_defaults(search: Settings, context_length: int) -> SearchOptions:
+    try:
+        return SearchOptions(max_length=context_length).updated(search.values, context_length)
+    except (TypeError, InputError) as error:
+        raise search.error(str(error)) from None

@@ -1,0 +1,1 @@
+"""A generator on disk. docs/editing.md has the format."""

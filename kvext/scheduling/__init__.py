@@ -1,0 +1,1 @@
+"""Steps the requests of many callers together."""

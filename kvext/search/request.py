@@ -1,0 +1,179 @@
+"""One request's whole state, and the step that a generator and the scheduler both take with it."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from kvext.cache.planner import common_prefix
+from kvext.choosing.answers import outcomes
+from kvext.choosing.processing import Processing
+from kvext.choosing.question import Choice, Question
+from kvext.errors import InputError
+from kvext.nn.checkpoint import TokenIds
+from kvext.nn.settings import Settings
+from kvext.runtime.logits import RowLogits
+from kvext.runtime.runtime import Runtime
+from kvext.search.beams import BeamLane
+from kvext.search.guidance import Grammar, Guide, Mask, masks
+from kvext.search.lane import Lane, LaneState, SingleLane
+from kvext.search.options import SearchOptions
+from kvext.search.randomness import RandomStream
+from kvext.search.sequence import Sequence
+from kvext.search.speculation import Speculation, Speculator
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a request is to be continued."""
+
+    runtime: Runtime
+    ids: TokenIds
+    options: SearchOptions
+    grammar: Grammar | None = None
+    speculation: Speculation = field(default_factory=Speculation)
+
+    def check(self) -> None:
+        """What can be checked only once everything has been set."""
+        self.options.check_together()
+        if self.speculation and self.options.num_beams > 1:
+            raise InputError(
+                f"num_beams is {self.options.num_beams}, but speculation needs one beam"
+            )
+
+
+class Request:
+    """One prompt that is being continued. Its state is its lane's and its random stream's: the
+    grammar's state and the drafts are derived from the tokens, as K/V is."""
+
+    def __init__(
+        self, setup: Setup, random: RandomStream, sequence: Sequence | None = None
+    ) -> None:
+        """With a sequence, it goes on from there, and its grammar starts there."""
+        self.setup, self.random = setup, random
+        rows, options = setup.runtime.rows, setup.options
+        sequence = Sequence(rows) if sequence is None else sequence
+        start = sequence, options, setup.ids, random
+        self.lane: Lane = BeamLane(*start, rows) if options.num_beams > 1 else SingleLane(*start)
+        self.guide = setup.grammar and Guide(setup.grammar, len(sequence.trail.entries))
+        self.speculator = Speculator(setup.runtime, setup.speculation, options.max_length)
+
+    def state(self) -> LaneState:
+        """Its distinct sequences, and all else as JSON. Forking and saving both take this."""
+        sequences, values = self.lane.state()
+        return sequences, values | {"random": self.random.state()}
+
+    def resume(self, sequences: list[Sequence], values: Settings) -> None:
+        self.lane.resume(sequences, values)
+        self.random.resume(values.section("random"))
+
+    def fork(self) -> "Request":
+        sequences, values = self.state()
+        twin = Request(self.setup, RandomStream(0))
+        values["random"] = self.random.fork().state()
+        twin.resume([sequence.fork() for sequence in sequences], Settings(values, "a fork"))
+        return twin
+
+    def questions(
+        self, logits: Mapping[Sequence, RowLogits], allowed: Mapping[Sequence, Mask]
+    ) -> list[Question]:
+        greedy = {
+            sequence: Question(logits[sequence], self._processing(sequence, allowed.get(sequence)))
+            for sequence in dict.fromkeys(self.lane.sequences)
+        }
+        return self.lane.ask([greedy[sequence] for sequence in self.lane.sequences])
+
+    def _processing(self, sequence: Sequence, allowed: Mask | None) -> Processing | None:
+        """Padding never counts. Tokens that were compacted or slid away count for min_length."""
+        options = self.setup.options
+        is_short = len(sequence.trail.entries) < options.min_length
+        has_history = options.repetition_penalty != 1 or options.no_repeat_ngram_size
+        if not (is_short or has_history or allowed is not None):
+            return None
+        banned, seen = list(self.setup.ids.eos) if is_short else [], None
+        if has_history:
+            tokens = np.array(sequence.row.tokens)  # negative where an embedding stands
+            seen = tokens[tokens >= 0]
+            banned += _repeats(tokens, options.no_repeat_ngram_size)
+        return Processing(allowed, seen, options.repetition_penalty, banned)
+
+
+def _repeats(tokens: NDArray[np.int32], size: int) -> list[int]:
+    """The tokens that would complete an n-gram that has already occurred."""
+    if not 0 < size <= len(tokens):
+        return []
+    ngrams = sliding_window_view(tokens, size)
+    ends = ngrams[(ngrams[:, :-1] == tokens[len(tokens) - size + 1 :]).all(1), -1]
+    return list(ends[ends >= 0])
+
+
+def allowed_by_grammars(
+    requests: Iterable[Request],
+) -> tuple[dict[Sequence, Mask], dict[Request, InputError]]:
+    """Each guided sequence's mask, and the error of any request whose grammar has failed."""
+    guided = [(r, s, r.guide) for r in requests if r.guide for s in dict.fromkeys(r.lane.sequences)]
+    allowed: dict[Sequence, Mask] = {}
+    failed: dict[Request, InputError] = {}
+    for (request, sequence, _), mask in zip(
+        guided, masks([(g, s) for _, s, g in guided]), strict=True
+    ):
+        if isinstance(mask, InputError):
+            failed[request] = mask
+        else:
+            allowed[sequence] = mask
+    return allowed, failed
+
+
+def chosen_for(
+    requests: Iterable[Request],
+    logits: Mapping[Sequence, RowLogits],
+    allowed: Mapping[Sequence, Mask],
+) -> dict[Request, list[Choice] | InputError]:
+    """What each request's lane is to advance with, all chosen at once."""
+    asked = {request: request.questions(logits, allowed) for request in requests}
+    answers = iter(outcomes([question for own in asked.values() for question in own]))
+    found: dict[Request, list[Choice] | InputError] = {}
+    for request, questions in asked.items():
+        own = list(itertools.islice(answers, len(questions)))
+        errors = [answer for answer in own if isinstance(answer, InputError)]
+        found[request] = errors[0] if errors else [a for a in own if isinstance(a, Choice)]
+    return found
+
+
+class Savepoint:
+    """Takes back an edit that was cut short, at whatever point: Ctrl-C can come between any two
+    lines. It is cheap because a request's arrays and lists are only ever extended or replaced."""
+
+    def __init__(self, owner: object, requests: list[Request]) -> None:
+        self._rows = requests[0].setup.runtime.rows
+        sequences = [s for request in requests for s in request.lane.state()[0]]
+        holders = [owner, *(r.lane for r in requests), *(s.trail for s in sequences)]
+        self._attributes = [(holder, vars(holder).copy()) for holder in holders]
+        # A drafted chain is not kept, or its pages could not go to make room.
+        self._attributes += [(s, vars(s) | {"ahead": None}) for s in sequences]
+        self._contents = [(s.row, s.row.tokens, s.row.embeddings, s.row.gaps) for s in sequences]
+        self._lengths: list[tuple[Any, int]] = [
+            (values, len(values))
+            for s in sequences
+            for values in (s.tokens, s.padding, s.row.tokens, s.trail.entries, s.trail.indices)
+        ]
+        bits = [r.random.numbers.bit_generator for r in requests if r.setup.options.samples]
+        self._random_states = [(each, each.state) for each in bits]
+
+    def restore(self) -> None:
+        """It may be cut short itself, and then be called again."""
+        for values, length in self._lengths:
+            del values[length:]
+        for bits, state in self._random_states:
+            bits.state = state
+        for row, tokens, embeddings, gaps in self._contents:
+            # Its K/V is for the edited tokens, and holds as far as those are the same.
+            moved = [index for index, _ in set(gaps) ^ set(row.gaps)]
+            self._rows.uncache(row, min([common_prefix(tokens, row.tokens), *moved]))
+            row.tokens, row.embeddings, row.gaps = tokens, embeddings, gaps
+        for holder, attributes in reversed(self._attributes):  # the owner last
+            vars(holder).update(attributes)
