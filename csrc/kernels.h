@@ -99,6 +99,7 @@ struct Linear : Weights {
   Heads out, x;
   const float* bias;  // [n_outputs], or null
   int n_tokens;
+  bool adds = false;  // to what `out` holds
 };
 
 // out [n_ids, n_inputs] = scale * W[ids]

@@ -5,6 +5,7 @@ public. Everything else is private.
 """
 
 from kvext import ops
+from kvext.adapters import Adapters
 from kvext.config import Config
 from kvext.engine.events import (
     EngineCapabilities,
@@ -17,7 +18,6 @@ from kvext.engine.events import (
 from kvext.engine.public import Engine, EngineEventBuffer, Request, RequestOptions, TurnOptions
 from kvext.errors import CacheFullError
 from kvext.genai import (
-    Adapters,
     Audios,
     Images,
     disable_telemetry_events,

@@ -4,11 +4,13 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvext.adapters import Adapters
 from kvext.checks import (
     INT32_MAX,
     checked_choice,
@@ -21,6 +23,7 @@ from kvext.checks import (
 )
 from kvext.errors import InputError, TerminatedError, shown
 from kvext.loading.loaded import LoadedModel
+from kvext.loading.setups import grammar_for
 from kvext.model import Model, loaded
 from kvext.nn.settings import Settings
 from kvext.params import GeneratorParams, setup_for
@@ -170,6 +173,25 @@ class Generator:
         with self._exclusive() as search:
             return search.stop_reason(row)
 
+    def set_search_options(self, **options: Any) -> None:
+        """Change the named options from the next step on. Those that fix the rows cannot change."""
+        with self._editing() as search:
+            new = self._model.updated(search.setup.options, options)
+            search.change(replace(search.setup, options=new))
+
+    def set_guidance(
+        self, type: str | None, data: str | dict[str, Any] = "", enable_ff_tokens: bool = False
+    ) -> None:
+        """As `GeneratorParams.set_guidance`, starting at the next token. None ends the grammar."""
+        with self._editing() as search:
+            grammar = grammar_for(self._model, "" if type is None else type, data, enable_ff_tokens)
+            search.change(replace(search.setup, grammar=grammar), restarts_grammar=True)
+
+    def set_active_adapter(self, adapters: Adapters | None, name: str | None) -> None:
+        """Run all tokens, earlier ones too, with that adapter. The name None is the base model."""
+        with self._editing() as search:
+            search.change(replace(search.setup, adapter=self._model.adapter(adapters, name)))
+
     def set_runtime_option(self, key: str, value: str) -> None:
         """("terminate_session", "1") cancels from any thread, even mid-prefill; "0" resumes."""
         checked_choice("key", key, ("terminate_session",))
@@ -187,7 +209,7 @@ class Generator:
 
     def close(self) -> None:
         """Release the pages now, not at garbage collection. Only `close` may be called again."""
-        with self._model.runtime.lock:
+        with self._model.runtime.exclusive(owner=self):
             search, self._search = self._search, None
         if search is not None:
             search.discard()
@@ -227,19 +249,22 @@ class Generator:
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[Search]:
-        with self._model.runtime.exclusive() as is_outermost:
+        with self._model.runtime.exclusive(owner=self) as is_outermost:
             if is_outermost:  # Ctrl-C may have cut short the undoing of an earlier call
                 self._open().undo()
             yield self._open()
 
     @contextlib.contextmanager
     def _editing(self, row: int | None = None) -> Iterator[Search]:
-        runtime = self._model.runtime
-        with runtime.lock, runtime.exclusive((search := self._open()).undo):
-            search.undo()
+        with self._model.runtime.exclusive(self._undo, owner=self):
+            (search := self._open()).undo()
             search.begin_edit(row)
             yield search
             search.end_edit()
+
+    def _undo(self) -> None:
+        if self._search:
+            self._search.undo()
 
     def _open(self) -> Search:
         if (search := self._search) is None:

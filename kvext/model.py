@@ -98,6 +98,7 @@ class Model:
         *,
         guidance: tuple[str, Any] | None = None,
         speculation: Mapping[str, Any] | None = None,
+        adapter: tuple[Any, str] | None = None,
         logprobs: int | None = None,
         **search_options: Any,
     ) -> Iterator[Result]:
@@ -111,7 +112,11 @@ class Model:
             prompts = _unpadded(as_array("prompts", prompts), self._loaded.token_ids)
         items = checked_items("prompts", prompts, "a list of prompts")
         options = {"max_new_tokens": max_new_tokens, "stop": stop, "logprobs": logprobs}
-        options |= {"guidance": guidance, "speculation": speculation} | search_options
+        options |= {
+            "guidance": guidance,
+            "speculation": speculation,
+            "adapter": adapter,
+        } | search_options
         terms = Terms.of_call(self._loaded, with_loaded_draft(options))
         return _raising(
             outcomes_in_order(terms, enumerate(map(with_loaded_draft, items)), stops_at_error=True)

@@ -24,14 +24,16 @@ class GeneratorParams:
 
     def set_search_options(self, **options: Any) -> None:
         """Change the named options and keep the rest. If one is bad, none changes."""
-        new = self._setup.options.updated(options, self._model.context_length)
+        new = self._model.updated(self._setup.options, options)
         self._setup = replace(self._setup, options=new)
 
-    def get_search_options(self) -> dict[str, float | bool | str]:
+    def get_search_options(self) -> dict[str, Any]:
         """Every option. Numbers are floats, as in onnxruntime-genai."""
+        options = asdict(self._setup.options)
+        options["logit_bias"] = dict(options["logit_bias"])
         return {
-            name: value if isinstance(value, bool | str) else float(value)
-            for name, value in sorted(asdict(self._setup.options).items())
+            name: value if isinstance(value, bool | str | dict) else float(value)
+            for name, value in sorted(options.items())
         }
 
     def set_speculative_options(
@@ -71,7 +73,7 @@ def setup_for(model: Model, params: GeneratorParams) -> Setup:
         raise InputError(
             "params holds guidance or a draft model for another model: make it from this one"
         )
-    options = setup.options.updated({}, target.context_length)
+    options = target.updated(setup.options, {})
     setup = replace(setup, runtime=target.runtime, ids=target.token_ids, options=options)
     setup.check()
     return setup

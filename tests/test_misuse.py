@@ -17,6 +17,7 @@ from examples import ternary_model
 from kvext import ops
 from kvext.errors import InputError
 from kvext.search.options import SearchOptions
+from tests.adapters import tiny_adapter
 from tests.checkpoints import VOCAB, new_generator, talker
 from tests.editing.faults import assert_pool_is_sound
 
@@ -51,6 +52,8 @@ def world():
     cache = kvext.PagedCache(1, 2, 8)
     cache[0].update(*torch.ones(2, 1, 2, 3, 8))
     params, tokenizer = kvext.GeneratorParams(model), kvext.Tokenizer(model)
+    adapters = kvext.Adapters(model)
+    adapters.load(tiny_adapter("phi3_narrow").folder, "a")
     engine = kvext.Engine(model)
     request, running = engine.create_request(), engine.create_request()
     turn, buffer = kvext.TurnOptions(request), engine.create_event_buffer(9)
@@ -72,6 +75,9 @@ def state(w):
         w.cache[0].seq_len,
         w.pages.tolist(),
         w.turn._terms,
+        list(w.adapters._by_name),
+        (setup := w.generator._search.setup).options,
+        (bool(setup.grammar), bool(setup.adapter)),
         len(w.request._session.sequence),
     )
 
@@ -89,7 +95,11 @@ def calls(w):
         (
             w.model.generate_many,
             {"prompts": ["a"], "max_new_tokens": 1, "stop": "x", "logprobs": 1}
-            | {"guidance": ("regex", "a+"), "speculation": {"ngram_size": 1}},
+            | {
+                "guidance": ("regex", "a+"),
+                "speculation": {"ngram_size": 1},
+                "adapter": (w.adapters, "a"),
+            },
         ),
         (w.model.score_many, {"pairs": [("a", "b")]}),
         (kvext.Engine, {"model": w.model}),
@@ -116,6 +126,13 @@ def calls(w):
                 "no_repeat_ngram_size",
             )
         ],
+        (kvext.Adapters, {"model": w.model}),
+        (w.adapters.load, {"path": tiny_adapter("phi3_narrow").folder, "name": "b"}),
+        (w.adapters.unload, {"name": "a"}),
+        (w.turn.set_active_adapter, {"adapters": w.adapters, "name": "a"}),
+        (g.set_active_adapter, {"adapters": w.adapters, "name": "a"}),
+        (g.set_search_options, {"max_length": 40, "logit_bias": {5: 1}}),
+        (g.set_guidance, {"type": "regex", "data": "a+", "enable_ff_tokens": False}),
         (w.turn.set_seed, {"seed": 1}),
         (w.turn.set_stop_strings, {"strings": ["a"]}),
         (w.turn.set_guidance, {"type": "regex", "data": "a+"}),

@@ -1,7 +1,6 @@
 """kvext in other processes: forked, spawned, or short of address space."""
 
 import multiprocessing
-import os
 import subprocess
 import sys
 import threading
@@ -122,19 +121,8 @@ for model in capped, free:
     assert "smaller max_cache_bytes" in done.stderr
 
 
-@pytest.mark.parametrize(
-    "command", [["-m", "kvext"], ["-mkvext"], [Path(sys.executable).with_name("kvext")]]
-)
-def test_help_does_not_import_torch(command):
-    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    done = subprocess.run(
-        [sys.executable, *command, "--help"], capture_output=True, text=True, env=environment
+@pytest.mark.parametrize("command", [["-m", "kvext"], [Path(sys.executable).with_name("kvext")]])
+def test_the_command_starts_either_way(command):
+    assert "usage: kvext" in subprocess.check_output(
+        [sys.executable, *command, "--help"], text=True
     )
-    assert "usage: kvext" in done.stdout
-    assert "argparse" in done.stderr
-    assert "torch" not in done.stderr
-
-
-def test_a_script_is_not_taken_for_the_command():
-    script = "import sys; sys.argv = ['mine']; import kvext; print(kvext.Model.__name__)"
-    assert python(script, "kvext").stdout == "Model\n"

@@ -29,6 +29,7 @@ Norm norm(Target, py::handle out, py::handle x, py::handle residual, py::handle 
           py::handle bias, float eps, bool centered);
 Activate activate(Target, py::handle out, py::handle x, const std::string& kind, float limit);
 Linear linear(Target, py::handle out, py::handle x, py::handle weights, py::handle bias);
+Linear add_linear(Target, py::handle out, py::handle x, py::handle weights, py::handle bias);
 LookUp look_up(Target, py::handle out, py::handle weights, py::handle ids, float scale);
 
 }  // namespace kvext::bind

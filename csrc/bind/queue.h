@@ -54,6 +54,7 @@ py::class_<Queue<Device>> def_queue(py::module_& module) {
   def_kernel(queue, "norm", norm);
   def_kernel(queue, "activate", activate);
   def_kernel(queue, "linear", linear);
+  def_kernel(queue, "add_linear", add_linear);
   def_kernel(queue, "look_up", look_up);
   return queue;
 }

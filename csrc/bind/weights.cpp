@@ -59,6 +59,13 @@ Linear linear(Target target, py::handle result, py::handle input, py::handle wei
           floats_or_null(target, bias, "bias", {out.size(1)}, "[n_outputs]"), x.size(0)};
 }
 
+Linear add_linear(Target target, py::handle out, py::handle x, py::handle weights,
+                  py::handle bias) {
+  Linear l = linear(target, out, x, weights, bias);
+  l.adds = true;
+  return l;
+}
+
 LookUp look_up(Target target, py::handle result, py::handle weights, py::handle indices,
                float scale) {
   const Tensor out(result, "out", target), ids(indices, "ids", target);

@@ -60,7 +60,8 @@ inline void store_outputs(const Linear& p, const Vec* sums, int n_tokens, int n_
     const int n = p.n_outputs - output;
     const Vec bias = p.bias ? load(p.bias + output, n) : Vec{};
     for (int t = 0; t < n_tokens; ++t) {
-      store(p.out.at<float>(first_token + t) + output, sums[t * n_vectors + v] + bias, n);
+      float* out = p.out.at<float>(first_token + t) + output;
+      store(out, sums[t * n_vectors + v] + (p.adds ? bias + load(out, n) : bias), n);
     }
   }
 }

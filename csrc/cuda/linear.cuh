@@ -155,8 +155,10 @@ __device__ void finish(const FusedLinear& l, const Tile<kTokens>& tile, PanelMom
     float y = l.bias && exists ? l.bias[output] : 0;
     for (int warp = 0; warp < n_warps; ++warp) y += tile.sums(warp, t)[lane];
     if (exists && l.out.dtype == Dtype::kFloat32) {
+      if (l.adds) y += l.out.at<float>(token)[output];
       l.out.at<float>(token)[output] = y;
     } else if (exists) {
+      if (l.adds) y += widen(l.out.at<T>(token)[output]);
       l.out.at<T>(token)[output] = narrow<T>(y);
     }
     if (l.then == Then::kActivate) {

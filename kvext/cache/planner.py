@@ -18,12 +18,18 @@ class Planner:
         self._regime_of = regime_of  # from a row's extent
         self._reuses_prefixes = reuses_prefixes
 
-    def steps(self, wanted: Mapping[Row, int], chunk_size: int, once: bool) -> Iterator[Step]:
+    def steps(
+        self,
+        wanted: Mapping[Row, int],
+        chunk_size: int,
+        once: bool,
+        between: Callable[[], None] = lambda: None,
+    ) -> Iterator[Step]:
         """The steps that yield the logits of that many of each row's last tokens. A logit's target
         is its row's index in `wanted`, and a row's logits come in order. `once` stops after a step.
 
         A step's pages are reserved before it is yielded, and its K/V counts as cached only when
-        the next one is asked for.
+        the next one is asked for. `between` is called between two steps, while none is reserved.
         """
         rows = list(wanted)
         lenders = self._make_room(rows)
@@ -53,8 +59,9 @@ class Planner:
                 if self._reuses_prefixes:
                     prefixes.publish(self._rows, row)
             self._borrow_what_is_ready(lenders)
-            if once:
+            if once or not waiting:
                 return
+            between()
 
     def _make_room(self, rows: Sequence[Row]) -> dict[Row, tuple[Row, int]]:
         """Share what can be shared, and refuse what cannot fit before it is computed. K/V of the
@@ -84,12 +91,12 @@ class Planner:
         if len(behind) < 2:
             return {}
         # Once sorted, no earlier row shares more with a row than its neighbour does.
-        behind.sort(key=lambda row: (row.regime, row.tokens.tobytes()))
+        behind.sort(key=lambda row: (row.sharing_key, row.tokens.tobytes()))
         lenders = {}
         for lender, row in itertools.pairwise(behind):
             shared = common_prefix(lender.tokens, row.tokens)
             shared = min(shared, lender.n_before_gaps, row.n_before_gaps)
-            if lender.regime == row.regime and shared - row.n_cached >= size:
+            if lender.sharing_key == row.sharing_key and shared - row.n_cached >= size:
                 lenders[row] = lender, shared
         return lenders
 
@@ -111,6 +118,7 @@ class Planner:
         step.slots += [
             -1 if at < row.n_cached else row.pages[at // size] * size + at % size for at in indices
         ]
+        step.adapters += [row.adapter] * len(indices)
         step.rows += [len(step.segments)] * len(indices)
         step.kv_lens += range(start + 1, end + 1)
         step.segments.append(Segment(first, len(indices), end))

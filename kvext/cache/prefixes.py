@@ -29,6 +29,6 @@ def adopt(rows: Rows, row: Row) -> None:
 
 def _next_digest(row: Row, page_size: int) -> bytes:
     """Cryptographic, because a match is taken on trust, and prompts may come from anyone."""
-    before = row.digests[-1] if row.digests else bytes([row.regime])
+    before = row.digests[-1] if row.digests else row.sharing_key
     start = len(row.digests) * page_size
     return hashlib.sha256(before + row.tokens[start : start + page_size].tobytes()).digest()

@@ -18,6 +18,7 @@ class Row:
         self.n_cached = 0  # tokens with K/V
         self.n_computed = 0  # tokens that it has run through the model itself
         self.regime = 0  # that the K/V was computed under
+        self.adapter: Any = None  # that it runs with, and that any K/V was computed with
         self.digests: list[bytes] = []  # of its first full pages
 
     @property
@@ -33,6 +34,11 @@ class Row:
     def n_plain(self) -> int:
         """How many of the first tokens have K/V that follows from their ids alone."""
         return min(self.n_before_gaps, next(iter(self.embeddings), len(self.tokens)))
+
+    @property
+    def sharing_key(self) -> bytes:
+        """Rows may share the K/V of equal tokens only if this is equal too."""
+        return bytes([self.regime]) + (self.adapter.fingerprint.encode() if self.adapter else b"")
 
     def position(self, index: int) -> int:
         n_passed = bisect.bisect_right(self.gaps, index, key=lambda gap: gap[0])

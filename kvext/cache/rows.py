@@ -32,6 +32,7 @@ class Rows:
     def fork(self, row: Row) -> Row:
         twin = self.new()
         twin.tokens, twin.embeddings, twin.gaps = row.tokens[:], row.embeddings, row.gaps
+        twin.adapter = row.adapter
         self.borrow(twin, row, row.n_cached)
         return twin
 
@@ -43,6 +44,12 @@ class Rows:
         row.pages += pages
         row.regime, row.n_cached = lender.regime, n_tokens
         row.digests = lender.digests[: n_tokens // self.page_size]
+
+    def set_adapter(self, row: Row, adapter: object) -> None:
+        """K/V from under one adapter is of no use under another."""
+        if adapter is not row.adapter:
+            self.uncache(row, 0)
+            row.adapter = adapter
 
     def embedding_ids(self, count: int) -> list[int]:
         """A negative token for each, so that rows agree only where they share an embedding."""

@@ -22,6 +22,7 @@ class Step:
     slots: list[int] = field(default_factory=list)  # -1: its K/V is already stored
     rows: list[int] = field(default_factory=list)
     kv_lens: list[int] = field(default_factory=list)
+    adapters: list[Any] = field(default_factory=list)  # None: the base model
     # One entry for each row.
     segments: list[Segment] = field(default_factory=list)
     page_tables: list["array[int]"] = field(default_factory=list)  # the rows' own, not copies

@@ -41,11 +41,25 @@ def answer_on_device(questions: list[Question]) -> list[Choice | InputError]:
         )
         queue.choose(
             results[part],
-            torch.stack(rows[part]),
+            _with_additions(torch.stack(rows[part]), questions[part]),
             rule_words.view(len(rules), -1),
             mask_words.view(len(masks.words), masks.n_words),
         )
     return [_outcome(row) for row in results.cpu().numpy().view(_RANKED)[..., 0].tolist()]
+
+
+def _with_additions(logits: Tensor, questions: list[Question]) -> Tensor:
+    added = {
+        i: q.processing.added
+        for i, q in enumerate(questions)
+        if q.processing and q.processing.added
+    }
+    if added:
+        places = np.concatenate([ids + row * logits.shape[1] for row, (ids, _) in added.items()])
+        values = np.concatenate([values for _, values in added.values()])
+        index, source = (uploaded(torch.from_numpy(x), logits.device) for x in (places, values))
+        logits.view(-1).index_add_(0, index, source)
+    return logits
 
 
 class _Masks:
@@ -65,7 +79,7 @@ class _Masks:
 
 def _rule(question: Question, masks: _Masks) -> tuple[float, ...]:
     _, processing, sampling, uniform, ranking = question
-    allowed, penalised, penalty, banned = processing or Processing()
+    allowed, penalised, penalty, banned, _ = processing or Processing()
     limits = sampling or Sampling()
     temperature, top_k, top_p, min_p = _ONLY_THE_BEST if limits.temperature < COLDEST else limits
     seed = int(ranking.random.integers(2**64, dtype=np.uint64)) if ranking and sampling else 0

@@ -15,6 +15,7 @@ class Processing(NamedTuple):
     penalised: NDArray[np.int32] | None = None  # ids
     penalty: float = 1.0
     banned: list[int] | None = None  # unless that would leave the grammar no token
+    added: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None  # to distinct ids, first
 
     def applied(self, logits: Logits) -> Logits:
         allowed, seen, penalty, banned = (
@@ -26,6 +27,8 @@ class Processing(NamedTuple):
         scores = (
             logits.copy() if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
         )
+        if self.added:
+            scores[self.added[0]] += self.added[1]
         if seen is not None:
             with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
                 # A penalty of 0 makes every positive logit the highest, as in onnxruntime-genai.

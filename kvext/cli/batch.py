@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from kvext.adapters import Adapters
 from kvext.checks import checked_path
 from kvext.cli import batch_file
 from kvext.cli.batch_file import Record
@@ -28,6 +29,11 @@ def run(flags: Namespace) -> int:
     model, options = load_model(flags), search_options(flags)
     options |= {} if flags.batch_size is None else {"batch_size": flags.batch_size}
     options |= {"max_new_tokens": flags.max_new_tokens, "stop": flags.stop}
+    adapters = Adapters(model)
+    for name, _, path in (each.partition("=") for each in flags.adapter):
+        if not path:
+            raise InputError(f"--adapter is {name!r}, but must be NAME=PATH")
+        adapters.load(path, name)
     terms = Terms.of_call(loaded(model), options)
     terms = replace(terms, system=tuple(system_messages(flags)), adds_special=True)
     records, n_done, n_errors = batch_file.read_records(source), 0, 0
@@ -39,7 +45,7 @@ def run(flags: Namespace) -> int:
         else:
             file.truncate(0)
         waiting, ahead = itertools.tee(records)
-        prompts = enumerate((_prompt(record, flags) for record in ahead), n_done)
+        prompts = enumerate((_prompt(record, flags, adapters) for record in ahead), n_done)
         with tqdm(total=total, initial=n_done, unit="prompt", mininterval=1, miniters=0) as bar:
             outcomes = outcomes_in_order(terms, prompts, _speedometer(bar))
             for outcome, record in zip(outcomes, waiting, strict=True):
@@ -65,7 +71,7 @@ def _check_files(source: Path, target: Path, may_exist: bool) -> None:
             raise InputError(f"{target} exists: pass --resume to finish it, or --overwrite")
 
 
-def _prompt(record: Record, flags: Namespace) -> dict[str, Any] | InputError:
+def _prompt(record: Record, flags: Namespace, adapters: Adapters) -> dict[str, Any] | InputError:
     if record.error:
         return record.error
     text, messages = record.fields.get("prompt"), record.fields.get("messages")
@@ -73,7 +79,7 @@ def _prompt(record: Record, flags: Namespace) -> dict[str, Any] | InputError:
         return InputError('--system applies only to "messages", and this line has a "prompt"')
     if text is None and messages is not None and flags.raw:
         return InputError('--raw applies only to a "prompt", and this line has "messages"')
-    return {"prompt": text, "messages": messages} | own_options(record.fields)
+    return {"prompt": text, "messages": messages} | own_options(record.fields, adapters)
 
 
 def _speedometer(bar: "tqdm[Any]") -> Callable[[int], None]:

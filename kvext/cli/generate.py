@@ -14,7 +14,13 @@ def run(flags: Namespace) -> int:
     if flags.input is not None and flags.output is not None and flags.prompt is None:
         return batch.run(flags)
     for_files = flags.input, flags.output, flags.batch_size
-    if flags.prompt is None or flags.resume or flags.overwrite or set(for_files) != {None}:
+    if (
+        flags.prompt is None
+        or flags.resume
+        or flags.overwrite
+        or flags.adapter
+        or set(for_files) != {None}
+    ):
         raise InputError("give either a prompt, or --input and --output with their options")
     text = sys.stdin.buffer.read().decode("utf-8-sig") if flags.prompt == "-" else flags.prompt
     model = load_model(flags)

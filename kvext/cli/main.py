@@ -37,6 +37,13 @@ def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="FILE", help="JSON Lines: each input line with its result")
     add("--resume", action="store_true", help="finish an output that was cut short")
     add("--overwrite", action="store_true", help="replace an output that exists")
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="a LoRA folder, for lines to name",
+    )
     add("--batch-size", type=int, metavar="N", help="prompts that run at once (default: 32)")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from kvext.adapters import Adapters
 from kvext.checks import checked_int, checked_row_of_ids, checked_type
 from kvext.engine.events import EngineCapabilities, EngineEvent
 from kvext.engine.sessions import Session, Sessions, TurnTerms
@@ -86,7 +87,7 @@ class TurnOptions:
         """Any of kvext's search options that suit one sequence."""
         for name in options.keys() & {*OF_THE_WHOLE_BATCH, "context_overflow", "keep_first"}:
             raise InputError(f"{name} cannot be set for one turn of an engine")
-        new = self._model.search_defaults.updated(options, self._model.context_length)
+        new = self._model.updated(self._model.search_defaults, options)
         search = dict(self._terms.search) | {name: getattr(new, name) for name in options}
         self._terms = replace(self._terms, search=tuple(search.items()))
 
@@ -131,6 +132,10 @@ class TurnOptions:
 
     def clear_guidance(self) -> None:
         self._terms = replace(self._terms, grammar=None)
+
+    def set_active_adapter(self, adapters: Adapters | None, name: str | None) -> None:
+        """The whole conversation runs with it, so a change computes the earlier turns again."""
+        self._terms = replace(self._terms, adapter=self._model.adapter(adapters, name))
 
     def reset(self) -> None:
         self._terms = TurnTerms()

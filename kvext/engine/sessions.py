@@ -15,6 +15,7 @@ from kvext.engine.events import (
 )
 from kvext.errors import CacheFullError, InputError
 from kvext.loading.loaded import LoadedModel
+from kvext.nn.adapter import Adapter
 from kvext.scheduling.prompts import DEFAULT_BATCH_SIZE, one_beam_options
 from kvext.scheduling.scheduler import Job, Scheduler
 from kvext.search.guidance import Grammar
@@ -34,6 +35,7 @@ class TurnTerms:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     grammar: Grammar | None = None
+    adapter: Adapter | None = None
 
 
 @dataclass
@@ -71,7 +73,9 @@ class Session:
         if terms.min_generated:
             search["min_length"] = min(length + terms.min_generated, INT32_MAX)
         search["max_length"] = min(search.get("max_length", INT32_MAX), self.max_tokens)
-        options = one_beam_options(model.search_defaults, search, model.context_length)
+        options = one_beam_options(
+            model.search_defaults, search, model.context_length, model.vocab_size
+        )
         if length >= options.max_length:
             raise InputError(
                 f"cannot add {len(tokens)} tokens to {len(sequence)}: they must leave room for one "
@@ -88,7 +92,10 @@ class Session:
         self._n_turns += 1
         self._starts[self._n_turns] = len(sequence)
         sequence.extend(tokens)
-        setup = replace(model.default_setup(), options=options, grammar=terms.grammar)
+        sequence.trail.starts = (len(sequence.trail.entries),)
+        setup = replace(
+            model.default_setup(), options=options, grammar=terms.grammar, adapter=terms.adapter
+        )
         job = Job(Request(setup, self._random, sequence), reply)
         self.turn = _Turn(self._n_turns, job, len(tokens), sequence.row.n_computed)
         self.sessions.start(self, job)

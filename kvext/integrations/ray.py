@@ -1,11 +1,12 @@
 """`Model.generate_many` over a Ray Data dataset. Ray does the distributing, and the retrying."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from kvext.adapters import Adapters
 from kvext.checks import INT32_MAX, checked_choice, checked_int, checked_type
 from kvext.errors import InputError, import_extra
 from kvext.model import Model, loaded
@@ -39,6 +40,7 @@ def generate_dataset(
     stop: str | Iterable[str] | None = (),
     guidance: tuple[str, Any] | None = None,
     speculation: dict[str, int] | None = None,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     n_actors: int | None = None,
     n_threads: int = 1,
     device: str = "cpu",
@@ -64,18 +66,22 @@ def generate_dataset(
     n_actors = None if n_actors is None else checked_int("n_actors", n_actors, low=1)
     max_new_tokens, stop = checked_int("max_new_tokens", max_new_tokens), checked_stop(stop)
     options = one_beam_options(
-        SearchOptions(INT32_MAX, batch_size=DEFAULT_BATCH_SIZE), search_options, INT32_MAX
+        SearchOptions(INT32_MAX, batch_size=DEFAULT_BATCH_SIZE),
+        search_options,
+        INT32_MAX,
+        INT32_MAX,
     )
     terms = {"max_new_tokens": max_new_tokens, "stop": stop, "guidance": guidance}
     terms |= {"speculation": speculation} | search_options
-    if os.path.isdir(path := os.path.expanduser(model_source)):
-        model_source = os.path.abspath(path)  # an actor may start in another folder
+    checked_type("adapters", adapters, Mapping | None, "a dict of folders by name")
+    model_source = _absolute(model_source)
     task_size = _BATCHES_IN_A_TASK * options.batch_size
     return _numbered(dataset, prompt_column, task_size).map_batches(
         _Actor,
         fn_constructor_args=(
             (model_source, device, dtype, quantize, max_cache_bytes),
             n_threads,
+            {name: _absolute(path) for name, path in (adapters or {}).items()},
         ),
         fn_args=(prompt_column, terms),
         batch_size=None,
@@ -84,6 +90,11 @@ def generate_dataset(
         num_cpus=n_threads,
         num_gpus=int(device == "cuda"),
     )
+
+
+def _absolute(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """An actor may start in another folder."""
+    return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(source)) else source
 
 
 def _numbered(dataset: Any, column: str, task_size: int) -> Any:
@@ -104,15 +115,20 @@ def _numbered(dataset: Any, column: str, task_size: int) -> Any:
 
 
 class _Actor:
-    def __init__(self, model_arguments: tuple[Any, ...], n_threads: int) -> None:
+    def __init__(
+        self, model_arguments: tuple[Any, ...], n_threads: int, adapters: dict[str, Any]
+    ) -> None:
         torch.set_num_threads(n_threads)
         self._model = Model(*model_arguments)
+        self._adapters = Adapters(self._model)
+        for name, path in adapters.items():
+            self._adapters.load(path, name)
 
     def __call__(self, table: Any, column: str, options: dict[str, Any]) -> Any:
         columns = dict(zip(table.column_names, table.columns, strict=True))
         indices = columns.pop(_INDEX).to_pylist()
         rows = table.select([name for name in columns if name == column or name in OWN_OPTIONS])
-        prompts = (_prompt(row.pop(column), row) for row in rows.to_pylist())
+        prompts = (_prompt(row.pop(column), row, self._adapters) for row in rows.to_pylist())
         terms = Terms.of_call(loaded(self._model), options)
         outcomes = list(outcomes_in_order(terms, zip(indices, prompts, strict=True)))
         string = _arrow.string()
@@ -126,5 +142,5 @@ class _Actor:
         return _arrow.table(clear_of(columns, added) | added)
 
 
-def _prompt(prompt: Any, row: dict[str, Any]) -> Any:
-    return {"prompt": prompt} | own if (own := own_options(row)) else prompt
+def _prompt(prompt: Any, row: dict[str, Any], adapters: Adapters) -> Any:
+    return {"prompt": prompt} | own if (own := own_options(row, adapters)) else prompt

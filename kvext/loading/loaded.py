@@ -1,16 +1,21 @@
 """A model as the rest of kvext sees it. `kvext.Model` is the public face of one of these."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from kvext.errors import InputError
+from kvext.checks import checked_type
+from kvext.errors import InputError, shown
+from kvext.nn.adapter import Adapter, read_adapter
 from kvext.nn.checkpoint import Description, read_checkpoint
 from kvext.nn.decoder import Decoder
 from kvext.nn.fingerprint import Fingerprinter
 from kvext.nn.settings import Settings
+from kvext.nn.source import Source
 from kvext.nn.weights import load_weights, stored_dtype
 from kvext.ops import devices
 from kvext.runtime.runtime import Runtime
@@ -54,11 +59,35 @@ class LoadedModel:
         self.fingerprint = tensors.result(arch)
         self.precision = {"dtype": "float32" if reference_precision else "auto"}
         self.precision |= {"quantize": quantize} if quantize else {}
+        self._backend = backend
+        # Each kvext.Adapters of this model, and its adapters by name.
+        self.adapters_of: WeakKeyDictionary[Any, dict[str, Adapter]] = WeakKeyDictionary()
         self.runtime = Runtime(Decoder(arch, weights, backend), max_cache_bytes, prefix_cache)
         self._grammars: dict[tuple[str, str, bool], Grammar] = {}
 
     def default_setup(self) -> Setup:
         return Setup(self.runtime, self.token_ids, self.search_defaults)
+
+    def read_adapter(self, source: Source) -> Adapter:
+        base = functools.cache(lambda: read_checkpoint(self.description).tensors)
+        return read_adapter(source, self.runtime.architecture, self._backend, base)
+
+    def adapter(self, adapters: Any, name: Any) -> Adapter | None:
+        """A name of None is the base model."""
+        if name is None:
+            return None
+        checked_type("name", name, str, "a string or None")
+        owned = next((known for own, known in self.adapters_of.items() if own is adapters), None)
+        if owned is None:
+            raise InputError(
+                f"adapters is {shown(adapters)}, but must be a kvext.Adapters of this model"
+            )
+        if name not in owned:
+            raise InputError(f"no adapter is named {shown(name)}: there are {shown(list(owned))}")
+        return owned[name]
+
+    def updated(self, options: SearchOptions, changes: Mapping[str, Any]) -> SearchOptions:
+        return options.updated(changes, self.context_length, self.vocab_size)
 
     @functools.cached_property
     def codec(self) -> Codec:
@@ -80,7 +109,8 @@ class LoadedModel:
         """Prompts often repeat a grammar, so the latest are kept."""
         key = kind, text, skips_forced
         if (grammar := self._grammars.get(key)) is None:
-            grammar = compile_grammar(*key, self._guidance_vocabulary, self.vocab_size)
+            ends = frozenset([*self.codec.special.values(), *self.token_ids.eos])
+            grammar = compile_grammar(*key, self._guidance_vocabulary, self.vocab_size, ends)
             self._grammars = dict([*self._grammars.items(), (key, grammar)][-_GRAMMARS_KEPT:])
         return grammar
 

@@ -1,18 +1,37 @@
 """The one decoder, for every family and both devices."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvext.nn.adapter import Adapter, Place
 from kvext.nn.architecture import Architecture
 from kvext.nn.routing import route
 from kvext.nn.weights import Experts, Mlp, Norm, Weights
-from kvext.ops.backend import Backend, StepIndices
+from kvext.ops.backend import Backend, Matrix, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import uploaded
+
+
+class AdapterRun(NamedTuple):
+    """Neighbouring tokens of a step that have one adapter."""
+
+    adapter: Adapter
+    first: int
+    end: int
+
+
+def adapter_runs(adapters: Sequence[Adapter | None]) -> tuple[AdapterRun, ...]:
+    """From each token's."""
+    runs, end = [], 0
+    for adapter, tokens in itertools.groupby(adapters) if any(adapters) else ():
+        first, end = end, end + len(list(tokens))
+        runs += [AdapterRun(adapter, first, end)] if adapter else []
+    return tuple(runs)
 
 
 class Activations:
@@ -25,6 +44,7 @@ class Activations:
         tokens: Tensor,
         positions: Tensor,
         rotation: Tensor,
+        runs: tuple[AdapterRun, ...],
     ) -> None:
         def buffer(*shape: int, dtype: torch.dtype = backend.activation_dtype) -> Tensor:
             return torch.empty(len(tokens), *shape, dtype=dtype, device=backend.device)
@@ -42,6 +62,9 @@ class Activations:
         self.attended = buffer(arch.n_heads, arch.head_dim)
         self.up = buffer(sum(arch.up_sizes))
         self.activated = buffer(arch.mlp_size)
+        self.runs = runs
+        ranks = (part.rank for run in runs for part in run.adapter.parts.values())
+        self.low_rank = buffer(-(-max(ranks, default=0) // 8) * 8)  # each row on a 16-byte boundary
 
 
 class Decoder:
@@ -61,6 +84,7 @@ class Decoder:
         scaled = (
             torch.from_numpy(np.stack(list(vectors.values()))) * self.architecture.embedding_scale
         )
+        a.low_rank.zero_()  # so an adapter of the embedding, which looks nothing up, adds nothing
         indices = torch.tensor(list(vectors), device="cpu")
         a.residual[uploaded(indices, self.backend.device)] = uploaded(scaled, self.backend.device)
 
@@ -72,30 +96,65 @@ class Decoder:
         pages: Sequence[tuple[Tensor, Tensor]],
     ) -> None:
         """Store the tokens' K/V, and leave their final hidden states in `a.normed`."""
-        arch, weights, multiply = self.architecture, self._weights, self.backend.multiply
+        arch, weights = self.architecture, self._weights
         queue.look_up(a.residual, weights.embedding.weights, a.tokens, arch.embedding_scale)
+        for adapter, first, end in a.runs:
+            if part := adapter.parts.get((-1, "embedding")):
+                low = a.low_rank[first:end, : part.rank]
+                queue.look_up(low, part.down.weights, a.tokens[first:end], 1)
+                self.backend.multiply(queue, a.residual[first:end], low, part.up, adds=True)
         if weights.positions:
             queue.look_up(a.positional, weights.positions.weights, a.positions, 1)
         update = a.positional
-        for layer, kv, rule in zip(weights.layers, pages, arch.attention, strict=True):
+        for index, (layer, kv, rule) in enumerate(
+            zip(weights.layers, pages, arch.attention, strict=True)
+        ):
             self._norm(queue, layer.attention_norm, a.normed, update, a.residual)
             update = a.update
-            multiply(queue, a.qkv, a.normed, layer.qkv)
+            self._multiply(queue, a, (index, "qkv"), a.qkv, a.normed, layer.qkv)
             for norm, heads in zip(layer.qk_norms, (a.q, a.k), strict=False):
                 self._norm(queue, norm, heads, heads)
             queue.rope_append(*kv, a.q, a.k, a.v, step.slots, a.rotation)
             self.backend.attention(queue, a.attended, a.q, kv, step, rule)
-            multiply(queue, a.update, a.attended.flatten(1), layer.attention_out)
+            attended = a.attended.flatten(1)
+            self._multiply(
+                queue, a, (index, "attention_out"), a.update, attended, layer.attention_out
+            )
             self._norm(queue, layer.mlp_norm, a.normed, a.update, a.residual)
             if isinstance(layer.mlp, Experts):
-                self._experts(queue, a, layer.mlp)
+                self._experts(queue, a, index, layer.mlp)
             else:
-                self._mlp(queue, a, layer.mlp, a.update, a.normed)
+                self._mlp(queue, a, index, layer.mlp, a.update, a.normed)
         self._norm(queue, weights.final_norm, a.normed, a.update, a.residual)
 
-    def head(self, queue: Kernels, out: Tensor, hidden: Tensor) -> None:
+    def head(
+        self,
+        queue: Kernels,
+        a: Activations,
+        out: Tensor,
+        hidden: Tensor,
+        runs: Sequence[AdapterRun],
+    ) -> None:
         """[n, hidden_size] to float32 [n, vocab_size], which `finished` makes logits of."""
-        self.backend.multiply(queue, out, hidden, self._weights.head)
+        self._multiply(queue, a, (-1, "head"), out, hidden, self._weights.head, runs)
+
+    def _multiply(
+        self,
+        queue: Kernels,
+        a: Activations,
+        place: Place,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        runs: Sequence[AdapterRun] | None = None,
+    ) -> None:
+        """`runs` is for an x that has only some of the step's tokens."""
+        self.backend.multiply(queue, out, x, matrix)
+        for adapter, first, end in a.runs if runs is None else runs:
+            if part := adapter.parts.get(place):
+                low = a.low_rank[first:end, : part.rank]
+                self.backend.multiply(queue, low, x[first:end], part.down)
+                self.backend.multiply(queue, out[first:end], low, part.up, adds=True)
 
     def finished(self, logits: Tensor) -> Tensor:
         arch = self.architecture
@@ -111,19 +170,21 @@ class Decoder:
         arch = self.architecture
         queue.norm(out, x, residual, norm.weight, norm.bias, arch.norm_eps, arch.layer_norm)
 
-    def _mlp(self, queue: Kernels, a: Activations, mlp: Mlp, out: Tensor, x: Tensor) -> None:
+    def _mlp(
+        self, queue: Kernels, a: Activations, index: int, mlp: Mlp, out: Tensor, x: Tensor
+    ) -> None:
         arch, up, activated = self.architecture, a.up[: len(x)], a.activated[: len(x)]
-        self.backend.multiply(queue, up, x, mlp.up)
+        self._multiply(queue, a, (index, "up"), up, x, mlp.up)
         queue.activate(activated, up, arch.activation, arch.activation_limit)
-        self.backend.multiply(queue, out, activated, mlp.down)
+        self._multiply(queue, a, (index, "down"), out, activated, mlp.down)
 
-    def _experts(self, queue: Kernels, a: Activations, experts: Experts) -> None:
+    def _experts(self, queue: Kernels, a: Activations, index: int, experts: Experts) -> None:
         scores = a.normed.new_empty(len(a.normed), len(experts.mlps))
         self.backend.multiply(queue, scores, a.normed, experts.router)
         chosen, weights = route(scores, self.architecture.router_jitter)
         for expert in chosen.unique().tolist():
             tokens, turns = torch.where(chosen == expert)
             out = a.update[: len(tokens)]
-            self._mlp(queue, a, experts.mlps[expert], out, a.normed[tokens])
+            self._mlp(queue, a, index, experts.mlps[expert], out, a.normed[tokens])
             a.residual.index_add_(0, tokens, out * weights[tokens, turns, None])
         a.update.zero_()

@@ -15,7 +15,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FOLDERS = {
     "snapshots": "it is a repository in the hub's cache, so give a folder under snapshots",
-    "adapter_config.json": "it is an adapter, so merge it into its base model first",
+    "adapter_config.json": "it is an adapter, so load it into a kvext.Adapters of its model",
     "*.gguf": "kvext does not read GGUF, so give the model's safetensors folder",
 }
 

@@ -78,8 +78,10 @@ class Backend(Protocol):
         """From a CPU weight [n_outputs, n_inputs], which is not kept. If weights are quantised,
         the last `n_sensitive` outputs keep 8 bits."""
 
-    def multiply(self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        """out [n, n_outputs] = x [n, n_inputs] @ weight.T + bias"""
+    def multiply(
+        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False
+    ) -> None:
+        """out [n, n_outputs] = x [n, n_inputs] @ weight.T + bias; or += if it `adds`."""
 
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         """A block of `n_pages` to `most_pages` pages that starts with the contents of `block`."""

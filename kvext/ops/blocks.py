@@ -56,6 +56,7 @@ class Role(Enum):
     LAYER = auto()
     TABLE = auto()  # an embedding or a head: it keeps 8 bits
     ROUTER = auto()  # it is tiny, and stays whole
+    ADAPTER = auto()  # it stays whole too
 
 
 class Blocks(NamedTuple):
@@ -117,7 +118,7 @@ def stored(
     bits."""
     if isinstance(weight, Int4Weight):
         return _repacked(allocate, weight)
-    if not quantize or role is Role.ROUTER:
+    if not quantize or role in (Role.ROUTER, Role.ADAPTER):
         return weight
     n_narrow = len(weight) - n_sensitive if quantize == "int4" and role is Role.LAYER else 0
     return quantized(queue, allocate, weight, n_narrow, role is Role.TABLE)

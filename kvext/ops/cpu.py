@@ -92,11 +92,15 @@ class CpuBackend:
         if isinstance(stored, Tensor):
             stored = _narrowed(stored)
             shape = blocks.n_panels_of(len(stored)), stored.shape[1], PANEL_WIDTH
-            stored = blocks.fill_panels(self._allocate(shape, stored.dtype), stored)
+            # An adapter may be unloaded, and memory in the arena is never given back.
+            allocate = blocks.zeros if role is Role.ADAPTER else self._allocate
+            stored = blocks.fill_panels(allocate(shape, stored.dtype), stored)
         return Matrix(stored, None if bias is None else bias.to(torch.float32, copy=True))
 
-    def multiply(self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        queue.linear(out, x, *matrix)
+    def multiply(
+        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False
+    ) -> None:
+        (queue.add_linear if adds else queue.linear)(out, x, *matrix)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Matrices lie end to end: small ones share huge pages, and prefetching runs on into the

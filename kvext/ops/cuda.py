@@ -76,12 +76,14 @@ class CudaBackend:
         self.weight_bytes += stored.nbytes
         return Matrix(stored, None if bias is None else bias.to(self.device, torch.float32))
 
-    def multiply(self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+    def multiply(
+        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False
+    ) -> None:
         (weights, bias), (n_tokens, n_inputs), n_outputs = matrix, x.shape, out.shape[1]
         if n_tokens <= self.most_replayed_tokens:
-            queue.linear(out, x, weights, bias)
+            (queue.add_linear if adds else queue.linear)(out, x, weights, bias)
         elif isinstance(weights, Tensor):
-            _multiply_with_cublas(out, x, weights[:, :n_inputs], bias)
+            _multiply_with_cublas(out, x, weights[:, :n_inputs], bias, adds)
         else:
             size = min(n_outputs, max(1, _MOST_WIDENED_BYTES // x[0].nbytes // 64) * 64)
             widened = x.new_empty(size, n_inputs)
@@ -90,7 +92,7 @@ class CudaBackend:
                 ids = torch.arange(first, end, dtype=torch.int32, device=self.device)
                 queue.look_up(part := widened[: end - first], weights, ids, 1)
                 offsets = None if bias is None else bias[first:end]
-                _multiply_with_cublas(out[:, first:end], x, part, offsets)
+                _multiply_with_cublas(out[:, first:end], x, part, offsets, adds)
 
     def attention(
         self,
@@ -134,9 +136,13 @@ class CudaBackend:
         torch.cuda.empty_cache()
 
 
-def _multiply_with_cublas(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _multiply_with_cublas(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: bool
+) -> None:
     bias = None if bias is None else bias.to(x.dtype)
-    if out.dtype != x.dtype or not out.is_contiguous():
+    if adds:
+        out += torch.nn.functional.linear(x, weight, bias)
+    elif out.dtype != x.dtype or not out.is_contiguous():
         out.copy_(torch.nn.functional.linear(x, weight, bias))
     elif bias is None:
         torch.mm(x, weight.T, out=out)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvext.cache.step import Step
-from kvext.nn.decoder import Activations, Decoder
+from kvext.nn.decoder import Activations, AdapterRun, Decoder, adapter_runs
 from kvext.ops.backend import StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     n_rows: int
     table_width: int  # a power of two, so that a growing row rarely needs a new frame
     wants_all_logits: bool
+    runs: tuple[AdapterRun, ...]
 
     @classmethod
     def of(cls, step: Step, n_tokens: int) -> "Shape":
@@ -30,7 +31,8 @@ class Shape(NamedTuple):
         n_rows = min(n_tokens, 1 << (len(step.page_tables) - 1).bit_length())
         n_pages = max(_NARROWEST_TABLE, *map(len, step.page_tables))
         wants_all_logits = len(step.logit_index) == len(step.tokens) and not step.wants_hidden
-        return cls(n_tokens, n_rows, 1 << (n_pages - 1).bit_length(), wants_all_logits)
+        runs = adapter_runs(step.adapters + step.adapters[-1:] * (n_tokens - len(step.tokens)))
+        return cls(n_tokens, n_rows, 1 << (n_pages - 1).bit_length(), wants_all_logits, runs)
 
 
 class Frame:
@@ -58,7 +60,9 @@ class Frame:
         self._per_token, self._table, self._rotation = (x.numpy() for x in parts(self._host))
         (tokens, positions, slots, rows, kv_lens), table, rotation = parts(self._device)
         self._indices = StepIndices(slots, rows, kv_lens, table)
-        self._activations = Activations(decoder.architecture, backend, tokens, positions, rotation)
+        self._activations = Activations(
+            decoder.architecture, backend, tokens, positions, rotation, shape.runs
+        )
 
     def run(self, step: Step, storage: PageStorage) -> Tensor | None:
         """The logits that the step wants, if any: float32 [n_wanted, vocab_size]."""
@@ -82,13 +86,15 @@ class Frame:
         if step.wants_hidden:
             return hidden.to(torch.float32, copy=True)
         logits = hidden.new_empty(len(hidden), decoder.architecture.vocab_size, dtype=torch.float32)
-        decoder.head(backend.queue(), logits, hidden)
+        runs = adapter_runs([step.adapters[index] for index in step.logit_index])
+        decoder.head(backend.queue(), self._activations, logits, hidden, runs)
         return decoder.finished(logits)
 
     def _submit(self, queue: Kernels, storage: PageStorage) -> None:
         self._decoder.layers(queue, self._activations, self._indices, storage.layers)
         if self._logits is not None:
-            self._decoder.head(queue, self._logits, self._activations.normed)
+            a = self._activations
+            self._decoder.head(queue, a, self._logits, a.normed, a.runs)
 
     def _load(self, step: Step) -> None:
         n_tokens = len(step.tokens)

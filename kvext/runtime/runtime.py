@@ -18,6 +18,7 @@ from kvext.runtime import forking
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.logits import RowLogits, split_rows
 from kvext.runtime.storage import PAGE_SIZE, PageStorage
+from kvext.runtime.turns import Turns
 
 _MOST_FRAMES = 16
 # Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
@@ -52,6 +53,7 @@ class Runtime:
         self._replay_logits = torch.empty(shape, dtype=torch.float32, device=decoder.backend.device)
         self._computed_tokens = 0
         self.lock = forking.new_lock()
+        self._turns = Turns(self.lock)
         self._is_busy = self._needs_repair = False
 
     def __reduce__(self) -> NoReturn:
@@ -59,10 +61,15 @@ class Runtime:
         raise TypeError("a kvext model or generator cannot be copied or pickled: make another")
 
     @contextlib.contextmanager
-    def exclusive(self, undo: Callable[[], None] = lambda: None) -> Iterator[bool]:
+    def exclusive(
+        self, undo: Callable[[], None] = lambda: None, owner: object = None
+    ) -> Iterator[bool]:
         """Held around every use of the rows. Whatever is raised inside, no page leaks. It yields
-        whether this is the thread's outermost use."""
-        with self.lock, self._decoder.backend.in_order():
+        whether this is the thread's outermost use.
+
+        Other threads get in between a long call's steps, but none with the same `owner`.
+        """
+        with self._turns.taken(owner), self._decoder.backend.in_order():
             was_busy, n_taken = self._is_busy, self.rows.pool.n_taken
             try:
                 self._is_busy = True
@@ -89,6 +96,16 @@ class Runtime:
             finally:
                 self._is_busy = was_busy
 
+    def _give_way(self) -> None:
+        if self._turns.is_wanted:
+            try:
+                self._is_busy = False
+                self._turns.give_way()
+            finally:
+                self._is_busy = True
+            if self._needs_repair:  # another thread's call was cut short meanwhile
+                self._repair()
+
     def _repair(self) -> None:
         self.rows.repair()
         self._needs_repair = False
@@ -106,7 +123,7 @@ class Runtime:
     def discard(self, rows: Iterable[Row]) -> None:
         """Free their pages now. A finaliser may ask in the middle of a step, and then it waits
         for their collection."""
-        with self.lock:
+        with self._turns.taken():
             if not self._is_busy:
                 with self.exclusive():
                     for row in rows:
@@ -170,7 +187,9 @@ class Runtime:
     def _heads(
         self, wanted: Mapping[Row, int], pace: Pace, once: bool, hidden: bool
     ) -> Iterator[tuple[list[int], torch.Tensor]]:
-        for step in self._planner.steps(wanted, self.chunk_size(pace.chunk_size), once):
+        for step in self._planner.steps(
+            wanted, self.chunk_size(pace.chunk_size), once, self._give_way
+        ):
             pace.between_steps()
             step.wants_hidden = hidden
             if (logits := self._run(step)) is not None:

@@ -1,7 +1,7 @@
 """A generator's state on disk, with what ties it to its model and its parameters."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from kvext.errors import InputError
 from kvext.loading.loaded import LoadedModel
 from kvext.loading.setups import grammar_for, speculation_for
+from kvext.nn.adapter import Adapter
 from kvext.nn.settings import Settings
 from kvext.saving import state_file
 from kvext.saving.snapshots import Reader, Writer
@@ -31,6 +32,8 @@ def snapshot(model: LoadedModel, search: Search) -> Snapshot:
         "ngram_size": speculation.ngram_size,
         "max_draft_tokens": speculation.max_draft_tokens,
     }
+    if adapter := search.setup.adapter:
+        state["adapter"] = adapter.fingerprint
     if grammar:
         state["guidance"] = {
             "type": grammar.kind,
@@ -54,8 +57,9 @@ def load(model: LoadedModel, path: str | os.PathLike[str]) -> tuple[Search, Sett
             f"{path} was saved with {_spelt(precision):.100}, "
             f"but this model was loaded with {_spelt(model.precision)}"
         )
+    adapter = _adapter(model, state)
     try:
-        setup = _setup(model, state)
+        setup = replace(_setup(model, state), adapter=adapter)
     except (TypeError, InputError) as error:
         raise InputError(f"{path} holds options that this model cannot take: {error}") from error
     with model.runtime.exclusive():
@@ -64,8 +68,17 @@ def load(model: LoadedModel, path: str | os.PathLike[str]) -> tuple[Search, Sett
     return search, state.section("notes")
 
 
+def _adapter(model: LoadedModel, state: Settings) -> Adapter | None:
+    if "adapter" not in state:
+        return None
+    known = {a.fingerprint: a for named in model.adapters_of.values() for a in named.values()}
+    if state.text("adapter") not in known:
+        raise state.error("it was saved with an adapter: load that into a kvext.Adapters first")
+    return known[state.text("adapter")]
+
+
 def _setup(model: LoadedModel, state: Settings) -> Setup:
-    options = model.search_defaults.updated(state.section("options").values, model.context_length)
+    options = model.updated(model.search_defaults, state.section("options").values)
     sizes = {key: state.size(key, low=0) for key in ("ngram_size", "max_draft_tokens")}
     guidance = state.section("guidance")
     texts = guidance.text("type", ""), guidance.text("data", "")

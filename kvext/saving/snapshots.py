@@ -69,6 +69,7 @@ class Writer:
         return {
             "n_cached": row.n_cached,
             "regime": row.regime,
+            "grammar_starts": list(sequence.trail.starts),
             "ended_by": sequence.ended_by,
             "is_full": sequence.is_full,
             "last_pass_start": sequence.last_pass.start,
@@ -134,7 +135,11 @@ class Reader:
 
         trail = self._ints(f"{name}.trail", None, APPENDED, self._vocab_size).tolist()
         indices = self._ascending(f"{name}.trail_indices", len(real), len(trail))
-        sequence.trail = Trail(trail, indices)
+        sequence.trail, row.adapter = Trail(trail, indices), self._search.setup.adapter
+        if "grammar_starts" in values:  # version 1 has none
+            starts = values.items("grammar_starts")
+            found = [starts.size(key, low=0, high=len(trail)) for key in starts.values]
+            sequence.trail.starts = tuple(sorted(found)) or (0,)
         if (logits := self._floats(f"{name}.logits", self._vocab_size)) is not None:
             sequence.logits = RowLogits(logits)
         sequence.ended_by = self._token(values, "ended_by")

@@ -16,7 +16,8 @@ from kvext.checks import checked_path
 from kvext.errors import InputError
 from kvext.nn.source import parse_object
 
-_FORMAT, _VERSION = "kvext-state", "1"
+_FORMAT, _VERSION = "kvext-state", "2"
+_READABLE = ("1", "2")
 
 
 def write(path: str | os.PathLike[str], state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -49,10 +50,10 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
             metadata = file.metadata() or {}
             if metadata.get("format") != _FORMAT:
                 raise InputError(f"{path} is a safetensors file, but no saved kvext generator")
-            if (version := metadata.get("version")) != _VERSION:
+            if (version := metadata.get("version")) not in _READABLE:
                 raise InputError(
                     f"{path} has format version {version!r:.20}, but this kvext reads only "
-                    f"version {_VERSION}: upgrade kvext"
+                    f"up to version {_VERSION}: upgrade kvext"
                 )
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}

@@ -1,6 +1,6 @@
 """From a prompt, with whatever options it has of its own, to a job."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -23,26 +23,29 @@ _MOST_LOGPROBS = 1024
 OF_THE_WHOLE_BATCH = ("batch_size", "chunk_size")
 # What a line of a file or a row of a dataset may set for itself.
 OWN_OPTIONS = frozenset(
-    {"max_new_tokens", "stop", "guidance", "speculation"} | {f.name for f in fields(SearchOptions)}
+    {"max_new_tokens", "stop", "guidance", "speculation", "adapter"}
+    | {f.name for f in fields(SearchOptions)}
 )
 
 
-def own_options(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Null counts as absent, because a dataset's columns are there for every row."""
+def own_options(record: Mapping[str, Any], adapters: Any) -> dict[str, Any]:
+    """Null counts as absent, because a dataset's columns are there for every row. A record names
+    its adapter among `adapters`."""
 
     def present(values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in values.items() if value is not None}
 
     own = present({name: record[name] for name in OWN_OPTIONS & record.keys()})
-    if isinstance(own.get("speculation"), dict):
-        own["speculation"] = present(own["speculation"])
+    own |= {name: present(value) for name, value in own.items() if isinstance(value, dict)}
+    if "adapter" in own:
+        own["adapter"] = adapters, own["adapter"]
     return own
 
 
 def one_beam_options(
-    old: SearchOptions, changes: Mapping[str, Any], context_length: int
+    old: SearchOptions, changes: Mapping[str, Any], context_length: int, vocab_size: int
 ) -> SearchOptions:
-    options = old.updated(changes, context_length)
+    options = old.updated(changes, context_length, vocab_size)
     for name in "num_beams", "num_return_sequences":
         if (count := getattr(options, name)) > 1:
             raise InputError(f"{name} is {count}, but many prompts are run with only 1 each")
@@ -77,15 +80,25 @@ class Terms:
             n_logprobs = checked_int("logprobs", n_logprobs, high=_MOST_LOGPROBS)
         if "guidance" in rest:
             setup = replace(
-                setup, grammar=grammar_for(model, *_guidance_pair(rest.pop("guidance")))
+                setup,
+                grammar=grammar_for(
+                    model,
+                    *_pair("guidance", rest.pop("guidance"), "a type and its data") or ("", ""),
+                ),
             )
+        if "adapter" in rest:
+            named = _pair("adapter", rest.pop("adapter"), "a kvext.Adapters and a name")
+            setup = replace(setup, adapter=model.adapter(*named) if named else None)
         if "speculation" in rest:
             checked_type(
                 "speculation", asked := rest.pop("speculation"), Mapping | None, "a dict or None"
             )
             asked = {"ngram_size": 0, "draft_model": None} if asked is None else asked
             setup = replace(setup, speculation=speculation_for(model, setup.speculation, asked))
-        setup = replace(setup, options=one_beam_options(setup.options, rest, model.context_length))
+        setup = replace(
+            setup,
+            options=one_beam_options(setup.options, rest, model.context_length, model.vocab_size),
+        )
         return replace(self, setup=setup, max_new_tokens=limit, stop=stop, n_logprobs=n_logprobs)
 
     def job(self, prompt: Any, index: int) -> Job:
@@ -136,13 +149,12 @@ class Terms:
         return Job(request, reply, self.n_logprobs)
 
 
-def _guidance_pair(guidance: Any) -> Iterable[Any]:
-    if guidance is None:
-        return "", ""
-    checked_type("guidance", guidance, tuple | list, "a pair of a type and its data, or None")
-    if len(guidance) != 2:
-        raise InputError(f"guidance is {shown(guidance)}, but must be a type and its data")
-    return list(guidance)
+def _pair(name: str, value: Any, described: str) -> list[Any]:
+    """Empty for None."""
+    checked_type(name, value, tuple | list | None, f"a pair of {described}, or None")
+    if value is not None and len(value) != 2:
+        raise InputError(f"{name} is {shown(value)}, but must be {described}")
+    return list(value or ())
 
 
 def ids_of(model: LoadedModel, name: str, given: Any, add_special: bool = False) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from kvext.cache.row import Row
 from kvext.errors import CacheFullError, InputError
 from kvext.ops.uploads import uploaded
 from kvext.runtime.logits import RowLogits
@@ -84,9 +85,8 @@ class Scheduler:
 
     def _run(self, running: list[Job]) -> list[Job]:
         # Rows that are decoding come first, and prompts fill what is left of the step.
-        ordered = sorted(
-            running, key=lambda j: len(j.sequence.row.tokens) > j.sequence.row.n_cached + 1
-        )
+        # Those of one adapter are neighbours, so that its weights are read once.
+        ordered = sorted(running, key=lambda job: _order(job.sequence.row))
         try:
             self._outputs.compute(
                 {job.sequence: job.request.speculator for job in ordered}, once=True
@@ -117,6 +117,10 @@ class Scheduler:
             return []
         newest.error = CacheFullError(f"with no other prompt running, {error}")
         return [newest]
+
+
+def _order(row: Row) -> tuple[bool, str]:
+    return len(row.tokens) > row.n_cached + 1, row.adapter.fingerprint if row.adapter else ""
 
 
 def _note_logprobs(logits: dict[Job, RowLogits]) -> None:

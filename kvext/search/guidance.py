@@ -34,11 +34,17 @@ class Grammar:
     start: Any  # a matcher that has consumed nothing
     vocab_size: int
     n_words: int  # in the matcher's mask, whose vocabulary may be larger than the model's
+    turn_marks: frozenset[int]  # special tokens: appending one leaves an unfinished reply behind
     skips_forced: bool  # a token that the grammar forces needs no logits
 
 
 def compile_grammar(
-    kind: str, text: str, skips_forced: bool, vocabulary: Any, vocab_size: int
+    kind: str,
+    text: str,
+    skips_forced: bool,
+    vocabulary: Any,
+    vocab_size: int,
+    turn_marks: frozenset[int],
 ) -> Grammar:
     checked_choice("the guidance type", kind, tuple(_COMPILERS))
     matcher_class = import_extra("llguidance", "guidance").LLMatcher
@@ -50,7 +56,9 @@ def compile_grammar(
         raise InputError(f"the {kind} is not valid: {error}") from error
     if matcher.is_error():
         raise InputError(f"the {kind} is not valid: {matcher.get_error()}")
-    return Grammar(kind, text, matcher, vocab_size, -(-vocabulary.vocab_size // 32), skips_forced)
+    return Grammar(
+        kind, text, matcher, vocab_size, -(-vocabulary.vocab_size // 32), turn_marks, skips_forced
+    )
 
 
 def _has_free_whitespace(kind: str, text: str) -> bool:
@@ -61,12 +69,12 @@ def _has_free_whitespace(kind: str, text: str) -> bool:
 class Guide:
     """Like K/V, a grammar's state is derived from the tokens, so it follows every edit.
 
-    The grammar sees only generated tokens. An append after it is satisfied starts it anew.
+    The grammar sees only generated tokens. An append after it is satisfied starts it anew, and so
+    does one that holds a special token.
     """
 
-    def __init__(self, grammar: Grammar, start: int) -> None:
-        """It ignores the trail before `start`."""
-        self.grammar, self._start = grammar, start
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar, self._start = grammar, 0
         self._matcher: Any
         self._entries: array[int] | None  # the trail that it last read
         self._n_seen = 0  # of those entries
@@ -74,6 +82,9 @@ class Guide:
 
     def matcher_at(self, sequence: Sequence) -> Any:
         """A matcher that has consumed the sequence. It holds until the next call."""
+        if (start := sequence.trail.starts[-1]) != self._start:
+            self.forget()
+            self._start = start
         entries, seen = sequence.trail.entries, self._entries
         self._entries = None
         try:

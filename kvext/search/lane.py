@@ -27,6 +27,9 @@ class Lane(Protocol):
     def rest(self) -> None:
         """Called in place of `advance`, on a lane that has finished."""
 
+    def reopen(self) -> None:
+        """Called when there is more room than there was: reaching the limit no longer ends it."""
+
     def keep_pace(self, length: int) -> None:
         """Called on a finished lane when others have grown, the longest to `length`."""
 
@@ -79,6 +82,9 @@ class SingleLane:
         sequence.extend([token], generated=True)
         self._note_if_full()
         return True
+
+    def reopen(self) -> None:
+        self._sequence.is_full = False
 
     def _note_if_full(self) -> None:
         o = self._options

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from kvext.checks import INT32_MAX, checked_choice, checked_flag, checked_float, checked_whole
+from kvext.checks import (
+    INT32_MAX,
+    checked_choice,
+    checked_flag,
+    checked_float,
+    checked_int,
+    checked_type,
+    checked_whole,
+)
 from kvext.choosing.sampling import Sampling
 from kvext.errors import InputError
 
@@ -19,6 +27,8 @@ _LIMITS: dict[str, tuple[Any, ...]] = {
     "temperature": (0,),
     "top_p": (0, 1),
     "min_p": (0, 1),
+    "presence_penalty": (-1e6, 1e6),
+    "frequency_penalty": (-1e6, 1e6),
     "repetition_penalty": (1e-6, 1e6),
 }
 
@@ -30,6 +40,9 @@ class SearchOptions:
     batch_size: int = 1
     chunk_size: int = 0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
     no_repeat_ngram_size: int = 0
     do_sample: bool = False
     temperature: float = 1.0
@@ -94,7 +107,10 @@ class SearchOptions:
             )
 
     def updated(
-        self, changes: Mapping[str, Any], context_length: int = INT32_MAX
+        self,
+        changes: Mapping[str, Any],
+        context_length: int = INT32_MAX,
+        vocab_size: int = INT32_MAX,
     ) -> "SearchOptions":
         kinds = {field.name: field.type for field in fields(self)}
         for name in changes.keys() - kinds.keys():
@@ -109,10 +125,33 @@ class SearchOptions:
                 f"max_length is {options.max_length}, "
                 f"but the model's context holds {context_length} tokens"
             )
+        if (last := max(options.logit_bias, default=(0,))[0]) >= vocab_size:
+            raise InputError(
+                f"logit_bias holds the id {last}, but ids run from 0 to {vocab_size - 1}"
+            )
         return options
 
 
+def _checked_bias(bias: Any) -> tuple[tuple[int, float], ...]:
+    """JSON spells the ids as text, and Arrow gives a map as pairs."""
+    if isinstance(bias, list | tuple) and all(
+        isinstance(p, list | tuple) and len(p) == 2 for p in bias
+    ):
+        pairs = list(bias)
+    else:
+        checked_type("logit_bias", bias, Mapping | None, "a dict of numbers by id")
+        pairs = list((bias or {}).items())
+    found = {}
+    for key, value in pairs:
+        is_spelt = isinstance(key, str) and key.isdecimal() and len(key) < 11
+        token = checked_int("each id of logit_bias", int(key) if is_spelt else key)
+        found[token] = checked_float(f"logit_bias[{token}]", value, -1e30, 1e30)
+    return tuple(sorted(found.items()))
+
+
 def _checked(name: str, value: Any, kind: object) -> Any:
+    if name == "logit_bias":
+        return _checked_bias(value)
     if kind is bool:
         return checked_flag(name, value)
     if kind is str:

@@ -1,6 +1,7 @@
 """One request's whole state, and the step that a generator and the scheduler both take with it."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from kvext.choosing.answers import outcomes
 from kvext.choosing.processing import Processing
 from kvext.choosing.question import Choice, Question
 from kvext.errors import InputError
+from kvext.nn.adapter import Adapter
 from kvext.nn.checkpoint import TokenIds
 from kvext.nn.settings import Settings
 from kvext.runtime.logits import RowLogits
@@ -23,7 +25,7 @@ from kvext.search.guidance import Grammar, Guide, Mask, masks
 from kvext.search.lane import Lane, LaneState, SingleLane
 from kvext.search.options import SearchOptions
 from kvext.search.randomness import RandomStream
-from kvext.search.sequence import Sequence
+from kvext.search.sequence import APPENDED, Sequence
 from kvext.search.speculation import Speculation, Speculator
 
 
@@ -36,6 +38,7 @@ class Setup:
     options: SearchOptions
     grammar: Grammar | None = None
     speculation: Speculation = field(default_factory=Speculation)
+    adapter: Adapter | None = None
 
     def check(self) -> None:
         """What can be checked only once everything has been set."""
@@ -53,13 +56,14 @@ class Request:
     def __init__(
         self, setup: Setup, random: RandomStream, sequence: Sequence | None = None
     ) -> None:
-        """With a sequence, it goes on from there, and its grammar starts there."""
+        """With a sequence, it goes on from there."""
         self.setup, self.random = setup, random
         rows, options = setup.runtime.rows, setup.options
         sequence = Sequence(rows) if sequence is None else sequence
         start = sequence, options, setup.ids, random
         self.lane: Lane = BeamLane(*start, rows) if options.num_beams > 1 else SingleLane(*start)
-        self.guide = setup.grammar and Guide(setup.grammar, len(sequence.trail.entries))
+        self._adopt(sequence)
+        self.guide = setup.grammar and Guide(setup.grammar)
         self.speculator = Speculator(setup.runtime, setup.speculation, options.max_length)
 
     def state(self) -> LaneState:
@@ -68,6 +72,8 @@ class Request:
         return sequences, values | {"random": self.random.state()}
 
     def resume(self, sequences: list[Sequence], values: Settings) -> None:
+        for sequence in sequences:
+            self._adopt(sequence)
         self.lane.resume(sequences, values)
         self.random.resume(values.section("random"))
 
@@ -77,6 +83,22 @@ class Request:
         values["random"] = self.random.fork().state()
         twin.resume([sequence.fork() for sequence in sequences], Settings(values, "a fork"))
         return twin
+
+    def with_setup(self, setup: Setup, restarts_grammar: bool) -> "Request":
+        """The same request, going on in another way. It takes over this one's sequences."""
+        sequences, values = self.state()
+        successor = Request(setup, RandomStream(0))
+        successor.resume(sequences, Settings(values, "a request"))
+        for sequence in sequences:
+            sequence.ahead = None
+        for sequence in sequences if restarts_grammar else ():
+            sequence.trail.starts = (len(sequence.trail.entries),)
+        return successor
+
+    def _adopt(self, sequence: Sequence) -> None:
+        if sequence.row.adapter is not self.setup.adapter:
+            sequence.logits = sequence.ahead = None
+            self.setup.runtime.rows.set_adapter(sequence.row, self.setup.adapter)
 
     def questions(
         self, logits: Mapping[Sequence, RowLogits], allowed: Mapping[Sequence, Mask]
@@ -92,14 +114,32 @@ class Request:
         options = self.setup.options
         is_short = len(sequence.trail.entries) < options.min_length
         has_history = options.repetition_penalty != 1 or options.no_repeat_ngram_size
-        if not (is_short or has_history or allowed is not None):
+        added = _additions(sequence, options)
+        if not (is_short or has_history or added or allowed is not None):
             return None
         banned, seen = list(self.setup.ids.eos) if is_short else [], None
         if has_history:
             tokens = np.array(sequence.row.tokens)  # negative where an embedding stands
             seen = tokens[tokens >= 0]
             banned += _repeats(tokens, options.no_repeat_ngram_size)
-        return Processing(allowed, seen, options.repetition_penalty, banned)
+        return Processing(allowed, seen, options.repetition_penalty, banned, added)
+
+
+def _additions(
+    sequence: Sequence, options: SearchOptions
+) -> tuple[NDArray[np.int64], NDArray[np.float32]] | None:
+    """The bias, less the penalties for generated tokens that the row still has."""
+    has_penalty = options.presence_penalty or options.frequency_penalty
+    if not (has_penalty or options.logit_bias):
+        return None
+    added = dict(options.logit_bias)
+    if has_penalty:
+        entries, indices = sequence.trail.entries, sequence.trail.indices
+        for token, count in Counter(map(entries.__getitem__, indices)).items():
+            if token != APPENDED:
+                penalty = options.presence_penalty + count * options.frequency_penalty
+                added[token] = added.get(token, 0) - penalty
+    return np.array(list(added), np.int64), np.array(list(added.values()), np.float32)
 
 
 def _repeats(tokens: NDArray[np.int32], size: int) -> list[int]:
@@ -156,6 +196,7 @@ class Savepoint:
         # A drafted chain is not kept, or its pages could not go to make room.
         self._attributes += [(s, vars(s) | {"ahead": None}) for s in sequences]
         self._contents = [(s.row, s.row.tokens, s.row.embeddings, s.row.gaps) for s in sequences]
+        self._adapters = [(s.row, s.row.adapter) for s in sequences]
         self._lengths: list[tuple[Any, int]] = [
             (values, len(values))
             for s in sequences
@@ -175,5 +216,7 @@ class Savepoint:
             moved = [index for index, _ in set(gaps) ^ set(row.gaps)]
             self._rows.uncache(row, min([common_prefix(tokens, row.tokens), *moved]))
             row.tokens, row.embeddings, row.gaps = tokens, embeddings, gaps
+        for row, adapter in self._adapters:
+            self._rows.set_adapter(row, adapter)
         for holder, attributes in reversed(self._attributes):  # the owner last
             vars(holder).update(attributes)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from kvext.checks import checked_ascending, checked_int
 from kvext.errors import InputError, TerminatedError
+from kvext.nn.settings import Settings
 from kvext.runtime.logits import Logits, RowLogits
 from kvext.runtime.runtime import Pace
 from kvext.search.guidance import Mask
@@ -36,19 +37,47 @@ class Search:
     """One request for each row of a generator, stepped together and kept at one length."""
 
     def __init__(self, setup: Setup, requests: list[Request] | None = None) -> None:
-        self.setup = setup
-        self._options = options = setup.options
+        options = setup.options
         self._rows = setup.runtime.rows
         self.termination = Termination()
         self.paused_by: str | None = None  # why a stream ended; it lasts until the next change
         self.given: Logits | None = None  # from set_logits: [n_rows * num_beams, vocab_size]
-        self.requests = requests or [
+        requests = requests or [
             Request(setup, RandomStream.of_row(options.random_seed, index))
             for index in range(options.n_rows)
         ]
-        self.lanes = [request.lane for request in self.requests]
-        self._outputs = Outputs(setup.runtime, Pace(options.chunk_size, self.termination.check))
+        self._take(setup, requests)
         self._savepoint: Savepoint | None = None  # while an edit is unfinished
+
+    def _take(self, setup: Setup, requests: list[Request]) -> None:
+        self.setup, self._options, self.requests = setup, setup.options, requests
+        self.lanes = [request.lane for request in requests]
+        pace = Pace(setup.options.chunk_size, self.termination.check)
+        self._outputs = Outputs(setup.runtime, pace)
+
+    def change(self, setup: Setup, restarts_grammar: bool = False) -> None:
+        """Go on with other options, another grammar or another adapter."""
+        old, new = self._options, setup.options
+        for name in "batch_size", "num_beams", "num_return_sequences":
+            if getattr(old, name) != getattr(new, name):
+                raise InputError(
+                    f"{name} is {getattr(old, name)}, and cannot change in a generator"
+                )
+        setup.check()
+        if new.max_length < (length := max(map(len, self.all_sequences()))):
+            raise InputError(
+                f"max_length is {new.max_length}, but a row already has {length} tokens"
+            )
+        requests = [request.with_setup(setup, restarts_grammar) for request in self.requests]
+        for index, request in enumerate(requests if new.random_seed != old.random_seed else ()):
+            seeded = RandomStream.of_row(new.random_seed, index)
+            request.random.resume(Settings(seeded.state(), "a seed"))
+        if new.max_length > old.max_length or new.slides:
+            for request in requests:
+                request.lane.reopen()
+        if setup.adapter is not self.setup.adapter:
+            self.given = None
+        self._take(setup, requests)
 
     def fork(self) -> "Search":
         twin = Search(self.setup, [request.fork() for request in self.requests])
@@ -148,8 +177,15 @@ class Search:
         with self._appending(counts) as sequences:
             for sequence, (before, real, after) in zip(sequences, rows.values(), strict=True):
                 sequence.pad(before)
+                self._note_turn(sequence, real)
                 sequence.extend(real)
                 sequence.pad(after)
+
+    def _note_turn(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Before they are appended. The grammar starts anew behind the first special one."""
+        if (grammar := self.setup.grammar) and not grammar.turn_marks.isdisjoint(tokens):
+            first = next(i for i, token in enumerate(tokens) if token in grammar.turn_marks)
+            sequence.trail.starts += (len(sequence.trail.entries) + first + 1,)
 
     def append_embeddings(self, vectors: NDArray[np.float32], row: int | None) -> None:
         if self._options.batch_size > 1:

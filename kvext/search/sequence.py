@@ -20,13 +20,17 @@ class Trail:
     def __init__(self, entries: Iterable[int] = (), indices: Iterable[int] = ()) -> None:
         self.entries = array("i", entries)  # a generated token's id, or APPENDED
         self.indices = array("i", indices)  # the entry of each token that the row still has
+        # Where a grammar starts, as counts of entries: where it was set, then each later turn.
+        self.starts: tuple[int, ...] = (0,)
 
     @property
     def ends_generated(self) -> bool:
         return bool(self.entries) and self.entries[-1] != APPENDED
 
     def copy(self) -> "Trail":
-        return Trail(self.entries, self.indices)
+        twin = Trail(self.entries, self.indices)
+        twin.starts = self.starts
+        return twin
 
     def extend(self, tokens: list[int], generated: bool) -> None:
         self.indices.extend(range(len(self.entries), len(self.entries) + len(tokens)))
@@ -35,6 +39,8 @@ class Trail:
     def truncate(self, length: int) -> None:
         self.indices = self.indices[:length]
         self.entries = self.entries[: self.indices[-1] + 1 if self.indices else 0]
+        first, *turns = self.starts
+        self.starts = min(first, len(self.entries)), *(t for t in turns if t <= len(self.entries))
 
     def select(self, kept: Iterable[int]) -> None:
         self.indices = array("i", [self.indices[index] for index in kept])

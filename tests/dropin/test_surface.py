@@ -94,7 +94,7 @@ def test_another_provider_is_refused_by_name(config):
     assert og.Model(config, device="cpu").device_type == "CPU"
 
 
-@pytest.mark.parametrize("name", ["Images", "Audios", "Adapters"])
+@pytest.mark.parametrize("name", ["Images", "Audios"])
 def test_what_kvext_lacks_can_be_named_but_not_used(name):
     missing = getattr(og, name)
     assert (missing | None).__args__[0] is missing
@@ -148,7 +148,7 @@ def test_get_output_gives_every_position_of_the_last_pass_in_its_own_regime(each
     generator.generate_next_token()
     assert_close(generator.get_output("logits")[:, 0], list(map(checkpoint.logits, rows)))
     with pytest.raises(ValueError, match="must be 'logits'"):
-        generator.get_output("hidden_states")
+        generator.get_output("attentions")
 
 
 def test_another_thread_terminates_a_prefill_within_a_chunk(monkeypatch):

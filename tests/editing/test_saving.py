@@ -92,6 +92,18 @@ def test_a_version_1_file_opens_whole():
     assert model.cache_stats().computed_tokens == 2 * 6
 
 
+def test_a_version_2_file_opens_whole():
+    """It has an adapter, a bias and penalties, on version 1's model. Never write it again."""
+    model, folder = kvext.Model(STORED, "cpu", "float32"), STORED.with_name("version2")
+    (adapters := kvext.Adapters(model)).load(folder, "any")
+    expected = json.loads((folder / "expected.json").read_text())
+    generator = kvext.Generator.load(model, folder / "state.safetensors")
+    adapters.unload("any")
+    assert generator.get_sequence(0).tolist() == expected["saved"]
+    assert generate(generator, 6) == expected["continued"]
+    assert model.cache_stats().computed_tokens == 6
+
+
 def test_another_model_or_precision_is_refused(checkpoint, path, tmp_path):
     new_generator(checkpoint.load(), [5]).save(path)
     tuned = checkpoint.edited(tmp_path / "tuned")
@@ -117,7 +129,7 @@ def test_another_model_or_precision_is_refused(checkpoint, path, tmp_path):
         (lambda data: data.replace(b"8192", b"8191"), "its checksum does not match"),
         (lambda data: data[:-100], "damaged, cut short"),
         (lambda data: b"", "damaged, cut short"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version '2'.* upgrade"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "version '3'.* upgrade"),
         (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "no saved kvext generator"),
     ],
 )

@@ -238,7 +238,11 @@ def test_a_failing_hub_is_not_taken_for_an_absent_file(monkeypatch):
 
 @pytest.mark.parametrize(
     ("held", "remedy"),
-    [("snapshots", "under snapshots"), ("adapter_config.json", "merge it"), ("a.gguf", "GGUF")],
+    [
+        ("snapshots", "under snapshots"),
+        ("adapter_config.json", "kvext.Adapters"),
+        ("a.gguf", "GGUF"),
+    ],
 )
 def test_a_folder_of_another_kind_is_named(tmp_path, held, remedy):
     (tmp_path / held).touch()

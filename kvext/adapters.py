@@ -1,0 +1,35 @@
+"""LoRA adapters for one model, by name."""
+
+import os
+
+from kvext.checks import checked_type
+from kvext.errors import InputError, shown
+from kvext.model import Model, loaded
+from kvext.nn.source import Source
+
+
+class Adapters:
+    """As in onnxruntime-genai, but from peft's own folders."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = loaded(model)
+        self._by_name = self._model.adapters_of.setdefault(self, {})
+
+    def load(self, path: str | os.PathLike[str], name: str) -> None:
+        """From a peft folder or hub id."""
+        checked_type("name", name, str, "a string")
+        checked_type("path", path, str | os.PathLike, "a folder or a hub id")
+        if name in self._by_name:
+            raise InputError(f"the adapter {shown(name)} is already loaded: unload it first")
+        if os.fspath(path).endswith(".onnx_adapter"):
+            raise InputError(
+                "kvext does not read .onnx_adapter files: give the peft folder that it was made "
+                "from, and a model that was exported without --adapter_path"
+            )
+        self._by_name[name] = self._model.read_adapter(Source(path))
+
+    def unload(self, name: str) -> None:
+        """Forget the name. Whatever is using the adapter keeps it until it is done."""
+        checked_type("name", name, str, "a string")
+        self._model.adapter(self, name)
+        del self._by_name[name]
