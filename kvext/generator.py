@@ -177,7 +177,7 @@ class Generator:
         """Change the named options from the next step on. Those that fix the rows cannot change."""
         with self._editing() as search:
             new = self._model.updated(search.setup.options, options)
-            search.change(replace(search.setup, options=new))
+            search.change(replace(search.setup, options=new), reseeds="random_seed" in options)
 
     def set_guidance(
         self, type: str | None, data: str | dict[str, Any] = "", enable_ff_tokens: bool = False

@@ -1,7 +1,8 @@
 """The Engine's public classes: they validate, delegate and document."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +42,7 @@ class Request:
         """Add those ids, and have the engine reply. Returns the turn's id: 1, 2 and so on."""
         ids = checked_row_of_ids("tokens", tokens, self._session.sessions.model.vocab_size)
         checked_type("turn_options", turn_options, TurnOptions | None, "a kvext.TurnOptions")
-        if turn_options and turn_options._session is not self._session:
+        if turn_options and turn_options._request() is not self:
             raise InputError("turn_options was made for another request")
         with self._exclusive() as session:
             return session.begin_turn(ids, turn_options._checked() if turn_options else TurnTerms())
@@ -80,7 +81,7 @@ class TurnOptions:
 
     def __init__(self, request: Request) -> None:
         checked_type("request", request, Request, "a kvext.Request")
-        self._session, self._model = request._session, request._session.sessions.model
+        self._request, self._model = weakref.ref(request), request._session.sessions.model
         self._terms = TurnTerms()
 
     def set_search_options(self, **options: Any) -> None:
@@ -199,7 +200,9 @@ class Engine:
         checked_type("buffer", buffer, EngineEventBuffer, "a kvext.EngineEventBuffer")
         if (sessions := self._sessions) is not buffer._sessions:
             raise InputError("buffer was made by another engine")
-        with self._runtime.exclusive():
+        undo: list[Callable[[], None]] = []  # Ctrl-C leaves the engine as the last run left it
+        with self._runtime.exclusive(lambda: undo[0]() if undo else None):
+            undo.append(sessions.savepoint())
             buffer._events = []
             if buffer._capacity:
                 sessions.step()

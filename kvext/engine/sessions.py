@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +21,7 @@ from kvext.scheduling.prompts import DEFAULT_BATCH_SIZE, one_beam_options
 from kvext.scheduling.scheduler import Job, Scheduler
 from kvext.search.guidance import Grammar
 from kvext.search.randomness import RandomStream
-from kvext.search.request import Request
+from kvext.search.request import Request, Setup
 from kvext.search.sequence import Sequence
 from kvext.text.reply import Reply
 
@@ -42,6 +43,8 @@ class TurnTerms:
 class _Turn:
     number: int
     job: Job
+    terms: TurnTerms
+    start: int  # the sequence's length behind the prompt
     n_prompt: int
     n_computed_before: int
     n_cached: int = 0
@@ -81,10 +84,8 @@ class Session:
                 f"cannot add {len(tokens)} tokens to {len(sequence)}: they must leave room for one "
                 f"more within max_session_tokens, which is {options.max_length}"
             )
-        codec = model.codec if terms.stop else None
-        reply = Reply(
-            codec, [*sequence.tokens[-16:], *tokens], terms.max_generated or INT32_MAX, terms.stop
-        )
+        if terms.stop:
+            model.codec  # noqa: B018  (raises now if the model has no tokenizer)
 
         seed = terms.seed if terms.seed is not None else search.get("random_seed")
         if seed is not None:
@@ -96,10 +97,27 @@ class Session:
         setup = replace(
             model.default_setup(), options=options, grammar=terms.grammar, adapter=terms.adapter
         )
-        job = Job(Request(setup, self._random, sequence), reply)
-        self.turn = _Turn(self._n_turns, job, len(tokens), sequence.row.n_computed)
+        job = self._job(setup, terms, length)
+        self.turn = _Turn(self._n_turns, job, terms, length, len(tokens), sequence.row.n_computed)
         self.sessions.start(self, job)
         return self._n_turns
+
+    def _job(self, setup: Setup, terms: TurnTerms, start: int) -> Job:
+        """Whatever tokens follow `start` are its reply so far."""
+        codec, tokens = self.sessions.model.codec if terms.stop else None, self.sequence.tokens
+        reply = Reply(
+            codec, tokens[:start][-16:].tolist(), terms.max_generated or INT32_MAX, terms.stop
+        )
+        for token in tokens[start:]:
+            reply.add(token)
+        return Job(Request(setup, self._random, self.sequence), reply)
+
+    def take_back(self, turn: _Turn, n_reported: int) -> None:
+        """Go on from the last token that was reported, after a step was cut short."""
+        self.sequence.truncate(turn.start + n_reported)
+        job = self._job(turn.job.request.setup, turn.terms, turn.start)
+        self.turn = replace(turn, job=job, n_reported=n_reported)
+        self.sessions.start(self, job)
 
     def cancel_turn(self, number: int) -> bool:
         self._require_open("cancel a turn")
@@ -196,9 +214,7 @@ class Session:
 class Sessions:
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
-        self.scheduler = Scheduler(
-            model.runtime, DEFAULT_BATCH_SIZE, model.search_defaults.chunk_size, self._evict
-        )
+        self.scheduler = self._new_scheduler()
         self.events: deque[EngineEvent] = deque()  # not yet taken
         self.n_proposed = self.n_accepted = 0  # draft tokens
         self._running: dict[Job, Session] = {}
@@ -219,6 +235,22 @@ class Sessions:
         self.events = deque(event for event in self.events if event.request is not session.face())
         self.model.runtime.rows.uncache(session.sequence.row, 0)
 
+    def savepoint(self) -> Callable[[], None]:
+        """A function that takes the turns and the events back to how they are now."""
+        events = self.events.copy()
+        turns = [(s, s.turn, s.turn.n_reported) for s in self._running.values() if s.turn]
+
+        def restore() -> None:
+            self.scheduler, self._running, self.events = self._new_scheduler(), {}, events.copy()
+            for session, turn, n_reported in turns:
+                session.take_back(turn, n_reported)
+
+        return restore
+
+    def _new_scheduler(self) -> Scheduler:
+        chunk_size = self.model.search_defaults.chunk_size
+        return Scheduler(self.model.runtime, DEFAULT_BATCH_SIZE, chunk_size)
+
     def has_work(self) -> bool:
         for session in [s for s in self._running.values() if s.face() is None]:
             session.close()
@@ -227,7 +259,7 @@ class Sessions:
     def step(self) -> None:
         """One forward pass, unless events are still waiting to be taken."""
         if self.has_work() and not self.events:
-            for job in self.scheduler.step():
+            for job in self.scheduler.step(self._evict):
                 speculator = job.request.speculator
                 self.n_accepted, speculator.n_accepted = self.n_accepted + speculator.n_accepted, 0
                 self.events.append(self._running[job].event())

@@ -35,11 +35,18 @@ _MODULE = re.compile(r"(?:model\.layers|transformer\.h)\.(\d{1,9})\.(.+)")
 Place = tuple[int, str]  # a layer's index and a matrix's role; the tables' index is -1
 
 
+class Up(NamedTuple):
+    matrix: Matrix
+    ranks: slice  # the results of `down` that it takes
+    outputs: slice
+
+
 class LowRank(NamedTuple):
-    """x, then `down`, then `up`, is added to a matrix's result."""
+    """x, through `down` and then each of `ups`, is added to a matrix's result. Modules that are one
+    matrix here, such as q, k and v, share one `down`."""
 
     down: Matrix
-    up: Matrix
+    ups: list[Up]
     rank: int
 
 
@@ -93,7 +100,7 @@ def read_adapter(
     """`base` opens the model's own tensors, for an adapter that holds copies of some."""
     config = _checked_config(source)
     digest = hashlib.sha256()
-    stacks: dict[Place, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    stacks: dict[Place, list[tuple[Tensor, Tensor, _Target]]] = defaultdict(list)
     for module, pair in sorted(_pairs(source, base).items()):
         if (target := _target(arch, module)) is None:
             raise InputError(
@@ -106,23 +113,32 @@ def read_adapter(
                 f"{source.name} is not for this model: {module} has shapes {list(a.shape)} and "
                 f"{list(b.shape)}, but must have [rank, {target.n_inputs}] and [{n_own}, rank]"
             )
-        up = b.new_zeros(target.n_outputs, len(a))
-        up[target.outputs] = b * (scale := _scale(config, module, len(a)))
-        stacks[target.place].append((a, up))
+        stacks[target.place].append((a, b * (scale := _scale(config, module, len(a))), target))
         digest.update(f"{module} {scale:.6g}".encode() + a.numpy().tobytes() + b.numpy().tobytes())
     if not stacks:
         raise InputError(f"{_WEIGHTS} in {source.name} holds no LoRA weights")
 
-    def low_rank(place: Place, pairs: list[tuple[Tensor, Tensor]]) -> LowRank:
-        """Modules that are one matrix here, such as q, k and v, make one wider product."""
-        down, up = torch.cat([a for a, _ in pairs]), torch.cat([b for _, b in pairs], 1)
-        down = down.T * arch.embedding_scale if place[1] == "embedding" else down
-        first, second = (backend.matrix(weight, None, Role.ADAPTER) for weight in (down, up))
-        return LowRank(first, second, up.shape[1])
+    parts = {place: _low_rank(arch, backend, modules) for place, modules in stacks.items()}
+    return Adapter(parts, digest.hexdigest())
 
-    return Adapter(
-        {place: low_rank(place, pairs) for place, pairs in stacks.items()}, digest.hexdigest()
-    )
+
+def _low_rank(
+    arch: Architecture, backend: Backend, modules: list[tuple[Tensor, Tensor, _Target]]
+) -> LowRank:
+    down, rank, pieces = torch.cat([a for a, _, _ in modules]), 0, []
+    for a, b, target in modules:
+        pieces.append((b, slice(rank, rank := rank + len(a)), target.outputs))
+    if target.place[1] == "embedding":
+        down = down.T * arch.embedding_scale
+    if not backend.is_host:  # on a GPU, another launch costs more than reading zeros
+        whole = down.new_zeros(target.n_outputs, rank)
+        for b, ranks, outputs in pieces:
+            whole[outputs, ranks] = b
+        pieces = [(whole, slice(None), slice(None))]
+    ups = [
+        Up(backend.matrix(b, None, Role.ADAPTER), ranks, outputs) for b, ranks, outputs in pieces
+    ]
+    return LowRank(backend.matrix(down, None, Role.ADAPTER), ups, rank)
 
 
 def _checked_config(source: Source) -> Settings:

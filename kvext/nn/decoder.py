@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvext.nn.adapter import Adapter, Place
+from kvext.nn.adapter import Adapter, LowRank, Place
 from kvext.nn.architecture import Architecture
 from kvext.nn.routing import route
 from kvext.nn.weights import Experts, Mlp, Norm, Weights
@@ -102,7 +102,7 @@ class Decoder:
             if part := adapter.parts.get((-1, "embedding")):
                 low = a.low_rank[first:end, : part.rank]
                 queue.look_up(low, part.down.weights, a.tokens[first:end], 1)
-                self.backend.multiply(queue, a.residual[first:end], low, part.up, adds=True)
+                self._add_ups(queue, a.residual[first:end], low, part)
         if weights.positions:
             queue.look_up(a.positional, weights.positions.weights, a.positions, 1)
         update = a.positional
@@ -154,7 +154,11 @@ class Decoder:
             if part := adapter.parts.get(place):
                 low = a.low_rank[first:end, : part.rank]
                 self.backend.multiply(queue, low, x[first:end], part.down)
-                self.backend.multiply(queue, out[first:end], low, part.up, adds=True)
+                self._add_ups(queue, out[first:end], low, part)
+
+    def _add_ups(self, queue: Kernels, out: Tensor, low: Tensor, part: LowRank) -> None:
+        for matrix, ranks, outputs in part.ups:
+            self.backend.multiply(queue, out[:, outputs], low[:, ranks], matrix, adds=True)
 
     def finished(self, logits: Tensor) -> Tensor:
         arch = self.architecture

@@ -86,7 +86,7 @@ def _entries(
             try:
                 entry = prompt if isinstance(prompt, InputError) else terms.job(prompt, index)
             except (InputError, TypeError) as error:
-                entry = error
+                entry = type(error)(*error.args)  # without its frames, which would hold the model
             yield entry
             if stops_at_error and isinstance(entry, Exception):
                 return

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from kvext.checks import checked_int, checked_items, checked_row_of_ids, checked_text, checked_type
+from kvext.checks import (
+    checked_int,
+    checked_items,
+    checked_row_of_ids,
+    checked_text,
+    checked_type,
+    checked_whole,
+)
 from kvext.errors import InputError, shown
 from kvext.loading.loaded import LoadedModel
 from kvext.loading.setups import grammar_for, speculation_for
@@ -73,7 +80,7 @@ class Terms:
 
     def updated(self, changes: Mapping[str, Any]) -> "Terms":
         model, setup, rest = self.model, self.setup, dict(changes)
-        limit = checked_int("max_new_tokens", rest.pop("max_new_tokens", self.max_new_tokens))
+        limit = checked_whole("max_new_tokens", rest.pop("max_new_tokens", self.max_new_tokens))
         if stop := tuple(checked_stop(rest.pop("stop", self.stop))):
             model.codec  # noqa: B018  (raises now if the model has no tokenizer)
         if (n_logprobs := rest.pop("logprobs", self.n_logprobs)) is not None:

@@ -43,12 +43,9 @@ class Scheduler:
         runtime: Runtime,
         batch_size: int,
         chunk_size: int,
-        make_room: Callable[[], bool] = bool,
     ) -> None:
-        """In a full pool, `make_room` is asked first, and says whether it has freed any pages."""
         self.runtime, self.batch_size = runtime, batch_size
         self._outputs = Outputs(runtime, Pace(chunk_size))
-        self._make_room = make_room
         self._width = batch_size  # how many may run now
         self._jobs: dict[Job, None] = {}  # oldest first
 
@@ -72,27 +69,31 @@ class Scheduler:
             del self._jobs[job]
             self._width = min(self._width + 1, self.batch_size)
 
-    def step(self) -> list[Job]:
-        """One forward pass. Returns the jobs that have a new token or have ended, oldest first."""
+    def step(self, make_room: Callable[[], bool] = lambda: False) -> list[Job]:
+        """One forward pass. Returns the jobs that have a new token or have ended, oldest first.
+
+        In a full pool, `make_room` is asked first, and says whether it has freed any pages.
+        """
         with self.runtime.exclusive():
             running = list(self._jobs)[: self._width]
-            moved = [job for job in running if job.has_ended] or self._run(running)
+            moved = [job for job in running if job.has_ended] or self._run(running, make_room)
             for job in moved:
                 if job.has_ended:
                     job.pieces.append(job.reply.rest())
                     self.cancel(job)
         return moved
 
-    def _run(self, running: list[Job]) -> list[Job]:
+    def _run(self, running: list[Job], make_room: Callable[[], bool]) -> list[Job]:
         # Rows that are decoding come first, and prompts fill what is left of the step.
-        # Those of one adapter are neighbours, so that its weights are read once.
         ordered = sorted(running, key=lambda job: _order(job.sequence.row))
         try:
             self._outputs.compute(
                 {job.sequence: job.request.speculator for job in ordered}, once=True
             )
         except CacheFullError as error:
-            return [] if self._make_room() else self._pause_newest(running, error)
+            return (
+                [] if make_room() or self._evict_waiting() else self._pause_newest(running, error)
+            )
         logits = {j.sequence: known for j in running if (known := j.sequence.logits) is not None}
         ready = [job for job in running if job.sequence in logits]
         allowed, failed = allowed_by_grammars(job.request for job in ready)
@@ -108,6 +109,15 @@ class Scheduler:
         _note_logprobs({j: logits[j.sequence] for j in grown if j.n_logprobs is not None})
         return ready
 
+    def _evict_waiting(self) -> bool:
+        """A job that waits for its place may hold the pages of its earlier turns."""
+        for job in reversed(list(self._jobs)[self._width :]):
+            if job.sequence.row.n_cached:
+                job.sequence.ahead = None
+                self.runtime.rows.uncache(job.sequence.row, 0)
+                return True
+        return False
+
     def _pause_newest(self, running: list[Job], error: CacheFullError) -> list[Job]:
         newest = running[-1]
         newest.sequence.ahead = None
@@ -120,7 +130,9 @@ class Scheduler:
 
 
 def _order(row: Row) -> tuple[bool, str]:
-    return len(row.tokens) > row.n_cached + 1, row.adapter.fingerprint if row.adapter else ""
+    """Decoding rows of one adapter are neighbours, so that its weights are read once."""
+    is_prompt = len(row.tokens) > row.n_cached + 1
+    return is_prompt, row.adapter.fingerprint if row.adapter and not is_prompt else ""
 
 
 def _note_logprobs(logits: dict[Job, RowLogits]) -> None:

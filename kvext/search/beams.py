@@ -151,9 +151,10 @@ class BeamLane:
         if not self.sequences[0].room(self._options.max_length):
             self.stop_reason = self.stop_reason or "length"
 
-    def reopen(self) -> None:
+    def note_limit(self) -> None:
         if self.stop_reason == "length":
             self.stop_reason, self._is_resting = None, False
+        self._note_if_full()
 
     def rest(self) -> None:
         self._is_resting = True

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from array import array
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,9 @@ def compile_grammar(
 
 def _has_free_whitespace(kind: str, text: str) -> bool:
     """A pattern of ours would override a schema's own wish for none."""
-    return kind == "json_schema" and "whitespace_flexible" not in text
+    return kind == "json_schema" and not re.search(
+        r"""(?<!\\)"whitespace_flexible"\s*:\s*false""", text
+    )
 
 
 class Guide:

@@ -27,8 +27,8 @@ class Lane(Protocol):
     def rest(self) -> None:
         """Called in place of `advance`, on a lane that has finished."""
 
-    def reopen(self) -> None:
-        """Called when there is more room than there was: reaching the limit no longer ends it."""
+    def note_limit(self) -> None:
+        """Called when max_length has changed, which may end the lane or reopen it."""
 
     def keep_pace(self, length: int) -> None:
         """Called on a finished lane when others have grown, the longest to `length`."""
@@ -83,8 +83,8 @@ class SingleLane:
         self._note_if_full()
         return True
 
-    def reopen(self) -> None:
-        self._sequence.is_full = False
+    def note_limit(self) -> None:
+        self._note_if_full()
 
     def _note_if_full(self) -> None:
         o = self._options

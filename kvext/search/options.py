@@ -1,6 +1,7 @@
 """The search options, under onnxruntime-genai's names, and their limits."""
 
 import difflib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -145,7 +146,10 @@ def _checked_bias(bias: Any) -> tuple[tuple[int, float], ...]:
     for key, value in pairs:
         is_spelt = isinstance(key, str) and key.isdecimal() and len(key) < 11
         token = checked_int("each id of logit_bias", int(key) if is_spelt else key)
-        found[token] = checked_float(f"logit_bias[{token}]", value, -1e30, 1e30)
+        is_ban = isinstance(value, float) and value == -math.inf  # which JSON could not store
+        found[token] = checked_float(
+            f"logit_bias[{token}]", -1e30 if is_ban else value, -1e30, 1e30
+        )
     return tuple(sorted(found.items()))
 
 

@@ -55,7 +55,7 @@ class Search:
         pace = Pace(setup.options.chunk_size, self.termination.check)
         self._outputs = Outputs(setup.runtime, pace)
 
-    def change(self, setup: Setup, restarts_grammar: bool = False) -> None:
+    def change(self, setup: Setup, restarts_grammar: bool = False, reseeds: bool = False) -> None:
         """Go on with other options, another grammar or another adapter."""
         old, new = self._options, setup.options
         for name in "batch_size", "num_beams", "num_return_sequences":
@@ -69,12 +69,12 @@ class Search:
                 f"max_length is {new.max_length}, but a row already has {length} tokens"
             )
         requests = [request.with_setup(setup, restarts_grammar) for request in self.requests]
-        for index, request in enumerate(requests if new.random_seed != old.random_seed else ()):
+        for index, request in enumerate(requests if reseeds else ()):
             seeded = RandomStream.of_row(new.random_seed, index)
             request.random.resume(Settings(seeded.state(), "a seed"))
-        if new.max_length > old.max_length or new.slides:
+        if (new.max_length, new.slides) != (old.max_length, old.slides):
             for request in requests:
-                request.lane.reopen()
+                request.lane.note_limit()
         if setup.adapter is not self.setup.adapter:
             self.given = None
         self._take(setup, requests)

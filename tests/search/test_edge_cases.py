@@ -78,10 +78,13 @@ def test_a_stop_string_may_spell_a_special_token(stop, text, n_taken):
 
 
 @pytest.mark.hub
-def test_a_schemas_whitespace_is_bounded():
+@pytest.mark.parametrize("more", [{}, {"x-guidance": {"whitespace_flexible": True}}])
+def test_a_schemas_whitespace_is_bounded(more):
     model = kvext.Model(hub_folder(SMOL_135M), device="cpu")
     params, tokenizer = kvext.GeneratorParams(model), kvext.Tokenizer(model)
-    params.set_guidance("json_schema", {"type": "array", "items": {"const": 1}, "maxItems": 1})
+    params.set_guidance(
+        "json_schema", {"type": "array", "items": {"const": 1}, "maxItems": 1} | more
+    )
     generator = kvext.Generator(model, params)
     generator.append_tokens([5000])
     loves_space = np.zeros(model.vocab_size, np.float32)

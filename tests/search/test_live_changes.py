@@ -73,7 +73,13 @@ def test_a_new_seed_starts_its_stream():
     model, sampled = tiny("llama").load(), {"do_sample": True, "random_seed": 3}
     generator = new_generator(model, [5], **NO_EOS)
     generator.set_search_options(**sampled)
-    assert generate(generator, 9) == generate(new_generator(model, [5], **sampled, **NO_EOS), 9)
+    assert (first := generate(generator, 9)) == generate(
+        new_generator(model, [5], **sampled, **NO_EOS), 9
+    )
+    generator.rewind_to(1), generator.set_search_options(random_seed=3)
+    assert generate(generator, 9) == first
+    generator.set_search_options(max_length=10, logit_bias={5: -np.inf})
+    assert generator.is_done()
 
 
 def text(generator, start):

@@ -1,11 +1,16 @@
 """Each of many prompts has its own options; log-probabilities; scoring many pairs."""
 
+import gc
 import re
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
+import kvext
+from kvext.scheduling.in_order import outcomes_in_order
+from kvext.scheduling.prompts import Terms
 from tests.checkpoints import (
     NO_EOS,
     PAGE_BYTES,
@@ -143,3 +148,16 @@ def test_hidden_states_are_the_final_normed_ones(each_device):
 def test_the_models_sizes():
     model = tiny("llama").load()
     assert (model.vocab_size, model.context_length) == (131, 8192)
+
+
+def test_a_bad_prompt_or_an_engine_keeps_no_model_waiting_for_the_collector():
+    gc.disable()
+    try:
+        model = talker().load()
+        runtime, terms = weakref.ref(model._loaded.runtime), Terms.of_call(model._loaded, {})
+        assert len(list(outcomes_in_order(terms, enumerate(["a", "", {"prompt": 5}])))) == 3
+        kvext.Engine(model)
+        del model, terms
+        assert runtime() is None
+    finally:
+        gc.enable()

@@ -1,12 +1,14 @@
 """What kvext's Engine does beyond onnxruntime-genai's."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 
 import kvext
 from kvext import EngineErrorCode, EngineEventFlags, FinishReason
+from tests.adapters import tiny_adapter
 from tests.checkpoints import (
     EOS,
     PAGE_BYTES,
@@ -17,7 +19,7 @@ from tests.checkpoints import (
     talker,
     tiny,
 )
-from tests.editing.faults import assert_pool_is_sound
+from tests.editing.faults import assert_pool_is_sound, fails, stages
 
 
 def begin(request, tokens, count, **settings):
@@ -137,3 +139,52 @@ def test_a_dropped_request_ends_and_frees_its_pages():
     del request
     assert not engine.has_pending_requests()
     assert model.cache_stats().used_bytes == 0
+
+
+def test_a_turn_that_waits_for_its_place_gives_up_its_pages():
+    engine = kvext.Engine(tiny("llama").load(max_cache_bytes=4 * PAGE_BYTES))
+    begin(old := engine.create_request(), random_tokens(40), 1), drained(engine)
+    others = [engine.create_request() for _ in range(32)]
+    for seed, request in enumerate(others):
+        begin(request, random_tokens(35, seed + 1), 1)
+    begin(old, [5], 1)
+    assert [event.finish_reason for event in drained(engine)] == [
+        FinishReason.MAX_GENERATED_TOKENS
+    ] * 33
+
+
+def test_an_older_prompt_goes_first_whatever_its_adapter():
+    engine, adapters = kvext.Engine(model := tiny("llama").load()), kvext.Adapters(model)
+    adapters.load(tiny_adapter("llama").folder, "a")
+    options = kvext.TurnOptions(first := engine.create_request())
+    options.set_active_adapter(adapters, "a")
+    (
+        first.begin_turn([5, 6, 7], options),
+        begin(_later := engine.create_request(), random_tokens(600), 1),
+    )
+    assert [event.request for event in engine.run(engine.create_event_buffer(9))] == [first]
+
+
+def test_ctrl_c_at_any_stage_of_a_run_loses_no_token():
+    model = talker().load()
+
+    def prepared():
+        engine = kvext.Engine(model)
+        requests, buffer = [engine.create_request() for _ in "ab"], engine.create_event_buffer(9)
+        (
+            begin(requests[0], [5], 2),
+            begin(requests[1], [6], 4, guidance=("regex", "wxyz"), stop_strings=["wxy"]),
+        )
+        return engine, requests, buffer, list(engine.run(buffer))
+
+    engine, requests, buffer, first = prepared()
+    numbers = stages(partial(engine.run, buffer))
+    whole = first + list(buffer) + drained(engine)
+    expected = [tokens_of(whole, request) for request in requests]
+    assert list(map(len, expected)) == [2, 3]
+    for stage in numbers:
+        engine, requests, buffer, first = prepared()
+        was_cut = fails(partial(engine.run, buffer), stage, KeyboardInterrupt)
+        rest = drained(engine)
+        events = first + (rest if was_cut and len(rest) == 3 else list(buffer) + rest)
+        assert [tokens_of(events, request) for request in requests] == expected, stage
