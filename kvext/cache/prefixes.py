@@ -8,6 +8,8 @@ from kvext.cache.rows import Rows
 
 def publish(rows: Rows, row: Row) -> None:
     """Enter the row's full pages in the index."""
+    if row.n_cached < (len(row.digests) + 1) * rows.page_size:  # as after most decode steps
+        return
     for page in row.pages[len(row.digests) : min(row.n_cached, row.n_plain) // rows.page_size]:
         digest = _next_digest(row, rows.page_size)
         rows.pool.index(page, digest)

@@ -41,6 +41,8 @@ class Row:
         return bytes([self.regime]) + (self.adapter.fingerprint.encode() if self.adapter else b"")
 
     def position(self, index: int) -> int:
+        if not self.gaps:
+            return index
         n_passed = bisect.bisect_right(self.gaps, index, key=lambda gap: gap[0])
         first, position = self.gaps[n_passed - 1] if n_passed else (0, 0)
         return position + index - first

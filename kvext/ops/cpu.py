@@ -17,7 +17,7 @@ from kvext.ops.blocks import Role, Weight
 from kvext.ops.native import PANEL_WIDTH, Kernels
 
 _MAP_NORESERVE = 0x4000  # or a fork would need as much memory again as we have reserved
-_ARENA_BYTES = 256 << 20
+_ARENA_BYTES, _ADAPTER_ARENA_BYTES = 256 << 20, 32 << 20
 
 
 def _map(n_bytes: int) -> mmap.mmap:
@@ -42,6 +42,23 @@ def _narrowed(weight: Tensor) -> Tensor:
     return weight
 
 
+class _Arena:
+    """Matrices lie end to end: small ones share huge pages, and prefetching runs on into the next.
+    A mapping is given back once all its matrices are gone."""
+
+    def __init__(self, mapping_bytes: int) -> None:
+        self._mapping_bytes, self.n_taken = mapping_bytes, 0
+        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def __call__(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        n_bytes = math.prod(shape) * dtype.itemsize
+        if n_bytes > len(self._free):
+            self._free = reserve(max(n_bytes, self._mapping_bytes))
+        taken, self._free = self._free[:n_bytes], self._free[n_bytes:]
+        self.n_taken += n_bytes
+        return taken.view(dtype).view(shape)
+
+
 class CpuBackend:
     """Weights widen in registers. Unless they are to be quantised, that loses nothing."""
 
@@ -60,7 +77,8 @@ class CpuBackend:
         self._n_threads = n_threads  # 0: as many as torch has at the time
         self.kv_dtype = kv_dtype
         self.weight_bytes = 0
-        self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
+        # Adapters have their own, because they may be unloaded.
+        self._arena, self._adapter_arena = _Arena(_ARENA_BYTES), _Arena(_ADAPTER_ARENA_BYTES)
 
     def in_order(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -88,29 +106,19 @@ class CpuBackend:
         self, weight: Weight, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
     ) -> Matrix:
         queue = native.cpu_queue(self._threads())
-        stored = blocks.stored(queue, self._allocate, weight, self._quantize, role, n_sensitive)
+        allocate = self._adapter_arena if role is Role.ADAPTER else self._arena
+        stored = blocks.stored(queue, allocate, weight, self._quantize, role, n_sensitive)
         if isinstance(stored, Tensor):
             stored = _narrowed(stored)
             shape = blocks.n_panels_of(len(stored)), stored.shape[1], PANEL_WIDTH
-            # An adapter may be unloaded, and memory in the arena is never given back.
-            allocate = blocks.zeros if role is Role.ADAPTER else self._allocate
             stored = blocks.fill_panels(allocate(shape, stored.dtype), stored)
+        self.weight_bytes = self._arena.n_taken
         return Matrix(stored, None if bias is None else bias.to(torch.float32, copy=True))
 
     def multiply(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False
     ) -> None:
         (queue.add_linear if adds else queue.linear)(out, x, *matrix)
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Matrices lie end to end: small ones share huge pages, and prefetching runs on into the
-        next."""
-        n_bytes = math.prod(shape) * dtype.itemsize
-        if n_bytes > len(self._arena):
-            self._arena = reserve(max(n_bytes, _ARENA_BYTES))
-        taken, self._arena = self._arena[:n_bytes], self._arena[n_bytes:]
-        self.weight_bytes += n_bytes
-        return taken.view(dtype).view(shape)
 
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         """Reserves as much as the machine has, once, so that growth copies and moves nothing."""

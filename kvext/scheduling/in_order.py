@@ -64,7 +64,7 @@ def outcomes_in_order(
                 break
             if len(scheduler):
                 moved = scheduler.step()
-                _release(terms, [job for job in moved if job.has_ended])
+                _release(terms, [job for job in moved if job not in scheduler])
                 on_step(len(moved))
             while due and due[0] not in scheduler:
                 yield _outcome(terms, due.popleft())

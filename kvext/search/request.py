@@ -103,11 +103,11 @@ class Request:
     def questions(
         self, logits: Mapping[Sequence, RowLogits], allowed: Mapping[Sequence, Mask]
     ) -> list[Question]:
-        greedy = {
-            sequence: Question(logits[sequence], self._processing(sequence, allowed.get(sequence)))
-            for sequence in dict.fromkeys(self.lane.sequences)
-        }
-        return self.lane.ask([greedy[sequence] for sequence in self.lane.sequences])
+        greedy = [
+            Question(logits[sequence], self._processing(sequence, allowed.get(sequence)))
+            for sequence in self.lane.sequences
+        ]
+        return self.lane.ask(greedy)
 
     def _processing(self, sequence: Sequence, allowed: Mask | None) -> Processing | None:
         """Padding never counts. Tokens that were compacted or slid away count for min_length."""
@@ -178,9 +178,11 @@ def chosen_for(
     answers = iter(outcomes([question for own in asked.values() for question in own]))
     found: dict[Request, list[Choice] | InputError] = {}
     for request, questions in asked.items():
-        own = list(itertools.islice(answers, len(questions)))
-        errors = [answer for answer in own if isinstance(answer, InputError)]
-        found[request] = errors[0] if errors else [a for a in own if isinstance(a, Choice)]
+        own: list[Any] = list(itertools.islice(answers, len(questions)))
+        found[request] = own
+        for answer in own:
+            if isinstance(answer, InputError):
+                found[request] = answer
     return found
 
 

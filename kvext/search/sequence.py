@@ -91,6 +91,8 @@ class Sequence:
 
     def last_real_index(self) -> int:
         n_real = len(self.row.tokens)
+        if not self.padding:
+            return n_real - 1
         return bisect.bisect_left(range(len(self) + 1), n_real, key=self.real_length) - 1
 
     def fork(self) -> Self:
