@@ -5,7 +5,9 @@ import time
 
 import pytest
 
+from tests.adapters import tiny_adapter
 from tests.checkpoints import talker
+from tests.test_adapters import assert_greedy
 
 OPTIONS = {"max_new_tokens": 20, "stop": "k", "do_sample": True, "random_seed": 2, "batch_size": 2}
 
@@ -85,3 +87,19 @@ def test_a_column_sets_an_option_for_its_rows(local_ray, integration):
     options = {"max_new_tokens": 3, "guidance": ("regex", "wxyz"), "n_actors": 1}
     found = integration.generate_dataset(dataset, talker().folder, **options).take_all()
     assert {row["id"]: row["text"] for row in found} == {0: "wx", 1: "000"}
+
+
+def test_a_column_names_its_rows_adapter(local_ray, integration):
+    adapter, rows = (
+        tiny_adapter("phi3_narrow"),
+        [{"prompt": [5], "adapter": a} for a in ("a", None)],
+    )
+    options = {"max_new_tokens": 6, "min_length": 99, "dtype": "float32", "n_actors": 1}
+    dataset = local_ray.data.from_items(rows)
+    found = integration.generate_dataset(
+        dataset, talker().folder, adapters={"a": adapter.folder}, **options
+    )
+    tokens = {row["adapter"]: row["tokens"] for row in found.take_all()}
+    assert_greedy(adapter, [5], tokens["a"])
+    assert_greedy(talker(), [5], tokens[None])
+    assert tokens["a"] != tokens[None]
