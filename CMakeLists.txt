@@ -10,7 +10,7 @@ find_package(OpenMP REQUIRED)
 
 pybind11_add_module(_cpu NO_EXTRAS
   csrc/cpu/module.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp
-  csrc/cpu/append.cpp csrc/cpu/compact.cpp)
+  csrc/cpu/append.cpp csrc/cpu/compact.cpp csrc/cpu/pack.cpp)
 target_link_libraries(_cpu PRIVATE bind OpenMP::OpenMP_CXX)
 set_target_properties(_cpu PROPERTIES UNITY_BUILD ON)
 

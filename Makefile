@@ -74,7 +74,7 @@ build: .venv/ready
 # From source, so that llama.cpp is built for this processor.
 .venv/peers: .venv/ready
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(RUN) pip install --quiet \
-		--no-binary llama-cpp-python llama-cpp-python==0.3.36 gguf
+		--no-binary llama-cpp-python llama-cpp-python==0.3.36
 	touch $@
 
 # Editable, and built in build/, so that `make build` compiles only what has changed.

@@ -40,12 +40,14 @@ def _run_builder(arguments: list[str], log: Path) -> None:
         runpy.run_module(_BUILDER, run_name="__main__")
 
 
-def export(folder: Path, target: Path, precision: str = "fp32", provider: str = "cpu") -> Path:
-    """Does nothing if `target` already holds a finished export."""
+def export(
+    folder: Path, target: Path, precision: str = "fp32", provider: str = "cpu", options: str = ""
+) -> Path:
+    """`options` are the builder's extra ones. Does nothing if `target` holds a finished export."""
     if not (finished := target / "finished").exists():
         target.mkdir(parents=True, exist_ok=True)
         arguments = ["-i", folder, "-o", target, "-p", precision, "-e", provider]
-        arguments += ["-c", target / "cache", "--extra_options", "hf_token=false"]
+        arguments += ["-c", target / "cache", "--extra_options", "hf_token=false", *options.split()]
         # Its imports take far longer than a small export, so one server does them once.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([_BUILDER])

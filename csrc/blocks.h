@@ -1,8 +1,14 @@
-// The layout of quantised weights, on both devices. A record is one panel's 32 outputs by a block
-// of 32 inputs: rows of one 32-bit word for each output, then a scale for each output.
-//   weight = (code - kZero) * scale * the input's own scale
-// A word's two halves hold codes of inputs 4 apart, so one shift and mask makes a pair of 16-bit
-// integers to multiply. Four-bit words are then just the codes in input order, low bits first.
+// The layout of quantised weights, on both devices.
+//   weight = (code - kZero - offset) * scale * the input's own scale
+// A group of 16 to 256 inputs shares a scale, and an offset if the matrix has any.
+//
+// A block is one panel's 32 outputs by 32 inputs: a row of words for each bit of a code, with one
+// word for each output. An output's words hold two streams of codes, low bits first: one in their
+// low halves, and one, of the inputs 4 later, in their high halves. So a shift and a mask make a
+// pair of 16-bit integers to multiply.
+//
+// A record is a group's blocks, or one block of two groups. It holds their words, then a row of
+// scales for each group, then a row of float16 offsets for each.
 #pragma once
 
 #include "paged.h"
@@ -10,45 +16,59 @@
 namespace kvext {
 
 constexpr int kPanelWidth = 32, kBlockInputs = 32, kBlockPairs = kBlockInputs / 2;
+constexpr int kRowBytes = kPanelWidth * sizeof(uint32_t);
 
 // The input in a pair's low half. The one in its high half is 4 later.
 KVEXT_BOTH constexpr int first_of_pair(int pair) { return pair / 4 * 8 + pair % 4; }
 
-template <int kCodeBits, class ScaleType>
-struct Record {
-  using Scale = ScaleType;
-  static constexpr int kBits = kCodeBits, kZero = 1 << (kBits - 1), kWordPairs = 16 / kBits;
+template <int kCodeBits>
+struct Codes {
+  static constexpr int kBits = kCodeBits, kZero = 1 << (kBits - 1);
 
-  uint32_t words[kBlockPairs / kWordPairs][kPanelWidth];
-  Scale scales[kPanelWidth];
-
-  // The codes of one of an output's pairs, each in the low bits of its half.
-  KVEXT_BOTH static uint32_t codes(uint32_t word, int pair) {
-    return word >> pair % kWordPairs * kBits & (2 * kZero - 1) * 0x10001u;
+  // One pair's codes, each in the low bits of its half. `word(row)` is the output's word in a row.
+  template <class Word>
+  KVEXT_BOTH static uint32_t pair(Word word, int index) {
+    const int row = index * kBits / 16, shift = index * kBits % 16;
+    const int n_here = 16 - shift < kBits ? 16 - shift : kBits;
+    const uint32_t here = word(row) >> shift & ((1 << n_here) - 1) * 0x10001u;
+    if (n_here == kBits) return here;
+    return here | (word(row + 1) & ((1 << (kBits - n_here)) - 1) * 0x10001u) << n_here;
   }
 };
 
-constexpr int kWideRecordBytes = sizeof(Record<8, uint16_t>);
-constexpr int kNarrowRecordBytes = sizeof(Record<4, uint16_t>);
-constexpr int kExportedRecordBytes = sizeof(Record<4, float>);
-
-// [n_panels, n_blocks] records. Their size tells their kind.
+// [n_panels, n_records] records of one format.
 struct Blocks {
-  void* data;
-  int n_panels, n_blocks, record_bytes;
+  char* data;
+  int64_t panel_bytes;
+  int n_panels, bits;
+  Dtype scale_type;
+  int record_shift;                         // a record has 2 to this power of blocks
+  int record_bytes, scales_at, offsets_at;  // the last is 0 if there are no offsets
+  bool is_halved;                           // whether a block is two groups
 
-  // Calls `body` with the first record of a panel. `BFloat16` is the device's type for that.
-  template <class BFloat16, class Body>
-  KVEXT_DEVICE void with_panel(int64_t panel, Body body) const {
-    const int64_t first = panel * n_blocks;
-    if (record_bytes == kWideRecordBytes) {
-      body(static_cast<Record<8, BFloat16>*>(data) + first);
-    } else if (record_bytes == kNarrowRecordBytes) {
-      body(static_cast<Record<4, BFloat16>*>(data) + first);
-    } else {
-      body(static_cast<Record<4, float>*>(data) + first);
-    }
+  KVEXT_BOTH char* panel(int64_t index) const { return data + index * panel_bytes; }
+
+  // These three are counted in bytes from the panel's start. `half` is 0 or 1, of the block.
+  KVEXT_BOTH int words(int block) const {
+    return record(block) + (block & ((1 << record_shift) - 1)) * bits * kRowBytes;
   }
+  KVEXT_BOTH int scales(int block, int half) const {
+    return record(block) + scales_at + (is_halved ? half * kPanelWidth * size_of(scale_type) : 0);
+  }
+  KVEXT_BOTH int offsets(int block, int half) const {
+    return record(block) + offsets_at + (is_halved ? half * kPanelWidth * 2 : 0);
+  }
+
+  template <class Body>
+  KVEXT_DEVICE void with_codes(Body body) const {
+    if (bits == 4) return body(Codes<4>{});
+    if (bits == 5) return body(Codes<5>{});
+    if (bits == 6) return body(Codes<6>{});
+    body(Codes<8>{});
+  }
+
+ private:
+  KVEXT_BOTH int record(int block) const { return (block >> record_shift) * record_bytes; }
 };
 
 // A matrix [n_outputs, n_inputs], dense or in blocks. Dense, it is [n_panels, n_inputs, 32] on the
@@ -56,17 +76,18 @@ struct Blocks {
 struct Weights {
   const void* dense;          // null if it is in blocks
   Dtype dtype;                // of `dense`
-  Blocks narrow, wide;        // the first panels, and the rest
+  Blocks first, rest;         // the first panels may have another format than the rest
   const float* input_scales;  // [n_inputs], or null
   int n_outputs, n_inputs;
 
   KVEXT_BOTH int padded_inputs() const { return (n_inputs + 7) / 8 * 8; }
+  KVEXT_BOTH int n_blocks() const { return (n_inputs + kBlockInputs - 1) / kBlockInputs; }
 
-  template <class BFloat16, class Body>
-  KVEXT_DEVICE void with_panel(int panel, Body body) const {
-    const bool is_narrow = panel < narrow.n_panels;
-    const Blocks blocks = is_narrow ? Blocks(narrow) : Blocks(wide);
-    blocks.with_panel<BFloat16>(is_narrow ? panel : panel - narrow.n_panels, body);
+  KVEXT_BOTH Blocks blocks_of(int panel) const {
+    return panel < first.n_panels ? Blocks(first) : Blocks(rest);
+  }
+  KVEXT_BOTH const char* records_of(int panel) const {
+    return panel < first.n_panels ? first.panel(panel) : rest.panel(panel - first.n_panels);
   }
 };
 

@@ -4,8 +4,8 @@ import os
 
 from kvext.checks import checked_type
 from kvext.errors import InputError, shown
+from kvext.loading.source import Source
 from kvext.model import Model, loaded
-from kvext.nn.source import Source
 
 
 class Adapters:
@@ -26,7 +26,9 @@ class Adapters:
                 "kvext does not read .onnx_adapter files: give the peft folder that it was made "
                 "from, and a model that was exported without --adapter_path"
             )
-        self._by_name[name] = self._model.read_adapter(Source(path))
+        if (source := Source(path)).gguf:
+            raise InputError("kvext does not read GGUF adapters: give the peft folder instead")
+        self._by_name[name] = self._model.read_adapter(source)
 
     def unload(self, name: str) -> None:
         """Forget the name. Whatever is using the adapter keeps it until it is done."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from kvext.checks import checked_type
 from kvext.errors import InputError, shown
-from kvext.nn.checkpoint import Description, describe
-from kvext.nn.settings import Settings
-from kvext.nn.source import Source, parse_object
+from kvext.loading.description import Description, describe
+from kvext.loading.source import Source
 from kvext.search.options import SearchOptions
+from kvext.settings import Settings, parse_object
 
 _SECTIONS = ["model", "search", "engine"]
 _MODEL_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id", "context_length", "decoder"]
@@ -24,10 +24,10 @@ def checked_provider(name: str) -> str:
 
 
 class Config:
-    """From a folder of either kind, or a hub id. A model takes it as it then stands."""
+    """From any source that a Model takes. A model takes it as it then stands."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self._description = describe(Source(source))
+    def __init__(self, source: str | os.PathLike[str], *, revision: str | None = None) -> None:
+        self._description = describe(Source(source, revision))
 
     def overlay(self, json: str) -> None:
         """Merge JSON text in the shape of genai_config.json into the settings."""
@@ -82,6 +82,14 @@ class Config:
         session = {"provider_options": [{name: options} for name, options in providers.items()]}
         changes = {"model": {"decoder": {"session_options": session}}}
         self._description = self._description.overlaid(changes)
+
+
+def config_for(source: str | os.PathLike[str] | Config, revision: str | None) -> Config:
+    if not isinstance(source, Config):
+        return Config(source, revision=revision)
+    if revision is not None:
+        raise InputError(f"revision is {shown(revision)}, but belongs in the Config")
+    return source
 
 
 def description_of(config: Config) -> Description:

@@ -25,12 +25,12 @@ from kvext.errors import InputError, TerminatedError, shown
 from kvext.loading.loaded import LoadedModel
 from kvext.loading.setups import grammar_for
 from kvext.model import Model, loaded
-from kvext.nn.settings import Settings
 from kvext.params import GeneratorParams, setup_for
 from kvext.saving import generators, state_file
 from kvext.search.options import SearchOptions
 from kvext.search.padding import Padded
 from kvext.search.search import Search
+from kvext.settings import Settings
 from kvext.text.reply import Reply
 from kvext.text.stop_strings import checked_stop
 

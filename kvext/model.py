@@ -11,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from kvext.checks import as_array, checked_flag, checked_int, checked_items, checked_type
-from kvext.config import Config, description_of, device_of
+from kvext.config import Config, config_for, description_of, device_of
 from kvext.loading.loaded import LoadedModel
-from kvext.nn.checkpoint import TokenIds
 from kvext.ops import devices
 from kvext.runtime.runtime import CacheStats
 from kvext.scheduling.in_order import Outcome, Result, outcomes_in_order
@@ -21,17 +20,19 @@ from kvext.scheduling.prompts import Terms
 from kvext.scheduling.scoring import scores_in_order
 from kvext.search.padding import split_rows
 from kvext.tensor import Tensor
+from kvext.text.token_ids import TokenIds
 
 
 class Model:
     """Weights, and one pool of pages that all of the model's generators share.
 
-    source    a Hugging Face folder or hub id, an onnxruntime-genai folder, or a Config
+    source    a Hugging Face or onnxruntime-genai folder, a GGUF file, a hub id, or a Config
     device    "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
     dtype     "auto", or "float32" for reference precision, K/V included
     quantize  "int8" or "int4", to round the weights as they load; "auto" then means the CPU
 
     `max_cache_bytes` caps the pool. With `prefix_cache`, pages once computed are used again.
+    A hub id may go on to a folder or a file, and `revision` is its branch, tag or commit.
     """
 
     def __init__(
@@ -42,6 +43,8 @@ class Model:
         quantize: str | None = None,
         max_cache_bytes: int | None = None,
         prefix_cache: bool = True,
+        *,
+        revision: str | None = None,
     ) -> None:
         if max_cache_bytes is not None:
             max_cache_bytes = checked_int("max_cache_bytes", max_cache_bytes, 1, sys.maxsize)
@@ -51,7 +54,7 @@ class Model:
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
             device = devices.choose_device(device)  # before anything is fetched
-        config = source if isinstance(source, Config) else Config(source)
+        config = config_for(source, revision)
         device = device_of(config) if device == "auto" else device
         place = devices.choose_device("cpu" if quantize and device == "auto" else device)
         self._loaded = LoadedModel(

@@ -17,15 +17,14 @@ from kvext.checks import (
     checked_text,
     checked_type,
 )
-from kvext.config import Config, description_of
+from kvext.config import Config, config_for, description_of
 from kvext.errors import InputError, shown
+from kvext.loading.description import read_texts
 from kvext.model import Model, loaded
-from kvext.nn.source import parse_object
 from kvext.search.sequence import EMBEDDING
+from kvext.settings import parse_object
 from kvext.tensor import Tensor
 from kvext.text import chat_template
-from kvext.text.chat import Chat
-from kvext.text.codec import read_codec
 from kvext.text.stream import TextStream
 from kvext.text.tools import as_template_takes
 
@@ -33,20 +32,24 @@ _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class Tokenizer:
-    """From a model; or from its Config, folder or hub id, without loading the weights."""
+    """From a model; or from its Config or its source, without loading the weights."""
 
-    def __init__(self, model: Model | Config | str | os.PathLike[str]) -> None:
-        if isinstance(model, Model):
-            description, self._codec = loaded(model).description, loaded(model).codec
+    def __init__(
+        self, model: Model | Config | str | os.PathLike[str], *, revision: str | None = None
+    ) -> None:
+        if not isinstance(model, Model):
+            description = description_of(config_for(model, revision))
+            texts = read_texts(description)
+        elif revision is None:
+            description, texts = loaded(model).description, loaded(model).texts
         else:
-            description = description_of(model if isinstance(model, Config) else Config(model))
-            self._codec = read_codec(description.source)
+            raise InputError(f"revision is {shown(revision)}, but belongs in the Model")
+        self._codec, self._chat = texts.codec, texts.chat
         self._ids = description.token_ids
         # A model's head may be padded past its tokenizer. Those ids decode to nothing.
         self._vocab_size = max(self._codec.size, description.model.size("vocab_size", 1))
         self._options = {"add_special_tokens": False, "skip_special_tokens": True}
         self._template_variables: dict[str, Any] = {}
-        self._chat = Chat(description.source, self._codec)
 
     @property
     def bos_token_id(self) -> int:
@@ -120,9 +123,20 @@ class Tokenizer:
         *,
         template_str: str | None = None,
         tools: str | list[dict[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | str = False,
     ) -> str:
-        """The prompt for a conversation. `messages` and `tools` are lists, or JSON text of them."""
+        """The prompt for a conversation. `messages` and `tools` are lists, or JSON text of them.
+
+        It ends with the start of a reply, unless `add_generation_prompt` is false. With
+        `continue_final_message`, it ends inside the last message's content, or the field named.
+        """
+        field = continue_final_message
+        if not isinstance(field, str):
+            field = "content" if checked_flag("continue_final_message", field) else ""
+        is_prompted = not field if add_generation_prompt is None else add_generation_prompt
+        if checked_flag("add_generation_prompt", is_prompted) and field:
+            raise InputError("add_generation_prompt must be false with continue_final_message")
         checked_type("template_str", template_str, str | None, "a string")
         checked_type("tools", tools, str | list | tuple | None, "a list or JSON text")
         tool_list = _objects("tools", tools) if tools else None
@@ -135,14 +149,15 @@ class Tokenizer:
             turns = [_with_flat_tools(template, turn) for turn in turns]
         if tool_list and isinstance(tools, str):
             tool_list = as_template_takes(template, tool_list)
-        variables = {
+        variables = self._chat.named_tokens | self._template_variables
+        variables |= {
             "messages": turns,
             "tools": chat_template.NO_TOOLS if tool_list is None else tool_list,
-            "add_generation_prompt": checked_flag("add_generation_prompt", add_generation_prompt),
+            "add_generation_prompt": bool(is_prompted),
         }
-        return chat_template.render(
-            template, self._chat.named_tokens | self._template_variables | variables
-        )
+        if field:
+            return chat_template.render_unfinished(template, variables, field)
+        return chat_template.render(template, variables)
 
     def _decode(self, ids: list[int]) -> str:
         return self._codec.decode(ids, self._options["skip_special_tokens"])

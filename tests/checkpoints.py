@@ -43,6 +43,7 @@ _SMALL = {
     "eos_token_id": EOS,
     "pad_token_id": PAD,
 }
+_WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 
 THRESHOLD = 40  # of the models that switch rope factors
 
@@ -71,6 +72,9 @@ RECIPES = {
     "llama": ("llama", {}),
     "llama_tied": ("llama", {"hidden_size": 192, "tie_word_embeddings": True}),
     "llama_biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
+    # The exporter's k_quant needs an even number of blocks, and GGUF's K types need 256 inputs.
+    "llama_wide": ("llama", _WIDE | {"tie_word_embeddings": True}),
+    "qwen3_wide": ("qwen3", _WIDE | {"head_dim": 64}),
     "llama_odd": ("llama", {"hidden_size": 51, "intermediate_size": 37, "head_dim": 8}),
     "llama3": (
         "llama",
@@ -121,6 +125,21 @@ RECIPES = {
             "lm_head_bias": True,
             "rope_parameters": longrope(
                 64, original_max_position_embeddings=THRESHOLD, short_mscale=1.1, long_mscale=1.25
+            ),
+        },
+    ),
+    # With only the settings that GGUF has room for.
+    "phimoe_plain": (
+        "phimoe",
+        {
+            "hidden_size": 64,
+            "intermediate_size": 96,
+            "num_attention_heads": 4,
+            "num_local_experts": 4,
+            "attention_bias": True,
+            "lm_head_bias": True,
+            "rope_parameters": longrope(
+                8, original_max_position_embeddings=THRESHOLD, short_mscale=1.2, long_mscale=1.2
             ),
         },
     ),

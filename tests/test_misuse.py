@@ -91,7 +91,7 @@ def calls(w):
     own = ternary_model.Model(ternary_model.Config(n_layers=1))
     loading = {"device": "cpu", "dtype": "auto", "quantize": None, "max_cache_bytes": None}
     found = [
-        (kvext.Model, {"source": folder, **loading, "prefix_cache": True}),
+        (kvext.Model, {"source": folder, **loading, "prefix_cache": True, "revision": None}),
         (
             w.model.generate_many,
             {"prompts": ["a"], "max_new_tokens": 1, "stop": "x", "logprobs": 1}
@@ -136,7 +136,7 @@ def calls(w):
         (w.turn.set_seed, {"seed": 1}),
         (w.turn.set_stop_strings, {"strings": ["a"]}),
         (w.turn.set_guidance, {"type": "regex", "data": "a+"}),
-        (kvext.Config, {"source": folder}),
+        (kvext.Config, {"source": folder, "revision": None}),
         (w.config.overlay, {"json": "{}"}),
         (w.config.append_provider, {"provider": "cpu"}),
         (w.config.set_provider_option, {"provider": "cuda", "key": "device_id", "value": "0"}),
@@ -159,7 +159,7 @@ def calls(w):
         (g.token_count, {"row": 0}),
         (g.stop_reason, {"row": 0}),
         (g.set_runtime_option, {"key": "terminate_session", "value": "0"}),
-        (kvext.Tokenizer, {"model": w.model}),
+        (kvext.Tokenizer, {"model": w.model, "revision": None}),
         (t.update_options, {"skip_special_tokens": "true", "chat_template_kwargs": "{}"}),
         (t.encode, {"text": "a"}),
         (t.encode_batch, {"texts": ["a"]}),
@@ -171,7 +171,7 @@ def calls(w):
         (
             t.apply_chat_template,
             {"messages": json.dumps([{"role": "user", "content": "a"}]), "template_str": None}
-            | {"tools": None, "add_generation_prompt": True},
+            | {"tools": None, "add_generation_prompt": None, "continue_final_message": False},
         ),
         (kvext.Tensor, {"array": [5]}),
         (kvext.sample, {"logits": torch.ones(1, 5), **sampling}),

@@ -13,7 +13,7 @@ namespace kvext::bind {
 
 float* floats_or_null(Target, py::handle tensor, const char* name,
                       const std::vector<int64_t>& shape, const char* axes);
-Blocks blocks(Target, py::handle tensor, const char* name, int64_t n_panels, int n_inputs);
+Blocks blocks(Target, py::handle stored, const char* name, int64_t n_panels, int n_inputs);
 
 Append append(Target, py::handle k_pages, py::handle v_pages, py::handle k, py::handle v,
               py::handle slots);

@@ -47,6 +47,12 @@ void refuse(const std::string& message) {
   throw py::error_already_set();
 }
 
+Dtype dtype_of(py::handle type) {
+  const auto& all = torch().dtypes;
+  const auto is_it = [&](const py::object& other) { return other.is(type); };
+  return static_cast<Dtype>(std::find_if(std::begin(all), std::end(all), is_it) - std::begin(all));
+}
+
 Tensor::Tensor(py::handle tensor, const char* name, Target target) : name(name), target(target) {
   const Torch& t = torch();
   if (!py::isinstance(tensor, t.tensor)) {
@@ -63,10 +69,8 @@ Tensor::Tensor(py::handle tensor, const char* name, Target target) : name(name),
            (on_host ? "cpu" : "cuda:" + std::to_string(target.device)) + " with the pages");
   }
   const py::object type = tensor.attr(t.dtype);
-  const auto known = std::find_if(std::begin(t.dtypes), std::end(t.dtypes),
-                                  [&](const py::object& other) { return other.is(type); });
-  dtype = static_cast<Dtype>(known - std::begin(t.dtypes));
-  if (known == std::end(t.dtypes)) dtype_name_ = text_of(type);
+  dtype = dtype_of(type);
+  if (dtype > Dtype::kInt32) dtype_name_ = text_of(type);
   shape = integers(tensor.attr(t.shape));
   strides = integers(tensor.attr(t.stride)());
   data = reinterpret_cast<char*>(tensor.attr(t.data_ptr)().cast<std::uintptr_t>());

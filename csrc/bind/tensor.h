@@ -26,6 +26,9 @@ struct Target {
 // Raises kvext's error for a bad value.
 [[noreturn]] void refuse(const std::string& message);
 
+// Of a torch.dtype. One that no kernel takes gives a value past the last.
+Dtype dtype_of(py::handle type);
+
 struct Tensor {
   Tensor(py::handle tensor, const char* name, Target target);
 

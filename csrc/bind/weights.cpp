@@ -4,7 +4,7 @@
 namespace kvext::bind {
 namespace {
 
-// A dense tensor, or a tuple: the narrow blocks, the wide ones, and the input scales or None.
+// A dense tensor, or a tuple: the first panels' blocks, the rest's, and the input scales or None.
 // Without a number of outputs, it has as many as are stored.
 Weights weights_of(Target target, py::handle stored, int64_t n_outputs, int n_inputs) {
   if (n_inputs == 0) refuse("the weights have no inputs");
@@ -13,14 +13,14 @@ Weights weights_of(Target target, py::handle stored, int64_t n_outputs, int n_in
   const int64_t n_panels = n_outputs == kAny ? kAny : ceil_div(n_outputs, kPanelWidth);
   int64_t n_stored;
   if (py::isinstance<py::tuple>(stored)) {
-    const auto [narrow, wide, scales] = stored.cast<std::array<py::object, 3>>();
-    w.narrow = blocks(target, narrow, "narrow", kAny, n_inputs);
-    const int64_t n_left = n_panels == kAny ? kAny : n_panels - w.narrow.n_panels;
-    if (n_panels != kAny && n_left < 0) refuse("narrow has more panels than out has outputs for");
-    w.wide = blocks(target, wide, "wide", n_left, n_inputs);
+    const auto [first, rest, scales] = stored.cast<std::array<py::object, 3>>();
+    w.first = blocks(target, first, "first", kAny, n_inputs);
+    const int64_t n_left = n_panels == kAny ? kAny : n_panels - w.first.n_panels;
+    if (n_panels != kAny && n_left < 0) refuse("first has more panels than out has outputs for");
+    w.rest = blocks(target, rest, "rest", n_left, n_inputs);
     w.input_scales = floats_or_null(target, scales, "input_scales", {n_inputs}, "[n_inputs]");
     if (w.input_scales) Tensor(scales, "input_scales", target).aligned();
-    n_stored = (int64_t{w.narrow.n_panels} + w.wide.n_panels) * kPanelWidth;
+    n_stored = (int64_t{w.first.n_panels} + w.rest.n_panels) * kPanelWidth;
   } else {
     const Tensor dense(stored, "weights", target);
     if (target.device == kHost) {
@@ -37,15 +37,33 @@ Weights weights_of(Target target, py::handle stored, int64_t n_outputs, int n_in
 
 }  // namespace
 
-Blocks blocks(Target target, py::handle tensor, const char* name, int64_t n_panels, int n_inputs) {
-  const Tensor records(tensor, name, target);
-  records.typed({Dtype::kInt32});
-  records.shaped({n_panels, ceil_div(n_inputs, kBlockInputs), kAny}, "[n_panels, n_blocks, words]");
-  const int64_t bytes = records.contiguous().shape[2] * 4;
-  if (bytes != kWideRecordBytes && bytes != kNarrowRecordBytes && bytes != kExportedRecordBytes) {
-    refuse(std::string(name) + " has records of an unknown size");
+// `stored` is the records, and their format: bits, group, the scales' type, and whether there are
+// offsets.
+Blocks blocks(Target target, py::handle stored, const char* name, int64_t n_panels, int n_inputs) {
+  using Format = std::tuple<int, int, py::object, bool>;
+  const auto [tensor, format] = stored.cast<std::pair<py::object, Format>>();
+  const auto& [bits, group, scale_type, has_offsets] = format;
+  // Half a block of 5-bit codes would end inside a word.
+  if ((bits != 4 && bits != 5 && bits != 6 && bits != 8) || group < (bits == 5 ? 32 : 16) ||
+      group > 256 || group & (group - 1) || dtype_of(scale_type) >= Dtype::kInt32) {
+    refuse(std::string(name) + " has an unknown format");
   }
-  return {records.aligned().data, records.size(0), records.size(1), int(bytes)};
+  Blocks b{};
+  b.bits = bits, b.scale_type = dtype_of(scale_type), b.is_halved = group < kBlockInputs;
+  while (kBlockInputs << b.record_shift < group) ++b.record_shift;
+  const int n_scales = (1 + b.is_halved) * kPanelWidth;
+  b.scales_at = bits * kRowBytes << b.record_shift;
+  b.record_bytes = b.scales_at + n_scales * size_of(b.scale_type);
+  if (has_offsets) b.offsets_at = b.record_bytes, b.record_bytes += n_scales * 2;
+
+  const Tensor records(tensor, name, target);
+  const int64_t n_records = ceil_div(n_inputs, kBlockInputs << b.record_shift);
+  records.typed({Dtype::kInt32});
+  records.shaped({n_panels, n_records, b.record_bytes / 4}, "[n_panels, n_records, words]");
+  b.data = records.contiguous().aligned().data, b.n_panels = records.size(0);
+  b.panel_bytes = n_records * b.record_bytes;
+  if (b.panel_bytes > INT32_MAX) refuse(std::string(name) + " has too many inputs");
+  return b;
 }
 
 Linear linear(Target target, py::handle result, py::handle input, py::handle weights,

@@ -1,8 +1,10 @@
-// out = x W^T + bias, for W in 4-bit and 8-bit blocks, by integer dot products.
+// out = x W^T + bias, for W in blocks of codes, by integer dot products.
 // Each block of x is rounded to 16-bit integers. Eight bits would cost as much accuracy as the
 // weights' own rounding, and would let a last-place difference in x grow to that size.
 // A few tokens are bound by memory, and read each weight once; many are bound by arithmetic.
 // A token's result is the same whatever else is in the step.
+#include <numeric>
+
 #include "cpu/panels.h"
 
 namespace kvext::cpu {
@@ -14,77 +16,131 @@ constexpr int kTileTokens = kRegisters == 32 ? 8 : 4;
 struct Inputs {
   uint32_t pairs[kBlockPairs];
   float scale;
-  int32_t offsets[2];  // what the codes' zero adds to a dot product, negated: 4-bit, then 8-bit
+  // What the codes' zero adds to a dot product, negated: for the first panels and for the rest, by
+  // each group in the block.
+  int32_t starts[2][2];
 };
 
-Inputs round_block(const float* x, const float* input_scales, int n) {
+Inputs round_block(const Linear& l, int token, int first) {
+  const float* x = l.x.at<float>(token) + first;
+  const int n = l.n_inputs - first;
   Vec values[kBlockInputs / kLanes], tops{}, taint{};
   for (int i = 0; i < kBlockInputs; i += kLanes) {
     Vec& value = values[i / kLanes] = i < n ? load(x + i, n - i) : Vec{};
-    if (input_scales && i < n) value *= load(input_scales + i, n - i);
+    if (l.input_scales && i < n) value *= load(l.input_scales + first + i, n - i);
     tops = max(tops, max(value, -value)), taint += value * 0.0f;
   }
   const float top = largest(tops), inverse = top > 1e-30f ? 32767 / top : 0;
   uint32_t whole[kBlockInputs];
-  Vec total{};
+  Vec halves[2] = {};
+  KVEXT_UNROLL
   for (int i = 0; i < kBlockInputs; i += kLanes) {
     const Vec shifted = values[i / kLanes] * inverse + kRounder;
     std::memcpy(whole + i, &shifted, sizeof shifted);
-    total += shifted - kRounder;
+    halves[i / (kBlockInputs / 2)] += shifted - kRounder;
   }
-  const Vec4 both = sums(total, taint, Vec{}, Vec{});
+  const Vec4 all = sums(halves[0], halves[1], taint, Vec{});
   Inputs in;
   KVEXT_UNROLL
   for (int pair = 0; pair < kBlockPairs; ++pair) {
     in.pairs[pair] = (whole[first_of_pair(pair)] & 0xffff) | whole[first_of_pair(pair) + 4] << 16;
   }
-  in.scale = top / 32767 + both[1];  // NaN if an input is not finite
-  const int32_t sum = both[1] == 0 ? int32_t(both[0]) : 0;
-  in.offsets[0] = -8 * sum, in.offsets[1] = -128 * sum;
+  in.scale = top / 32767 + all[2];  // NaN if an input is not finite
+  const int32_t low = all[2] == 0 ? int32_t(all[0]) : 0, high = all[2] == 0 ? int32_t(all[1]) : 0;
+  for (int part = 0; part < 2; ++part) {
+    const Blocks& blocks = part ? l.rest : l.first;
+    const int zero = 1 << (blocks.bits - 1);
+    in.starts[part][0] = -zero * (blocks.is_halved ? low : low + high);
+    in.starts[part][1] = -zero * high;
+  }
   return in;
 }
 
-template <int kTokens, int kVectors, class R>
-void multiply(const BlockLinear& l, const Inputs* x, const R* w, int lane, int first_token,
-              int panel) {
+// The codes of a pair of inputs, for a vector of outputs. `words` is their place in the first row.
+template <class C>
+inline Ints codes_of(const char* words, int pair) {
   using Halves16 = uint16_t __attribute__((vector_size(sizeof(Vec))));
+  const auto halves = [&](int row) {
+    Halves16 loaded;
+    std::memcpy(&loaded, words + row * kRowBytes, sizeof loaded);
+    return loaded;
+  };
+  const int row = pair * C::kBits / 16, shift = pair * C::kBits % 16;
+  Halves16 codes = halves(row) >> shift;
+  if (shift + C::kBits > 16) codes |= halves(row + 1) << (16 - shift);
+  return Ints(shift + C::kBits == 16 ? codes : codes & (2 * C::kZero - 1));
+}
+
+template <int kTokens, int kVectors, class C>
+void multiply(const BlockLinear& l, const Inputs* x, int lane, int first_token, int panel) {
+  // A run is the fewest pairs that end at the end of a word.
+  constexpr int kRunPairs = 16 / std::gcd(16, C::kBits), kRunBytes = kRunPairs * C::kBits * 8;
+  const Blocks w = l.blocks_of(panel);
+  const char* records = l.records_of(panel);
+  const int part = panel >= l.first.n_panels, n_pairs = kBlockPairs >> w.is_halved;
   Vec totals[kTokens * kVectors] = {};
-  for (const R* end = w + l.wide.n_blocks; w < end; ++w, x += kTokens) {
+  for (int step = 0; step < l.n_blocks() << w.is_halved; ++step) {
+    const int block = step >> w.is_halved, half = step & w.is_halved;
+    const Inputs* in = x + block * kTokens;
     Ints dots[kTokens][kVectors];
     KVEXT_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       KVEXT_UNROLL
-      for (int v = 0; v < kVectors; ++v) dots[t][v] = x[t].offsets[R::kBits / 8] + Ints{};
+      for (int v = 0; v < kVectors; ++v) dots[t][v] = in[t].starts[part][half] + Ints{};
     }
-    prefetch_ahead<sizeof w->scales>(w->scales);
-    _Pragma("GCC unroll 1") for (int row = 0; row < kBlockPairs / R::kWordPairs; ++row) {
-      prefetch_ahead<sizeof w->words[row]>(w->words[row]);
+    const char* run = records + w.words(block) + half * C::kBits * kRowBytes / 2;
+    int first = half * n_pairs;
+    _Pragma("GCC unroll 1") do {
+      prefetch_ahead<kRunBytes>(run);
       KVEXT_UNROLL
-      for (int j = 0; j < R::kWordPairs; ++j) {
+      for (int j = 0; j < kRunPairs; ++j) {
         Ints codes[kVectors];
         KVEXT_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          Halves16 halves;
-          std::memcpy(&halves, &w->words[row][lane + v * kLanes], sizeof halves);
-          halves >>= j * R::kBits;
-          codes[v] = Ints(j + 1 < R::kWordPairs ? halves & (2 * R::kZero - 1) : halves);
-        }
+        for (int v = 0; v < kVectors; ++v) codes[v] = codes_of<C>(run + (lane + v * kLanes) * 4, j);
         KVEXT_UNROLL
         for (int t = 0; t < kTokens; ++t) {
-          const Ints pair = Ints(x[t].pairs[row * R::kWordPairs + j] + Bits{});
+          const Ints pair = Ints(in[t].pairs[first + j] + Bits{});
           KVEXT_UNROLL
           for (int v = 0; v < kVectors; ++v) dots[t][v] = dot(codes[v], pair, dots[t][v]);
         }
       }
+      run += kRunBytes, first += kRunPairs;
     }
-    KVEXT_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Vec scale = load(w->scales + lane + v * kLanes);
+    while (first & (n_pairs - 1));
+
+    const char *scales = records + w.scales(block, half),
+               *offsets = records + w.offsets(block, half);
+    Vec scale[kVectors];
+    with_type(w.scale_type, [&](auto t) {
+      const auto* row = reinterpret_cast<const decltype(t)*>(scales);
+      prefetch_ahead<kPanelWidth * sizeof t>(row);
       KVEXT_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        Vec& total = totals[t * kVectors + v];
-        total = fma(__builtin_convertvector(dots[t][v], Vec), scale * x[t].scale, total);
+      for (int v = 0; v < kVectors; ++v) scale[v] = load(row + lane + v * kLanes);
+    });
+    const auto add = [&](auto has_offsets) {
+      KVEXT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        Vec offset{};  // in units of the codes' zero
+        if (has_offsets) {
+          offset =
+              load(reinterpret_cast<const Half*>(offsets) + lane + v * kLanes) / float{C::kZero};
+        }
+        KVEXT_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          Vec product = __builtin_convertvector(dots[t][v], Vec), &total = totals[t * kVectors + v];
+          if (has_offsets) {
+            const Vec start = __builtin_convertvector(in[t].starts[part][half] + Ints{}, Vec);
+            product = fma(offset, start, product);
+          }
+          total = fma(product, scale[v] * in[t].scale, total);
+        }
       }
+    };
+    if (w.offsets_at) {
+      prefetch_ahead<kPanelWidth * sizeof(Half)>(offsets);
+      add(std::true_type{});
+    } else {
+      add(std::false_type{});
     }
     // Keeps a tile's totals in memory, where they leave the registers to the inner loop.
     if (kTokens > 1) asm("" : "+m"(totals));
@@ -97,28 +153,25 @@ void multiply(const BlockLinear& l, const Inputs* x, const R* w, int lane, int f
 template <>
 void add_vector_stages<kInstructionSet>(Program& program, const BlockLinear& l) {
   const int tile = tile_size(l.n_tokens, kTileTokens);
-  const int64_t n_blocks = l.wide.n_blocks, token_bytes = n_blocks * sizeof(Inputs);
+  const int64_t n_blocks = l.n_blocks(), token_bytes = n_blocks * sizeof(Inputs);
   Scratch* tiles = &program.scratch;
   tiles->reserve(l.n_tokens * token_bytes);
   program.add(ceil_div(l.n_tokens, tile), [=](int64_t index) {
     const int first = index * tile, end = std::min(l.n_tokens, first + tile);
     Inputs* to = tiles->as<Inputs>() + first * n_blocks;
     for (int i = 0; i < l.n_inputs; i += kBlockInputs) {
-      const float* scales = l.input_scales ? l.input_scales + i : nullptr;
-      for (int token = first; token < end; ++token) {
-        *to++ = round_block(l.x.at<float>(token) + i, scales, l.n_inputs - i);
-      }
+      for (int token = first; token < end; ++token) *to++ = round_block(l, token, i);
     }
   });
   const auto multiply_panel = [=](int panel, int token, int n_tokens) {
     const Inputs* x = tiles->as<Inputs>() + token * n_blocks;
-    l.with_panel<BFloat16>(panel, [&](const auto* w) {
+    l.blocks_of(panel).with_codes([&](auto codes) {
       across_panel<kTileTokens>(n_tokens, [&](auto count, auto n_vectors, int lane) {
-        multiply<count, n_vectors>(l, x, w, lane, token, panel);
+        multiply<count, n_vectors, decltype(codes)>(l, x, lane, token, panel);
       });
     });
   };
-  add_panels(program, l, tile, token_bytes, n_blocks * kWideRecordBytes, multiply_panel);
+  add_panels(program, l, tile, token_bytes, n_blocks * 8 * kRowBytes, multiply_panel);
 }
 
 }  // namespace kvext::cpu

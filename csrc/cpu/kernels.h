@@ -18,11 +18,18 @@ struct Quantize {
   int n_inputs;
 };
 
+struct Pack {
+  Blocks blocks;
+  const uint8_t* codes;
+  int n_outputs, n_blocks;
+};
+
 // Only BlockLinear is built for the two with VNNI.
 enum class InstructionSet { kPortable, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni };
 
 void add_stages(Program&, const Append&);
 void add_stages(Program&, const Compact&);
+void add_stages(Program&, const Pack&);
 
 // Specialised for RopeAppend, Attention, Norm, Activate, Linear, BlockLinear, LookUp and Quantize.
 template <InstructionSet, class Kernel>

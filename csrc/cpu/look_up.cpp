@@ -23,17 +23,28 @@ void look_up(const LookUp& l, int64_t index) {
       for (int i = 0; i < l.n_inputs; ++i, w += kPanelWidth) out[i] = element(w, lane) * l.scale;
     });
   }
-  l.with_panel<BFloat16>(panel, [&](const auto* records) {
-    using R = std::decay_t<decltype(*records)>;
-    for (int i = 0; i < l.n_inputs; ++i) {
-      const R& record = records[i / kBlockInputs];
-      const int pair = i % kBlockInputs / 8 * 4 + i % 4;
-      const uint32_t codes = R::codes(record.words[pair / R::kWordPairs][lane], pair);
-      const int code = i % 8 < 4 ? codes & 0xffff : codes >> 16;
-      out[i] = (code - R::kZero) * element(record.scales, lane) * l.scale;
-      if (l.input_scales) out[i] *= l.input_scales[i];
-    }
-  });
+  const Blocks blocks = l.blocks_of(panel);
+  const char* records = l.records_of(panel);
+  for (int first = 0; first < l.n_inputs; first += kBlockInputs / 2) {
+    const int block = first / kBlockInputs, half = first / (kBlockInputs / 2) % 2;
+    const auto* words = reinterpret_cast<const uint32_t*>(records + blocks.words(block)) + lane;
+    const auto* offsets = reinterpret_cast<const Half*>(records + blocks.offsets(block, half));
+    const float offset = blocks.offsets_at ? element(offsets, lane) : 0;
+    float scale;
+    with_type(blocks.scale_type, [&](auto t) {
+      scale =
+          element(reinterpret_cast<const decltype(t)*>(records + blocks.scales(block, half)), lane);
+    });
+    blocks.with_codes([&](auto codes) {
+      for (int i = first; i < std::min(l.n_inputs, first + kBlockInputs / 2); ++i) {
+        const uint32_t pair = codes.pair([&](int row) { return words[row * kPanelWidth]; },
+                                         i % kBlockInputs / 8 * 4 + i % 4);
+        const int code = i % 8 < 4 ? pair & 0xffff : pair >> 16;
+        out[i] = (code - codes.kZero - offset) * scale * l.scale;
+        if (l.input_scales) out[i] *= l.input_scales[i];
+      }
+    });
+  }
 }
 
 }  // namespace

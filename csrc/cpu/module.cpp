@@ -46,8 +46,24 @@ Quantize quantize(bind::Target target, py::handle records, py::handle weight,
   panels.floating().shaped({kAny, kAny, kPanelWidth}, "[n_panels, n_inputs, panel_width]");
   const int n_inputs = panels.size(1);
   scales.typed({Dtype::kFloat32}).shaped({n_inputs}, "[n_inputs]");
-  return {bind::blocks(target, records, "blocks", panels.size(0), n_inputs),
-          panels.contiguous().data, panels.dtype, scales.contiguous().as<float>(), n_inputs};
+  const Blocks blocks = bind::blocks(target, records, "blocks", panels.size(0), n_inputs);
+  if (16 % blocks.bits || blocks.record_bytes != blocks.bits * kRowBytes + kPanelWidth * 2 ||
+      blocks.scale_type != Dtype::kBFloat16) {
+    bind::refuse("blocks must have 4 or 8 bits, and only a bfloat16 scale for each block");
+  }
+  return {blocks, panels.contiguous().data, panels.dtype, scales.contiguous().as<float>(),
+          n_inputs};
+}
+
+// Tensors of bytes do not cross, so the codes come as words of four.
+Pack pack(bind::Target target, py::handle records, py::handle words) {
+  const bind::Tensor codes(words, "codes", target);
+  codes.typed({Dtype::kInt32}).contiguous();
+  codes.shaped({bind::kAny, bind::kAny, kBlockInputs / 4}, "[n_outputs, n_blocks, 8]");
+  const int n_outputs = codes.size(0), n_blocks = codes.size(1);
+  return {bind::blocks(target, records, "blocks", ceil_div(n_outputs, kPanelWidth),
+                       n_blocks * kBlockInputs),
+          codes.as<uint8_t>(), n_outputs, n_blocks};
 }
 
 // Turns kernels into a program's stages, with the builds for one instruction set.
@@ -77,6 +93,7 @@ class Processor {
 
   void add(const Append& a) { add_stages(program_, a); }
   void add(const Compact& c) { add_stages(program_, c); }
+  void add(const Pack& p) { add_stages(program_, p); }
   void add(const RopeAppend& r) { check_float32("q", r.q), add_vector(r); }
   void add(const Norm& n) { check_float32("x", n.x), add_vector(n); }
   void add(const Activate& a) { check_float32("x", a.x), add_vector(a); }
@@ -117,6 +134,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
   auto queue = bind::def_queue<Processor, std::string>(module);
   bind::def_kernel(queue, "quantize", quantize);
+  bind::def_kernel(queue, "pack", pack);
 }
 
 }  // namespace kvext::cpu

@@ -17,8 +17,9 @@ inline Vec nearest_code(Vec weight, Vec inverse) {
 
 inline Vec inverse_of(Vec scale) { return max(scale, -scale) > 1e-36f ? 1.0f / scale : Vec{}; }
 
+// `words` and `scales` start at the first of the lanes' outputs.
 template <class R>
-void quantize_lanes(const Vec* weights, R& record, int lane) {
+void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
   Vec extreme{}, taint{};
   for (int i = 0; i < kBlockInputs; ++i) {
     extreme = max(weights[i], -weights[i]) > max(extreme, -extreme) ? weights[i] : extreme;
@@ -28,8 +29,8 @@ void quantize_lanes(const Vec* weights, R& record, int lane) {
   constexpr float kStep = R::kBits == 4 ? 0.17f : 0.7f, kWidest = R::kZero + 1.1f;
   Vec least = splat(kInfinity), best = extreme / -float(R::kZero);
   for (int attempt = 0; attempt < kTries; ++attempt) {
-    store(record.scales + lane, extreme / (attempt * kStep - kWidest));
-    const Vec scale = load(record.scales + lane), inverse = inverse_of(scale);
+    store(scales, extreme / (attempt * kStep - kWidest));
+    const Vec scale = load(scales), inverse = inverse_of(scale);
     Vec errors[4] = {};
     KVEXT_UNROLL
     for (int i = 0; i < kBlockInputs; ++i) {
@@ -39,19 +40,20 @@ void quantize_lanes(const Vec* weights, R& record, int lane) {
     const Vec error = (errors[0] + errors[1]) + (errors[2] + errors[3]);
     best = error < least ? scale : best, least = min(least, error);
   }
-  store(record.scales + lane, best + taint);  // a weight that is not finite makes its output NaN
-  const Vec inverse = inverse_of(load(record.scales + lane));
+  store(scales, best + taint);  // a weight that is not finite makes its output NaN
+  const Vec inverse = inverse_of(load(scales));
   const auto code = [&](int input) {
     const Vec shifted = nearest_code<R::kZero>(weights[input], inverse) + (kRounder + R::kZero);
     return Bits(shifted) & (2 * R::kZero - 1);
   };
-  for (int pair = 0; pair < kBlockPairs; pair += R::kWordPairs) {
+  constexpr int kWordPairs = 16 / R::kBits;
+  for (int pair = 0; pair < kBlockPairs; pair += kWordPairs) {
     Bits word{};
-    for (int j = 0; j < R::kWordPairs; ++j) {
+    for (int j = 0; j < kWordPairs; ++j) {
       const int input = first_of_pair(pair + j);
       word |= (code(input) | code(input + 4) << 16) << j * R::kBits;
     }
-    std::memcpy(&record.words[pair / R::kWordPairs][lane], &word, sizeof word);
+    std::memcpy(words + pair / kWordPairs * kRowBytes, &word, sizeof word);
   }
 }
 
@@ -65,8 +67,10 @@ void quantize_block(const Quantize& q, int64_t panel, int block) {
         weights[i - first] = load(w + int64_t{i} * kPanelWidth + lane) * (1 / q.input_scales[i]);
       }
     });
-    q.blocks.with_panel<BFloat16>(panel,
-                                  [&](auto* all) { quantize_lanes(weights, all[block], lane); });
+    char* words = q.blocks.panel(panel) + q.blocks.words(block) + lane * sizeof(uint32_t);
+    auto* scales = reinterpret_cast<BFloat16*>(q.blocks.panel(panel) + q.blocks.scales(block, 0));
+    (q.blocks.bits == 4 ? quantize_lanes<Codes<4>> : quantize_lanes<Codes<8>>)(weights, words,
+                                                                               scales + lane);
   }
 }
 
@@ -74,7 +78,7 @@ void quantize_block(const Quantize& q, int64_t panel, int block) {
 
 template <>
 void add_vector_stages<kInstructionSet>(Program& program, const Quantize& q) {
-  const int n_blocks = q.blocks.n_blocks;
+  const int n_blocks = ceil_div(q.n_inputs, kBlockInputs);
   program.add_items(int64_t{q.blocks.n_panels} * n_blocks, kBlockInputs * kPanelWidth,
                     [=](int64_t item) { quantize_block(q, item / n_blocks, item % n_blocks); });
 }

@@ -14,8 +14,9 @@ __global__ void __launch_bounds__(kMostLinearThreads)
   const Tile<kTokens> tile(l);
   const int lane = threadIdx.x % kWarpSize, place = lane / 4 * kPieceOutputs;
   float sums[kTokens][kPieceOutputs] = {};
-  with_reader<T, kIsDense>(l, tile.output(l, place), [&](const auto& reader) {
-    constexpr int kRun = std::decay_t<decltype(reader)>::kInFlight, kInFlight = kRun > 2 ? 2 : kRun;
+  with_reader<T, kIsDense>(l, tile.panel, tile.output(l, place), [&](const auto& reader) {
+    constexpr int kRun = std::decay_t<decltype(reader)>::kInFlight;
+    constexpr int kInFlight = kIsDense ? kRun : kRun / 2;
     const auto multiply = [&](int block, const auto& piece) {
       const int first = first_input(block), n = l.n_inputs - first;
       const bool is_scaled = !kIsDense && l.input_scales;
@@ -26,7 +27,8 @@ __global__ void __launch_bounds__(kMostLinearThreads)
       for (int o = 0; o < kPieceOutputs; ++o) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          weights[o][i] = piece.weight(o, i) * piece.scale(o) * (is_scaled ? scales[i] : 1);
+          weights[o][i] =
+              reader.weight(piece, o, i) * reader.scale(piece, o) * (is_scaled ? scales[i] : 1);
         }
       }
 #pragma unroll

@@ -1,13 +1,13 @@
 // Rows of a matrix, widened and scaled: an embedding, or quantised weights made ready for cuBLAS.
 //   ids  [n_ids]; the row of `out` for an id outside the matrix is left as it is
-// Bound by memory. A warp takes eight ids by 128 inputs, and each lane eight inputs at a time. When
+// Bound by memory. A warp takes eight ids by 64 inputs, and each lane eight inputs at a time. When
 // the ids are neighbours, its reads of blocks fill whole sectors, as its writes do.
 #include "cuda/weights.cuh"
 
 namespace kvext::cuda {
 namespace {
 
-constexpr int kWarpIds = 8, kWarpBlocks = 4;
+constexpr int kWarpIds = 8, kWarpBlocks = 2;
 
 // Each of these two fills in eight weights for each of the warp's blocks that the row has.
 template <class T>
@@ -22,19 +22,31 @@ __device__ void read_dense(const LookUp& l, int id, int first, float (&to)[kWarp
   }
 }
 
-template <class R>
-__device__ void read_blocks(const LookUp& l, const R* records, int lane, int first,
+__device__ float scale_at(const char* row, Dtype type, int lane) {
+  if (type == Dtype::kFloat32) return reinterpret_cast<const float*>(row)[lane];
+  if (type == Dtype::kFloat16) return widen(reinterpret_cast<const __half*>(row)[lane]);
+  return widen(reinterpret_cast<const __nv_bfloat16*>(row)[lane]);
+}
+
+template <class C>
+__device__ void read_blocks(const LookUp& l, const Blocks& blocks, int id, int first,
                             float (&to)[kWarpBlocks][8]) {
+  const char* records = l.records_of(id / kPanelWidth);
+  const int lane = id % kPanelWidth, half = first % kBlockInputs / 16;
 #pragma unroll
   for (int b = 0; b < kWarpBlocks; ++b) {
-    const R& record = records[min(first / kBlockInputs + b, l.wide.n_blocks - 1)];
-    const auto* words = record.words + first % kBlockInputs / 2 / R::kWordPairs;
-    const float scale = widen(record.scales[lane]);
+    const int block = min(first / kBlockInputs + b, l.n_blocks() - 1);
+    const auto* words = reinterpret_cast<const unsigned*>(records + blocks.words(block)) + lane;
+    const float scale = scale_at(records + blocks.scales(block, half), blocks.scale_type, lane);
+    const float offset =
+        blocks.offsets_at ? scale_at(records + blocks.offsets(block, half), Dtype::kFloat16, lane)
+                          : 0;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const unsigned codes = R::codes(words[pair / R::kWordPairs][lane], pair);
-      to[b][pair] = code_value<R>(codes & 0xffff) * scale;
-      to[b][pair + 4] = code_value<R>(codes >> 16) * scale;
+      const unsigned codes = C::pair([&](int row) { return words[row * kPanelWidth]; },
+                                     first % kBlockInputs / 8 * 4 + pair);
+      to[b][pair] = (code_value<C>(codes & 0xffff) - offset) * scale;
+      to[b][pair + 4] = (code_value<C>(codes >> 16) - offset) * scale;
     }
   }
 }
@@ -50,9 +62,9 @@ __global__ void look_up(LookUp l) {
 
   float weights[kWarpBlocks][8];
   if (!l.dense) {
-    l.with_panel<__nv_bfloat16>(id / kPanelWidth, [&](const auto* records) {
-      read_blocks(l, records, id % kPanelWidth, first, weights);
-    });
+    const Blocks blocks = l.blocks_of(id / kPanelWidth);
+    blocks.with_codes(
+        [&](auto codes) { read_blocks<decltype(codes)>(l, blocks, id, first, weights); });
   } else if (l.dtype == Dtype::kFloat32) {
     read_dense<float>(l, id, first, weights);
   } else if (l.dtype == Dtype::kFloat16) {

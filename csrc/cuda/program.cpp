@@ -43,8 +43,8 @@ void Program::add(const Activate& a) {
   const bool is_gated = a.kind != Activation::kGeluTanh;
   const Linear* l = writer_of(a.x, a.n_tokens, a.width * (1 + is_gated));
   if (!l || a.out.data == l->x.data) return keep(a);
-  // A lane reads four neighbouring outputs' codes at once, and a warp one width of code.
-  if (is_gated && !l->dense && (a.width % 4 || (l->narrow.n_panels && l->wide.n_panels))) {
+  // A lane reads four neighbouring outputs' codes at once, and a warp one format.
+  if (is_gated && !l->dense && (a.width % 4 || (l->first.n_panels && l->rest.n_panels))) {
     return keep(a);
   }
   keep(FusedLinear{*l, FusedLinear::Then::kActivate, a}, 1);

@@ -15,10 +15,22 @@ __device__ inline unsigned word_of(const uint4& words, int index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
+// The low halves of two words, or their high ones.
+__device__ inline unsigned halves_of(unsigned a, unsigned b, int which) {
+  return __byte_perm(a, b, which ? 0x7632 : 0x5410);
+}
+
+template <class T>
+__device__ inline float of_four(const uint2& words, int index) {
+  T each[4];
+  memcpy(static_cast<void*>(each), &words, sizeof words);
+  return widen(each[index]);
+}
+
 // A code less its zero. In the low bits of 2^23 it is already a float, with no slow conversion.
-template <class R>
+template <class C>
 __device__ inline float code_value(unsigned code) {
-  return __uint_as_float(0x4b000000 | code) - (0x1p23f + R::kZero);
+  return __uint_as_float(0x4b000000 | code) - (0x1p23f + C::kZero);
 }
 
 template <class T>
@@ -28,10 +40,12 @@ struct DenseReader {
 
   struct Piece {
     Eight<T> outputs[kPieceOutputs];
-
-    __device__ float weight(int output, int input) const { return outputs[output][input]; }
-    __device__ float scale(int) const { return 1; }
   };
+
+  __device__ float weight(const Piece& piece, int output, int input) const {
+    return piece.outputs[output][input];
+  }
+  __device__ float scale(const Piece&, int) const { return 1; }
 
   // Outputs past the end repeat the last one.
   __device__ DenseReader(const Weights& w, int first_output) : n_inputs(w.n_inputs) {
@@ -60,62 +74,87 @@ struct DenseReader {
   int n_inputs;
 };
 
-template <class R>
+template <class C>
 struct BlockReader {
-  using Record = R;
-  using Scale = typename R::Scale;
+  using Codes = C;
   static constexpr bool kIsDense = false;
-  static constexpr int kInFlight = 16 / R::kBits, kRows = R::kBits / 4;
-
-  using Scales = std::conditional_t<sizeof(Scale) == 2, uint2, uint4>;
+  // A piece's four pairs lie in one row of words, or in two.
+  static constexpr int kRows = C::kBits == 4 ? 1 : 2, kInFlight = 4 / kRows;
 
   struct Piece {
     uint4 rows[kRows];
-    Scales scales;
-
-    // The codes of inputs `pair` and `pair + 4` are the low bits of its halves.
-    __device__ unsigned shifted(int output, int pair) const {
-      return word_of(rows[pair / R::kWordPairs], output) >> pair % R::kWordPairs * R::kBits;
-    }
-
-    // Before it is scaled.
-    __device__ float weight(int output, int input) const {
-      const unsigned pair = R::codes(shifted(output, input % 4), 0);
-      return code_value<R>(input < 4 ? pair & 0xffff : pair >> 16);
-    }
-
-    __device__ float scale(int output) const {
-      Scale each[kPieceOutputs];
-      memcpy(static_cast<void*>(each), &scales, sizeof scales);
-      return widen(each[output]);
-    }
+    uint4 scales;  // 16-bit ones fill half of it
+    uint2 offsets;
   };
+
+  __device__ static int first_bit() { return threadIdx.x % 4 * 4 * C::kBits; }
 
   __device__ Piece load(int block) const {
     Piece piece{};
     if (block >= n_blocks) return piece;
+    const char* words = records + blocks.words(block) + first_bit() / 16 * kRowBytes + lane * 4;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      piece.rows[i] = load_once(&records[block].words[threadIdx.x % 4 * kRows + i][lane]);
+    for (int i = 0; i < kRows; ++i) piece.rows[i] = load_once(words + i * kRowBytes);
+    const int half = threadIdx.x % 4 / 2;
+    const char* scales = records + blocks.scales(block, half);
+    if (blocks.scale_type == Dtype::kFloat32) {
+      piece.scales = *reinterpret_cast<const uint4*>(scales + lane * 4);
+    } else {
+      const uint2 narrow = *reinterpret_cast<const uint2*>(scales + lane * 2);
+      piece.scales.x = narrow.x, piece.scales.y = narrow.y;
     }
-    piece.scales = *reinterpret_cast<const Scales*>(&records[block].scales[lane]);
+    if (blocks.offsets_at) {
+      piece.offsets =
+          *reinterpret_cast<const uint2*>(records + blocks.offsets(block, half) + lane * 2);
+    }
     return piece;
   }
 
-  const R* records;
+  // The codes of inputs `pair` and `pair + 4` are the low bits of its halves.
+  __device__ unsigned shifted(const Piece& piece, int output, int pair) const {
+    if constexpr (16 % C::kBits == 0) {
+      return word_of(piece.rows[pair * C::kBits / 16], output) >> pair * C::kBits % 16;
+    } else {
+      const unsigned a = word_of(piece.rows[0], output), b = word_of(piece.rows[1], output);
+      const int shift = first_bit() % 16 + pair * C::kBits;
+      return halves_of(halves_of(a, b, 0) >> shift, halves_of(a, b, 1) >> shift, 0);
+    }
+  }
+
+  __device__ float offset(const Piece& piece, int output) const {
+    return of_four<__half>(piece.offsets, output);
+  }
+
+  // Before it is scaled.
+  __device__ float weight(const Piece& piece, int output, int input) const {
+    const unsigned code = shifted(piece, output, input % 4) >> input / 4 * 16;
+    return code_value<C>(code & (2 * C::kZero - 1)) - offset(piece, output);
+  }
+
+  __device__ float scale(const Piece& piece, int output) const {
+    const uint2 narrow{piece.scales.x, piece.scales.y};
+    return blocks.scale_type == Dtype::kFloat32   ? __uint_as_float(word_of(piece.scales, output))
+           : blocks.scale_type == Dtype::kFloat16 ? of_four<__half>(narrow, output)
+                                                  : of_four<__nv_bfloat16>(narrow, output);
+  }
+
+  Blocks blocks;
+  const char* records;
   int lane, n_blocks;  // `lane` is the first output's place in the panel
 };
 
 // Calls `body` with a reader of the four outputs from `first_output` on, a multiple of 4 in blocks.
+// They must have the format of `panel`, which is the same for a whole block of threads.
 template <class T, bool kIsDense, class Body>
-__device__ void with_reader(const Weights& w, int first_output, Body body) {
+__device__ void with_reader(const Weights& w, int panel, int first_output, Body body) {
   if constexpr (kIsDense) {
     body(DenseReader<T>(w, first_output));
   } else {
     const int output = min(first_output, (w.n_outputs - 1) / kPieceOutputs * kPieceOutputs);
-    w.with_panel<__nv_bfloat16>(output / kPanelWidth, [&](const auto* records) {
-      using R = std::decay_t<decltype(*records)>;
-      body(BlockReader<R>{records, output % kPanelWidth, w.wide.n_blocks});
+    const Blocks blocks = w.blocks_of(panel);
+    const char* records = w.records_of(output / kPanelWidth);
+    blocks.with_codes([&](auto codes) {
+      body(BlockReader<decltype(codes)>{blocks, records, output % kPanelWidth, w.n_blocks()});
     });
   }
 }

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from kvext.errors import InputError
-from kvext.nn.source import parse_object
 from kvext.scheduling.in_order import Outcome, Result, clear_of
+from kvext.settings import parse_object
 
 _RESULT_FIELDS = ("text", "tokens", "stop_reason", "error")
 # JSON allows these in a string, but some readers end a line at them.

@@ -12,7 +12,7 @@ from kvext.text.chat import Message
 
 def load_model(flags: Namespace) -> Model:
     checked_int("--max-new-tokens", flags.max_new_tokens, low=1)
-    return Model(flags.model, flags.device, flags.dtype, flags.quantize)
+    return Model(flags.model, flags.device, flags.dtype, flags.quantize, revision=flags.revision)
 
 
 def search_options(flags: Namespace) -> dict[str, Any]:

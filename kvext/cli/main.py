@@ -13,7 +13,8 @@ from kvext.version import __version__
 
 def _add_model_arguments(parser: argparse.ArgumentParser, temperature: float) -> None:
     add = parser.add_argument
-    add("model", help="a folder or a Hugging Face hub id")
+    add("model", help="a folder, a GGUF file, or a Hugging Face hub id: ORG/REPO[/PATH]")
+    add("--revision", metavar="NAME", help="of a hub id: a branch, a tag or a commit")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--max-new-tokens", type=int, default=512, metavar="N", help="in a reply (default: 512)")
     add("--max-length", type=int, metavar="N", help="tokens in all (default: the model's context)")

@@ -9,7 +9,7 @@ from typing import Any
 from kvext.adapters import Adapters
 from kvext.checks import checked_int, checked_row_of_ids, checked_type
 from kvext.engine.events import EngineCapabilities, EngineEvent
-from kvext.engine.sessions import Session, Sessions, TurnTerms
+from kvext.engine.sessions import Session, Sessions, TurnTerms, default_terms
 from kvext.errors import InputError
 from kvext.loading.setups import grammar_for
 from kvext.model import Model, loaded
@@ -45,7 +45,10 @@ class Request:
         if turn_options and turn_options._request() is not self:
             raise InputError("turn_options was made for another request")
         with self._exclusive() as session:
-            return session.begin_turn(ids, turn_options._checked() if turn_options else TurnTerms())
+            terms = (
+                turn_options._checked() if turn_options else default_terms(session.sessions.model)
+            )
+            return session.begin_turn(ids, terms)
 
     def cancel_turn(self, turn_id: int) -> bool:
         """Whether that turn was still running. Its tokens so far stay."""
@@ -82,7 +85,7 @@ class TurnOptions:
     def __init__(self, request: Request) -> None:
         checked_type("request", request, Request, "a kvext.Request")
         self._request, self._model = weakref.ref(request), request._session.sessions.model
-        self._terms = TurnTerms()
+        self._terms = default_terms(self._model)
 
     def set_search_options(self, **options: Any) -> None:
         """Any of kvext's search options that suit one sequence."""
@@ -139,7 +142,7 @@ class TurnOptions:
         self._terms = replace(self._terms, adapter=self._model.adapter(adapters, name))
 
     def reset(self) -> None:
-        self._terms = TurnTerms()
+        self._terms = default_terms(self._model)
 
     def _checked(self) -> TurnTerms:
         """As in onnxruntime-genai, a limit on sampling must not be set where it does nothing."""

@@ -39,6 +39,10 @@ class TurnTerms:
     adapter: Adapter | None = None
 
 
+def default_terms(model: LoadedModel) -> TurnTerms:
+    return TurnTerms(adapter=model.own_adapter)
+
+
 @dataclass
 class _Turn:
     number: int

@@ -47,6 +47,7 @@ def generate_dataset(
     dtype: str = "auto",
     quantize: str | None = None,
     max_cache_bytes: int | None = None,
+    revision: str | None = None,
     **search_options: Any,
 ) -> Any:
     """The dataset with the columns `tokens`, `text`, `stop_reason` and `error`. The input is read
@@ -58,6 +59,7 @@ def generate_dataset(
     """
     checked_type("dataset", dataset, _data.Dataset, "a ray.data.Dataset")
     checked_type("model_source", model_source, str | os.PathLike, "a folder or a hub id")
+    checked_type("revision", revision, str | None, "a string or None")
     checked_type("prompt_column", prompt_column, str, "a string")
     checked_choice("device", device, ("cpu", "cuda"))
     devices.check_quantize(quantize)
@@ -80,6 +82,7 @@ def generate_dataset(
         _Actor,
         fn_constructor_args=(
             (model_source, device, dtype, quantize, max_cache_bytes),
+            revision,
             n_threads,
             {name: _absolute(path) for name, path in (adapters or {}).items()},
         ),
@@ -94,7 +97,7 @@ def generate_dataset(
 
 def _absolute(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
     """An actor may start in another folder."""
-    return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(source)) else source
+    return os.path.abspath(path) if os.path.exists(path := os.path.expanduser(source)) else source
 
 
 def _numbered(dataset: Any, column: str, task_size: int) -> Any:
@@ -116,10 +119,14 @@ def _numbered(dataset: Any, column: str, task_size: int) -> Any:
 
 class _Actor:
     def __init__(
-        self, model_arguments: tuple[Any, ...], n_threads: int, adapters: dict[str, Any]
+        self,
+        model_arguments: tuple[Any, ...],
+        revision: str | None,
+        n_threads: int,
+        adapters: dict[str, Any],
     ) -> None:
         torch.set_num_threads(n_threads)
-        self._model = Model(*model_arguments)
+        self._model = Model(*model_arguments, revision=revision)
         self._adapters = Adapters(self._model)
         for name, path in adapters.items():
             self._adapters.load(path, name)

@@ -10,20 +10,21 @@ import torch
 
 from kvext.checks import checked_type
 from kvext.errors import InputError, shown
-from kvext.nn.adapter import Adapter, read_adapter
-from kvext.nn.checkpoint import Description, read_checkpoint
+from kvext.loading.adapters import has_adapter, read_adapter
+from kvext.loading.description import Description, read_checkpoint, read_texts
+from kvext.loading.fingerprint import Fingerprinter
+from kvext.loading.source import Source
+from kvext.loading.weights import load_weights, stored_dtype
+from kvext.nn.adapter import Adapter
 from kvext.nn.decoder import Decoder
-from kvext.nn.fingerprint import Fingerprinter
-from kvext.nn.settings import Settings
-from kvext.nn.source import Source
-from kvext.nn.weights import load_weights, stored_dtype
 from kvext.ops import devices
 from kvext.runtime.runtime import Runtime
 from kvext.search.guidance import Grammar, compile_grammar
 from kvext.search.options import SearchOptions
 from kvext.search.request import Setup
+from kvext.settings import Settings
 from kvext.text.chat import Chat
-from kvext.text.codec import Codec, has_codec, read_codec
+from kvext.text.codec import Codec
 
 _GRAMMARS_KEPT = 64
 
@@ -39,7 +40,7 @@ class LoadedModel:
         prefix_cache: bool,
     ) -> None:
         checkpoint = read_checkpoint(description)
-        arch = checkpoint.architecture
+        arch, self.texts = checkpoint.architecture, read_texts(description)
         self.description, self.device, self.family = description, device, checkpoint.family
         self.vocab_size, self.token_ids = arch.vocab_size, description.token_ids
         if (eos := max(self.token_ids.eos, default=0)) >= arch.vocab_size:
@@ -64,9 +65,12 @@ class LoadedModel:
         self.adapters_of: WeakKeyDictionary[Any, dict[str, Adapter]] = WeakKeyDictionary()
         self.runtime = Runtime(Decoder(arch, weights, backend), max_cache_bytes, prefix_cache)
         self._grammars: dict[tuple[str, str, bool], Grammar] = {}
+        # As in transformers, an adapter that lies beside the weights applies unless another is named.
+        is_adapted = isinstance(description.config, Settings) and has_adapter(description.source)
+        self.own_adapter = self.read_adapter(description.source) if is_adapted else None
 
     def default_setup(self) -> Setup:
-        return Setup(self.runtime, self.token_ids, self.search_defaults)
+        return Setup(self.runtime, self.token_ids, self.search_defaults, adapter=self.own_adapter)
 
     def read_adapter(self, source: Source) -> Adapter:
         base = functools.cache(lambda: read_checkpoint(self.description).tensors)
@@ -89,21 +93,16 @@ class LoadedModel:
     def updated(self, options: SearchOptions, changes: Mapping[str, Any]) -> SearchOptions:
         return options.updated(changes, self.context_length, self.vocab_size)
 
-    @functools.cached_property
+    @property
     def codec(self) -> Codec:
-        return read_codec(self.description.source)
+        return self.texts.codec
 
-    @functools.cached_property
+    @property
     def chat(self) -> Chat:
-        return Chat(self.description.source, self.codec)
+        return self.texts.chat
 
     def codec_if_any(self) -> Codec | None:
-        return self.codec if self._has_codec else None
-
-    @functools.cached_property
-    def _has_codec(self) -> bool:
-        """Kept, because on the hub each look is a request."""
-        return "codec" in vars(self) or has_codec(self.description.source)
+        return self.codec if self.texts.has_codec else None
 
     def grammar(self, kind: str, text: str, skips_forced: bool = False) -> Grammar:
         """Prompts often repeat a grammar, so the latest are kept."""

@@ -6,8 +6,8 @@ from typing import Protocol
 from kvext.errors import InputError
 from kvext.nn.rope import Rope
 from kvext.ops.backend import AttentionRule
-from kvext.ops.blocks import Weight
 from kvext.ops.native import MAX_HEAD_DIM
+from kvext.ops.quantized import Weight
 
 LAYER = "model.layers.{layer}."
 QK_NORMS = (LAYER + "self_attn.q_norm", LAYER + "self_attn.k_norm")

@@ -3,14 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvext.nn.settings import Settings
+from kvext.settings import Settings
 
 SHORT, LONG = 0, 1
 
@@ -97,6 +97,14 @@ def longrope(
     factors = [settings.numbers(key, len(periods)) for key in ("short_factor", "long_factor")]
     frequencies = 1 / (periods.new_tensor(factors) * periods)
     return FrequencyRope(len(periods), threshold, frequencies.numpy(), magnitudes)
+
+
+def slowed(rope: Rope, settings: Settings, key: str) -> Rope:
+    """With each pair's frequency divided by its own factor, which is how GGUF holds llama3's."""
+    if not isinstance(rope, FrequencyRope):
+        raise settings.error(f"{key} has no frequencies to change")
+    factors = np.array(settings.numbers(key, rope.n_pairs), np.float32)
+    return replace(rope, frequencies=rope.frequencies / factors)
 
 
 Scaling = Callable[[Settings, Tensor], Rope]

@@ -1,8 +1,9 @@
 from typing import TypeAlias
 
-from torch import Tensor
+from torch import Tensor, dtype
 
-_Weights: TypeAlias = Tensor | tuple[Tensor, Tensor, Tensor | None]
+_Records: TypeAlias = tuple[Tensor, tuple[int, int, dtype, bool]]
+_Weights: TypeAlias = Tensor | tuple[_Records, _Records, Tensor | None]
 
 BLOCK_INPUTS: int
 PANEL_WIDTH: int
@@ -64,4 +65,5 @@ class Kernels:
 
 class Queue(Kernels):
     def __init__(self, n_threads: int | None, instruction_set: str, /) -> None: ...
-    def quantize(self, blocks: Tensor, panels: Tensor, input_scales: Tensor, /) -> None: ...
+    def quantize(self, blocks: _Records, panels: Tensor, input_scales: Tensor, /) -> None: ...
+    def pack(self, blocks: _Records, codes: Tensor, /) -> None: ...

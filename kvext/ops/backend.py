@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from kvext.cache.step import Segment
-from kvext.ops.blocks import Blocks, Role, Weight
+from kvext.ops.blocks import Blocks, Role
 from kvext.ops.native import Kernels
+from kvext.ops.quantized import Stack
 
 
 class BlockSparsity(NamedTuple):
@@ -73,7 +74,7 @@ class Backend(Protocol):
         """Until the device has done all that it was given."""
 
     def matrix(
-        self, weight: Weight, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
+        self, weight: Stack, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
     ) -> Matrix:
         """From a CPU weight [n_outputs, n_inputs], which is not kept. If weights are quantised,
         the last `n_sensitive` outputs keep 8 bits."""

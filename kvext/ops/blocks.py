@@ -1,14 +1,15 @@
-"""Weights in 4-bit and 8-bit blocks. csrc/blocks.h has the layout."""
+"""Lays quantised weights out for the kernels. csrc/blocks.h has the layout."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvext.ops.native import BLOCK_INPUTS, PANEL_WIDTH
+from kvext.ops.quantized import Format, Groups, QuantizedWeight, Stack, common_format
 
 if TYPE_CHECKING:
     from kvext.ops._cpu import Queue
@@ -16,38 +17,6 @@ if TYPE_CHECKING:
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 _PANELS_AT_ONCE = 32  # bounds the scratch memory of a load
-
-
-@dataclass(frozen=True)
-class Int4Weight:
-    """As onnxruntime-genai exports one: weight = (code - 8) * scale."""
-
-    codes: Tensor  # [n_outputs, n_blocks, 16] uint8, low bits first
-    scales: Tensor  # [n_outputs, n_blocks]
-    n_inputs: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.n_inputs
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.scales.dtype
-
-    def __getitem__(self, outputs: slice) -> "Int4Weight":
-        return Int4Weight(self.codes[outputs], self.scales[outputs], self.n_inputs)
-
-    def dense(self) -> Tensor:
-        codes = torch.stack([self.codes & 15, self.codes >> 4], 3).flatten(2)
-        return (codes.float().sub_(8).mul_(self.scales[..., None])).flatten(1)[:, : self.n_inputs]
-
-    @classmethod
-    def stacked(cls, parts: Sequence["Int4Weight"]) -> "Int4Weight":
-        codes, scales = zip(*((part.codes, part.scales) for part in parts), strict=True)
-        return cls(torch.cat(codes), torch.cat(scales), parts[0].n_inputs)
-
-
-Weight = Tensor | Int4Weight
 
 
 class Role(Enum):
@@ -59,20 +28,27 @@ class Role(Enum):
     ADAPTER = auto()  # it stays whole too
 
 
-class Blocks(NamedTuple):
-    """Records, int32 [n_panels, n_blocks, words]: the first outputs' in 4 bits, the rest in 8."""
+class Records(NamedTuple):
+    words: Tensor  # int32 [n_panels, n_records, words]
+    format: Format
 
-    narrow: Tensor
-    wide: Tensor
+
+class Blocks(NamedTuple):
+    """The first panels may have another format than the rest."""
+
+    first: Records
+    rest: Records
     input_scales: Tensor | None
 
     @property
     def nbytes(self) -> int:
-        return self.narrow.nbytes + self.wide.nbytes
+        return self.first.words.nbytes + self.rest.words.nbytes
 
     def to(self, device: torch.device) -> "Blocks":
-        scales = None if self.input_scales is None else self.input_scales.to(device)
-        return Blocks(self.narrow.to(device), self.wide.to(device), scales)
+        first, rest = (Records(words.to(device), kind) for words, kind in (self.first, self.rest))
+        return Blocks(
+            first, rest, None if self.input_scales is None else self.input_scales.to(device)
+        )
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -92,11 +68,35 @@ def n_panels_of(n_outputs: int) -> int:
     return -(-n_outputs // PANEL_WIDTH)
 
 
-def _records(
-    allocate: Allocate, n_outputs: int, n_inputs: int, bits: int, scale: torch.dtype
-) -> Tensor:
-    n_words = bits * PANEL_WIDTH + PANEL_WIDTH * scale.itemsize // 4
-    return allocate((n_panels_of(n_outputs), -(-n_inputs // BLOCK_INPUTS), n_words), torch.int32)
+def _word_counts(kind: Format) -> list[int]:
+    """Of a record's codes, its scales and its offsets."""
+    n_inputs = max(kind.group, BLOCK_INPUTS)
+    n_scales = n_inputs // kind.group * PANEL_WIDTH
+    n_code_bytes = n_inputs * PANEL_WIDTH * kind.bits // 8
+    return [
+        n // 4
+        for n in (
+            n_code_bytes,
+            n_scales * kind.scale_type.itemsize,
+            n_scales * 2 * kind.has_offsets,
+        )
+    ]
+
+
+def _records(allocate: Allocate, n_outputs: int, n_inputs: int, kind: Format) -> Records:
+    n_records = -(-n_inputs // max(kind.group, BLOCK_INPUTS))
+    shape = n_panels_of(n_outputs), n_records, sum(_word_counts(kind))
+    return Records(allocate(shape, torch.int32), kind)
+
+
+def _pieces(records: Records) -> Iterator[tuple[Records, slice]]:
+    """A few panels at a time, with their outputs."""
+    for first in range(0, len(records.words), _PANELS_AT_ONCE):
+        end = first + _PANELS_AT_ONCE
+        yield (
+            Records(records.words[first:end], records.format),
+            slice(first * PANEL_WIDTH, end * PANEL_WIDTH),
+        )
 
 
 def _input_sizes(weight: Tensor) -> Tensor:
@@ -109,15 +109,15 @@ def _input_sizes(weight: Tensor) -> Tensor:
 def stored(
     queue: "Queue",
     allocate: Allocate,
-    weight: Weight,
+    weight: Stack,
     quantize: str | None,
     role: Role,
     n_sensitive: int,
 ) -> Blocks | Tensor:
     """In blocks on the host, or else the weight as it is. The last `n_sensitive` outputs keep 8
     bits."""
-    if isinstance(weight, Int4Weight):
-        return _repacked(allocate, weight)
+    if isinstance(weight, list):
+        return _repacked(queue, allocate, weight)
     if not quantize or role in (Role.ROUTER, Role.ADAPTER):
         return weight
     n_narrow = len(weight) - n_sensitive if quantize == "int4" and role is Role.LAYER else 0
@@ -139,23 +139,54 @@ def quantized(
         else _input_sizes(weight)
     )
 
-    def records(rows: Tensor, bits: int) -> Tensor:
-        found = _records(allocate, len(rows), n_inputs, bits, torch.bfloat16)
-        for first in range(0, len(found), _PANELS_AT_ONCE):
-            target = found[first : first + _PANELS_AT_ONCE]
-            part = rows[first * PANEL_WIDTH :][: len(target) * PANEL_WIDTH]
-            panels = fill_panels(part.new_zeros(len(target), n_inputs, PANEL_WIDTH), part)
-            queue.quantize(target, panels, input_scales)
+    def records(rows: Tensor, bits: int) -> Records:
+        found = _records(allocate, len(rows), n_inputs, Format(bits, BLOCK_INPUTS, torch.bfloat16))
+        for piece, outputs in _pieces(found):
+            panels = rows.new_zeros(len(piece.words), n_inputs, PANEL_WIDTH)
+            queue.quantize(piece, fill_panels(panels, rows[outputs]), input_scales)
         return found
 
     narrow, wide = records(weight[:n_narrow], 4), records(weight[n_narrow:], 8)
     return Blocks(narrow, wide, None if is_table else input_scales)
 
 
-def _repacked(allocate: Allocate, weight: Int4Weight) -> Blocks:
-    """The same codes and scales."""
-    narrow = _records(allocate, *weight.shape, 4, torch.float32)
-    words, scales = narrow.unflatten(2, (5, PANEL_WIDTH)).split(4, 2)
-    fill_panels(words, weight.codes.view(torch.int32))
-    fill_panels(scales[:, :, 0].view(torch.float32), weight.scales)
-    return Blocks(narrow, _records(allocate, 0, weight.n_inputs, 8, torch.bfloat16), None)
+def _repacked(queue: "Queue", allocate: Allocate, parts: list[QuantizedWeight]) -> Blocks:
+    """The same values. The parts after the first change of format share one that holds them all."""
+    n_outputs = sum(map(len, parts))
+    n_first = sum(map(len, takewhile(lambda part: part.format == parts[0].format, parts)))
+    if n_first < n_outputs:
+        n_first -= n_first % PANEL_WIDTH
+
+    def records(own: list[QuantizedWeight]) -> Records:
+        kind = common_format([part.format for part in own or parts])
+        found = _records(allocate, sum(map(len, own)), parts[0].n_inputs, kind)
+        for piece, outputs in _pieces(found):
+            groups = [part.groups(kind) for part in _sliced(own, outputs.start, outputs.stop)]
+            _fill(queue, piece, groups)
+        return found
+
+    first, rest = _sliced(parts, 0, n_first), _sliced(parts, n_first, n_outputs)
+    return Blocks(records(first), records(rest), None)
+
+
+def _sliced(parts: list[QuantizedWeight], start: int, end: int) -> list[QuantizedWeight]:
+    """Those outputs of the stacked parts."""
+    found = []
+    for part in parts:
+        if start < len(part) and end > max(start, 0):
+            found.append(part[max(start, 0) : end])
+        start, end = start - len(part), end - len(part)
+    return found
+
+
+def _fill(queue: "Queue", records: Records, parts: list[Groups]) -> None:
+    def joined(index: int) -> Tensor:
+        pieces = [piece for part in parts if (piece := part[index]) is not None]
+        return torch.cat(pieces) if pieces[1:] else pieces[0].contiguous()
+
+    codes = joined(0)
+    queue.pack(records, codes.view(len(codes), -1, BLOCK_INPUTS).view(torch.int32))
+    regions = records.words.split(_word_counts(records.format), 2)
+    for index in (1, 2) if records.format.has_offsets else (1,):
+        values = joined(index).unflatten(1, (records.words.shape[1], -1))
+        fill_panels(regions[index].view(values.dtype).unflatten(2, (-1, PANEL_WIDTH)), values)

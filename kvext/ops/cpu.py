@@ -13,8 +13,9 @@ from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
 from kvext.ops import blocks, native
 from kvext.ops.backend import Matrix, attend_in_pages
-from kvext.ops.blocks import Role, Weight
+from kvext.ops.blocks import Role
 from kvext.ops.native import PANEL_WIDTH, Kernels
+from kvext.ops.quantized import Stack
 
 _MAP_NORESERVE = 0x4000  # or a fork would need as much memory again as we have reserved
 _ARENA_BYTES, _ADAPTER_ARENA_BYTES = 256 << 20, 32 << 20
@@ -103,7 +104,7 @@ class CpuBackend:
         return self._n_threads or torch.get_num_threads()
 
     def matrix(
-        self, weight: Weight, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
+        self, weight: Stack, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
     ) -> Matrix:
         queue = native.cpu_queue(self._threads())
         allocate = self._adapter_arena if role is Role.ADAPTER else self._arena

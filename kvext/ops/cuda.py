@@ -12,8 +12,9 @@ from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
 from kvext.ops import blocks, native, prefill, sdpa, self_check
 from kvext.ops.backend import AttentionRule, Matrix, StepIndices, attend_in_pages
-from kvext.ops.blocks import Role, Weight
+from kvext.ops.blocks import Role
 from kvext.ops.native import Kernels
+from kvext.ops.quantized import Stack
 
 _MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened in parts
 
@@ -63,7 +64,7 @@ class CudaBackend:
         self._stream.synchronize()
 
     def matrix(
-        self, weight: Weight, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
+        self, weight: Stack, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
     ) -> Matrix:
         host = native.cpu_queue(torch.get_num_threads())
         stored = blocks.stored(host, blocks.zeros, weight, self._quantize, role, n_sensitive)

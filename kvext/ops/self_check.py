@@ -16,6 +16,7 @@ from torch import Tensor
 from kvext.ops import blocks, native
 from kvext.ops.blocks import Role
 from kvext.ops.native import FastPaths
+from kvext.ops.quantized import Format, Groups, QuantizedWeight
 
 Comparisons = Iterator[tuple[Tensor, Tensor]]  # each result, and what torch gives
 
@@ -106,10 +107,17 @@ def _attention(random: _Inputs, fast: FastPaths) -> Comparisons:
 
 def _linear(random: _Inputs, fast: FastPaths) -> Comparisons:
     queue, weight = native.cuda_queue(random.gpu, fast), random.on_host(64, 160)
-    codes = weight.view(torch.uint8).view(64, 5, -1)[..., ::8].contiguous()
-    exported = blocks.Int4Weight(codes, random.on_host(64, 5), 160)
     cases: list[tuple[Tensor | blocks.Blocks, Tensor]] = []
-    for source in (weight, exported):  # the first has panels of both widths of code
+    noise = weight.view(torch.uint8)[:, ::4].contiguous()
+
+    def from_a_file(kind: Format) -> QuantizedWeight:
+        codes = (noise[:32] % (2 * kind.zero)).unflatten(1, (-1, kind.group))
+        scales, offsets = random.on_host(2, *codes.shape[:2])
+        return QuantizedWeight(kind, 160, (codes, scales / kind.zero, offsets.round()), Groups)
+
+    # Each has panels of two formats.
+    formats = Format(5, 32, torch.float16, True), Format(6, 16, torch.float32, True)
+    for source in (weight, list(map(from_a_file, formats))):
         stored = blocks.stored(native.cpu_queue(1), blocks.zeros, source, "int4", Role.LAYER, 32)
         on_gpu, widened = stored.to(random.gpu), random(64, 160)
         queue.look_up(widened, on_gpu, random.ints(*range(64)), 1)

@@ -12,12 +12,12 @@ from kvext.errors import InputError
 from kvext.loading.loaded import LoadedModel
 from kvext.loading.setups import grammar_for, speculation_for
 from kvext.nn.adapter import Adapter
-from kvext.nn.settings import Settings
 from kvext.saving import state_file
 from kvext.saving.snapshots import Reader, Writer
 from kvext.search.request import Setup
 from kvext.search.search import Search
 from kvext.search.speculation import Speculation
+from kvext.settings import Settings
 
 Snapshot = tuple[dict[str, Any], dict[str, Tensor]]
 
@@ -71,7 +71,8 @@ def load(model: LoadedModel, path: str | os.PathLike[str]) -> tuple[Search, Sett
 def _adapter(model: LoadedModel, state: Settings) -> Adapter | None:
     if "adapter" not in state:
         return None
-    known = {a.fingerprint: a for named in model.adapters_of.values() for a in named.values()}
+    named = [adapter for each in model.adapters_of.values() for adapter in each.values()]
+    known = {adapter.fingerprint: adapter for adapter in (model.own_adapter, *named) if adapter}
     if state.text("adapter") not in known:
         raise state.error("it was saved with an adapter: load that into a kvext.Adapters first")
     return known[state.text("adapter")]

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvext.nn.settings import Settings
 from kvext.runtime.logits import Logits, RowLogits
 from kvext.search.search import Search
 from kvext.search.sequence import APPENDED, EMBEDDING, Sequence, Trail
+from kvext.settings import Settings
 
 _PAUSES = {"": None, "stop": "stop", "length": "length"}
 _KV_TYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvext.checks import checked_path
 from kvext.errors import InputError
-from kvext.nn.source import parse_object
+from kvext.settings import parse_object
 
 _FORMAT, _VERSION = "kvext-state", "2"
 _READABLE = ("1", "2")

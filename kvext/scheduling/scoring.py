@@ -73,6 +73,7 @@ def _in_one_pass(model: LoadedModel, group: list[Pair]) -> list[Scores]:
     with model.runtime.exclusive():
         contexts = {context: Sequence(model.runtime.rows) for context, _ in group}
         for context, sequence in contexts.items():
+            model.runtime.rows.set_adapter(sequence.row, model.own_adapter)
             sequence.extend(list(context))
         outputs.compute(dict.fromkeys(contexts.values()))
         return outputs.scores([(contexts[context], tokens) for context, tokens in group])

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from kvext.cache.planner import common_prefix
 from kvext.cache.rows import Rows
 from kvext.choosing.question import Choice, Question, Ranking
-from kvext.nn.checkpoint import TokenIds
-from kvext.nn.settings import Settings
 from kvext.search.lane import LaneState
 from kvext.search.options import SearchOptions
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
+from kvext.settings import Settings
+from kvext.text.token_ids import TokenIds
 
 _STOP_REASONS = {"": None, "eos": "eos", "length": "length"}
 

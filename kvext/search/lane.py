@@ -3,11 +3,11 @@
 from typing import Any, Protocol
 
 from kvext.choosing.question import Choice, Question
-from kvext.nn.checkpoint import TokenIds
-from kvext.nn.settings import Settings
 from kvext.search.options import SearchOptions
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
+from kvext.settings import Settings
+from kvext.text.token_ids import TokenIds
 
 LaneState = tuple[list[Sequence], dict[str, Any]]  # its distinct sequences, and the rest as JSON
 

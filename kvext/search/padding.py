@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvext.errors import InputError
-from kvext.nn.checkpoint import TokenIds
+from kvext.text.token_ids import TokenIds
 
 
 class Padded(NamedTuple):

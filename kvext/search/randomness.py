@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvext.checks import checked_int
-from kvext.nn.settings import Settings
+from kvext.settings import Settings
 
 
 class RandomStream:

@@ -16,8 +16,6 @@ from kvext.choosing.processing import Processing
 from kvext.choosing.question import Choice, Question
 from kvext.errors import InputError
 from kvext.nn.adapter import Adapter
-from kvext.nn.checkpoint import TokenIds
-from kvext.nn.settings import Settings
 from kvext.runtime.logits import RowLogits
 from kvext.runtime.runtime import Runtime
 from kvext.search.beams import BeamLane
@@ -27,6 +25,8 @@ from kvext.search.options import SearchOptions
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import APPENDED, Sequence
 from kvext.search.speculation import Speculation, Speculator
+from kvext.settings import Settings
+from kvext.text.token_ids import TokenIds
 
 
 @dataclass(frozen=True)

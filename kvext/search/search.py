@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from kvext.checks import checked_ascending, checked_int
 from kvext.errors import InputError, TerminatedError
-from kvext.nn.settings import Settings
 from kvext.runtime.logits import Logits, RowLogits
 from kvext.runtime.runtime import Pace
 from kvext.search.guidance import Mask
@@ -18,6 +17,7 @@ from kvext.search.padding import Padded, split_rows
 from kvext.search.randomness import RandomStream
 from kvext.search.request import Request, Savepoint, Setup, allowed_by_grammars, chosen_for
 from kvext.search.sequence import Sequence
+from kvext.settings import Settings
 
 
 class Termination:

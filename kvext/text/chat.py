@@ -6,8 +6,6 @@ from typing import Any
 
 from kvext.checks import checked_text
 from kvext.errors import InputError
-from kvext.nn.settings import Settings
-from kvext.nn.source import Source
 from kvext.text import chat_template
 from kvext.text.codec import Codec
 
@@ -15,16 +13,12 @@ Message = dict[str, Any]
 
 
 class Chat:
-    def __init__(self, source: Source, codec: Codec) -> None:
-        name = "tokenizer_config.json"
-        settings = Settings(source.json(name, optional=True), f"{name} in {source.name}")
-        self._codec = codec
-        self.templates = chat_template.read_templates(source, settings)
-        self.named_tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in settings.values.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
+    def __init__(
+        self, codec: Codec, templates: dict[str, str], named_tokens: dict[str, Any]
+    ) -> None:
+        """Most models have only a "default" template; some add a "tool_use". `named_tokens` has
+        such variables as `bos_token`."""
+        self._codec, self.templates, self.named_tokens = codec, templates, named_tokens
 
     def encode(self, messages: list[Message]) -> list[int]:
         """A special token spelt out in a message stays text, so it cannot end or forge a turn."""

@@ -1,8 +1,10 @@
 """Renders a checkpoint's chat template. It is a stranger's code, so it runs in Jinja's sandbox."""
 
+import copy
 import functools
 import json
 import re
+import secrets
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,24 +12,10 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvext.errors import InputError
-from kvext.nn.settings import Settings
-from kvext.nn.source import Source
 
-_FILE = "chat_template.jinja"
 _GENERATION = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
 # Undefined, as in onnxruntime-genai; but it also passes `is none`, as in transformers.
 NO_TOOLS = jinja2.Undefined(name="tools")
-
-
-def read_templates(source: Source, settings: Settings) -> dict[str, str]:
-    """By name. Most models have only a "default"; some add a "tool_use"."""
-    if source.has(_FILE):
-        return {"default": source.text(_FILE)}
-    if isinstance(settings.values.get("chat_template"), list):
-        items = settings.items("chat_template")
-        entries = map(items.section, items.values)
-        return {entry.text("name"): entry.text("template") for entry in entries}
-    return {"default": settings.text("chat_template")} if "chat_template" in settings else {}
 
 
 def render(template: str, variables: dict[str, Any]) -> str:
@@ -35,6 +23,27 @@ def render(template: str, variables: dict[str, Any]) -> str:
         return _compiled(template).render(variables)
     except Exception as error:  # a template can raise whatever Python can
         raise InputError(f"the chat template failed: {error}") from error
+
+
+def render_unfinished(template: str, variables: dict[str, Any], field: str) -> str:
+    """Up to the end of that field of the last message, so that the model goes on with it."""
+    *earlier, last = copy.deepcopy(variables["messages"]) or [{}]
+    holder, key = last, field
+    if isinstance(parts := last.get(field), list | tuple):
+        texts = [part for part in parts if isinstance(part, dict) and "text" in part]
+        holder, key = (texts or [{}])[-1], "text"
+    if not isinstance(holder.get(key), str):
+        raise InputError(f"continue_final_message needs a last message with text in its {field}")
+    # The space shows whether the template trims the text.
+    holder[key] += (mark := secrets.token_hex(16)) + " "
+    before, found, after = render(template, variables | {"messages": [*earlier, last]}).rpartition(
+        mark
+    )
+    if not found:
+        raise InputError(
+            f"cannot continue: the chat template leaves out the last message's {field}"
+        )
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _refuse(message: str) -> NoReturn:

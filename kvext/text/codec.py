@@ -5,9 +5,6 @@ from typing import Any, Protocol
 import tokenizers
 
 from kvext.errors import InputError, import_extra
-from kvext.nn.settings import LARGEST_SIZE
-from kvext.nn.source import Source
-from kvext.text import tiktoken_codec
 
 
 class Codec(Protocol):
@@ -25,20 +22,17 @@ class Codec(Protocol):
 
 
 class JsonCodec:
-    def __init__(self, source: Source) -> None:
-        definition = source.text("tokenizer.json")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
-            raise source.damaged("tokenizer.json", error) from error
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.size: int = max(self._tokenizer.get_vocab().values(), default=0) + 1
-        if self.size > LARGEST_SIZE:
-            raise source.damaged("tokenizer.json", f"it has the id {self.size - 1}")
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
         self._literal: tokenizers.Tokenizer | None = None
+        self._special_ids = frozenset(self.special.values())
+        decoder = self._tokenizer.decoder
+        self._strips_first_space = bool(decoder) and decoder.decode(["▁a", "▁a"]) == "a a"
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         return _encode(self._tokenizer, text, add_special)
@@ -50,10 +44,24 @@ class JsonCodec:
         return _encode(self._literal, text, add_special=False)
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
+        if not self._strips_first_space:
+            return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
+        # SentencePiece puts a space before a text. As in onnxruntime-genai, it is taken off only
+        # after a special token, since other ids may go on from earlier text. The library would
+        # take it off the first piece, so a letter stands in front.
+        pieces, starts_text = ["a"], False
+        for token in ids:
+            piece = self._tokenizer.id_to_token(token)
+            is_special = piece is None or token in self._special_ids
+            if piece is not None and not (is_special and skip_special):
+                pieces.append(piece.removeprefix("▁") if starts_text else piece)
+            starts_text = is_special
+        return str(self._tokenizer.decoder.decode(pieces)[1:])
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
+        if found is None and len(token) == 1 and token.isascii():
+            found = self._tokenizer.token_to_id(f"<0x{ord(token):02X}>")  # SentencePiece's byte
         return found
 
     def for_guidance(self, vocab_size: int, eos: list[int]) -> Any:
@@ -69,14 +77,4 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special: bool) -> li
     try:
         return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
     except Exception as error:
-        raise InputError(f"the model's tokenizer.json cannot encode this text: {error}") from error
-
-
-def has_codec(source: Source) -> bool:
-    return source.has("tokenizer.json") or source.has(tiktoken_codec.FILE)
-
-
-def read_codec(source: Source) -> Codec:
-    if not source.has("tokenizer.json") and source.has(tiktoken_codec.FILE):
-        return tiktoken_codec.TiktokenCodec(source)
-    return JsonCodec(source)
+        raise InputError(f"the model's tokenizer cannot encode this text: {error}") from error

@@ -26,12 +26,18 @@ class TextStream:
     def add(self, token: int) -> str:
         self._pending.append(token)
         text = self._pending_text()
-        if len(text) == self._n_shown and not self._decode([token, token]):
-            self._pending.pop()  # it has no text anywhere, as a special token has none
+        if len(text) == self._n_shown and self._has_no_text(token):
+            # It may take the next token's space, so the last of a run of these is kept.
+            if self._pending[1:] and self._has_no_text(self._pending[-2]):
+                del self._pending[-2]
             return ""
         # Bytes of an unfinished character decode to the replacement character.
         piece = self._show(text, len(text.rstrip("\ufffd")))
         return piece + self._settled(text) if len(self._pending) > 4 * _LONGEST_CHARACTER else piece
+
+    def _has_no_text(self, token: int) -> bool:
+        """Anywhere, as a special token has none."""
+        return not self._decode([token, token])
 
     def _settled(self, text: str) -> str:
         """In a long run of invalid bytes, lets go of all but the last few tokens. Otherwise each

@@ -1,12 +1,8 @@
 """Phi-3-small's vocabulary: OpenAI's cl100k, with special tokens for chat."""
 
-import base64
 from typing import Any
 
 from kvext.errors import import_extra
-from kvext.nn.source import Source
-
-FILE = "cl100k_base.tiktoken"
 
 # How cl100k cuts text before merging. tiktoken has it too, but only along with a download.
 _WORDS = "|".join(
@@ -30,20 +26,9 @@ _SPECIAL = {
 
 
 class TiktokenCodec:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, ranks: dict[bytes, int]) -> None:
         tiktoken = import_extra("tiktoken", "tiktoken")
-        try:
-            entries = [line.split() for line in source.text(FILE).splitlines() if line.strip()]
-            self._ranks = {
-                base64.b64decode(token, validate=True): int(rank) for token, rank in entries
-            }
-        except ValueError as error:
-            raise source.damaged(FILE, error) from error
-        self._ordinary = set(self._ranks.values())
-        # tiktoken panics on either.
-        lacks_bytes = any(bytes([byte]) not in self._ranks for byte in range(256))
-        if lacks_bytes or self._ordinary != set(range(len(self._ranks))):
-            raise source.damaged(FILE, "it lacks some tokens")
+        self._ranks, self._ordinary = ranks, set(ranks.values())
         self.special = _SPECIAL
         self._encoding = tiktoken.Encoding(
             "phi3small", pat_str=_WORDS, mergeable_ranks=self._ranks, special_tokens=_SPECIAL

@@ -49,6 +49,34 @@ def test_an_fp16_export_is_off_only_by_its_rounded_rope_tables(name, provider):
         assert mean_kl([checkpoint.logits(tokens[:length])], generator.get_logits()[0]) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("provider", "options"), [("dml", ""), ("webgpu", "enable_webgpu_graph=true")]
+)
+def test_two_regimes_in_one_table_are_told_apart(provider, options):
+    checkpoint, tokens = (
+        exported("phi3_128k", "fp16", provider, options),
+        random_tokens(THRESHOLD + 1),
+    )
+    generator = new_generator(checkpoint.load(), tokens)
+    for length in len(tokens), THRESHOLD:
+        generator.rewind_to(length)
+        assert mean_kl([checkpoint.logits(tokens[:length])], generator.get_logits()[0]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("precision", "provider", "option"),
+    [
+        ("fp32", "cpu", "exclude_embeds=true"),
+        ("fp32", "cpu", "exclude_lm_head=true"),
+        ("fp16", "cuda", "use_paged_attention=true"),
+        ("int4", "cuda", "matmulnbits_weights_prepacked=1"),
+    ],
+)
+def test_an_option_that_we_cannot_run_is_named(precision, provider, option):
+    with pytest.raises(ValueError, match=f"export it without {option.partition('=')[0]}"):
+        exported("qwen3_wide", precision, provider, option).load()
+
+
 @pytest.fixture
 def folder(tmp_path):
     return shutil.copytree(exported("llama_biased").folder, tmp_path / "model")
@@ -108,6 +136,69 @@ def offset_of_text(graph, helper):
             tensor.external_data.add(key="offset", value="x")
 
 
+def rewired(name, index, value):
+    def change(graph, helper):
+        next(node for node in graph.node if node.name.endswith(name)).input[index] = value
+
+    return change
+
+
+def constant(name, index, *values):
+    def change(graph, helper):
+        rewired(name, index, "changed")(graph, helper)
+        graph.initializer.append(helper.make_tensor("changed", 7, [len(values)], values))
+
+    return change
+
+
+def other_domain(graph, helper):
+    node(graph, "mlp/act_fn/Sigmoid").domain = "theirs"
+
+
+def windowed_mask(graph, helper):
+    """It hides all but the last 100 keys, so it does nothing to a short row."""
+    for name, values in ("start", [-100]), ("end", [2**62]), ("axis", [1]):
+        graph.initializer.append(helper.make_tensor(name, 7, [1], values))
+    graph.node.append(
+        helper.make_node("Slice", ["attention_mask", "start", "end", "axis"], ["last"])
+    )
+    rewired("attn_mask_subgraph/ReduceSum", 0, "last")(graph, helper)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "change", "message"),
+    [
+        (["llama_biased"], windowed_mask, "is not the row's length less one"),
+        (["llama_biased"], constant("attn_mask_subgraph/Gather", 1, 0), "is not the row's length"),
+        (
+            ["llama_biased"],
+            rewired("GroupQueryAttention", 3, "past_key_values.1.key"),
+            "not layer 0's",
+        ),
+        (["llama_biased"], other_domain, "its domain is 'theirs'"),
+        (["phi3_128k"], rewired("Greater", 0, "input_ids"), "is not whether the row is longer"),
+        (
+            ["phi3_128k", "fp16", "dml"],
+            constant("pos_ids_reformat/Mul", 1, 3),
+            "not the tokens' positions",
+        ),
+        (
+            ["qwen3", "fp16"],
+            rewired("k_rotary/RotaryEmbedding", 1, "input_ids"),
+            "not the tokens' positions",
+        ),
+        (["qwen3", "fp16"], constant("input_ids_subgraph/Add_2", 1, 2), "not plainly causal"),
+        (["qwen3", "fp16"], constant("reformat/Tile", 1, 1, 4, 2**20, 2**20), "too large"),
+        (["qwen3", "fp16"], constant("repeat_kv/Unsqueeze_5", 1, 1), "Expand"),
+        (["qwen3", "fp16"], constant("q_norm/Reshape_1", 1, 0, -1, 64), "rows of 128"),
+    ],
+)
+def test_no_mask_position_or_shape_is_taken_on_trust(recipe, change, message, tmp_path):
+    edit_graph(shutil.copytree(exported(*recipe).folder, tmp_path / "model"), change)
+    with pytest.raises(ValueError, match=message):
+        kvext.Model(tmp_path / "model", "cpu")
+
+
 def moved(location):
     def change(graph, helper):
         for tensor in graph.initializer:
@@ -153,6 +244,32 @@ def test_a_link_may_lead_out_only_to_where_the_graph_is(folder, tmp_path):
             with pytest.raises(ValueError, match="link that leads outside"):
                 kvext.Model(folder)
     assert kvext.Model(folder).type == "llama"
+
+
+SHARED, OWN = f"blobs/ab/ab{'0' * 62}", "models--org--repo/blobs/1"
+
+
+@pytest.mark.parametrize(
+    ("graph", "data", "opens"),
+    [
+        (OWN, SHARED, True),
+        (SHARED, OWN, True),
+        (SHARED, SHARED.replace("ab", "cd"), True),
+        (OWN, OWN.replace("repo", "other"), False),
+        (OWN, f"elsewhere/{SHARED}", False),
+        (OWN, "blobs/ab/secret", False),
+    ],
+)
+def test_links_may_lead_into_the_hubs_shared_store(folder, tmp_path, graph, data, opens):
+    snapshot = shutil.copytree(folder, tmp_path / "models--org--repo/snapshots/0/cpu")
+    for name, place in ("model.onnx", graph), ("model.onnx.data", data):
+        (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).symlink_to((snapshot / name).rename(tmp_path / place))
+    if opens:
+        assert kvext.Model(snapshot).type == "llama"
+    else:
+        with pytest.raises(ValueError, match="link that leads outside"):
+            kvext.Model(snapshot)
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])

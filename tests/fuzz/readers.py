@@ -20,8 +20,10 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 
+import gguf
 import onnx
 import psutil
 import torch
@@ -137,6 +139,27 @@ def exports(seeds, work, draw):
     use_folder(work)
 
 
+def gguf_files(seeds, work, draw):
+    """Damage falls in the header, where the lengths, shapes and types are."""
+    data = bytearray((seed := draw.choice(sorted(seeds.glob("*.gguf")))).read_bytes())
+    reader = gguf.GGUFReader(seed)
+    field = draw.choice([*reader.fields.values(), *(t.field for t in reader.tensors[:8])])
+    index = draw.randrange(min(len(field.parts), 9))
+    at = field.offset + sum(part.nbytes for part in field.parts[:index])
+    match draw.randrange(6):
+        case 0:
+            data = damage_bytes(data, draw)
+        case 1:
+            del data[at:]
+        case _:
+            size = min(field.parts[index].nbytes, 8)
+            number = draw.choice([*(n for n in NUMBERS if isinstance(n, int)), draw.randrange(40)])
+            data[at : at + size] = (number % 256**size).to_bytes(size, "little")
+    work.with_suffix(".gguf").write_bytes(data)
+    with warnings.catch_warnings(action="ignore"):
+        use_folder(work.with_suffix(".gguf"))
+
+
 def states(seeds, work, draw):
     """With a good checksum, as anyone can write one."""
     state, tensors = state_file.read(draw.choice(sorted(seeds.glob("state-*"))))
@@ -178,7 +201,7 @@ def batches(seeds, work, draw):
     command(flags)
 
 
-READERS = {reader.__name__: reader for reader in (configs, exports, states, batches)}
+READERS = {reader.__name__: reader for reader in (configs, exports, gguf_files, states, batches)}
 
 
 def cap_memory():

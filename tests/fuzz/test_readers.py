@@ -10,6 +10,7 @@ import torch
 
 from tests.checkpoints import generate, new_generator, random_tokens, talker, tiny
 from tests.dropin.exports import exported
+from tests.loading.gguf_files import characters, pieces, write_gguf
 from tests.sanitizers import ROOT
 
 SEEDS = ROOT / "build" / "fuzz"
@@ -25,11 +26,16 @@ def write_seeds():
         shutil.copytree(tiny(name).folder, SEEDS / f"folder-{name}")
     shutil.copytree(tiny("llama", torch.float16, "20KB").folder, SEEDS / "folder-sharded")
     skipped = shutil.ignore_patterns("tokenizer*", "cache")
-    for recipe in ("phi3_128k", "fp32"), ("qwen3", "fp16"), ("llama_tied", "int4"):
+    recipes = [("phi3_128k", "fp32"), ("qwen3", "fp16"), ("llama_tied", "int4")]
+    recipes += [("llama_wide", "int4", "cpu", "algo_config=k_quant_mixed")]
+    for recipe in [*recipes, ("qwen3_wide", "int4", "cpu", "use_qdq=true")]:
         shutil.copytree(exported(*recipe).folder, SEEDS / f"export-{recipe[0]}", ignore=skipped)
     for folder in SEEDS.iterdir():
         for name in "tokenizer.json", "chat_template.jinja":
             shutil.copy(talker().folder / name, folder)
+    for name, kind in ("llama_wide", "Q4_K"), ("phi3_128k", "Q8_0"), ("gpt2", "F16"):
+        vocabulary = characters if name == "gpt2" else pieces
+        write_gguf(SEEDS / f"{name}.gguf", name, kind, vocabulary)
     kinds = [{}, {"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2, "random_seed": 0}]
     for index, options in enumerate(kinds):
         generator = new_generator(talker().load(), random_tokens(30), **options)
@@ -46,7 +52,7 @@ def test_damaged_files_are_taken_or_refused_within_a_memory_cap():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     counts = re.findall(r"(\w+): (\d+) taken, (\d+) refused", done.stdout)
-    assert len(counts) == 4
+    assert len(counts) == 5
     for reader, n_taken, n_refused in counts:
         assert int(n_taken) > 0
         assert int(n_refused) > 0 or reader == "batches"

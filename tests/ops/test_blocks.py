@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from kvext.ops import queues
-from kvext.ops.blocks import Int4Weight, Role
+from kvext.ops.blocks import Role
 from kvext.ops.cpu import CpuBackend
+from tests.ops.formats import FORMATS, STACKS, random_stack
 from tests.ops.pages import looked_up
 
 
@@ -71,18 +72,25 @@ def test_the_product_matches_float64_whatever_the_token_count(
         assert torch.equal(product(matrix, x[:n_tokens], n_outputs), whole[:n_tokens])
 
 
-def test_exported_blocks_are_kept_exactly(instruction_set):
-    codes, scales = torch.randint(16, (70, 3, 32)), torch.randn(70, 3)
-    codes[0], codes[1] = 0, 15  # with inputs all alike, the largest sums that there can be
-    weight = Int4Weight((codes[..., ::2] + 16 * codes[..., 1::2]).byte(), scales, 90)
-    expected = ((codes - 8) * scales[..., None]).flatten(1)[:, :90]
-    matrix = quantized(weight, "int8", role=Role.TABLE)
-    assert torch.equal(looked_up(matrix, range(70), 90), expected)
-    assert torch.equal(weight.dense(), expected)
-    torch.testing.assert_close(stood_for(matrix, 70, 90), expected)
-    torch.testing.assert_close(
-        product(matrix, torch.ones(1, 90), 70)[0], expected.sum(1), rtol=1e-5, atol=1e-4
-    )
+@pytest.mark.parametrize("formats", [*([kind] for kind in FORMATS), *STACKS], ids=str)
+def test_a_files_values_are_kept_exactly(instruction_set, formats):
+    parts, expected = random_stack(formats, 110, 300)
+    matrix = quantized(parts, "int8", role=Role.TABLE)
+    assert torch.equal(looked_up(matrix, range(110), 300), expected.float())
+    assert torch.equal(torch.cat([part.dense() for part in parts]), expected.float())
+    x = torch.randn(19, 300)
+    x[0] = 1  # with the extreme codes, the largest sums that there can be
+    whole = product(matrix, x, 110)
+    torch.testing.assert_close(whole.double(), x.double() @ expected.T, rtol=1e-5, atol=3e-4)
+    for n_tokens in range(1, 10):
+        assert torch.equal(product(matrix, x[:n_tokens], 110), whole[:n_tokens])
+
+
+@pytest.mark.parametrize("kind", FORMATS, ids=str)
+def test_a_format_takes_its_codes_scales_and_offsets_and_no_more(kind):
+    parts, _ = random_stack([kind], 1056, 512)
+    bits = kind.bits + (8 * kind.scale_type.itemsize + 16 * kind.has_offsets) / kind.group
+    assert quantized(parts, None).weights.nbytes == 1056 * 512 * bits / 8
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

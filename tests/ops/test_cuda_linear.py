@@ -5,10 +5,11 @@ import torch
 
 from kvext.ops import cuda as cuda_backend
 from kvext.ops import queues
-from kvext.ops.blocks import Blocks, Int4Weight
+from kvext.ops.blocks import Blocks
 from kvext.ops.cuda import CudaBackend
 from tests.conftest import use_build
-from tests.ops.pages import DTYPES, NAN, assert_rounded, ints
+from tests.ops.formats import FORMATS, STACKS, random_stack
+from tests.ops.pages import DTYPES, NAN, assert_rounded, ints, looked_up
 from tests.pretend.tensors import GPU
 
 KINDS = pytest.mark.parametrize("kind", ["dense", "int8", "int4", "exported"])
@@ -16,11 +17,10 @@ SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16],
 
 
 def decoded(records):
-    """As csrc/blocks.h describes them: [n_outputs, n_inputs]."""
-    records, bits = records.cpu(), 8 if records.shape[2] > 256 else 4
+    """Of our own int4 or int8, as csrc/blocks.h describes them: [n_outputs, n_inputs]."""
+    records, bits = records.words.cpu(), records.format.bits
     words = records[..., : bits * 32].unflatten(2, (bits, 32)).long()
-    scales = records[..., bits * 32 :].contiguous()
-    scales = scales.view(torch.float32 if scales.shape[2] == 32 else torch.bfloat16)
+    scales = records[..., bits * 32 :].contiguous().view(torch.bfloat16)
     codes = []
     for i in range(32):
         row, place = divmod(i // 8 * 4 + i % 4, 16 // bits)
@@ -33,16 +33,14 @@ def new_matrix(kind, dtype, n_outputs, n_inputs, n_sensitive=0, has_bias=True):
     """The back end, a matrix, and the float64 weight and bias that it stands for."""
     weight = (torch.randn(n_outputs, n_inputs) / n_inputs**0.5).to(dtype)
     if kind == "exported":
-        shape = n_outputs, -(-n_inputs // 32)
-        codes = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-        weight = Int4Weight(codes, torch.randn(shape) / 4 / n_inputs**0.5, n_inputs)
+        weight, values = random_stack(STACKS[0], n_outputs, n_inputs)
     bias = torch.randn(n_outputs) if has_bias else None
     backend = CudaBackend(GPU, dtype, kind if kind.startswith("int") else None)
     matrix = backend.matrix(weight, bias, n_sensitive=n_sensitive)
     if kind == "exported":
-        weight = weight.dense()
+        weight = values
     elif isinstance(stored := matrix.weights, Blocks):
-        weight = torch.cat([decoded(part) for part in stored[:2] if len(part)])
+        weight = torch.cat([decoded(part) for part in stored[:2] if len(part.words)])
         weight = weight[:n_outputs, :n_inputs] * stored.input_scales.cpu()
     return backend, matrix, weight.double(), bias.double() if has_bias else 0
 
@@ -81,17 +79,14 @@ def test_small_linear_gives_unrounded_float32_on_either_path(each_cuda_path, kin
 
 
 @SIXTEEN_BITS
-def test_every_code_reaches_the_tensor_cores_exactly(cuda, dtype):
-    def records(bits):
-        words = torch.randint(-(2**31), 2**31, (1, 4, bits * 32), dtype=torch.int32)
-        return torch.cat([words, torch.randn(1, 4, 32).bfloat16().view(torch.int32)], 2)
-
-    stored = Blocks(records(4), records(8), None)
-    out = product(
-        (stored.to(GPU), None), torch.eye(128, dtype=dtype, device=cuda), 64, torch.float32
-    )
-    assert len(stored.wide[..., :256].contiguous().view(torch.uint8).unique()) == 256
-    assert torch.equal(out.cpu().double().T, torch.cat([decoded(part) for part in stored[:2]]))
+@pytest.mark.parametrize("formats", [*([kind] for kind in FORMATS), *STACKS], ids=str)
+def test_a_files_values_reach_either_kernel_and_look_up_exactly(each_cuda_path, formats, dtype):
+    parts, expected = random_stack(formats, 70, 136)
+    matrix = CudaBackend(GPU, dtype).matrix(parts, None)
+    assert torch.equal(looked_up(matrix, range(70), 136, GPU), expected.float())
+    inputs = torch.randperm(136)[:16]
+    x = torch.eye(136, dtype=dtype)[inputs].to(GPU)
+    assert torch.equal(product(matrix, x, 70, torch.float32).cpu(), expected.float().T[inputs])
 
 
 def test_only_aligned_sixteen_bit_inputs_take_the_tensor_cores(cuda, monkeypatch):

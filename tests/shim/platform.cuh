@@ -73,6 +73,14 @@ T __shfl_xor_sync(unsigned mask, T x, int lanes) {
   return from_each_lane(x)[threadIdx.x % 32 ^ lanes];
 }
 
+inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
+  const uint64_t both = uint64_t{b} << 32 | a;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i)
+    picked |= unsigned(both >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return picked;
+}
+
 inline void __syncwarp() { from_each_lane(0); }
 
 // One thread runs at a time, and sees every earlier write. So a missing fence cannot show here.

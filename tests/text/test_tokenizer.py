@@ -53,6 +53,43 @@ def test_the_chat_template_matches_transformers(tokenizer, reference, prompted):
     assert "{{ 6 * 7 }}" in expected
 
 
+@pytest.mark.parametrize("shown", ["m.content", "m.content | trim", "m.content[-1].text"])
+def test_a_last_message_is_continued_as_in_transformers(tokenizer, reference, shown):
+    def content(text):
+        return [{"type": "text", "text": text}] if "text" in shown else text
+
+    template = f"{{% for m in messages %}}<{{{{ {shown} }}}}>{{% endfor %}}"
+    template += "{{ '<' if add_generation_prompt }}"
+    turns = [
+        {"role": "user", "content": content("a")},
+        {"role": "assistant", "content": content("It is ")},
+    ]
+    expected = reference.apply_chat_template(
+        turns, chat_template=template, tokenize=False, continue_final_message=True
+    )
+    for _ in range(2):  # the messages are left as they were
+        assert (
+            tokenizer.apply_chat_template(turns, template_str=template, continue_final_message=True)
+            == expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"add_generation_prompt": True}, "must be false"),
+        ({"messages": []}, "needs a last message"),
+        ({"continue_final_message": "thinking"}, "text in its thinking"),
+        ({"template_str": "nothing"}, "leaves out the last message"),
+    ],
+)
+def test_what_cannot_be_continued_is_refused(tokenizer, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        tokenizer.apply_chat_template(
+            **{"messages": MESSAGES, "continue_final_message": True} | arguments
+        )
+
+
 def test_absent_tools_are_none_and_a_list_of_tools_passes_unchanged(tokenizer):
     template, tool = "{{ tools is none or tools[0].type }}", {"type": "function", "function": {}}
     assert tokenizer.apply_chat_template(MESSAGES, template_str=template) == "True"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from kvext.nn.architecture import Architecture
 from kvext.nn.families import gpt2, llama, phi, qwen
-from kvext.nn.settings import Settings
+from kvext.settings import Settings
 
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "llama": llama.llama,

@@ -3,8 +3,8 @@
 from kvext.nn import rope
 from kvext.nn.architecture import Architecture, Layout
 from kvext.nn.families.llama import MOST_LAYERS
-from kvext.nn.settings import Settings
 from kvext.ops.backend import AttentionRule
+from kvext.settings import Settings
 
 _LAYOUT = Layout(
     embedding="wte",

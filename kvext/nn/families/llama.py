@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from kvext.nn import rope
 from kvext.nn.architecture import Architecture, check_head_dim
-from kvext.nn.settings import Settings
 from kvext.ops.backend import AttentionRule
+from kvext.settings import Settings
 
 MOST_LAYERS = 4096
 _SLIDES = {"full_attention": False, "sliding_attention": True}

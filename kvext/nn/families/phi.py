@@ -9,8 +9,8 @@ from torch import Tensor
 from kvext.nn import rope
 from kvext.nn.architecture import LAYER, Architecture, Layout, check_head_dim
 from kvext.nn.families.llama import MOST_LAYERS, biases, llama_like, sliding_window
-from kvext.nn.settings import Settings
 from kvext.ops.backend import AttentionRule, BlockSparsity
+from kvext.settings import Settings
 
 # From the rope settings, the context's length over the threshold, and the threshold.
 Magnitudes = Callable[[Settings, float, int], tuple[float, float]]

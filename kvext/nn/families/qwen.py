@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kvext.nn.architecture import QK_NORMS, Architecture, Layout
 from kvext.nn.families.llama import biases, llama_like, with_windows
-from kvext.nn.settings import Settings
+from kvext.settings import Settings
 
 
 def _with_windows(config: Settings, base: Architecture) -> Architecture:

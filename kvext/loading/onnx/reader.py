@@ -1,23 +1,34 @@
 """Walks an exported graph from its logits back to its token ids, collecting a checkpoint.
 
-Every node that the logits depend on must be one that our decoder has a counterpart for. The
-subgraphs that compute masks and shapes are taken on trust.
+Every node that the logits depend on must be one that our decoder has a counterpart for.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from kvext.nn.architecture import QK_NORMS, Architecture, Checkpoint, Layout
-from kvext.nn.exported import parts
-from kvext.nn.exported.attention import Attention, attention, rope
-from kvext.nn.exported.graph import Graph
+from kvext.loading.onnx import parts
+from kvext.loading.onnx.attention import Attention, attention
+from kvext.loading.onnx.embedding import embedding
+from kvext.loading.onnx.graph import Graph
+from kvext.loading.onnx.probes import MOST_ELEMENTS, Probe
+from kvext.loading.onnx.rope import rope
+from kvext.loading.source import Source
+from kvext.nn.architecture import QK_NORMS, Architecture, Checkpoint, Layout, check_head_dim
 from kvext.nn.families.llama import MOST_LAYERS
-from kvext.nn.settings import Settings
-from kvext.nn.source import Source
 from kvext.ops.backend import AttentionRule
-from kvext.ops.blocks import Weight
+from kvext.ops.quantized import Weight
+from kvext.settings import Settings
+
+_PROBED_TOKENS = 5
+# The config's keys for the names of a layer's K and V, and onnxruntime-genai's defaults.
+_CACHE_NAMES = [
+    ("inputs", "past_key_names", "past_key_values.%d.key"),
+    ("inputs", "past_value_names", "past_key_values.%d.value"),
+    ("outputs", "present_key_names", "present.%d.key"),
+    ("outputs", "present_value_names", "present.%d.value"),
+]
 
 
 @dataclass(frozen=True)
@@ -45,10 +56,13 @@ class _Tensors:
             return self._readers[name]()
 
     def add(self, name: str, stored: Any) -> None:
-        self._readers[f"{name}.weight"] = partial(self._graph.tensor, stored)
+        self.add_matrix(name, partial(self._graph.tensor, stored))
+
+    def add_matrix(self, name: str, read: Callable[[], Weight]) -> None:
+        self._readers[f"{name}.weight"] = read
 
     def add_linear(self, role: str, name: str, linear: parts.Linear) -> None:
-        self._readers[f"{name}.weight"] = partial(linear.weight, self._graph)
+        self.add_matrix(name, linear.weight)
         self._readers[f"{name}.bias"] = partial(linear.bias, self._graph)
         if linear.stored_bias is not None:
             self.biased.add(role)
@@ -64,18 +78,32 @@ def read_exported(source: Source, model: Settings) -> Checkpoint:
 def _read(graph: Graph, model: Settings) -> Checkpoint:
     decoder = model.section("decoder")
     heads = decoder.size("num_attention_heads"), decoder.size("num_key_value_heads")
-    head_dim, context_length = decoder.size("head_size"), model.size("context_length")
+    head_dim, context_length = (
+        check_head_dim(decoder.size("head_size")),
+        model.size("context_length"),
+    )
+
+    @cache
+    def last_step(length: int) -> Probe:
+        return Probe(graph, length, 1, (heads[1], head_dim))
+
+    longest = max(min(context_length, MOST_ELEMENTS // heads[0]), 1)
+    probes = Probe(graph, _PROBED_TOKENS, _PROBED_TOKENS, (heads[1], head_dim)), last_step(longest)
+    read_attention = partial(attention, graph, heads=heads, head_dim=head_dim, probes=probes)
 
     head = parts.linear(graph, decoder.section("outputs").text("logits", "logits"))
-    norms = [parts.norm(graph, head.input)]
+    norms = [parts.norm(graph, parts.before_pruning(graph, head.input))]
     layers: list[_Layer] = []
     for _ in range(decoder.size("num_hidden_layers", high=MOST_LAYERS)):
-        layers.insert(0, _layer_before(graph, norms[0], heads, head_dim))
+        layers.insert(0, _layer_before(graph, norms[0], read_attention))
         norms[:0] = layers[0].attention_norm, layers[0].mlp_norm
     if norms[0].residual is not None:
         raise graph.refuse(norms[0].node, f"the config has only {len(layers)} layers")
     first = layers[0].attention
-    for layer in layers:
+    patterns = [decoder.section(side).text(key, name) for side, key, name in _CACHE_NAMES]
+    for index, layer in enumerate(layers):
+        if layer.attention.cache != [pattern.replace("%d", str(index)) for pattern in patterns]:
+            raise graph.refuse(layer.attention.node, f"its K and V are not layer {index}'s")
         epsilons = (
             layer.attention_norm.eps,
             layer.mlp_norm.eps,
@@ -90,7 +118,8 @@ def _read(graph: Graph, model: Settings) -> Checkpoint:
     layout, tensors = Layout(qk_norms=QK_NORMS if first.qk_norms else ()), _Tensors(graph)
     tensors.add_linear("head", layout.head, head)
     tensors.add(layout.final_norm, norms[-1].stored_weight)
-    is_tied = _add_embedding(graph, norms[0].input, head, tensors, layout)
+    if table := embedding(graph, norms[0].input, head, decoder.size("hidden_size")):
+        tensors.add_matrix(layout.embedding, table.read)
     for index, layer in enumerate(layers):
         _add_layer(tensors, layout, index, layer)
     architecture = Architecture(
@@ -102,50 +131,29 @@ def _read(graph: Graph, model: Settings) -> Checkpoint:
         head_dim=head_dim,
         context_length=context_length,
         attention=_rules(model, [layer.attention.rule for layer in layers]),
-        rope=rope(graph, first.tables, context_length, head_dim),
+        rope=rope(
+            graph, [layer.attention for layer in layers], context_length, head_dim, last_step
+        ),
         norm_eps=norms[-1].eps,
-        tied_head=is_tied,
+        tied_head=table is None,
         layout=layout,
         biased=frozenset(tensors.biased),
     )
     return Checkpoint(model.text("type"), architecture, tensors)
 
 
-def _layer_before(graph: Graph, after: parts.Norm, heads: tuple[int, int], head_dim: int) -> _Layer:
+def _layer_before(
+    graph: Graph, after: parts.Norm, read_attention: Callable[[str], Attention]
+) -> _Layer:
     mlp = parts.gated_mlp(graph, after.input)
     mlp_norm = parts.norm(graph, mlp[0].input)
     attention_out = parts.linear(graph, mlp_norm.input)
-    found = attention(graph, attention_out.input, heads, head_dim)
+    found = read_attention(attention_out.input)
     attention_norm = parts.norm(graph, found.qkv[0].input)
     for earlier, later in (attention_norm, mlp_norm), (mlp_norm, after):
         if later.residual != earlier.stream:
             raise graph.refuse(later.node, "it does not continue the residual stream")
     return _Layer(attention_norm, found, attention_out, mlp_norm, mlp)
-
-
-def _add_embedding(
-    graph: Graph, value: str, head: parts.Linear, tensors: _Tensors, layout: Layout
-) -> bool:
-    """Returns whether it is the head's own weight."""
-    if is_int4 := graph.is_made_by(value, "GatherBlockQuantized"):
-        size = graph.attribute(head.node, "block_size")
-        axes = {"gather_axis": [0], "quantize_axis": [1]}
-        node = graph.node(value, "GatherBlockQuantized", 3, bits=[4], block_size=[size], **axes)
-    else:
-        node = graph.node(value, "Gather", 2, axis=[0])
-    if node.input[1] != "input_ids":
-        raise graph.refuse(node, "it does not read input_ids")
-    if is_int4:
-        stored = [graph.node(node.input[0], "Reshape", 2).input[0], node.input[2]]
-    elif graph.is_made_by(node.input[0], "Transpose"):
-        node = graph.node(node.input[0], "Transpose", 1, perm=[[1, 0]])
-        stored = [node.input[0]]
-    else:
-        tensors.add(layout.embedding, graph.stored(node.input[0]))
-        return False
-    if stored != head.node.input[1:]:
-        raise graph.refuse(node, "it does not read the head's weight")
-    return True
 
 
 def _add_layer(tensors: _Tensors, layout: Layout, index: int, layer: _Layer) -> None:

@@ -1,5 +1,6 @@
-"""Typed reading of a checkpoint's JSON settings."""
+"""Typed reading of JSON settings."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -96,3 +97,13 @@ class Settings:
             return value
 
         return self.read(key, default, check)
+
+
+def parse_object(text: str | bytes, described: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{described} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{described} must hold a JSON object, not a {type(value).__name__}")
+    return value

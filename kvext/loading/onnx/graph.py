@@ -8,19 +8,31 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvext.checks import INT32_MAX
 from kvext.errors import InputError, import_extra
-from kvext.nn.source import Source
+from kvext.loading.source import Source
+from kvext.ops.quantized import nibbles
 
 Node = Any  # onnx.NodeProto
 ANY = None  # as an attribute's allowed values
 
 # By their numbers in ONNX.
-_FLOAT_TYPES = {1: torch.float32, 10: torch.float16, 16: torch.bfloat16}
-UINT8 = 2
-_TYPES = _FLOAT_TYPES | {UINT8: torch.uint8, 6: torch.int32, 7: torch.int64}
+FLOAT_TYPES = {1: torch.float32, 10: torch.float16, 16: torch.bfloat16}
+UINT8, INT8, UINT4, INT4 = 2, 3, 21, 22
+_TYPES = FLOAT_TYPES | {UINT8: torch.uint8, INT8: torch.int8, 6: torch.int32, 7: torch.int64}
+_DOMAINS = ("", "ai.onnx", "com.microsoft")
+# The exporter's options that kvext refuses, by what each leaves in a graph or takes from it.
+_OPTIONS = {
+    "logits": "exclude_lm_head",
+    "inputs_embeds": "exclude_embeds",
+    "PagedAttention": "use_paged_attention",
+    "weight_prepacked": "matmulnbits_weights_prepacked",
+    "k_quant_type": "kv_cache_quant_scheme",
+    "kv_cache_bit_width": "kv_cache_quant_scheme",
+}
 
 
 class Graph:
@@ -29,9 +41,14 @@ class Graph:
         self._source, self._name = source, name
         data = source.file(name).read_bytes()
         try:
-            graph = self._onnx.load_model_from_string(data).graph
+            model = self._onnx.load_model_from_string(data)
         except Exception as error:  # protobuf's, which is not ours to import
             raise source.damaged(name, error) from error
+        graph = model.graph
+        if model.functions:  # one could give an operator's name another meaning
+            raise self.error(f"it defines a function of its own, {model.functions[0].name}")
+        self.inputs = [str(value.name) for value in graph.input]
+        self.opsets = {opset.domain: opset.version for opset in model.opset_import}
         self._producers = {output: node for node in graph.node for output in node.output if output}
         self._initializers = {tensor.name: tensor for tensor in graph.initializer}
 
@@ -50,7 +67,14 @@ class Graph:
             yield
         except InputError:
             raise
-        except (LookupError, ValueError, AttributeError, TypeError, ArithmeticError) as error:
+        except (
+            LookupError,
+            ValueError,
+            AttributeError,
+            TypeError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
             raise self.error(f"the graph is malformed ({error!r:.200})") from error
 
     def uncast(self, value: str) -> str:
@@ -60,11 +84,14 @@ class Graph:
             if (
                 node is None
                 or node.op_type != "Cast"
-                or self.attribute(node, "to") not in _FLOAT_TYPES
+                or self.attribute(node, "to") not in FLOAT_TYPES
             ):
                 break
             value = self.input(node, 0)
         return value
+
+    def producer(self, value: str) -> Node | None:
+        return self._producers.get(value)
 
     def is_made_by(self, value: str, operator: str) -> bool:
         node = self._producers.get(self.uncast(value))
@@ -75,17 +102,21 @@ class Graph:
     ) -> Node:
         """The node that makes `value`. It may have no further inputs and no other attributes."""
         if (node := self._producers.get(self.uncast(value))) is None:
-            raise self.error(f"{value!r} should come from a {operator} node, but no node makes it")
+            raise self.error(
+                f"{value!r} should come from a {operator} node, but no node makes it{_hint(value)}"
+            )
         if node.op_type != operator:
-            is_quantised = "NBits" in node.op_type or "Quantize" in node.op_type
-            hint = "; export in fp32, fp16 or plain int4" if is_quantised else ""
-            raise self.refuse(node, f"a {operator} node should stand there{hint}")
+            raise self.refuse(node, f"a {operator} node should stand there{_hint(node.op_type)}")
+        if node.domain not in _DOMAINS:
+            raise self.refuse(node, f"its domain is {node.domain!r:.60}")
         if any(node.input[n_inputs:]):
             raise self.refuse(node, f"it has more than {n_inputs} inputs")
         for attribute in node.attribute:
             values, found = allowed.get(attribute.name, ()), self.attribute(node, attribute.name)
             if values is not ANY and found not in values:
-                raise self.refuse(node, f"its {attribute.name} is {found!r:.60}")
+                raise self.refuse(
+                    node, f"its {attribute.name} is {found!r:.60}{_hint(attribute.name)}"
+                )
         return node
 
     def input(self, node: Node, index: int) -> str:
@@ -125,29 +156,42 @@ class Graph:
             kind = self._onnx.TensorProto.DataType.Name(stored.data_type)
             raise self.error(f"{stored.name} is {kind}, but must be float32, float16 or bfloat16")
         dtype = _TYPES[stored.data_type]
+        return self._bytes(stored, 8 * dtype.itemsize).view(dtype).view(tuple(stored.dims))
+
+    def codes(self, stored: Any) -> Tensor:
+        """A byte for each element of a 4-bit or 8-bit tensor, with that element's bits."""
+        raw = (
+            nibbles(self._bytes(stored, 4))
+            if stored.data_type in (UINT4, INT4)
+            else self._bytes(stored, 8)
+        )
+        return raw[: math.prod(stored.dims)].view(tuple(stored.dims))
+
+    def array(self, stored: Any) -> NDArray[Any]:
+        tensor = self.tensor(stored)
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+    def _bytes(self, stored: Any, element_bits: int) -> Tensor:
         if min(stored.dims, default=1) < 1:
             raise self.error(f"{stored.name} has shape {list(stored.dims)}")
-        n_bytes = math.prod(stored.dims) * dtype.itemsize
+        n_bytes = -(-math.prod(stored.dims) * element_bits // 8)
         if stored.data_location != self._onnx.TensorProto.EXTERNAL:
-            raw = np.frombuffer(
-                bytearray(self._onnx.numpy_helper.to_array(stored).tobytes()), np.uint8
-            )
-        else:
-            entries = {entry.key: entry.value for entry in stored.external_data}
-            name = str(PurePosixPath(self._name).parent / entries["location"])
-            path, offset = self._source.file(name), int(entries.get("offset", 0))
-            # A link may leave the folder only for where the graph's own file is: the hub's cache.
-            real, own = path.resolve(), self._source.file(self._name)
-            if not (
-                real.is_relative_to(own.parent.resolve()) or real.parent == own.resolve().parent
-            ):
-                raise self.error(f"{name} is a link that leads outside the model's folder")
-            if not 0 <= offset <= path.stat().st_size - n_bytes:
-                raise self._source.damaged(name, f"{stored.name} lies past its end")
-            raw = np.memmap(path, np.uint8, "c", offset, n_bytes)
-            if offset % dtype.itemsize:
-                raw = np.array(raw)
-        return torch.from_numpy(raw).view(dtype).view(tuple(stored.dims))
+            array = self._onnx.numpy_helper.to_array(stored)
+            data = self._onnx.numpy_helper.from_array(array).raw_data
+            return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
+        entries = {entry.key: entry.value for entry in stored.external_data}
+        name = str(PurePosixPath(self._name).parent / entries["location"])
+        path, offset = self._source.data_file(name, self._name), int(entries.get("offset", 0))
+        if not 0 <= offset <= path.stat().st_size - n_bytes:
+            raise self._source.damaged(name, f"{stored.name} lies past its end")
+        if int(entries.get("length", n_bytes)) != n_bytes:
+            raise self.error(f"{stored.name} has a length that does not fit its shape")
+        raw = np.memmap(path, np.uint8, "c", offset, n_bytes)
+        return torch.from_numpy(np.array(raw) if offset * 8 % element_bits else raw)
 
     def integers(self, value: str) -> list[int]:
         return self.tensor(self.stored(value)).flatten().tolist()
+
+
+def _hint(name: str) -> str:
+    return f"; export it without {_OPTIONS[name]}" if name in _OPTIONS else ""

@@ -222,7 +222,7 @@ def test_a_link_to_nothing_is_not_taken_for_an_absent_file(tmp_path, name):
 
 
 def test_a_failing_hub_is_not_taken_for_an_absent_file(monkeypatch):
-    def download(_repository, name):
+    def download(_repository, name, revision):
         if name == "generation_config.json":
             response = Mock(status_code=503, headers={})
             cause = hub_errors.HfHubHTTPError("503", response=response)
@@ -231,7 +231,7 @@ def test_a_failing_hub_is_not_taken_for_an_absent_file(monkeypatch):
             raise hub_errors.EntryNotFoundError(name)
         return path
 
-    monkeypatch.setattr("kvext.nn.source.hf_hub_download", download)
+    monkeypatch.setattr("kvext.loading.hub.hf_hub_download", download)
     with pytest.raises(ValueError, match=r"generation_config.json could not be fetched.*503"):
         kvext.Model("someone/tiny")
 
@@ -241,7 +241,6 @@ def test_a_failing_hub_is_not_taken_for_an_absent_file(monkeypatch):
     [
         ("snapshots", "under snapshots"),
         ("adapter_config.json", "kvext.Adapters"),
-        ("a.gguf", "GGUF"),
     ],
 )
 def test_a_folder_of_another_kind_is_named(tmp_path, held, remedy):

@@ -1,23 +1,21 @@
 """The exporter's ways of writing a linear layer, a norm and a gated MLP."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvext.nn.exported.graph import ANY, UINT8, Graph, Node
-from kvext.ops.blocks import Int4Weight, Weight
-from kvext.ops.native import BLOCK_INPUTS
+from kvext.loading.onnx import weights
+from kvext.loading.onnx.graph import ANY, Graph, Node
+from kvext.ops.quantized import Weight
 
 
 @dataclass(frozen=True)
 class Linear:
     node: Node
     input: str
-    stored_weight: Any  # [n_inputs, n_outputs], or int4 codes [n_outputs, n_blocks, bytes]
-    stored_scales: Any | None  # of the codes
+    matrix: weights.StoredMatrix
     stored_bias: Any | None
     outputs: slice
 
@@ -26,19 +24,10 @@ class Linear:
 
     @property
     def n_outputs(self) -> int:
-        return len(range(self.stored_weight.dims[self.stored_scales is None])[self.outputs])
+        return len(range(self.matrix.n_outputs)[self.outputs])
 
-    def weight(self, graph: Graph) -> Weight:
-        stored = graph.tensor(self.stored_weight)
-        if self.stored_scales is None:
-            return stored.T[self.outputs]
-        n_inputs = graph.attribute(self.node, "K")
-        n_blocks = -(-n_inputs // BLOCK_INPUTS)
-        # A longer block is several of ours with one scale.
-        scales = graph.tensor(self.stored_scales).view(len(stored), -1)
-        scales = scales.repeat_interleave(2 * stored.shape[2] // BLOCK_INPUTS, 1)
-        codes = stored.view(len(stored), -1, BLOCK_INPUTS // 2)
-        return Int4Weight(codes[:, :n_blocks], scales[:, :n_blocks], n_inputs)[self.outputs]
+    def weight(self) -> Weight:
+        return self.matrix.read()[self.outputs]
 
     def bias(self, graph: Graph) -> Tensor:
         """The exporter leaves out a bias that is all zeros."""
@@ -58,36 +47,52 @@ class Norm:
 
 
 def linear(graph: Graph, value: str) -> Linear:
+    """It may be one part of a wider layer's outputs."""
+    if not graph.is_made_by(value, "Split"):
+        return _whole_linear(graph, value)
+    node = graph.node(value, "Split", 2, axis=[-1, 2], num_outputs=ANY)
+    whole, n_parts = _whole_linear(graph, node.input[0]), len(node.output)
+    given = graph.input(node, 1)
+    sizes = graph.integers(given) if given else [whole.n_outputs // n_parts] * n_parts
+    if graph.attribute(node, "axis") is None or min(sizes) < 1 or sum(sizes) != whole.n_outputs:
+        raise graph.refuse(node, f"it does not divide {whole.n_outputs} outputs")
+    index = list(node.output).index(graph.uncast(value))
+    return whole.part(sum(sizes[:index]), sizes[index])
+
+
+def _whole_linear(graph: Graph, value: str) -> Linear:
     bias = None
     if graph.is_made_by(value, "Add"):
         add = graph.node(value, "Add", 2)
+        if any(graph.is_made_by(add.input[1], operator) for operator in ("MatMul", "MatMulNBits")):
+            raise graph.refuse(
+                add, "it adds an adapter; export without adapter_path, and use kvext.Adapters"
+            )
         value, bias = add.input[0], graph.stored(add.input[1])
     if graph.is_made_by(value, "MatMulNBits"):
-        return _int4_linear(graph, value, bias)
-    node = graph.node(value, "MatMul", 2)
-    if len((weight := graph.stored(node.input[1])).dims) != 2:
-        raise graph.refuse(node, "its weight is not a matrix")
-    return Linear(node, graph.uncast(node.input[0]), weight, None, bias, slice(None))
+        node = weights.n_bits_node(graph, value)
+        matrix = weights.n_bits(graph, node)
+        if own_bias := graph.input(node, 5):
+            if bias is not None:
+                raise graph.refuse(node, "it has two biases")
+            bias = graph.stored(own_bias)
+    else:
+        matrix = weights.plain(graph, node := graph.node(value, "MatMul", 2))
+    if bias is not None and list(bias.dims) != [matrix.n_outputs]:
+        raise graph.refuse(node, f"its bias has shape {list(bias.dims)}")
+    return Linear(node, graph.uncast(node.input[0]), matrix, bias, slice(None))
 
 
-def _int4_linear(graph: Graph, value: str, bias: Any | None) -> Linear:
-    # accuracy_level lets onnxruntime round the inputs to 8 bits. We never do.
-    sizes = [32, 64, 128, 256]
-    node = graph.node(
-        value, "MatMulNBits", 6, K=ANY, N=ANY, bits=[4], block_size=sizes, accuracy_level=ANY
-    )
-    if any(node.input[3:]):
-        raise graph.refuse(node, "it has zero points, groups or a bias: export symmetric int4")
-    codes, scales = map(graph.stored, node.input[1:3])
-    n_inputs, n_outputs, size = (graph.attribute(node, name) for name in ("K", "N", "block_size"))
-    n_blocks = -(-n_inputs // size)
-    if (
-        codes.data_type != UINT8
-        or list(codes.dims) != [n_outputs, n_blocks, size // 2]
-        or math.prod(scales.dims) != n_outputs * n_blocks
-    ):
-        raise graph.refuse(node, "its codes or scales do not fit its sizes")
-    return Linear(node, graph.uncast(node.input[0]), codes, scales, bias, slice(None))
+def before_pruning(graph: Graph, value: str) -> str:
+    """A pruned head takes only the last token. Ours takes whichever are asked for."""
+    if not graph.is_made_by(value, "Unsqueeze"):
+        return value
+    unsqueeze = graph.node(value, "Unsqueeze", 2)
+    gather = graph.node(unsqueeze.input[0], "Gather", 2, axis=ANY)
+    found = [graph.integers(gather.input[1]), graph.integers(unsqueeze.input[1])]
+    if found != [[-1], [1]] or graph.attribute(gather, "axis") != 1:
+        raise graph.refuse(gather, "it does not take the last token")
+    return graph.uncast(gather.input[0])
 
 
 def norm(graph: Graph, value: str) -> Norm:

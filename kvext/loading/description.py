@@ -1,16 +1,21 @@
-"""Opens either kind of model folder: Hugging Face's, or one exported for onnxruntime-genai."""
+"""Opens each kind of model: a Hugging Face folder, one exported for onnxruntime-genai, or GGUF."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kvext.loading.gguf.header import Header, read_header
+from kvext.loading.gguf.reader import read_gguf, vocab_size
+from kvext.loading.gguf.vocabulary import GgufTexts
+from kvext.loading.onnx.reader import read_exported
+from kvext.loading.safetensors_files import SafetensorsFiles
+from kvext.loading.source import Source
+from kvext.loading.texts import FolderTexts, Texts, tokenizers_eos
 from kvext.nn.architecture import Checkpoint
-from kvext.nn.exported.reader import read_exported
 from kvext.nn.families import FAMILIES
 from kvext.nn.families.phi import SMALL_END_OF_TURN
-from kvext.nn.safetensors_files import SafetensorsFiles
-from kvext.nn.settings import LARGEST_SIZE, Settings
-from kvext.nn.source import Source
+from kvext.settings import LARGEST_SIZE, Settings
+from kvext.text.token_ids import TokenIds
 
 _EXPORTED = "genai_config.json"
 # What onnxruntime-genai's exporter carries over, so both kinds of folder search alike.
@@ -18,28 +23,12 @@ _SEARCH_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p")
 
 
 @dataclass(frozen=True)
-class TokenIds:
-    bos: int | None
-    eos: tuple[int, ...]
-    pad: int | None
-
-    @classmethod
-    def read(cls, *settings: Settings) -> "TokenIds":
-        """The first to name BOS or pad wins, and every stop id counts. Pad defaults to EOS."""
-        bos, eos, pad = (
-            [token for section in settings for token in section.ids(f"{name}_token_id")]
-            for name in ("bos", "eos", "pad")
-        )
-        return cls(next(iter(bos), None), tuple(dict.fromkeys(eos)), next(iter(pad + eos), None))
-
-
-@dataclass(frozen=True)
 class Description:
     """What can be known of a checkpoint without opening its weights."""
 
     source: Source
-    genai: Settings  # in the shape of genai_config.json, whichever kind the folder is
-    config: Settings | None  # a Hugging Face folder's config.json
+    genai: Settings  # in the shape of genai_config.json, whichever kind the model is
+    config: Settings | Header | None  # config.json, or GGUF's header; None for an export
 
     @property
     def model(self) -> Settings:
@@ -68,31 +57,53 @@ def _merged(base: Any, changes: Any) -> Any:
 
 
 def describe(source: Source) -> Description:
-    def read(name: str, optional: bool = False) -> Settings:
-        return Settings(source.json(name, optional=optional), f"{name} in {source.name}")
-
+    if source.gguf:
+        header = read_header(source, source.gguf)
+        model = GgufTexts(header.metadata).token_ids() | {"vocab_size": vocab_size(header)}
+        return Description(source, Settings({"model": model}, source.name), header)
     if source.has(_EXPORTED):
-        return Description(source, read(_EXPORTED), None)
-    config, generation = read("config.json"), read("generation_config.json", optional=True)
-    ids, vocab_size = TokenIds.read(generation, config), config.size("vocab_size", 1)
+        found = Description(source, source.settings(_EXPORTED), None)
+    else:
+        found = _describe_folder(source)
+    # A fine-tune often names its new end of turn only to its tokenizer.
+    eos, known = tokenizers_eos(source), found.token_ids.eos
+    if eos is None or eos in known or not 0 <= eos < found.model.size("vocab_size", 1):
+        return found
+    return found.overlaid({"model": {"eos_token_id": [*known, eos]}})
+
+
+def _describe_folder(source: Source) -> Description:
+    config = source.settings("config.json")
+    generation = source.settings("generation_config.json", optional=True)
+    ids, n_ids = TokenIds.read(generation, config), config.size("vocab_size", 1)
     model = {
         "bos_token_id": ids.bos,
         "eos_token_id": list(ids.eos),
         "pad_token_id": ids.pad,
-        "vocab_size": vocab_size,
+        "vocab_size": n_ids,
     }
     # Phi-3-small's turns end with a token that its configs do not name.
-    if config.text("model_type", "") == "phi3small" and vocab_size > SMALL_END_OF_TURN:
+    if config.text("model_type", "") == "phi3small" and n_ids > SMALL_END_OF_TURN:
         model["eos_token_id"] = [*ids.eos, SMALL_END_OF_TURN]
     search = {key: generation.values[key] for key in _SEARCH_DEFAULTS if key in generation}
     origin = f"config.json or generation_config.json in {source.name}"
-    genai = Settings({"model": model, "search": search}, origin)
-    return Description(source, genai, config)
+    return Description(source, Settings({"model": model, "search": search}, origin), config)
+
+
+def read_texts(description: Description) -> Texts:
+    if isinstance(description.config, Header):
+        return GgufTexts(description.config.metadata)
+    return FolderTexts(description.source)
 
 
 def read_checkpoint(description: Description) -> Checkpoint:
     if (config := description.config) is None:
         return read_exported(description.source, description.model)
+    if isinstance(config, Header):
+        return read_gguf(description.source, config)
+    # A repository of exports may have a config.json at its root only so that downloads are counted.
+    if "model_type" not in config and (choices := description.source.choices()):
+        raise config.error(f"model_type is missing; {choices}")
     architecture = config.choice("model_type", None, FAMILIES)(config)
     if "architectures" in config:
         names = config.items("architectures")

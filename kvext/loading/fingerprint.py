@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvext.nn.architecture import Architecture, Tensors
-from kvext.ops.blocks import Weight
+from kvext.ops.quantized import Weight
 
 _SAMPLES = 1024
 
@@ -26,8 +27,7 @@ class Fingerprinter:
     def __getitem__(self, name: str) -> Weight:
         weight = self._tensors[name]
         if name not in self._digests:
-            parts = [weight] if isinstance(weight, Tensor) else [weight.codes, weight.scales]
-            self._digests[name] = list(map(_digest, parts))
+            self._digests[name] = list(map(_digest, _parts(weight)))
         return weight
 
     def result(self, a: Architecture) -> str:
@@ -40,6 +40,17 @@ class Fingerprinter:
         ]
         text = json.dumps([settings, sorted(self._digests.items())])
         return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _parts(weight: Weight) -> Sequence[Tensor]:
+    if isinstance(weight, Tensor):
+        return [weight]
+    if len(weight.stored) != 2 or weight.format.bits != 4 or weight.format.group <= 32:
+        return weight.stored
+    # Saved states know a symmetric int4 export by its codes and scales in groups of 32.
+    (codes, scales), n_blocks = weight.stored, -(-weight.n_inputs // 32)
+    repeated = scales.repeat_interleave(weight.format.group // 32, 1)
+    return codes[:, : 16 * n_blocks], repeated[:, :n_blocks]
 
 
 def _digest(tensor: Tensor) -> str:

@@ -7,8 +7,7 @@ import safetensors
 from torch import Tensor
 
 from kvext.errors import InputError
-from kvext.nn.settings import Settings
-from kvext.nn.source import Source
+from kvext.loading.source import Source
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -38,13 +37,12 @@ def _file_names(source: Source) -> list[str]:
     if source.has(_WHOLE):
         return [_WHOLE]
     if not source.has(_INDEX):
-        fetch = "" if source.folder else "; if it has one, check the network"
-        raise InputError(
-            f"found neither {_WHOLE} nor {_INDEX} in {source.name}; "
-            f"kvext reads weights only from safetensors files, which transformers' "
-            f"save_pretrained writes{fetch}"
+        remedy = source.choices() or (
+            "kvext reads weights only from safetensors files, which transformers' save_pretrained "
+            f"writes{'' if source.is_local else '; if it has one, check the network'}"
         )
-    shards = Settings(source.json(_INDEX), f"{_INDEX} in {source.name}").section("weight_map")
+        raise InputError(f"found neither {_WHOLE} nor {_INDEX} in {source.name}; {remedy}")
+    shards = source.settings(_INDEX).section("weight_map")
     return sorted({shards.text(tensor) for tensor in shards.values})
 
 

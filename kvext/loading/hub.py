@@ -1,0 +1,91 @@
+"""A folder in a repository on the Hugging Face hub, fetched file by file into its cache."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub import errors as hub_errors
+
+from kvext.errors import InputError
+
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_SHARED_BLOB = re.compile(r"(.*)/blobs/([0-9a-f]{2})/\2[0-9a-f]{62}")
+
+
+class Folder:
+    def __init__(self, name: str, repository: str, path: list[str], revision: str | None) -> None:
+        self._name, self._repository, self._revision = name, repository, revision
+        self._prefix = "".join(f"{part}/" for part in path)
+        # Kept, because each look is a request: a file's path, or why the hub has none.
+        self._found: dict[str, Path | str] = {}
+
+    def has(self, name: str) -> bool:
+        return isinstance(self._look(name), Path)
+
+    def file(self, name: str) -> Path:
+        if isinstance(found := self._look(name), str):
+            raise self.not_fetched(name)
+        return found
+
+    def listing(self) -> list[str]:
+        """Empty if the hub will not say."""
+        try:
+            names = HfApi().list_repo_files(self._repository, revision=self._revision)
+        except Exception:  # its HTTP library's, which differs between its versions
+            return []
+        return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+
+    def not_fetched(self, name: str, cause: str | None = None) -> InputError:
+        return InputError(
+            f"{self._name!r} is not a folder, and its {name} could not be fetched from the Hugging "
+            f"Face hub: check the name, your access and the network, or set HF_HUB_OFFLINE=1 to "
+            f"use what is cached ({cause or self._found[name]})"
+        )
+
+    def _look(self, name: str) -> Path | str:
+        if name not in self._found:
+            self._found[name] = self._fetch(name)
+        return self._found[name]
+
+    def _fetch(self, name: str) -> Path | str:
+        try:
+            return Path(
+                hf_hub_download(self._repository, self._prefix + name, revision=self._revision)
+            )
+        except (OSError, hub_errors.EntryNotFoundError, hub_errors.HFValidationError) as error:
+            is_wrapped = isinstance(error, hub_errors.LocalEntryNotFoundError)
+            explanation = " ".join(str((is_wrapped and error.__cause__) or error).split())
+            if not _says_absent(error):
+                raise self.not_fetched(name, explanation) from error
+            return explanation
+
+
+def parse(name: str, revision: str | None) -> tuple[Folder, str | None] | None:
+    """`org/repo/sub/folder`, and the GGUF file that it goes on to, if any. None if it is no id."""
+    parts = name.rstrip("/").split("/")
+    repository, path = "/".join(parts[:2]), parts[2:]
+    is_gguf = parts[-1].lower().endswith(".gguf")
+    if not _REPOSITORY.fullmatch(repository) or {"", ".", ".."} & {*path}:
+        return None
+    if is_gguf and len(parts) == 1:
+        return None
+    file = path.pop() if is_gguf and path else None
+    return Folder(name, repository, path, revision), file
+
+
+def is_in_same_cache(real: Path, link: Path) -> bool:
+    """Whether `real` is where the cache that holds `link` would keep a file of its repository:
+    among that repository's own blobs, or in the store that all share."""
+    if real.parent.name == "blobs":
+        return link.parent.resolve().is_relative_to(real.parents[1] / "snapshots")
+    shared = _SHARED_BLOB.fullmatch(real.as_posix())
+    # Both kinds of blob lie three levels down.
+    return shared is not None and link.resolve().parents[2:3] == (Path(shared[1]),)
+
+
+def _says_absent(error: Exception) -> bool:
+    """A server's failure or a broken download does not, or the model would load without a part."""
+    for cause in error, error.__cause__:
+        if isinstance(cause, hub_errors.HfHubHTTPError) and cause.response is not None:
+            return cause.response.status_code in (401, 403, 404)
+    return isinstance(error, hub_errors.EntryNotFoundError)

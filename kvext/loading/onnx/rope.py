@@ -1,0 +1,81 @@
+"""An export's rotary tables. It keeps no factors and no base, so they are used as they are."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kvext.loading.onnx.attention import Attention
+from kvext.loading.onnx.graph import ANY, Graph
+from kvext.loading.onnx.probes import Probe
+from kvext.nn.rope import TableRope
+
+Tables = tuple[Tensor, Tensor]  # of cosines and sines
+LastStep = Callable[[int], Probe]  # a step of one token, by the row's length
+
+
+def rope(
+    graph: Graph, layers: list[Attention], context_length: int, head_dim: int, probe: LastStep
+) -> TableRope:
+    names = layers[0].tables
+    if is_chosen := graph.is_made_by(names[0], "If"):
+        node = graph.node(names[0], "If", 1, then_branch=ANY, else_branch=ANY)
+        if tuple(node.output) != names:
+            raise graph.refuse(node, "it does not choose between cosine and sine tables")
+        [threshold] = graph.integers(graph.node(node.input[0], "Greater", 2).input[1])
+        for length in {1, threshold, threshold + 1, context_length}:
+            if 0 < length <= context_length:
+                meaning = f"whether the row is longer than {threshold}"
+                probe(length).expect(node, node.input[0], length > threshold, meaning)
+        stored = [graph.branch_outputs(node, branch) for branch in ("else_branch", "then_branch")]
+    else:
+        stored = [list(map(graph.stored, names))]
+    # Copies, since the file may change under a mapping.
+    regimes = [(graph.tensor(cos).clone(), graph.tensor(sin).clone()) for cos, sin in stored]
+    if not is_chosen:
+        regimes = _regimes_within(regimes[0])
+        threshold = len(regimes[0][0])
+
+    n_pairs = regimes[0][0].shape[1]
+    lengths = [min(threshold, context_length), context_length][-len(regimes) :]
+    for pair, length in zip(regimes, lengths, strict=True):
+        for table in pair:
+            if table.shape[1:] != (n_pairs,) or len(table) < length or 2 * n_pairs > head_dim:
+                raise graph.error(
+                    f"a rotary table has shape {list(table.shape)}, "
+                    f"but must cover {length} positions of a head of size {head_dim}"
+                )
+    found = TableRope(n_pairs, threshold if regimes[1:] else None, regimes)
+    _check_rotations(graph, layers, found, not is_chosen, context_length, probe)
+    return found
+
+
+def _regimes_within(tables: Tables) -> list[Tables]:
+    """For providers that have no If node, the long regime's table follows the short one's. It
+    starts where every angle is zero again."""
+    cos, sin = tables
+    starts = torch.nonzero(~sin[1:].any(1)).flatten().tolist()
+    if not starts:
+        return [tables]
+    start = starts[0] + 1
+    return [(cos[:start], sin[:start]), (cos[start:], sin[start:])]
+
+
+def _check_rotations(
+    graph: Graph,
+    layers: list[Attention],
+    found: TableRope,
+    is_one_table: bool,
+    context_length: int,
+    probe: LastStep,
+) -> None:
+    threshold = found.threshold or context_length
+    lengths = {1, threshold, threshold + 1, context_length}
+    for node in (node for layer in layers for node in layer.rotations):
+        if graph.attribute(node, "rotary_embedding_dim", 0) not in (0, 2 * found.n_pairs):
+            raise graph.refuse(node, "its rotary_embedding_dim is not that of its tables")
+        for step in (probe(length) for length in lengths if 0 < length <= context_length):
+            # Where the graph does not go on to the long table, its provider does.
+            shift = threshold if is_one_table and step.length > threshold else 0
+            if step.run(node.input[1]).tolist() != (step.positions + shift).tolist():
+                step.expect(node, node.input[1], step.positions, "the tokens' positions")

@@ -1,0 +1,114 @@
+"""Weights that a file has already quantised, and the one form that all their kinds are read in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvext.ops.native import BLOCK_INPUTS
+
+
+class Format(NamedTuple):
+    bits: int  # 4, 5, 6 or 8
+    group: int  # the inputs that share a scale: a power of two from 16 to 256
+    scale_type: torch.dtype
+    has_offsets: bool = False
+
+    @property
+    def zero(self) -> int:
+        return 1 << self.bits - 1
+
+
+def common_format(formats: Sequence[Format]) -> Format:
+    """The smallest that holds each of them exactly."""
+    bits, groups, scale_types, offsets = zip(*formats, strict=True)
+    scale_type = scale_types[0] if len(set(scale_types)) == 1 else torch.float32
+    # The kernels have no 5-bit codes in groups that are less than a block.
+    n_bits = 6 if max(bits) == 5 and min(groups) < BLOCK_INPUTS else max(bits)
+    return Format(n_bits, min(groups), scale_type, any(offsets))
+
+
+class Groups(NamedTuple):
+    """weight = (code - zero - offset) * scale"""
+
+    codes: Tensor  # [n_outputs, n_groups, group] uint8
+    scales: Tensor  # [n_outputs, n_groups]
+    offsets: Tensor | None = None  # the same
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """It is decoded a few outputs at a time, so that a load never holds a wider copy."""
+
+    format: Format
+    n_inputs: int
+    stored: tuple[Tensor, ...]  # as the file has them, each with the outputs as its first axis
+    decode: Callable[..., Groups]  # from those
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.n_inputs
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.format.scale_type
+
+    def __len__(self) -> int:
+        return len(self.stored[0])
+
+    def __getitem__(self, outputs: slice | Tensor) -> "QuantizedWeight":
+        return replace(self, stored=tuple(part[outputs] for part in self.stored))
+
+    def dense(self) -> Tensor:
+        codes, scales, offsets = self.decode(*self.stored)
+        values = codes.float().sub_(self.format.zero)
+        if offsets is not None:
+            values -= offsets[..., None]
+        return values.mul_(scales[..., None]).flatten(1)[:, : self.n_inputs]
+
+    def groups(self, wider: Format) -> Groups:
+        """In a format that holds its own, padded to whole blocks and whole groups."""
+        codes, scales, offsets = self.decode(*self.stored)
+        if wider.bits > self.format.bits:
+            codes = codes + (wider.zero - self.format.zero)
+        if wider.has_offsets and offsets is None:
+            offsets = torch.zeros_like(scales)
+        span = max(wider.group, BLOCK_INPUTS)
+        n_groups = -(-self.n_inputs // span) * span // wider.group
+
+        def fitted(x: Tensor, length: int, repeats: int = 1) -> Tensor:
+            x = x.repeat_interleave(repeats, 1) if repeats > 1 else x
+            return (
+                x if x.shape[1] == length else torch.nn.functional.pad(x, (0, length - x.shape[1]))
+            )
+
+        repeats = self.format.group // wider.group
+        return Groups(
+            fitted(codes.flatten(1), n_groups * wider.group).unflatten(1, (n_groups, -1)),
+            fitted(scales, n_groups, repeats).to(wider.scale_type),
+            None if offsets is None else fitted(offsets, n_groups, repeats).half(),
+        )
+
+
+Weight = Tensor | QuantizedWeight
+Stack = Tensor | list[QuantizedWeight]  # one matrix; a list has its parts, by their outputs
+
+
+def dense(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.dense()
+
+
+def stacked(parts: list[Weight]) -> Stack:
+    """If any part is dense, the others are widened to match."""
+    quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
+    if len(quantized) == len(parts):
+        return quantized
+    return torch.cat(list(map(dense, parts))) if parts[1:] else dense(parts[0])
+
+
+def nibbles(packed: Tensor) -> Tensor:
+    """Each byte of the last axis becomes two: its low four bits, then its high four."""
+    wide = packed.to(torch.int16, memory_format=torch.contiguous_format)
+    return wide.bitwise_or_(wide << 4).bitwise_and_(0x0F0F).view(torch.uint8)
