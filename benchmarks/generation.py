@@ -30,13 +30,17 @@ RIVALS = {
 Figures = dict[str, float]  # by engine
 
 
+def folder_of(model: str) -> Path:
+    if model != "phi3-shape":
+        return peer.hub_folder(model)
+    folder = random_models.write(model, random_models.PHI3_MINI_AS_LLAMA)
+    for name in "tokenizer.json", "tokenizer_config.json":  # the exporter insists on some
+        shutil.copy(peer.hub_folder(SMOL_135M) / name, folder)
+    return folder
+
+
 def recipes_for(model: str) -> list[Recipe]:
-    if model == "phi3-shape":
-        folder = random_models.write(model, random_models.PHI3_MINI_AS_LLAMA)
-        for name in "tokenizer.json", "tokenizer_config.json":  # the exporter insists on some
-            shutil.copy(peer.hub_folder(SMOL_135M) / name, folder)
-    else:
-        folder = peer.hub_folder(model)
+    folder = folder_of(model)
     stem = peer.EXPORTS / model.replace("/", "--")
     recipes = [Recipe("kvext", precision, folder) for precision in ("default", "int8", "int4")]
     for precision in "fp32", "int4":

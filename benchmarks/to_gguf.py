@@ -3,10 +3,10 @@
 import ctypes
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
-import llama_cpp
 import torch
 from safetensors.torch import load_file
 
@@ -37,6 +37,10 @@ def write_f16(folder: Path, out: str) -> None:
                 weight = interleave_rotary_halves(weight, heads[kind])
             weight = weight.half() if weight.ndim == 2 else weight.float()
             writer.add_tensor(names.get_name(name, (".weight",)), weight.contiguous().numpy())
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -44,6 +48,8 @@ def write_f16(folder: Path, out: str) -> None:
 
 
 def quantize(source: str, out: str, kind: str) -> None:
+    import llama_cpp
+
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
@@ -51,9 +57,9 @@ def quantize(source: str, out: str, kind: str) -> None:
         raise RuntimeError(f"could not write {out}")
 
 
-def files(folder: Path, target: Path) -> dict[str, Path]:
-    """By precision. Those that `target` already holds are kept."""
-    paths = {kind: target / f"{kind}.gguf" for kind in ("F16", "Q8_0", "Q4_0")}
+def files(folder: Path, target: Path, kinds: Sequence[str] = ("Q8_0", "Q4_0")) -> dict[str, Path]:
+    """By precision: F16, and those kinds. Those that `target` already holds are kept."""
+    paths = {kind: target / f"{kind}.gguf" for kind in ("F16", *kinds)}
     target.mkdir(parents=True, exist_ok=True)
     for kind, path in paths.items():
         if not path.exists():

@@ -7,8 +7,9 @@
 // low halves, and one, of the inputs 4 later, in their high halves. So a shift and a mask make a
 // pair of 16-bit integers to multiply.
 //
-// A record is a group's blocks, or one block of two groups. It holds their words, then a row of
-// scales for each group, then a row of float16 offsets for each.
+// A record is a group's blocks, or one block of two groups. It holds a row of scales for each
+// group, then a row of float16 offsets for each, then the words. A panel ends with the block of
+// its last input, even inside a record.
 #pragma once
 
 #include "paged.h"
@@ -36,24 +37,24 @@ struct Codes {
   }
 };
 
-// [n_panels, n_records] records of one format.
+// Panels of records in one format.
 struct Blocks {
   char* data;
   int64_t panel_bytes;
   int n_panels, bits;
   Dtype scale_type;
-  int record_shift;                         // a record has 2 to this power of blocks
-  int record_bytes, scales_at, offsets_at;  // the last is 0 if there are no offsets
-  bool is_halved;                           // whether a block is two groups
+  int record_shift;                        // a record has 2 to this power of blocks
+  int record_bytes, offsets_at, words_at;  // `offsets_at` is 0 if there are no offsets
+  bool is_halved;                          // whether a block is two groups
 
   KVEXT_BOTH char* panel(int64_t index) const { return data + index * panel_bytes; }
 
   // These three are counted in bytes from the panel's start. `half` is 0 or 1, of the block.
   KVEXT_BOTH int words(int block) const {
-    return record(block) + (block & ((1 << record_shift) - 1)) * bits * kRowBytes;
+    return record(block) + words_at + (block & ((1 << record_shift) - 1)) * bits * kRowBytes;
   }
   KVEXT_BOTH int scales(int block, int half) const {
-    return record(block) + scales_at + (is_halved ? half * kPanelWidth * size_of(scale_type) : 0);
+    return record(block) + (is_halved ? half * kPanelWidth * size_of(scale_type) : 0);
   }
   KVEXT_BOTH int offsets(int block, int half) const {
     return record(block) + offsets_at + (is_halved ? half * kPanelWidth * 2 : 0);

@@ -52,17 +52,17 @@ Blocks blocks(Target target, py::handle stored, const char* name, int64_t n_pane
   b.bits = bits, b.scale_type = dtype_of(scale_type), b.is_halved = group < kBlockInputs;
   while (kBlockInputs << b.record_shift < group) ++b.record_shift;
   const int n_scales = (1 + b.is_halved) * kPanelWidth;
-  b.scales_at = bits * kRowBytes << b.record_shift;
-  b.record_bytes = b.scales_at + n_scales * size_of(b.scale_type);
-  if (has_offsets) b.offsets_at = b.record_bytes, b.record_bytes += n_scales * 2;
+  b.words_at = n_scales * size_of(b.scale_type);
+  if (has_offsets) b.offsets_at = b.words_at, b.words_at += n_scales * 2;
+  b.record_bytes = b.words_at + (bits * kRowBytes << b.record_shift);
+  const int64_t n_blocks = ceil_div(n_inputs, kBlockInputs);
+  b.panel_bytes =
+      ceil_div(n_blocks, 1 << b.record_shift) * b.words_at + n_blocks * bits * kRowBytes;
+  if (b.panel_bytes > INT32_MAX) refuse(std::string(name) + " has too many inputs");
 
   const Tensor records(tensor, name, target);
-  const int64_t n_records = ceil_div(n_inputs, kBlockInputs << b.record_shift);
-  records.typed({Dtype::kInt32});
-  records.shaped({n_panels, n_records, b.record_bytes / 4}, "[n_panels, n_records, words]");
+  records.typed({Dtype::kInt32}).shaped({n_panels, b.panel_bytes / 4}, "[n_panels, words]");
   b.data = records.contiguous().aligned().data, b.n_panels = records.size(0);
-  b.panel_bytes = n_records * b.record_bytes;
-  if (b.panel_bytes > INT32_MAX) refuse(std::string(name) + " has too many inputs");
   return b;
 }
 

@@ -12,7 +12,9 @@ from kvext.integrations.paged_cache import PagedLayer, RowPages, pages_of, repla
 from kvext.ops import dense, sdpa
 
 if not TYPE_CHECKING:
-    import_extra("transformers", "transformers")
+    _found = import_extra("transformers", "transformers").__version__
+    if int(_found.partition(".")[0]) < 5:
+        raise ImportError(f"this needs transformers 5 or later, but {_found} is installed")
 
 import transformers
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer

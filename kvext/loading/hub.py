@@ -9,6 +9,7 @@ from huggingface_hub import errors as hub_errors
 from kvext.errors import InputError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_LONGEST_ID = 200
 _SHARED_BLOB = re.compile(r"(.*)/blobs/([0-9a-f]{2})/\2[0-9a-f]{62}")
 
 
@@ -67,7 +68,7 @@ def parse(name: str, revision: str | None) -> tuple[Folder, str | None] | None:
     is_gguf = parts[-1].lower().endswith(".gguf")
     if not _REPOSITORY.fullmatch(repository) or {"", ".", ".."} & {*path}:
         return None
-    if is_gguf and len(parts) == 1:
+    if (is_gguf and len(parts) == 1) or len(repository) > _LONGEST_ID:
         return None
     file = path.pop() if is_gguf and path else None
     return Folder(name, repository, path, revision), file

@@ -39,7 +39,7 @@ class Source:
             self._place, self.gguf = found
         else:
             kind = "GGUF file" if path.suffix.lower() == ".gguf" else "model folder"
-            raise InputError(f"there is no {kind} at {self.name!r}")
+            raise InputError(f"there is no {kind} at {self.name!r:.200}")
         if revision is not None and self.is_local:
             raise InputError(f"revision is {shown(revision)}, but {self.name} is not a hub id")
 

@@ -1,5 +1,7 @@
 """Checks a checkpoint's tensors against its architecture, and lays them out for a device."""
 
+import contextlib
+import ctypes
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,7 +24,11 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def load_weights(checkpoint: Checkpoint, backend: Backend) -> Weights:
-    return _Loader(checkpoint, backend).weights()
+    weights = _Loader(checkpoint, backend).weights()
+    # glibc would keep the freed scratch memory, which for a small model is as much as its weights.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    return weights
 
 
 def _stored_name(checkpoint: Checkpoint, name: str) -> str | None:

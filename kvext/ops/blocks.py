@@ -29,7 +29,7 @@ class Role(Enum):
 
 
 class Records(NamedTuple):
-    words: Tensor  # int32 [n_panels, n_records, words]
+    words: Tensor  # int32 [n_panels, words]
     format: Format
 
 
@@ -69,24 +69,16 @@ def n_panels_of(n_outputs: int) -> int:
 
 
 def _word_counts(kind: Format) -> list[int]:
-    """Of a record's codes, its scales and its offsets."""
-    n_inputs = max(kind.group, BLOCK_INPUTS)
-    n_scales = n_inputs // kind.group * PANEL_WIDTH
-    n_code_bytes = n_inputs * PANEL_WIDTH * kind.bits // 8
-    return [
-        n // 4
-        for n in (
-            n_code_bytes,
-            n_scales * kind.scale_type.itemsize,
-            n_scales * 2 * kind.has_offsets,
-        )
-    ]
+    """Of a record's scales, its offsets and its codes."""
+    n_scales = kind.span // kind.group * PANEL_WIDTH
+    n_bytes = n_scales * kind.scale_type.itemsize, n_scales * 2 * kind.has_offsets
+    return [*(n // 4 for n in n_bytes), kind.span // BLOCK_INPUTS * kind.bits * PANEL_WIDTH]
 
 
 def _records(allocate: Allocate, n_outputs: int, n_inputs: int, kind: Format) -> Records:
-    n_records = -(-n_inputs // max(kind.group, BLOCK_INPUTS))
-    shape = n_panels_of(n_outputs), n_records, sum(_word_counts(kind))
-    return Records(allocate(shape, torch.int32), kind)
+    n_records, n_blocks = -(-n_inputs // kind.span), -(-n_inputs // BLOCK_INPUTS)
+    n_words = n_records * sum(_word_counts(kind)[:2]) + n_blocks * kind.bits * PANEL_WIDTH
+    return Records(allocate((n_panels_of(n_outputs), n_words), torch.int32), kind)
 
 
 def _pieces(records: Records) -> Iterator[tuple[Records, slice]]:
@@ -184,9 +176,12 @@ def _fill(queue: "Queue", records: Records, parts: list[Groups]) -> None:
         pieces = [piece for part in parts if (piece := part[index]) is not None]
         return torch.cat(pieces) if pieces[1:] else pieces[0].contiguous()
 
-    codes = joined(0)
-    queue.pack(records, codes.view(len(codes), -1, BLOCK_INPUTS).view(torch.int32))
-    regions = records.words.split(_word_counts(records.format), 2)
-    for index in (1, 2) if records.format.has_offsets else (1,):
-        values = joined(index).unflatten(1, (records.words.shape[1], -1))
-        fill_panels(regions[index].view(values.dtype).unflatten(2, (-1, PANEL_WIDTH)), values)
+    (words, kind), codes = records, joined(0)
+    queue.pack(records, codes.view(torch.int32))
+    counts, n_records = _word_counts(kind), -(-codes.shape[1] * BLOCK_INPUTS // kind.span)
+    heads = words.as_strided(
+        (len(words), n_records, sum(counts[:2])), (words.shape[1], sum(counts), 1)
+    )
+    for index, head in enumerate(heads.split(counts[: 1 + kind.has_offsets], 2), 1):
+        values = joined(index).unflatten(1, (n_records, -1))
+        fill_panels(head.view(values.dtype).unflatten(2, (-1, PANEL_WIDTH)), values)

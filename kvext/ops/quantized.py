@@ -20,6 +20,11 @@ class Format(NamedTuple):
     def zero(self) -> int:
         return 1 << self.bits - 1
 
+    @property
+    def span(self) -> int:
+        """The fewest inputs that are whole blocks and whole groups."""
+        return max(self.group, BLOCK_INPUTS)
+
 
 def common_format(formats: Sequence[Format]) -> Format:
     """The smallest that holds each of them exactly."""
@@ -69,14 +74,14 @@ class QuantizedWeight:
         return values.mul_(scales[..., None]).flatten(1)[:, : self.n_inputs]
 
     def groups(self, wider: Format) -> Groups:
-        """In a format that holds its own, padded to whole blocks and whole groups."""
+        """In a format that holds its own, with the codes in blocks and the scales in whole spans."""
         codes, scales, offsets = self.decode(*self.stored)
         if wider.bits > self.format.bits:
             codes = codes + (wider.zero - self.format.zero)
         if wider.has_offsets and offsets is None:
             offsets = torch.zeros_like(scales)
-        span = max(wider.group, BLOCK_INPUTS)
-        n_groups = -(-self.n_inputs // span) * span // wider.group
+        n_blocks = -(-self.n_inputs // BLOCK_INPUTS)
+        n_groups = -(-self.n_inputs // wider.span) * wider.span // wider.group
 
         def fitted(x: Tensor, length: int, repeats: int = 1) -> Tensor:
             x = x.repeat_interleave(repeats, 1) if repeats > 1 else x
@@ -86,7 +91,7 @@ class QuantizedWeight:
 
         repeats = self.format.group // wider.group
         return Groups(
-            fitted(codes.flatten(1), n_groups * wider.group).unflatten(1, (n_groups, -1)),
+            fitted(codes.flatten(1), n_blocks * BLOCK_INPUTS).unflatten(1, (n_blocks, -1)),
             fitted(scales, n_groups, repeats).to(wider.scale_type),
             None if offsets is None else fitted(offsets, n_groups, repeats).half(),
         )

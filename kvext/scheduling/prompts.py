@@ -95,7 +95,7 @@ class Terms:
             )
         if "adapter" in rest:
             named = _pair("adapter", rest.pop("adapter"), "a kvext.Adapters and a name")
-            setup = replace(setup, adapter=model.adapter(*named) if named else None)
+            setup = replace(setup, adapter=model.adapter(*named) if named else model.own_adapter)
         if "speculation" in rest:
             checked_type(
                 "speculation", asked := rest.pop("speculation"), Mapping | None, "a dict or None"

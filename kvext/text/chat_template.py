@@ -33,7 +33,9 @@ def render_unfinished(template: str, variables: dict[str, Any], field: str) -> s
         texts = [part for part in parts if isinstance(part, dict) and "text" in part]
         holder, key = (texts or [{}])[-1], "text"
     if not isinstance(holder.get(key), str):
-        raise InputError(f"continue_final_message needs a last message with text in its {field}")
+        raise InputError(
+            f"continue_final_message needs a last message with text in its {field:.40}"
+        )
     # The space shows whether the template trims the text.
     holder[key] += (mark := secrets.token_hex(16)) + " "
     before, found, after = render(template, variables | {"messages": [*earlier, last]}).rpartition(
@@ -41,7 +43,7 @@ def render_unfinished(template: str, variables: dict[str, Any], field: str) -> s
     )
     if not found:
         raise InputError(
-            f"cannot continue: the chat template leaves out the last message's {field}"
+            f"cannot continue: the chat template leaves out the last message's {field:.40}"
         )
     return before if after.startswith(" ") else before.rstrip()
 

@@ -1,10 +1,13 @@
 """A checkpoint's vocabulary, behind one interface."""
 
+import re
 from typing import Any, Protocol
 
 import tokenizers
 
 from kvext.errors import InputError, import_extra
+
+_SPACE = re.compile("^▁|^<0x20>$")  # at the start of a SentencePiece token
 
 
 class Codec(Protocol):
@@ -54,7 +57,7 @@ class JsonCodec:
             piece = self._tokenizer.id_to_token(token)
             is_special = piece is None or token in self._special_ids
             if piece is not None and not (is_special and skip_special):
-                pieces.append(piece.removeprefix("▁") if starts_text else piece)
+                pieces.append(_SPACE.sub("", piece) if starts_text else piece)
             starts_text = is_special
         return str(self._tokenizer.decoder.decode(pieces)[1:])
 

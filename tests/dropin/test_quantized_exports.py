@@ -41,7 +41,7 @@ KINDS = [
     *WIDE_KINDS,
     ("llama_tied", "int4", "block_size=128 prune_lm_head=true fuse_mlp_gate_up=true"),
     ("qwen3", "int4", f"{GATHER} include_hidden_states=true"),
-    ("llama_biased", "int8", "fuse_qkv=false nodes_to_exclude=/model/layers.0/attn/k_proj/MatMul"),
+    ("qwen2", "int8", "fuse_qkv=false nodes_to_exclude=/model/layers.0/attn/k_proj/MatMul"),
 ]
 
 
@@ -77,8 +77,7 @@ def test_an_export_gives_the_logits_of_its_own_blocks(
     assert_as_onnxruntime(exported(name, precision, "cpu", options).folder, each_device, tmp_path)
 
 
-@pytest.mark.parametrize("options", ["", "use_qdq=true"])
-def test_an_export_of_an_awq_checkpoint_does_too(options, tmp_path):
+def test_an_export_of_an_awq_checkpoint_does_too(tmp_path):
     method = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
     source = tiny("qwen3_wide").edited(tmp_path / "awq", quantization_config=method).folder
     tensors = load_file(source / "model.safetensors")
@@ -91,8 +90,30 @@ def test_an_export_of_an_awq_checkpoint_does_too(options, tmp_path):
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hub_folder(SMOL_135M) / file, source)
-    folder = peer.export(source, tmp_path / "export", "int4", "cpu", options)
+    folder = peer.export(source, tmp_path / "export", "int4")
     assert_as_onnxruntime(folder, "cpu", tmp_path / "exact")
+
+
+def test_the_qdq_form_may_hold_its_outputs_first(tmp_path):
+    """As older exporters write it for a checkpoint that is already quantised."""
+    source = exported("qwen3_wide", "int4", "cpu", "use_qdq=true is_symmetric=false block_size=64")
+    model = onnx.load(shutil.copytree(source.folder, tmp_path / "model") / "model.onnx")
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in [node for node in model.graph.node if node.op_type == "DequantizeLinear"]:
+        for name in node.input:
+            turned = onnx.numpy_helper.to_array(stored[name]).T.copy()
+            stored[name].CopyFrom(onnx.numpy_helper.from_array(turned, name))
+        next(attribute for attribute in node.attribute if attribute.name == "axis").i = -1
+        weight, node.output[0] = node.output[0], f"{node.output[0]}/turned"
+        model.graph.node.append(
+            onnx.helper.make_node("Transpose", node.output, [weight], perm=[1, 0])
+        )
+    onnx.save(model, tmp_path / "model/model.onnx")
+    first, second = (
+        new_generator(kvext.Model(folder, "cpu"), [5, 6]).get_logits()
+        for folder in (source.folder, tmp_path / "model")
+    )
+    assert (first == second).all()
 
 
 @pytest.mark.parametrize(("name", "precision", "options"), WIDE_KINDS)

@@ -33,7 +33,11 @@ def write_seeds():
     for folder in SEEDS.iterdir():
         for name in "tokenizer.json", "chat_template.jinja":
             shutil.copy(talker().folder / name, folder)
-    for name, kind in ("llama_wide", "Q4_K"), ("phi3_128k", "Q8_0"), ("gpt2", "F16"):
+    for name, kind in (
+        ("llama_wide", "Q4_K"),
+        ("phi3_128k", {"": "F16", "qkv": "Q8_0"}),
+        ("gpt2", "F16"),
+    ):
         vocabulary = characters if name == "gpt2" else pieces
         write_gguf(SEEDS / f"{name}.gguf", name, kind, vocabulary)
     kinds = [{}, {"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2, "random_seed": 0}]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from benchmarks.to_gguf import finish
 from tests.checkpoints import BOS, EOS, VOCAB, tiny
 
 # The package cannot make these, so their blocks are random. By type: where its float16 factors lie,
@@ -60,13 +61,6 @@ def blocks_of(weight, kind):
         np.uint8
     )
     return blocks.reshape(*weight.shape[:-1], -1)
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def write_gguf(path, name, kinds="F32", more=None, **options):

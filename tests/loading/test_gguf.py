@@ -9,7 +9,6 @@ import kvext
 from kvext.cli.main import main
 from kvext.loading.gguf.blocks import KEPT
 from kvext.model import loaded
-from kvext.ops.quantized import QuantizedWeight
 from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens
 from tests.loading.gguf_files import blocks_of, characters, write_gguf
 
@@ -62,12 +61,9 @@ def test_each_type_decodes_as_the_formats_own_package_does(kind):
     blocks = blocks_of(weight, kind)
     expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
     own, decode = KEPT[kind]
-    codes, scales, offsets = QuantizedWeight(own, 512, (torch.from_numpy(blocks),), decode).groups(
-        own
-    )
-    found = (codes.float() - own.zero - (0 if offsets is None else offsets[..., None])) * scales[
-        ..., None
-    ]
+    codes, scales, offsets = decode(torch.from_numpy(blocks))
+    offsets = 0 if offsets is None else offsets.half()[..., None]
+    found = (codes.float() - own.zero - offsets) * scales[..., None]
     is_exact = kind in ("Q8_0", "Q4_0", "Q5_0")
     limits = np.abs(expected).max(1, keepdims=True) * (0 if is_exact else 2**-10)
     assert (np.abs(found.flatten(1).numpy() - expected) <= limits).all()

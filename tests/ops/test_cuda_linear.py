@@ -18,9 +18,10 @@ SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16],
 
 def decoded(records):
     """Of our own int4 or int8, as csrc/blocks.h describes them: [n_outputs, n_inputs]."""
-    records, bits = records.words.cpu(), records.format.bits
-    words = records[..., : bits * 32].unflatten(2, (bits, 32)).long()
-    scales = records[..., bits * 32 :].contiguous().view(torch.bfloat16)
+    bits = records.format.bits
+    records = records.words.cpu().unflatten(1, (-1, 16 + bits * 32))
+    words = records[..., 16:].unflatten(2, (bits, 32)).long()
+    scales = records[..., :16].contiguous().view(torch.bfloat16)
     codes = []
     for i in range(32):
         row, place = divmod(i // 8 * 4 + i % 4, 16 // bits)

@@ -35,12 +35,13 @@ def test_text_keeps_its_spaces_from_every_starting_token(both):
     for first in range(trained().vocab_size()):
         if trained().is_byte(first) and not 0 < int(trained().id_to_piece(first)[1:-1], 16) < 128:
             continue  # no character by itself
-        for ids in [first], [first, word], [word, 1, 2, first, word]:
+        # A special token alone is left out, because onnxruntime-genai makes U+FFFD of no text.
+        for ids in [[first], [first, word], [word, 1, 2, first, word]][first < 3 :]:
             ours, theirs = (
                 (each.decode(np.int32(ids)), list(map(each.create_stream().decode, ids)))
                 for each in both
             )
-            assert ours == theirs
+            assert ours == theirs, ids
 
 
 def test_a_character_without_a_piece_is_its_byte_token(both):

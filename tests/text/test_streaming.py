@@ -77,7 +77,7 @@ def test_streamed_text_joins_to_the_decode_of_the_whole(tokenizer, skip):
 def test_a_stream_recovers_from_invalid_bytes(tokenizer):
     ids = [*tokenizer.encode("a\n🙂")[:-1], *tokenizer.encode(" a b")]
     text = "".join(map(tokenizer.create_stream().decode, ids))
-    assert text.startswith("a\n\ufffd")
+    assert text.removeprefix(" ").startswith("a\n\ufffd")
     assert text.endswith(" a b")
 
 

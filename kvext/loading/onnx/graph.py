@@ -156,14 +156,14 @@ class Graph:
             kind = self._onnx.TensorProto.DataType.Name(stored.data_type)
             raise self.error(f"{stored.name} is {kind}, but must be float32, float16 or bfloat16")
         dtype = _TYPES[stored.data_type]
-        return self._bytes(stored, 8 * dtype.itemsize).view(dtype).view(tuple(stored.dims))
+        return self.raw(stored, 8 * dtype.itemsize).view(dtype).view(tuple(stored.dims))
 
     def codes(self, stored: Any) -> Tensor:
         """A byte for each element of a 4-bit or 8-bit tensor, with that element's bits."""
         raw = (
-            nibbles(self._bytes(stored, 4))
+            nibbles(self.raw(stored, 4))
             if stored.data_type in (UINT4, INT4)
-            else self._bytes(stored, 8)
+            else self.raw(stored, 8)
         )
         return raw[: math.prod(stored.dims)].view(tuple(stored.dims))
 
@@ -171,7 +171,8 @@ class Graph:
         tensor = self.tensor(stored)
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
-    def _bytes(self, stored: Any, element_bits: int) -> Tensor:
+    def raw(self, stored: Any, element_bits: int) -> Tensor:
+        """Its bytes."""
         if min(stored.dims, default=1) < 1:
             raise self.error(f"{stored.name} has shape {list(stored.dims)}")
         n_bytes = -(-math.prod(stored.dims) * element_bits // 8)

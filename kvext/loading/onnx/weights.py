@@ -59,21 +59,24 @@ def elementwise(graph: Graph, node: Node, names: list[str], outputs_first: bool)
     scale_type = _scale_type(graph, node, scales)
     kind = Format(_BITS[codes.data_type], group, scale_type, bool(zeros) or not is_signed)
 
-    def decode(own_codes: Tensor, own_scales: Tensor, offsets: Tensor) -> Groups:
-        padded = torch.nn.functional.pad(own_codes, (0, n_groups * group - n_inputs))
-        groups = padded.contiguous().unflatten(1, (n_groups, group))
-        return Groups(groups, own_scales, offsets if kind.has_offsets else None)
+    # Rows of whole bytes can be unpacked a few at a time.
+    stays_packed = outputs_first and kind.bits == 4 and n_inputs % 2 == 0
+    sign = kind.zero * is_signed  # flipping it adds the zero to a signed code
 
-    def unsigned(stored: Any) -> Tensor:
-        return graph.codes(stored) ^ kind.zero if is_signed else graph.codes(stored)
+    def decode(own_codes: Tensor, own_scales: Tensor, offsets: Tensor) -> Groups:
+        flat = (nibbles(own_codes) if stays_packed else own_codes.contiguous()) ^ sign
+        padded = torch.nn.functional.pad(flat, (0, n_groups * group - n_inputs))
+        return Groups(
+            padded.unflatten(1, (n_groups, group)),
+            own_scales,
+            offsets if kind.has_offsets else None,
+        )
 
     def read() -> Weight:
+        own_codes = graph.raw(codes, 4).view(n_outputs, -1) if stays_packed else graph.codes(codes)
         own_scales = graph.tensor(scales)
-        if zeros:
-            offsets = unsigned(zeros[0]).half() - kind.zero
-        else:
-            offsets = torch.full_like(own_scales, -kind.zero, dtype=torch.float16)
-        parts = unsigned(codes), own_scales, offsets
+        points = graph.codes(zeros[0]) ^ sign if zeros else torch.full_like(own_scales, sign)
+        parts = own_codes, own_scales, points.half() - kind.zero
         stored = tuple(x if outputs_first else x.T for x in parts)
         return QuantizedWeight(kind, n_inputs, stored, decode)
 

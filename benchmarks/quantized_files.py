@@ -1,0 +1,136 @@
+"""Files that are already quantised, on the CPU: kvext's memory and decode speed on each, beside its
+own int4 and int8, and beside llama.cpp on the same GGUF file."""
+
+import argparse
+import multiprocessing
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+import psutil
+import torch
+
+from benchmarks import engines, peer, to_gguf
+from benchmarks.engines import Engine, Genai, Recipe, Tokens
+from benchmarks.generation import KL_STEPS, decode_speed, folder_of
+from benchmarks.measure import hardware, medians, print_table
+from benchmarks.workload import SMOL_135M, prose
+
+CONTEXT = 128
+UNTIED = "shared_embeddings=false op_types_to_quantize=MatMul/Gather"
+# By name: the builder's precision and options.
+EXPORTS = {
+    "int4": ("int4", ""),
+    "k_quant": ("int4", "algo_config=k_quant"),
+    "k_quant_mixed": ("int4", "algo_config=k_quant_mixed"),
+    "zero-points-16": ("int4", f"is_symmetric=false block_size=16 {UNTIED}"),
+    "zero-points-128": ("int4", f"is_symmetric=false block_size=128 {UNTIED}"),
+    "blocks-256": ("int4", "block_size=256"),
+    "qdq": ("int4", "use_qdq=true shared_embeddings=false"),
+    "int8": ("int8", ""),
+}
+GGUF_KINDS = ["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"]
+
+
+def resident_bytes(path: Path) -> int:
+    """For a new process: what a second model of the file adds, once the first has paid for code."""
+    held, sizes = [], []
+    for _ in range(2):
+        held.append(engine := engines.load(Recipe("kvext", "default", path), 2))
+        engine.start(8)
+        engine.append(np.arange(4, dtype=np.int32))
+        sizes.append(psutil.Process().memory_info().rss)
+    return sizes[1] - sizes[0]
+
+
+def bytes_of_a_step(engine: Genai) -> int:
+    decoder = engine.model._loaded.runtime._decoder
+    weights = decoder._weights
+    unread = 0 if weights.embedding is weights.head else weights.embedding.weights.nbytes
+    return decoder.backend.weight_bytes - unread
+
+
+def widened(path: Path) -> Path:
+    """A GGUF file with the same values in float32, by the format's own package."""
+    if not (target := path.with_suffix(".widened.gguf")).exists():
+        reader, writer = gguf.GGUFReader(path), gguf.GGUFWriter(target, "llama")
+        for name, field in reader.fields.items():
+            if name.startswith(("llama.", "tokenizer.")):
+                writer.add_key_value(name, field.contents(), field.types[0])
+        for tensor in reader.tensors:
+            writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+        to_gguf.finish(writer)
+    return target
+
+
+def log_probabilities(engine: Engine, text: Tokens) -> torch.Tensor:
+    engine.start(len(text) + 1)
+    engine.append(text[:CONTEXT])
+    logits = []
+    for token in text[CONTEXT:, None]:
+        engine.append(token)
+        logits.append(engine.logits().copy())
+    return torch.tensor(np.array(logits)).double().log_softmax(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL_135M, help="a Llama-family hub id, or phi3-shape")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--speed-only", action="store_true", help="skip accuracy and memory")
+    options = parser.parse_args()
+    folder, stem = folder_of(options.model), peer.EXPORTS / options.model.replace("/", "--")
+
+    paths = {
+        name: peer.export(folder, Path(f"{stem}-{name}"), precision, "cpu", more)
+        for name, (precision, more) in EXPORTS.items()
+    }
+    files = to_gguf.files(folder, Path(f"{stem}-gguf"), GGUF_KINDS)
+    paths |= {kind: files[kind] for kind in GGUF_KINDS}
+    ours = {name: Recipe("kvext", "default", path) for name, path in paths.items()}
+    own = {kind: Recipe("kvext", kind, folder) for kind in ("int4", "int8")}
+    peers = {
+        kind: [Recipe("llama.cpp", kind, files[kind], flash) for flash in (False, True)]
+        for kind in GGUF_KINDS
+    }
+    load = partial(engines.load, threads=options.threads, capacity=CONTEXT + KL_STEPS + 1)
+    recipes = [*own.values(), *ours.values(), *(each for pair in peers.values() for each in pair)]
+    loaded = {recipe: load(recipe) for recipe in recipes}
+    text = prose(CONTEXT + KL_STEPS) % loaded[own["int4"]].model.vocab_size
+    for engine in loaded.values():
+        engine.start(len(text))
+        engine.append(text[:CONTEXT])
+    races = {recipe: partial(decode_speed, e, text[:CONTEXT]) for recipe, e in loaded.items()}
+    speeds = medians(races, options.rounds)
+    rates = {r: speeds[r] * bytes_of_a_step(loaded[r]) for r in (*own.values(), *ours.values())}
+
+    rows = []
+    for name, recipe in ours.items():
+        rival = own["int8" if "8_0" in name or name == "int8" else "int4"]
+        size = (recipe.path if name in peers else recipe.path / "model.onnx.data").stat().st_size
+        held = loaded[recipe].model._loaded.runtime._decoder.backend.weight_bytes
+        row = [name, f"{size / 1e6:.0f}", f"{held / size:.2f}", "", f"{speeds[recipe]:.0f}"]
+        row += [f"{rates[rival] / rates[recipe]:.2f}", "", ""]
+        if name in peers:
+            row[6] = f"{speeds[recipe] / max(map(speeds.get, peers[name])):.2f}"
+        if not options.speed_only:
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                row[3] = f"{pool.apply(resident_bytes, [recipe.path]) / size:.2f}"
+        if name in peers and not options.speed_only:
+            reference = load(Recipe("llama.cpp", "F32", widened(recipe.path)))
+            exact, *others = (
+                log_probabilities(engine, text)
+                for engine in (reference, loaded[recipe], loaded[peers[name][0]])
+            )
+            row[7] = ", ".join(f"{(exact.exp() * (exact - x)).sum(1).mean():.0e}" for x in others)
+        rows.append(row)
+    print(f"{options.model} on {hardware()}, at a context of {CONTEXT}")
+    print(", ".join(f"own {kind}: {speeds[recipe]:.0f} tokens/s" for kind, recipe in own.items()))
+    sizes = ["file", "MB", "weights ÷ file", "resident ÷ file"]
+    print_table([*sizes, "tokens/s", "time a byte", "÷ llama.cpp", "KL: kvext, llama.cpp"], rows)
+
+
+if __name__ == "__main__":
+    main()
