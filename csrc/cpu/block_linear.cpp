@@ -71,26 +71,40 @@ inline Ints codes_of(const char* words, int pair) {
   return Ints(shift + C::kBits == 16 ? codes : codes & (2 * C::kZero - 1));
 }
 
-template <int kTokens, int kVectors, class C>
-void multiply(const BlockLinear& l, const Inputs* x, int lane, int first_token, int panel) {
+// Each has its own build of the loop, because a branch in it makes GCC spill the sums.
+enum class Kind { kGroupsOf32, kAnyGroups, kWithOffsets };
+
+// A step is a block, or half of one if that is a group.
+template <int kTokens, int kVectors, class C, Kind kKind>
+__attribute__((noinline)) void multiply(const BlockLinear& l, const Inputs* x, int lane,
+                                        int first_token, int panel) {
   // A run is the fewest pairs that end at the end of a word.
   constexpr int kRunPairs = 16 / std::gcd(16, C::kBits), kRunBytes = kRunPairs * C::kBits * 8;
   const Blocks w = l.blocks_of(panel);
-  const char* records = l.records_of(panel);
-  const int part = panel >= l.first.n_panels, n_pairs = kBlockPairs >> w.is_halved;
+  const int halved = kKind != Kind::kGroupsOf32 && w.is_halved, n_steps = l.n_blocks() << halved;
+  const int in_record = kKind == Kind::kGroupsOf32 ? 0 : (1 << (w.record_shift + halved)) - 1;
+  const int part = panel >= l.first.n_panels;
+  const char *run = l.records_of(panel), *record = run;
   Vec totals[kTokens * kVectors] = {};
-  for (int step = 0; step < l.n_blocks() << w.is_halved; ++step) {
-    const int block = step >> w.is_halved, half = step & w.is_halved;
-    const Inputs* in = x + block * kTokens;
+  for (int step = 0; step < n_steps; ++step) {
+    if ((step & in_record) == 0) record = run, run += w.words_at;
+    const int half = step & halved;
+    const Inputs* in = x + (step >> halved) * kTokens;
+    Vec scales[kVectors];
+    with_type(w.scale_type, [&](auto t) {
+      const auto* row = reinterpret_cast<const decltype(t)*>(record) + half * kPanelWidth;
+      prefetch_ahead<kPanelWidth * sizeof t>(row);
+      KVEXT_UNROLL
+      for (int v = 0; v < kVectors; ++v) scales[v] = load(row + lane + v * kLanes);
+    });
     Ints dots[kTokens][kVectors];
     KVEXT_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       KVEXT_UNROLL
       for (int v = 0; v < kVectors; ++v) dots[t][v] = in[t].starts[part][half] + Ints{};
     }
-    const char* run = records + w.words(block) + half * C::kBits * kRowBytes / 2;
-    int first = half * n_pairs;
-    _Pragma("GCC unroll 1") do {
+    const int64_t begin = half * kBlockPairs / 2, end = begin + (kBlockPairs >> halved);
+    _Pragma("GCC unroll 1") for (int64_t first = begin; first < end; first += kRunPairs) {
       prefetch_ahead<kRunBytes>(run);
       KVEXT_UNROLL
       for (int j = 0; j < kRunPairs; ++j) {
@@ -104,48 +118,41 @@ void multiply(const BlockLinear& l, const Inputs* x, int lane, int first_token, 
           for (int v = 0; v < kVectors; ++v) dots[t][v] = dot(codes[v], pair, dots[t][v]);
         }
       }
-      run += kRunBytes, first += kRunPairs;
+      run += kRunBytes;
     }
-    while (first & (n_pairs - 1));
-
-    const char *scales = records + w.scales(block, half),
-               *offsets = records + w.offsets(block, half);
-    Vec scale[kVectors];
-    with_type(w.scale_type, [&](auto t) {
-      const auto* row = reinterpret_cast<const decltype(t)*>(scales);
-      prefetch_ahead<kPanelWidth * sizeof t>(row);
-      KVEXT_UNROLL
-      for (int v = 0; v < kVectors; ++v) scale[v] = load(row + lane + v * kLanes);
-    });
-    const auto add = [&](auto has_offsets) {
-      KVEXT_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        Vec offset{};  // in units of the codes' zero
-        if (has_offsets) {
-          offset =
-              load(reinterpret_cast<const Half*>(offsets) + lane + v * kLanes) / float{C::kZero};
-        }
-        KVEXT_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          Vec product = __builtin_convertvector(dots[t][v], Vec), &total = totals[t * kVectors + v];
-          if (has_offsets) {
-            const Vec start = __builtin_convertvector(in[t].starts[part][half] + Ints{}, Vec);
-            product = fma(offset, start, product);
-          }
-          total = fma(product, scale[v] * in[t].scale, total);
-        }
-      }
-    };
-    if (w.offsets_at) {
+    const Half* offsets = reinterpret_cast<const Half*>(record + w.offsets_at) + half * kPanelWidth;
+    if constexpr (kKind == Kind::kWithOffsets) {
       prefetch_ahead<kPanelWidth * sizeof(Half)>(offsets);
-      add(std::true_type{});
-    } else {
-      add(std::false_type{});
+      asm("" : "+r"(in));  // so the starts are read again, and not held through the loop
+    }
+    KVEXT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      // An offset adds to a dot product what the codes' zero does, in proportion.
+      const Vec offset =
+          kKind == Kind::kWithOffsets ? load(offsets + lane + v * kLanes) / float{C::kZero} : Vec{};
+      KVEXT_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        Vec product = __builtin_convertvector(dots[t][v], Vec), &total = totals[t * kVectors + v];
+        if constexpr (kKind == Kind::kWithOffsets) {
+          product =
+              fma(offset, __builtin_convertvector(in[t].starts[part][half] + Ints{}, Vec), product);
+        }
+        total = fma(product, scales[v] * in[t].scale, total);
+      }
     }
     // Keeps a tile's totals in memory, where they leave the registers to the inner loop.
     if (kTokens > 1) asm("" : "+m"(totals));
   }
   store_outputs(l, totals, kTokens, kVectors, first_token, panel * kPanelWidth + lane);
+}
+
+template <int kTokens, int kVectors, class C>
+auto multiply_for(const Blocks& w) {
+  if (w.offsets_at) return multiply<kTokens, kVectors, C, Kind::kWithOffsets>;
+  if constexpr (C::kBits % 4 == 0) {  // as in our own int4 and int8
+    if (!w.is_halved && !w.record_shift) return multiply<kTokens, kVectors, C, Kind::kGroupsOf32>;
+  }
+  return multiply<kTokens, kVectors, C, Kind::kAnyGroups>;
 }
 
 }  // namespace
@@ -165,9 +172,10 @@ void add_vector_stages<kInstructionSet>(Program& program, const BlockLinear& l) 
   });
   const auto multiply_panel = [=](int panel, int token, int n_tokens) {
     const Inputs* x = tiles->as<Inputs>() + token * n_blocks;
-    l.blocks_of(panel).with_codes([&](auto codes) {
+    const Blocks w = l.blocks_of(panel);
+    w.with_codes([&](auto codes) {
       across_panel<kTileTokens>(n_tokens, [&](auto count, auto n_vectors, int lane) {
-        multiply<count, n_vectors, decltype(codes)>(l, x, lane, token, panel);
+        multiply_for<count, n_vectors, decltype(codes)>(w)(l, x, lane, token, panel);
       });
     });
   };
