@@ -2,9 +2,11 @@
 own int4 and int8, and beside llama.cpp on the same GGUF file."""
 
 import argparse
+import json
 import multiprocessing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -74,6 +76,38 @@ def log_probabilities(engine: Engine, text: Tokens) -> torch.Tensor:
     return torch.tensor(np.array(logits)).double().log_softmax(1)
 
 
+def started(recipe: Recipe, threads: int, text: Tokens) -> Any:
+    engine = engines.load(recipe, threads, len(text) + 1)
+    engine.start(len(text))
+    engine.append(text[:CONTEXT])
+    return engine
+
+
+def measured(path: Path, own: Genai, text: Tokens, options: argparse.Namespace) -> list[str]:
+    """A row of the table. `own` has kvext's own quantisation of the same model."""
+    start = partial(started, threads=options.threads, text=text)
+    ours, is_gguf = start(Recipe("kvext", "default", path)), path.is_file()
+    peers = [start(Recipe("llama.cpp", "", path, flash)) for flash in (False, True) if is_gguf]
+    races = {
+        engine: partial(decode_speed, engine, text[:CONTEXT]) for engine in (own, ours, *peers)
+    }
+    speeds = medians(races, options.rounds)
+    size = (path if is_gguf else path / "model.onnx.data").stat().st_size
+    held = ours.model._loaded.runtime._decoder.backend.weight_bytes
+    byte_time = speeds[own] * bytes_of_a_step(own) / (speeds[ours] * bytes_of_a_step(ours))
+    row = [f"{size / 1e6:.0f}", f"{held / size:.2f}", f"{speeds[ours]:.0f}", f"{byte_time:.2f}"]
+    row.append(f"{speeds[ours] / max(map(speeds.get, peers)):.2f}" if is_gguf else "")
+    if options.speed_only:
+        return row
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        row.append(f"{pool.apply(resident_bytes, [path]) / size:.2f}")
+    if not is_gguf:
+        return [*row, ""]
+    reference = start(Recipe("llama.cpp", "F32", widened(path)))
+    exact, *others = (log_probabilities(engine, text) for engine in (reference, ours, peers[0]))
+    return [*row, ", ".join(f"{(exact.exp() * (exact - x)).sum(1).mean():.0e}" for x in others)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL_135M, help="a Llama-family hub id, or phi3-shape")
@@ -89,47 +123,16 @@ def main() -> None:
     }
     files = to_gguf.files(folder, Path(f"{stem}-gguf"), GGUF_KINDS)
     paths |= {kind: files[kind] for kind in GGUF_KINDS}
-    ours = {name: Recipe("kvext", "default", path) for name, path in paths.items()}
-    own = {kind: Recipe("kvext", kind, folder) for kind in ("int4", "int8")}
-    peers = {
-        kind: [Recipe("llama.cpp", kind, files[kind], flash) for flash in (False, True)]
-        for kind in GGUF_KINDS
-    }
-    load = partial(engines.load, threads=options.threads, capacity=CONTEXT + KL_STEPS + 1)
-    recipes = [*own.values(), *ours.values(), *(each for pair in peers.values() for each in pair)]
-    loaded = {recipe: load(recipe) for recipe in recipes}
-    text = prose(CONTEXT + KL_STEPS) % loaded[own["int4"]].model.vocab_size
-    for engine in loaded.values():
-        engine.start(len(text))
-        engine.append(text[:CONTEXT])
-    races = {recipe: partial(decode_speed, e, text[:CONTEXT]) for recipe, e in loaded.items()}
-    speeds = medians(races, options.rounds)
-    rates = {r: speeds[r] * bytes_of_a_step(loaded[r]) for r in (*own.values(), *ours.values())}
-
-    rows = []
-    for name, recipe in ours.items():
-        rival = own["int8" if "8_0" in name or name == "int8" else "int4"]
-        size = (recipe.path if name in peers else recipe.path / "model.onnx.data").stat().st_size
-        held = loaded[recipe].model._loaded.runtime._decoder.backend.weight_bytes
-        row = [name, f"{size / 1e6:.0f}", f"{held / size:.2f}", "", f"{speeds[recipe]:.0f}"]
-        row += [f"{rates[rival] / rates[recipe]:.2f}", "", ""]
-        if name in peers:
-            row[6] = f"{speeds[recipe] / max(map(speeds.get, peers[name])):.2f}"
-        if not options.speed_only:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                row[3] = f"{pool.apply(resident_bytes, [recipe.path]) / size:.2f}"
-        if name in peers and not options.speed_only:
-            reference = load(Recipe("llama.cpp", "F32", widened(recipe.path)))
-            exact, *others = (
-                log_probabilities(engine, text)
-                for engine in (reference, loaded[recipe], loaded[peers[name][0]])
-            )
-            row[7] = ", ".join(f"{(exact.exp() * (exact - x)).sum(1).mean():.0e}" for x in others)
-        rows.append(row)
+    vocab_size = json.loads((folder / "config.json").read_bytes())["vocab_size"]
+    text = prose(CONTEXT + KL_STEPS) % vocab_size
+    own = {n: started(Recipe("kvext", f"int{n}", folder), options.threads, text) for n in (4, 8)}
+    rows = [
+        [name, *measured(path, own[8 if name in ("int8", "Q8_0") else 4], text, options)]
+        for name, path in paths.items()
+    ]
     print(f"{options.model} on {hardware()}, at a context of {CONTEXT}")
-    print(", ".join(f"own {kind}: {speeds[recipe]:.0f} tokens/s" for kind, recipe in own.items()))
-    sizes = ["file", "MB", "weights ÷ file", "resident ÷ file"]
-    print_table([*sizes, "tokens/s", "time a byte", "÷ llama.cpp", "KL: kvext, llama.cpp"], rows)
+    header = ["file", "MB", "weights ÷ file", "tokens/s", "time a byte", "÷ llama.cpp"]
+    print_table([*header, "resident ÷ file", "KL: kvext, llama.cpp"][: len(rows[0])], rows)
 
 
 if __name__ == "__main__":
