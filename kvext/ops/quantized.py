@@ -74,7 +74,7 @@ class QuantizedWeight:
         return values.mul_(scales[..., None]).flatten(1)[:, : self.n_inputs]
 
     def groups(self, wider: Format) -> Groups:
-        """In a format that holds its own, with the codes in blocks and the scales in whole spans."""
+        """In a format that holds its own, with codes in blocks and scales in whole spans."""
         codes, scales, offsets = self.decode(*self.stored)
         if wider.bits > self.format.bits:
             codes = codes + (wider.zero - self.format.zero)

@@ -20,7 +20,7 @@ def _floats(field: Tensor) -> Tensor:
 
 
 def _spread(field: Tensor, run: int, bits: int) -> Tensor:
-    """Each run of bytes gives as many values from its lowest bits, then from its next, and so on."""
+    """Each run of bytes gives a value from each one's lowest bits, then from the next bits up."""
     runs = field.unflatten(2, (-1, run))
     return torch.stack([runs >> n & 2**bits - 1 for n in range(0, 8, bits)], 3).flatten(2)
 

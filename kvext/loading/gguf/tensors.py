@@ -47,8 +47,9 @@ class GgufTensors:
         if others:
             stored = sum(entry.n_bytes for entry in others)
             widened = sum(2 * math.prod(entry.shape) for entry in others)
+            kinds = ", ".join(sorted({entry.kind for entry in others}))
             warnings.warn(
-                f"{self._source.name} has tensors of {', '.join(sorted({e.kind for e in others}))}, "
+                f"{self._source.name} has tensors of {kinds}, "
                 f"which kvext widens to float16: their {stored / 1e6:.1f} MB become "
                 f"{widened / 1e6:.1f} MB. Files of {', '.join(KEPT)} stay quantised",
                 stacklevel=2,
