@@ -15,6 +15,7 @@ namespace kvext {
 
 using std::int32_t;
 using std::int64_t;
+using std::int8_t;
 using std::uint16_t;
 using std::uint32_t;
 using std::uint64_t;
@@ -22,9 +23,10 @@ using std::uint8_t;
 
 constexpr int kMaxHeadDim = 256;
 
-enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt32 };
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt32, kInt8 };
 
 KVEXT_BOTH inline int size_of(Dtype dtype) {
+  if (dtype == Dtype::kInt8) return 1;
   return dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2 : 4;
 }
 
@@ -61,6 +63,10 @@ struct Pool {
   Pages k, v;
   Dtype dtype;
   int n_layers, n_pages, n_kv_heads, page_size, head_dim;
+  // With int8, a value is its code times the float of its token and head. The floats are
+  // [n_pages, n_kv_heads, page_size], with the pages as far apart as K's.
+  char *k_scales = nullptr, *v_scales = nullptr;
+  int64_t scales_head_stride = 0;
 
   KVEXT_BOTH int64_t n_slots() const { return int64_t{n_pages} * page_size; }
   KVEXT_BOTH int head_bytes() const { return head_dim * size_of(dtype); }
@@ -71,6 +77,18 @@ struct Pool {
   KVEXT_BOTH T* at_slot(bool is_v, int slot, int64_t head, int64_t layer = 0) const {
     const Pages pages = is_v ? v : k;
     return pages.at<T>(slot / page_size, head, slot % page_size, layer);
+  }
+
+  KVEXT_BOTH int64_t scale_offset(int64_t page, int64_t head, int64_t offset) const {
+    return page * k.page_stride + head * scales_head_stride + offset * int{sizeof(float)};
+  }
+
+  KVEXT_BOTH float* scale_at(bool is_v, int64_t byte_offset) const {
+    return reinterpret_cast<float*>((is_v ? v_scales : k_scales) + byte_offset);
+  }
+
+  KVEXT_BOTH float* scale_of_slot(bool is_v, int slot, int64_t head) const {
+    return scale_at(is_v, scale_offset(slot / page_size, head, slot % page_size));
   }
 };
 

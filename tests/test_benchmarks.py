@@ -11,7 +11,7 @@ from kvext import ops
 def test_they_check_time_and_report_every_contender(each_device, tmp_path):
     main(["--device", each_device, "--size", "tiny", "--output", str(tmp_path)])
     results = json.loads((tmp_path / "micro.json").read_text())["results"]
-    assert len({result["work"] for result in results}) == 9
+    assert len({result["work"] for result in results}) == 10
     for result in results:
         assert not result["failures"]
         assert len(result["microseconds"]) >= 2

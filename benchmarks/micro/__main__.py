@@ -75,6 +75,8 @@ def _results(harness: Harness, options: argparse.Namespace) -> Iterator[Result]:
                 yield from attention.measure(harness, pool, [4], with_flex=True)
             if "copies" in works:
                 yield from copies.measure(harness, pool)
+            if "attention" in works and shape.batch > 1:
+                yield from attention.measure_shared(harness, pool, size.groups)
             del pool
     for n_outputs, n_inputs in size.matrices if "linear" in works else ():
         yield from linear.measure(harness, n_outputs, n_inputs, size.token_counts)

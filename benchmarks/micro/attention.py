@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -63,13 +63,43 @@ def measure(
         if harness.is_cuda and importlib.util.find_spec("flashinfer"):
             makers["FlashInfer"] = functools.partial(_flashinfer, pool, q)
 
-        k, v = dense[:, -1].double()
-        scores = q[-1].view(N_KV_HEADS, group, -1).double() @ k.mT / head_dim**0.5
-        expected = (scores.softmax(2) @ v).flatten()
-
-        def check(out: torch.Tensor, expected: torch.Tensor = expected) -> None:
-            error = (out[-1].flatten() - expected).norm() / expected.norm()
-            assert error < 2e-3, f"a relative error of {error:.1e}"
-
+        check = _check_of(q, -1, *dense[:, -1])
         case = pool.shape._asdict() | {"group": group}
         yield harness.compare(Result("decode attention", case, pool.shape.n_bytes), makers, check)
+
+
+def measure_shared(harness: Harness, pool: Pool, groups: Sequence[int]) -> Iterator[Result]:
+    """Every row has the last one's pages, but for one of its own at the end. The peer is the same
+    call on a copy of them for each row."""
+    (batch, context, head_dim), common = pool.shape, pool.table[-1, :-1]
+    for row in pool.table[:-1]:
+        pool.pages[:, row[:-1]] = pool.pages[:, common]
+    table = torch.cat([common.expand(batch, -1), pool.table[:, -1:]], 1)
+    n_bytes = pool.shape.n_bytes // context * PAGE_SIZE + pool.shape.n_bytes // batch
+    for group in groups:
+        q = torch.randn(batch, N_KV_HEADS * group, head_dim, device=harness.device).half()
+        shared = functools.partial(ops.decode_attention, q, *pool.pages, table, pool.lengths)
+        makers = {
+            OURS: lambda call=shared: call,
+            "a copy for each row": functools.partial(_ours, pool, q),
+        }
+        case = {"rows": batch, "context": context, "head_dim": head_dim, "group": group}
+        result = Result(
+            "shared attention", case, n_bytes, {"a copy for each row": pool.shape.n_bytes}
+        )
+        first = pool.pages[:, table[0]].transpose(1, 2).flatten(2, 3)
+        yield harness.compare(result, makers, _check_of(q, 0, *first))
+
+
+def _check_of(
+    q: torch.Tensor, row: int, k: torch.Tensor, v: torch.Tensor
+) -> Callable[[torch.Tensor], None]:
+    """Of one row, whose k and v are [n_kv_heads, context, head_dim]."""
+    scores = q[row].view(N_KV_HEADS, -1, q.shape[2]).double() @ k.double().mT / q.shape[2] ** 0.5
+    expected = (scores.softmax(2) @ v.double()).flatten()
+
+    def check(out: torch.Tensor) -> None:
+        error = (out[row].flatten() - expected).norm() / expected.norm()
+        assert error < 2e-3, f"a relative error of {error:.1e}"
+
+    return check

@@ -7,12 +7,14 @@ namespace {
 
 enum class Use { kRead, kWrite, kWriteLayers };
 
-Pool pool_of(Target target, py::handle k_pages, py::handle v_pages, Use use) {
+Pool pool_of(Target target, py::handle k_pages, py::handle v_pages, Use use, bool is_int8 = false) {
   const Tensor k(k_pages, "k_pages", target), v(v_pages, "v_pages", target);
   const int first = use == Use::kWriteLayers && k.shape.size() == 5;
   const char* axes = first ? "[n_layers, n_pages, n_kv_heads, page_size, head_dim]"
                            : "[n_pages, n_kv_heads, page_size, head_dim]";
-  k.floating().shaped(std::vector<int64_t>(first + 4, kAny), axes).aligned();
+  (is_int8 ? k.typed({Dtype::kInt8}) : k.floating())
+      .shaped(std::vector<int64_t>(first + 4, kAny), axes)
+      .aligned();
   v.typed({k.dtype}).shaped(k.shape, axes).aligned();
   if (use != Use::kRead) k.writable(), v.writable();
 
@@ -33,6 +35,28 @@ Pool pool_of(Target target, py::handle k_pages, py::handle v_pages, Use use) {
           k.size(first), n_kv_heads, page_size, head_dim};
 }
 
+// K and V may also be int8, each as a tuple of its codes and its scales.
+Pool scaled_pool_of(Target target, py::handle k_pages, py::handle v_pages, Use use) {
+  if (!py::isinstance<py::tuple>(k_pages)) return pool_of(target, k_pages, v_pages, use);
+  using Pair = std::array<py::object, 2>;
+  const Pair k = k_pages.cast<Pair>(), v = v_pages.cast<Pair>();
+  Pool pool = pool_of(target, k[0], v[0], use, true);
+  const Tensor k_scales(k[1], "k_scales", target), v_scales(v[1], "v_scales", target);
+  for (const Tensor* scales : {&k_scales, &v_scales}) {
+    scales->typed({Dtype::kFloat32});
+    scales->shaped({pool.n_pages, pool.n_kv_heads, pool.page_size, 1},
+                   "[n_pages, n_kv_heads, page_size, 1]");
+    if ((pool.n_pages > 1 && scales->byte_stride(0) != pool.k.page_stride) ||
+        scales->strides[1] != k_scales.strides[1] ||
+        (pool.page_size > 1 && scales->strides[2] != 1)) {
+      refuse(std::string(scales->name) + " must lie in the same block of pages as its codes");
+    }
+  }
+  pool.k_scales = k_scales.data, pool.v_scales = v_scales.data;
+  pool.scales_head_stride = k_scales.byte_stride(1);
+  return pool;
+}
+
 Tensor indices(Target target, py::handle tensor, const char* name, int64_t count,
                const char* axes) {
   return Tensor(tensor, name, target).typed({Dtype::kInt32}).shaped({count}, axes).contiguous();
@@ -50,7 +74,7 @@ Append append_of(Target target, const Pool& pool, Dtype dtype, py::handle k_new,
 
 Tensor queries(Target target, py::handle tensor, const Pool& pool) {
   const Tensor q(tensor, "q", target);
-  q.typed({pool.dtype, Dtype::kFloat32});
+  pool.dtype == Dtype::kInt8 ? q.floating() : q.typed({pool.dtype, Dtype::kFloat32});
   q.shaped({kAny, kAny, pool.head_dim}, "[n_rows, n_heads, head_dim]").aligned();
   if (q.size(1) == 0 || q.size(1) % pool.n_kv_heads != 0) {
     refuse("q has " + std::to_string(q.size(1)) + " heads, but must have a multiple of the " +
@@ -76,7 +100,7 @@ Append append(Target target, py::handle k_pages, py::handle v_pages, py::handle 
 
 RopeAppend rope_append(Target target, py::handle k_pages, py::handle v_pages, py::handle q_new,
                        py::handle k, py::handle v, py::handle slots, py::handle angles) {
-  const Pool pool = pool_of(target, k_pages, v_pages, Use::kWrite);
+  const Pool pool = scaled_pool_of(target, k_pages, v_pages, Use::kWrite);
   const Tensor q = queries(target, q_new, pool), rotation(angles, "rotation", target);
   const Append append = append_of(target, pool, q.dtype, k, v, slots);
   q.shaped({append.n_tokens, kAny, kAny}, "[n_tokens, n_heads, head_dim]").writable();
@@ -99,9 +123,9 @@ Attention attention(Target target, py::handle result, py::handle lse, py::handle
                     std::optional<float> scale, int window,
                     std::optional<std::array<int, 4>> sparsity) {
   Attention a{};
-  a.pool = pool_of(target, k_pages, v_pages, Use::kRead);
+  a.pool = scaled_pool_of(target, k_pages, v_pages, Use::kRead);
   const Tensor q = queries(target, q_new, a.pool), out(result, "out", target);
-  out.typed({q.dtype}).shaped(q.shape, "[n_rows, n_heads, head_dim]").aligned().writable();
+  out.floating().shaped(q.shape, "[n_rows, n_heads, head_dim]").aligned().writable();
   a.q = q.heads(), a.out = out.heads(), a.n_tokens = q.size(0), a.n_heads = q.size(1);
   a.lse = floats_or_null(target, lse, "lse", {a.n_tokens, a.n_heads}, "[n_rows, n_heads]");
 

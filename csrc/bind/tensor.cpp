@@ -6,13 +6,14 @@
 namespace kvext::bind {
 namespace {
 
-constexpr const char* kDtypeNames[] = {"float32", "float16", "bfloat16", "int32"};
+constexpr const char* kDtypeNames[] = {"float32", "float16", "bfloat16", "int32", "int8"};
 
 struct Torch {
   py::module_ module = py::module_::import("torch");
   py::object tensor = module.attr("Tensor");
-  py::object dtypes[4] = {module.attr(kDtypeNames[0]), module.attr(kDtypeNames[1]),
-                          module.attr(kDtypeNames[2]), module.attr(kDtypeNames[3])};
+  py::object dtypes[5] = {module.attr(kDtypeNames[0]), module.attr(kDtypeNames[1]),
+                          module.attr(kDtypeNames[2]), module.attr(kDtypeNames[3]),
+                          module.attr(kDtypeNames[4])};
   py::str data_ptr = "data_ptr", dtype = "dtype", shape = "shape", stride = "stride";
   py::str is_cpu = "is_cpu", is_cuda = "is_cuda", get_device = "get_device";
   py::str is_sparse = "is_sparse";
@@ -70,7 +71,7 @@ Tensor::Tensor(py::handle tensor, const char* name, Target target) : name(name),
   }
   const py::object type = tensor.attr(t.dtype);
   dtype = dtype_of(type);
-  if (dtype > Dtype::kInt32) dtype_name_ = text_of(type);
+  if (dtype > Dtype::kInt8) dtype_name_ = text_of(type);
   shape = integers(tensor.attr(t.shape));
   strides = integers(tensor.attr(t.stride)());
   data = reinterpret_cast<char*>(tensor.attr(t.data_ptr)().cast<std::uintptr_t>());
@@ -129,9 +130,11 @@ const Tensor& Tensor::aligned() const {
   for (int axis = 0; axis + 1 < int(shape.size()); ++axis) {
     if (shape[axis] > 1) bits |= byte_stride(axis);
   }
-  if (bits % target.alignment != 0) {
+  // Int8 is read eight elements at a time.
+  const int alignment = dtype == Dtype::kInt8 ? std::min(target.alignment, 8) : target.alignment;
+  if (bits % alignment != 0) {
     refuse(std::string(name) + " has strides " + listed(strides) +
-           ", but each head must start at a multiple of " + std::to_string(target.alignment) +
+           ", but each head must start at a multiple of " + std::to_string(alignment) +
            " bytes: pass a clone()");
   }
   return *this;

@@ -4,57 +4,11 @@
 // Three stages: cut the tokens into tiles, attend, and merge the splits. The cutting happens when
 // the program runs, so a recorded step serves any lengths.
 #include "cpu/attention/decode.h"
+#include "cpu/attention/plan.h"
 #include "cpu/attention/prefill.h"
 
 namespace kvext::cpu {
 namespace {
-
-// Splits depend on a row's own length alone, so its result does not change with the batch or the
-// thread count. Capping their number keeps the scratch memory from growing with the context.
-constexpr int kSplitKeys = 512, kMaxSplits = 32;
-constexpr int kTileQueries = 192;
-
-struct Plan {
-  std::vector<Tile> tiles;
-  int64_t n_tasks = 0;
-};
-
-// The longest run of tokens, from `token` on, whose spans slide forward through one row.
-Tile tile_from(const Attention& a, int token) {
-  const KeySpan first = a.span(token);
-  Tile tile{first.pages, token, 1, first.begin, first.end, 0, 0, 0};
-  for (int begin = first.begin; a.rows && token + tile.n_tokens < a.n_tokens; ++tile.n_tokens) {
-    const KeySpan next = a.span(token + tile.n_tokens);
-    if ((tile.n_tokens + 1) * a.group() > kTileQueries || next.pages != tile.pages ||
-        next.begin < begin || next.begin > tile.end || next.end < tile.end) {
-      break;
-    }
-    begin = next.begin, tile.end = next.end;
-  }
-  if (tile.begin < tile.end) {
-    const int32_t* begin = tile.pages + tile.begin / a.pool.page_size;
-    const int32_t* end = tile.pages + ceil_div(tile.end, a.pool.page_size);
-    const auto is_bad = [&](int page) { return !a.pool.has_page(page); };
-    if (std::count_if(begin, end, is_bad)) tile.pages = nullptr, tile.end = tile.begin;
-  }
-  if (!tile.pages || tile.n_tokens == 1 || tile.n_tokens * a.group() < kStripQueries) {
-    tile.n_splits = std::clamp<int>(ceil_div(tile.end - tile.begin, kSplitKeys), 1, kMaxSplits);
-  }
-  return tile;
-}
-
-void make_plan(const Attention& a, Plan& plan, Scratch& states) {
-  int64_t n_tasks = 0, n_states = 0;
-  plan.tiles.clear();
-  for (int token = 0; token < a.n_tokens; token += plan.tiles.back().n_tokens) {
-    Tile& tile = plan.tiles.emplace_back(tile_from(a, token));
-    tile.first_task = n_tasks, tile.first_state = n_states;
-    n_tasks += int64_t{a.pool.n_kv_heads} * std::max(tile.n_splits, 1);
-    n_states += int64_t{tile.n_splits} * tile.n_tokens * a.n_heads;
-  }
-  states.reserve(n_states * state_size(a) * sizeof(float));
-  plan.n_tasks = n_tasks;
-}
 
 // A tile's states are [n_splits, n_kv_heads, its queries].
 float* states_of(const Attention& a, const Tile& tile, const Scratch& states, int64_t task) {
@@ -66,27 +20,46 @@ void attend(const Attention& a, const Plan& plan, const Scratch& states, int64_t
   const Tile& tile = std::upper_bound(plan.tiles.begin(), plan.tiles.end(), task, starts_later)[-1];
   task -= tile.first_task;
   const int kv_head = task % a.pool.n_kv_heads;
-  with_type(a.pool.dtype, [&](auto t) {
-    if (tile.n_splits == 0) return attend_tile<decltype(t)>(a, tile, kv_head);
-    const auto edge = [&](int64_t split) {
-      const int64_t n_blocks = ceil_div(tile.end - tile.begin, kBlockKeys);
-      return std::min<int64_t>(tile.end,
-                               tile.begin + n_blocks * split / tile.n_splits * kBlockKeys);
-    };
-    const int64_t split = task / a.pool.n_kv_heads;
-    attend_split<decltype(t)>(a, tile, kv_head, edge(split), edge(split + 1),
-                              states_of(a, tile, states, task));
+  const auto edge = [&](int64_t split) {
+    const int64_t n_blocks = ceil_div(tile.end - tile.begin, kBlockKeys);
+    const int64_t n_before = n_blocks * split / std::max(tile.n_splits, 1);
+    return int(std::min<int64_t>(tile.end, tile.begin + n_before * kBlockKeys));
+  };
+  const int64_t split = task / a.pool.n_kv_heads;
+  const bool has_many = tile.n_tokens > 1 && tile.n_tokens * a.group() >= kManyQueries;
+  with_page_type(a.pool.dtype, [&](auto t) {
+    const auto loop = has_many ? attend_tile<decltype(t)> : attend_split<decltype(t)>;
+    loop(a, tile, kv_head, edge(split), edge(split + 1),
+         tile.n_splits ? states_of(a, tile, states, task) : nullptr);
   });
 }
 
-void merge(const Attention& a, const Tile& tile, const Scratch& scratch) {
-  for (int kv_head = 0; tile.n_splits && kv_head < a.pool.n_kv_heads; ++kv_head) {
-    for (int i = 0; i < tile.n_tokens * a.group(); ++i) {
-      float* states = states_of(a, tile, scratch, kv_head) + i * state_size(a);
-      if (!tile.pages) states[padded_dim(a) + 1] = std::numeric_limits<float>::quiet_NaN();
-      merge_splits(a, query_of(a, tile, kv_head, i), states, tile.n_splits,
-                   int64_t{tile.n_tokens} * a.n_heads * state_size(a));
-    }
+// Merges the states that any tiles have left for a token, by log-sum-exp.
+void merge(const Attention& a, const Plan& plan, const Scratch& states, int token) {
+  const int padded = padded_dim(a), group = a.group();
+  for (int head = 0; head < a.n_heads; ++head) {
+    float top = kLowest, total = 0, values[kMaxHeadDim];
+    const auto for_states = [&](auto body) {
+      for (int at = plan.first_share[token]; at >= 0; at = plan.shares[at].next) {
+        const Tile& tile = plan.tiles[plan.shares[at].tile];
+        if (!tile.pages) total = std::numeric_limits<float>::quiet_NaN();
+        const int query = plan.shares[at].index * group + head % group;
+        for (int split = 0; split < tile.n_splits; ++split) {
+          const int task = split * a.pool.n_kv_heads + head / group;
+          body(states_of(a, tile, states, task) + query * state_size(a));
+        }
+      }
+    };
+    std::fill_n(values, padded, 0.0f);
+    for_states([&](const float* state) { top = std::max(top, state[padded]); });
+    for_states([&](const float* state) {
+      const Vec fade = exp2(splat(state[padded] - top));
+      total += fade[0] * state[padded + 1];
+      for (int i = 0; i < padded; i += kLanes) {
+        store(values + i, fma(fade, load(state + i), load(values + i)));
+      }
+    });
+    store_result(a, {token, head}, values, top, total);
   }
 }
 
@@ -96,11 +69,14 @@ template <>
 void add_vector_stages<kInstructionSet>(Program& program, const Attention& a) {
   const auto plan = std::make_shared<Plan>();
   Scratch* states = &program.scratch;
-  program.add(1, [=](int64_t) { make_plan(a, *plan, *states); });
+  program.add(1, [=](int64_t) {
+    plan->make(a);
+    states->reserve(plan->n_states * state_size(a) * sizeof(float));
+  });
   program.add_counted([=] { return plan->n_tasks; },
                       [=](int64_t task) { attend(a, *plan, *states, task); });
-  program.add_counted([=] { return int64_t(plan->tiles.size()); },
-                      [=](int64_t tile) { merge(a, plan->tiles[tile], *states); });
+  program.add_counted([=] { return int64_t(plan->merged.size()); },
+                      [=](int64_t i) { merge(a, *plan, *states, plan->merged[i]); });
 }
 
 }  // namespace kvext::cpu

@@ -17,6 +17,26 @@ void rotate(float* head, const float* rotation, int n_pairs) {
   }
 }
 
+// As int8, a head is scaled so that its largest element is 127. One that is not finite gets a scale
+// of NaN, so that it still shows in the result.
+template <class T>
+void keep(const Pool& pool, bool is_v, int slot, int head, const float* from) {
+  T* to = pool.at_slot<T>(is_v, slot, head);
+  const int n = pool.head_dim;
+  if constexpr (std::is_same_v<T, int8_t>) {
+    Vec tops{}, zeros{};
+    for (int i = 0; i < n; i += kLanes) {
+      const Vec x = load(from + i, n - i);
+      tops = max(tops, max(x, -x)), zeros += x * 0.0f;
+    }
+    const float scale = std::max(largest(tops) / 127, std::numeric_limits<float>::min());
+    for (int i = 0; i < n; i += kLanes) store(to + i, load(from + i, n - i) / scale, n - i);
+    *pool.scale_of_slot(is_v, slot, head) = scale + sum(zeros);
+  } else {
+    convert(to, from, n);
+  }
+}
+
 template <class T>
 void rope_append(const RopeAppend& r, int64_t token) {
   const Pool& pool = r.append.pool;
@@ -30,8 +50,8 @@ void rope_append(const RopeAppend& r, int64_t token) {
     float k[kMaxHeadDim];
     convert(k, r.append.k.at<float>(token, head), pool.head_dim);
     rotate(k, rotation, r.n_pairs);
-    convert(pool.at_slot<T>(0, slot, head), k, pool.head_dim);
-    convert(pool.at_slot<T>(1, slot, head), r.append.v.at<float>(token, head), pool.head_dim);
+    keep<T>(pool, false, slot, head, k);
+    keep<T>(pool, true, slot, head, r.append.v.at<float>(token, head));
   }
 }
 
@@ -42,7 +62,7 @@ void add_vector_stages<kInstructionSet>(Program& program, const RopeAppend& r) {
   const Pool& pool = r.append.pool;
   const int64_t token_bytes = (r.n_heads + 2 * pool.n_kv_heads) * sizeof(float) * pool.head_dim;
   program.add_items(r.append.n_tokens, token_bytes, [r](int64_t token) {
-    with_type(r.append.pool.dtype, [&](auto t) { rope_append<decltype(t)>(r, token); });
+    with_page_type(r.append.pool.dtype, [&](auto t) { rope_append<decltype(t)>(r, token); });
   });
 }
 

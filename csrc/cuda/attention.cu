@@ -98,9 +98,9 @@ void add_launches(Plan& plan, const Attention& whole) {
     if (!plan.fast.attention || !add_tensor_core_splits(plan, a, states)) {
       add_plain_splits(plan, a, states);
     }
-    with_type(a.q.dtype, [&](auto q) {
-      add_launch(plan, {int64_t{a.n_tokens} * a.n_heads, sizeof(Shared)}, merge_splits<decltype(q)>,
-                 a, states);
+    with_type(a.out.dtype, [&](auto out) {
+      add_launch(plan, {int64_t{a.n_tokens} * a.n_heads, sizeof(Shared)},
+                 merge_splits<decltype(out)>, a, states);
     });
   }
 }

@@ -27,7 +27,9 @@ struct States {
   }
 };
 
-// A block's work: one split of one KV head's keys, for up to kQueries of its queries.
+// A block's work: one split of one KV head's keys, for up to kQueries of its queries. Where several
+// tokens' query groups fit, neighbouring tokens whose splits lie in the same pages go together: the
+// first one's block reads the split for them all, and the others' blocks do nothing.
 template <int kQueries>
 struct Split {
   static int64_t count(const Attention& a, const States& states) {
@@ -42,19 +44,61 @@ struct Split {
     index = blockIdx.x / n_parts / n_kv % states.n_splits;
     token = blockIdx.x / n_parts / n_kv / states.n_splits;
     span = a.span(token);
-    const int size = split_size(span.end - span.begin);
-    n_keys = min(int64_t{size}, span.end - span.begin - int64_t{index} * size);
-    begin = n_keys > 0 ? span.begin + index * size : 0;
+    place(span, begin, n_keys);
     first_head = kv_head * group + part * kQueries;
-    n_queries = min(kQueries, group - part * kQueries);
+    n_heads = n_queries = min(kQueries, group - part * kQueries);
+    const int n_together = a.sparsity.block_size ? 1 : kQueries / group;
+    if (n_together < 2 || a.n_tokens < 2 || n_keys <= 0) return;
+
+    const int first = token - token % n_together;
+    const unsigned alike = alike_among(a, first, n_together);
+    if (alike & ((1u << (token - first)) - 1)) n_keys = 0;
+    n_queries = 0;
+    for (int i = n_together - 1; first + i >= token; --i) {
+      if (alike >> i & 1) distances = distances << 4 | (first + i - token), n_queries += group;
+    }
   }
 
+  __device__ int token_of(int query) const {
+    return token + int(distances >> query / n_heads * 4 & 15);
+  }
+
+  __device__ int head_of(int query) const { return first_head + query % n_heads; }
+
   __device__ float* state(const Attention& a, const States& states, int query) const {
-    return states.at(int64_t{token} * a.n_heads + first_head + query, index);
+    return states.at(int64_t{token_of(query)} * a.n_heads + head_of(query), index);
+  }
+
+  // This block's split of that span.
+  __device__ void place(KeySpan of, int& first_key, int& count) const {
+    const int size = split_size(of.end - of.begin);
+    count = min(int64_t{size}, of.end - of.begin - int64_t{index} * size);
+    first_key = count > 0 ? of.begin + index * size : 0;
+  }
+
+  // A bit for each of `count` tokens from `first` on whose split has the same keys in the same
+  // pages. Every warp finds it for itself, with a few lanes for each token.
+  __device__ unsigned alike_among(const Attention& a, int first, int count) const {
+    const int lane = threadIdx.x % kWarpSize, other = first + lane % count;
+    const KeySpan theirs = other < a.n_tokens ? a.span(other) : KeySpan{nullptr, 0, 0};
+    int their_begin, their_count;
+    place(theirs, their_begin, their_count);
+    unsigned differs = their_begin != begin || their_count != n_keys;
+    const int last = differs ? -1 : (begin + n_keys - 1) / a.pool.page_size;
+#pragma unroll 4
+    for (int i = begin / a.pool.page_size + lane / count; i <= last; i += kWarpSize / count) {
+      differs |= theirs.pages[i] != span.pages[i];
+    }
+    differs <<= lane % count;
+    for (int step = kWarpSize / 2; step > 0; step /= 2) {
+      differs |= __shfl_xor_sync(kWholeWarp, differs, step);
+    }
+    return ~differs;
   }
 
   KeySpan span;
-  int token, kv_head, index, first_head, n_queries;
+  uint64_t distances = 0;  // four bits for each of its tokens: how far it lies after `token`
+  int token, kv_head, index, first_head, n_heads, n_queries;
   int begin;   // its first key's position
   int n_keys;  // not positive if the row ends before this split
 };

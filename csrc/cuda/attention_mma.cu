@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     for (int i = 0; i < 4; ++i) {
       const int query = row + i % 2 * 8, pair = (step * kTile + i / 2 * 8 + column) / 2;
       q[step][i] = query < split.n_queries
-                       ? a.q.at<unsigned>(split.token, split.first_head + query)[pair]
+                       ? a.q.at<unsigned>(split.token_of(query), split.head_of(query))[pair]
                        : 0;
     }
   }
@@ -196,6 +196,7 @@ bool add_any_size(Plan& plan, const Attention& a, const States& states) {
 }  // namespace
 
 bool add_tensor_core_splits(Plan& plan, const Attention& a, const States& states) {
+  if (a.q.dtype != a.pool.dtype) return false;
   if (a.q.dtype == Dtype::kFloat16) return add_any_size<__half>(plan, a, states);
   return a.q.dtype == Dtype::kBFloat16 && add_any_size<__nv_bfloat16>(plan, a, states);
 }

@@ -22,6 +22,15 @@ __device__ int team_size(int head_dim) {
   return size;
 }
 
+// Of the split's key or value at that index: 1 unless it is int8, and NaN for a missing key.
+template <class T>
+__device__ float scale_of(const Pool& pool, const Split<kQueries>& split, bool is_v, int key) {
+  if constexpr (!std::is_same_v<T, int8_t>) return 1;
+  const int position = split.begin + key, page = split.span.pages[position / pool.page_size];
+  if (!pool.has_page(page)) return kNan;
+  return *pool.scale_at(is_v, pool.scale_offset(page, split.kv_head, position % pool.page_size));
+}
+
 // This lane's part of the keys or values `first`, `first + step` and so on; zeros for a missing
 // one.
 template <class T>
@@ -51,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
 #pragma unroll
   for (int r = 0; r < kQueries; ++r) {
     if (r < n_queries && element < pool.head_dim) {
-      q[r] = Eight<Q>::load(a.q.at<Q>(split.token, split.first_head + r) + element);
+      q[r] = Eight<Q>::load(a.q.at<Q>(split.token_of(r), split.head_of(r)) + element);
     }
   }
 
@@ -94,6 +103,7 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
       float* scores = shared.weights[warp];
       const float old_top = top;
       for (int key = lane; key < n_keys; key += kWarpSize) {
+        scores[key] *= scale_of<T>(pool, split, false, chunk + key);
         if (!a.sparsity.sees(split.first_head + warp, split.span.end - 1,
                              split.begin + chunk + key)) {
           scores[key] = -kInfinity;
@@ -105,6 +115,7 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
       total *= fade;
       for (int key = lane; key < n_keys; key += kWarpSize) {
         total += scores[key] = expf(scores[key] - top);
+        scores[key] *= scale_of<T>(pool, split, true, chunk + key);
       }
       if (lane == 0) shared.fades[warp] = fade;
     }

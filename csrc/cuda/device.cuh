@@ -91,6 +91,18 @@ struct Eight {
   uint4 pieces[kPieces];
 };
 
+template <>
+struct Eight<int8_t> {
+  // From a multiple of 8 bytes.
+  __device__ static Eight load(const int8_t* from) {
+    return {*reinterpret_cast<const uint64_t*>(from)};
+  }
+
+  __device__ float operator[](int index) const { return int8_t(codes >> 8 * index); }
+
+  uint64_t codes;
+};
+
 // The sum over each aligned run of `n_lanes` lanes, a power of two. The whole warp must call it.
 template <class T>
 __device__ inline T lane_sum(T x, int n_lanes = kWarpSize) {
@@ -138,9 +150,11 @@ void with_type(Dtype dtype, Body body) {
   body(float{});
 }
 
-// The same for activations and pages, where activations are float32 or of the pages' type.
+// The same for activations and pages, where activations are float32 or of the pages' type,
+// unless the pages are int8.
 template <class Body>
 void with_types(Dtype activations, Dtype pages, Body body) {
+  if (pages == Dtype::kInt8) return with_type(activations, [&](auto q) { body(q, int8_t{}); });
   with_type(pages, [&](auto t) { activations == pages ? body(t, t) : body(float{}, t); });
 }
 

@@ -9,6 +9,7 @@ namespace kvext::cuda {
 namespace {
 
 constexpr int kPerLane = kMaxHeadDim / kWarpSize;
+constexpr float kSmallestScale = std::numeric_limits<float>::min();
 
 // `at` is each element's index in the head, or negative.
 __device__ void normalise(const Norm& norm, const int (&at)[kPerLane], float (&x)[kPerLane]) {
@@ -23,6 +24,32 @@ __device__ void normalise(const Norm& norm, const int (&at)[kPerLane], float (&x
   for (int i = 0; i < kPerLane; ++i) {
     if (at[i] >= 0)
       x[i] = moments.normed(x[i], norm.weight[at[i]], norm.bias ? norm.bias[at[i]] : 0);
+  }
+}
+
+// As int8, a head is scaled so that its largest element is 127. One that is not finite gets a scale
+// of NaN, so that it still shows in the result. The whole warp calls this.
+template <class T>
+__device__ void keep(const Pool& pool, bool is_v, int slot, int head, const int (&at)[kPerLane],
+                     const float (&x)[kPerLane]) {
+  T* to = pool.at_slot<T>(is_v, slot, head);
+  if constexpr (std::is_same_v<T, int8_t>) {
+    float top = 0, zero = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (at[i] >= 0) top = fmaxf(top, fabsf(x[i])), zero += x[i] * 0.0f;
+    }
+    const float scale = fmaxf(lane_max(top) * (1.0f / 127), kSmallestScale) + lane_sum(zero);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (at[i] >= 0) to[at[i]] = scale == scale ? int8_t(rintf(x[i] / scale)) : 0;
+    }
+    if (threadIdx.x % kWarpSize == 0) *pool.scale_of_slot(is_v, slot, head) = scale;
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (at[i] >= 0) to[at[i]] = narrow<T>(x[i]);
+    }
   }
 }
 
@@ -68,11 +95,8 @@ __global__ void rope_append(FusedRopeAppend r) {
       if (at[i] >= 0) from[at[i]] = narrow<Q>(x[i]);
     }
   } else if (a.pool.has_slot(slot)) {
-    T *k = a.pool.at_slot<T>(0, slot, kv_head), *v = a.pool.at_slot<T>(1, slot, kv_head);
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (at[i] >= 0) k[at[i]] = narrow<T>(x[i]), v[at[i]] = narrow<T>(values[i]);
-    }
+    keep<T>(a.pool, false, slot, kv_head, at, x);
+    keep<T>(a.pool, true, slot, kv_head, at, values);
   }
 }
 

@@ -3,6 +3,7 @@ from typing import TypeAlias
 from torch import Tensor, dtype
 
 _Records: TypeAlias = tuple[Tensor, tuple[int, int, dtype, bool]]
+_Pages: TypeAlias = Tensor | tuple[Tensor, Tensor]  # or int8 codes, and their scales
 _Weights: TypeAlias = Tensor | tuple[_Records, _Records, Tensor | None]
 
 BLOCK_INPUTS: int
@@ -18,8 +19,8 @@ class Kernels:
     ) -> None: ...
     def rope_append(
         self,
-        k_pages: Tensor,
-        v_pages: Tensor,
+        k_pages: _Pages,
+        v_pages: _Pages,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -33,8 +34,8 @@ class Kernels:
         out: Tensor,
         lse: Tensor | None,
         q: Tensor,
-        k_pages: Tensor,
-        v_pages: Tensor,
+        k_pages: _Pages,
+        v_pages: _Pages,
         page_table: Tensor,
         kv_lens: Tensor,
         kv_starts: Tensor | None,

@@ -82,7 +82,8 @@ def decode_attention(
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend with one query a row to its keys from `kv_starts` up to `kv_lens`, or to the last
-    `window` of them. A row with no keys gives zeros.
+    `window` of them. A row with no keys gives zeros. Rows whose tables start with the same pages
+    read those together.
 
     q                   [n_rows, n_heads, head_dim], of the pages' type or float32
     k_pages, v_pages    [n_pages, n_kv_heads, page_size, head_dim]

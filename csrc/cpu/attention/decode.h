@@ -10,14 +10,8 @@ namespace {
 
 constexpr int kQueriesAtOnce = kRegisters == 32 ? 4 : 3;
 
-// A softmax in progress is the weighted values, then the top score and the total weight.
-inline int padded_dim(const Attention& a) { return ceil_div(a.pool.head_dim, kLanes) * kLanes; }
-inline int state_size(const Attention& a) { return padded_dim(a) + kLanes; }
-
-// Into L2 only: pages lie a multiple of 4 KiB apart, so in L1 they would evict each other.
-template <class T>
-inline void prefetch(const T* head, int head_dim) {
-  for (int i = 0; i < head_dim; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);
+inline void scale_block(float* row, const float* scales) {
+  for (int i = 0; i < kBlockKeys; i += kLanes) store(row + i, load(row + i) * load(scales + i));
 }
 
 // scores [kQueries, kBlockKeys] = q [kQueries, padded] . keys
@@ -113,7 +107,9 @@ void attend_split(const Attention& a, const Tile& tile, int kv_head, int begin, 
   for (int left = end - begin; left > 0; left -= kBlockKeys, std::swap(block, next)) {
     const bool has_next = left > kBlockKeys;
     if (has_next) next->locate(a.pool, tile.pages, kv_head, block->first + kBlockKeys, end);
-    const bool all_seen = tile.n_tokens == 1 && block->size == kBlockKeys && !a.sparsity.block_size;
+    block->read_scales(a.pool, tile.pages, kv_head);
+    const bool all_seen =
+        (tile.tokens || tile.n_tokens == 1) && block->size == kBlockKeys && !a.sparsity.block_size;
     for (int first = 0; first < n_queries; first += kQueriesAtOnce) {
       with_count<kQueriesAtOnce>(n_queries - first, [&](auto n) {
         alignas(64) float scores[n * kBlockKeys];
@@ -121,10 +117,12 @@ void attend_split(const Attention& a, const Tile& tile, int kv_head, int begin, 
         score_keys<n>(*block, q + first * padded, dim, padded, scores, first == 0);
         for (int r = 0; r < n; ++r) {
           float* row = scores + r * kBlockKeys;
+          if (block->kIsScaled) scale_block(row, block->k_scales);
           if (!all_seen) {
             mask(a, query_of(a, tile, kv_head, first + r), block->first, block->size, row, 1);
           }
           weigh(row, state + r * stride, padded);
+          if (block->kIsScaled) scale_block(row, block->v_scales);
         }
         const KeyBlock<T>* ahead = first == 0 && has_next ? next : nullptr;
         const int whole = dim / kLanes * kLanes;
@@ -139,25 +137,6 @@ void attend_split(const Attention& a, const Tile& tile, int kv_head, int begin, 
       });
     }
   }
-}
-
-// Merges one query's states, `stride` floats apart, into its result.
-inline void merge_splits(const Attention& a, Query query, const float* states, int n_splits,
-                         int64_t stride) {
-  const int padded = padded_dim(a);
-  float top = kLowest, total = 0, values[kMaxHeadDim];
-  std::fill_n(values, padded, 0.0f);
-  for (int split = 0; split < n_splits; ++split) {
-    top = std::max(top, states[split * stride + padded]);
-  }
-  for (int split = 0; split < n_splits; ++split, states += stride) {
-    const Vec fade = exp2(splat(states[padded] - top));
-    total += fade[0] * states[padded + 1];
-    for (int i = 0; i < padded; i += kLanes) {
-      store(values + i, fma(fade, load(states + i), load(values + i)));
-    }
-  }
-  store_result(a, query, values, top, total);
 }
 
 }  // namespace

@@ -13,21 +13,34 @@ constexpr int kBlockKeys = 64;
 // Where a running maximum starts. It is finite so that a masked score minus it is not NaN.
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-// The queries that one KV head serves, for consecutive tokens of one row.
+// Some tokens' queries, and a run of keys that they read through one page table.
 struct Tile {
   const int32_t* pages;  // null: a bad row, length or page, and the result is NaN
   int first_token, n_tokens;
-  int begin, end;  // the keys that any of the tokens sees
-  int n_splits;    // 0: the tile takes the prefill loop
-  int64_t first_task, first_state;
+  int begin, end;
+  const int* tokens = nullptr;  // of several rows, which all see every key; or null, for a run
+  int n_splits = 0;             // 0: it sees all its tokens' keys, and leaves their results
+  int64_t first_task = 0, first_state = 0;
+
+  int token(int index) const { return tokens ? tokens[index] : first_token + index; }
 };
+
+// A softmax in progress is the weighted values, then the top score and the total weight.
+inline int padded_dim(const Attention& a) { return ceil_div(a.pool.head_dim, kLanes) * kLanes; }
+inline int state_size(const Attention& a) { return padded_dim(a) + kLanes; }
+
+// Into L2 only: pages lie a multiple of 4 KiB apart, so in L1 they would evict each other.
+template <class T>
+inline void prefetch(const T* head, int head_dim) {
+  for (int i = 0; i < head_dim; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);
+}
 
 struct Query {
   int token, head;
 };
 
 inline Query query_of(const Attention& a, const Tile& tile, int kv_head, int index) {
-  return {tile.first_token + index / a.group(), kv_head * a.group() + index % a.group()};
+  return {tile.token(index / a.group()), kv_head * a.group() + index % a.group()};
 }
 
 // Scores are kept in base 2, so the scale takes log2(e) with it.
@@ -57,6 +70,8 @@ inline void store_result(const Attention& a, Query query, const float* values, f
 // need no tail and never read an unused slot.
 template <class T>
 struct KeyBlock {
+  static constexpr bool kIsScaled = std::is_same_v<T, int8_t>;
+
   void locate(const Pool& pool, const int32_t* pages, int kv_head, int from, int end) {
     first = from, size = std::min(kBlockKeys, end - from);
     int offset = first % pool.page_size;
@@ -64,7 +79,12 @@ struct KeyBlock {
     for (int i = 0; i < size; ++pages, offset = 0) {
       const char* key = pool.k.at<char>(*pages, kv_head, offset);
       const char* value = pool.v.at<char>(*pages, kv_head, offset);
-      for (const int stop = i + std::min(size - i, pool.page_size - offset); i < stop; ++i) {
+      const int stop = i + std::min(size - i, pool.page_size - offset);
+      if constexpr (kIsScaled) {
+        const int64_t at = pool.scale_offset(*pages, kv_head, offset);
+        prefetch(pool.scale_at(false, at), stop - i), prefetch(pool.scale_at(true, at), stop - i);
+      }
+      for (; i < stop; ++i) {
         k[i] = reinterpret_cast<const T*>(key), key += pool.k.offset_stride;
         v[i] = reinterpret_cast<const T*>(value), value += pool.v.offset_stride;
       }
@@ -73,8 +93,23 @@ struct KeyBlock {
     std::fill(v + size, v + kBlockKeys, v[size - 1]);
   }
 
+  // Apart from `locate`, so that they have had time to arrive.
+  void read_scales(const Pool& pool, const int32_t* pages, int kv_head) {
+    int offset = first % pool.page_size;
+    pages += first / pool.page_size;
+    for (int i = 0; kIsScaled && i < size; ++pages, offset = 0) {
+      const int n = std::min(size - i, pool.page_size - offset);
+      const int64_t at = pool.scale_offset(*pages, kv_head, offset);
+      convert(k_scales + i, pool.scale_at(false, at), n);
+      convert(v_scales + i, pool.scale_at(true, at), n);
+      i += n;
+    }
+    for (int i = size; kIsScaled && i < kBlockKeys; ++i) k_scales[i] = v_scales[i] = 0;
+  }
+
   int first, size;
   const T *k[kBlockKeys], *v[kBlockKeys];
+  float k_scales[kBlockKeys], v_scales[kBlockKeys];
 };
 
 // Sets to -infinity the scores, `stride` apart, of a block's keys that the query does not see.

@@ -31,6 +31,8 @@ inline Vec load(const Half* p) {
   return Vec((magnitude >= 0x7c00 ? rebiased | 0x7f800000 : finite) | (bits & 0x8000) << 16);
 }
 
+inline Vec load(const int8_t* p) { return Vec{float(p[0]), float(p[1]), float(p[2]), float(p[3])}; }
+
 inline void store_in_range(Half* p, Vec v) {
   const Words bits = Words(v), magnitude = bits & 0x7fffffff;
   const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;

@@ -1,5 +1,5 @@
 // The vector type that the kernels are written over. An instruction set's header supplies Vec,
-// fma, 16-bit conversions, `dot` (fma on pairs of 16-bit integers) and `sums` (each of four
+// fma, narrow types' conversions, `dot` (fma on pairs of 16-bit integers) and `sums` (each of four
 // vectors' lanes added up); the rest is here.
 // All of it has internal linkage, so the builds never meet in the linker.
 #pragma once
@@ -70,6 +70,13 @@ inline void store(BFloat16* p, Vec v) {
   std::memcpy(p, &narrow, sizeof narrow);
 }
 
+// To the nearest integer, which must fit.
+inline void store(int8_t* p, Vec v) {
+  using Narrow = int8_t __attribute__((vector_size(kLanes)));
+  const Narrow narrow = __builtin_convertvector(Ints(v + kRounder), Narrow);
+  std::memcpy(p, &narrow, sizeof narrow);
+}
+
 // These two touch only the first `n` elements; lanes beyond them load as zero.
 template <class T>
 inline Vec load(const T* p, int n) {
@@ -112,6 +119,12 @@ inline void with_type(Dtype dtype, Body body) {
   if (dtype == Dtype::kFloat16) return body(Half{});
   if (dtype == Dtype::kBFloat16) return body(BFloat16{});
   body(float{});
+}
+
+// The same for K and V, which may also be int8.
+template <class Body>
+inline void with_page_type(Dtype dtype, Body body) {
+  dtype == Dtype::kInt8 ? body(int8_t{}) : with_type(dtype, body);
 }
 
 // Calls `body` with min(n, kMost) as a compile-time constant.
