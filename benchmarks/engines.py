@@ -15,10 +15,11 @@ class Recipe(NamedTuple):
     precision: str
     path: Path
     flash: bool = False
+    cache: str = ""  # the K/V's type, if it is not the default
 
     @property
     def name(self) -> str:
-        return f"{self.library} {self.precision}"
+        return f"{self.library} {self.precision}" + f", {self.cache} K/V" * bool(self.cache)
 
 
 class Engine(Protocol):
@@ -61,12 +62,15 @@ class LlamaCpp:
         import llama_cpp
 
         self._get_logits = llama_cpp.llama_get_logits_ith
+        kv_type = getattr(llama_cpp, f"GGML_TYPE_{recipe.cache.upper() or 'F16'}")
         self._llama = llama_cpp.Llama(
             str(recipe.path),
             n_ctx=capacity,
             n_threads=threads,
             n_threads_batch=threads,
             flash_attn=recipe.flash,
+            type_k=kv_type,
+            type_v=kv_type,
             verbose=False,
         )
         self._vocab_size = self._llama.n_vocab()
@@ -97,7 +101,8 @@ def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
 
         torch.set_num_threads(threads)
         quantize = None if recipe.precision == "default" else recipe.precision
-        return Genai(kvext, kvext.Model(recipe.path, "cpu", quantize=quantize, prefix_cache=False))
+        options = {"prefix_cache": False, "cache_dtype": recipe.cache or "auto"}
+        return Genai(kvext, kvext.Model(recipe.path, "cpu", quantize=quantize, **options))
     from benchmarks import peer
 
     return Genai(peer.module(), peer.load(recipe.path, threads))

@@ -85,7 +85,7 @@ def decode(
 def divergences(loaded: dict[Recipe, Engine], text: Tokens, context: int) -> Figures:
     found = {}
     for recipe, engine in loaded.items():
-        if not recipe.flash:
+        if not (recipe.flash and recipe._replace(flash=False) in loaded):
             engine.rewind(context)
             logits = []
             for token in text[context : context + KL_STEPS, None]:

@@ -46,6 +46,20 @@ class ReadBandwidth:
         return self._memory.nbytes / min(seconds(read) for read in readers)
 
 
+def arithmetic_rate() -> float:
+    """Float32 operations a second on torch's threads: the better of torch's matrix product and
+    ours, on matrices that the caches hold."""
+    x, panels = torch.ones(384, 512), torch.ones(32, 512, native.PANEL_WIDTH)
+    weight, out = (
+        torch.ones(512, 32 * native.PANEL_WIDTH),
+        torch.empty(384, 32 * native.PANEL_WIDTH),
+    )
+    queue = queues.queue(x.device)
+    products = lambda: torch.mm(x, weight, out=out), lambda: queue.linear(out, x, panels, None)
+    best = min(seconds(product) for product in products for _ in range(10))
+    return 2 * len(x) * weight.numel() / best
+
+
 def hardware(device: str = "cpu") -> str:
     if device != "cpu":
         return torch.cuda.get_device_name(device)

@@ -26,7 +26,7 @@ from kvext.loading.loaded import LoadedModel
 from kvext.loading.setups import grammar_for
 from kvext.model import Model, loaded
 from kvext.params import GeneratorParams, setup_for
-from kvext.saving import generators, state_file
+from kvext.saving import drafts, generators
 from kvext.search.options import SearchOptions
 from kvext.search.padding import Padded
 from kvext.search.search import Search
@@ -275,9 +275,8 @@ class Generator:
 def save_with_notes(
     generator: Generator, path: str | os.PathLike[str], notes: dict[str, Any]
 ) -> None:
-    with generator._exclusive() as search:  # noqa: SLF001
-        state, tensors = generators.snapshot(generator._model, search)  # noqa: SLF001
-    state_file.write(path, state | {"notes": notes}, tensors)
+    with drafts.replacing(path) as file, generator._exclusive() as search:  # noqa: SLF001
+        generators.write(file, generator._model, search, notes)  # noqa: SLF001
 
 
 def load_with_notes(

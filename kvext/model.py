@@ -30,6 +30,7 @@ class Model:
     device    "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
     dtype     "auto", or "float32" for reference precision, K/V included
     quantize  "int8" or "int4", to round the weights as they load; "auto" then means the CPU
+    cache_dtype  "auto", or "int8" for K/V of about half the size
 
     `max_cache_bytes` caps the pool. With `prefix_cache`, pages once computed are used again.
     A hub id may go on to a folder or a file, and `revision` is its branch, tag or commit.
@@ -45,12 +46,14 @@ class Model:
         prefix_cache: bool = True,
         *,
         revision: str | None = None,
+        cache_dtype: str = "auto",
     ) -> None:
         if max_cache_bytes is not None:
             max_cache_bytes = checked_int("max_cache_bytes", max_cache_bytes, 1, sys.maxsize)
         prefix_cache = checked_flag("prefix_cache", prefix_cache)
         checked_type("device", device, str | torch.device, "a string")
         devices.check_quantize(quantize)
+        devices.check_cache_dtype(cache_dtype)
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
             device = devices.choose_device(device)  # before anything is fetched
@@ -64,6 +67,7 @@ class Model:
             quantize,
             max_cache_bytes,
             prefix_cache,
+            cache_dtype,
         )
 
     @property

@@ -104,6 +104,7 @@ RECIPES = {
     "phi3_4k": _phi3(96, 2, 2, 8192, sliding_window=23),
     "phi3_128k": _phi3(96, 2, 2, rope_parameters=longrope(48), sliding_window=262144),
     "phi3_narrow": _phi3(16, 3, 1, rope_parameters=longrope(8)),
+    "phi3_windowed": _phi3(16, 3, 1, rope_parameters=longrope(8), sliding_window=7),
     "phi3_real_threshold": _phi3(
         96, 1, 1, 4096, rope_parameters=longrope(48), max_position_embeddings=131072
     ),

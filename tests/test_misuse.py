@@ -91,7 +91,16 @@ def calls(w):
     own = ternary_model.Model(ternary_model.Config(n_layers=1))
     loading = {"device": "cpu", "dtype": "auto", "quantize": None, "max_cache_bytes": None}
     found = [
-        (kvext.Model, {"source": folder, **loading, "prefix_cache": True, "revision": None}),
+        (
+            kvext.Model,
+            {
+                "source": folder,
+                **loading,
+                "prefix_cache": True,
+                "revision": None,
+                "cache_dtype": "auto",
+            },
+        ),
         (
             w.model.generate_many,
             {"prompts": ["a"], "max_new_tokens": 1, "stop": "x", "logprobs": 1}

@@ -106,17 +106,19 @@ def test_a_model_sent_to_a_pool_is_refused_with_a_message():
             sent.get(60)
 
 
-def test_a_limit_on_address_space_names_the_remedy():
-    script = """
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_models_run_under_a_limit_on_address_space_unless_their_cap_is_past_it(limit):
+    script = f"""
 import resource, sys, psutil, kvext
-free, capped = (kvext.Model(sys.argv[1], "cpu", max_cache_bytes=n) for n in (None, 1 << 20))
-resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (1 << 30)] * 2)
-for model in capped, free:
+sizes = psutil.Process().memory_info()
+used = sizes.vms if resource.{limit} == resource.RLIMIT_AS else sizes.data
+resource.setrlimit(resource.{limit}, [used + (4 << 30)] * 2)
+for model in [kvext.Model(sys.argv[1], "cpu", max_cache_bytes=n) for n in (None, None, 4 << 30)]:
     kvext.Generator(model, kvext.GeneratorParams(model)).append_tokens([5])
     print("ran")
 """
     done = python(script, tiny("llama").folder)
-    assert done.stdout == "ran\n"
+    assert done.stdout == "ran\nran\n"
     assert "CacheFullError: cannot reserve" in done.stderr
     assert "smaller max_cache_bytes" in done.stderr
 

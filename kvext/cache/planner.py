@@ -31,20 +31,18 @@ class Planner:
         A step's pages are reserved before it is yielded, and its K/V counts as cached only when
         the next one is asked for. `between` is called between two steps, while none is reserved.
         """
-        rows = list(wanted)
-        lenders = self._make_room(rows)
         # For each row with work left: its target, and the first token whose logits are still owed.
-        waiting = {row: (i, len(row.tokens) - wanted[row]) for i, row in enumerate(rows)}
+        waiting = {row: (i, len(row.tokens) - wanted[row]) for i, row in enumerate(wanted)}
+        lenders = self._make_room({row: owed for row, (_, owed) in waiting.items()})
         while waiting:
-            step, ends = Step(), []
+            step, ends = Step(slots=[[] for _ in self._rows.windows]), []
             for row, (target, owed) in list(waiting.items()):
                 room = chunk_size - len(step.tokens)
                 if room == 0:
                     break
                 if row in lenders:
                     continue
-                # A cached token runs again if its logits are wanted.
-                start = min(row.n_cached, owed)
+                start = self._start(row, owed)
                 end = min(len(row.tokens), start + room)
                 self._add(step, row, start, end)
                 ends.append((row, end))
@@ -59,21 +57,33 @@ class Planner:
                 if self._reuses_prefixes:
                     prefixes.publish(self._rows, row)
             self._borrow_what_is_ready(lenders)
+            for row, end in ends:
+                self._rows.trim(row, end)
             if once or not waiting:
                 return
             between()
 
-    def _make_room(self, rows: Sequence[Row]) -> dict[Row, tuple[Row, int]]:
+    def _start(self, row: Row, owed: int) -> int:
+        """The first token to run. A cached one runs again if its logits are wanted, and all do if
+        it would attend to pages that a window has freed."""
+        if not self._rows.can_run_from(row, min(row.n_cached, owed)):
+            self._rows.uncache(row, 0)
+        return min(row.n_cached, owed)
+
+    def _make_room(self, rows: Mapping[Row, int]) -> dict[Row, tuple[Row, int]]:
         """Share what can be shared, and refuse what cannot fit before it is computed. K/V of the
-        wrong regime gives way to its replacement, but only once that is known to fit."""
+        wrong regime gives way to its replacement, but only once that is known to fit.
+        `rows` has each one's first token whose logits are owed."""
         self._rows.collect()
         stale = {r: self._rows.fork(r) for r in rows if r.regime != self._regime_of(r.extent)}
         for row in stale:
             self._rows.uncache(row, 0)
             row.regime = self._regime_of(row.extent)
-        for row in rows if self._reuses_prefixes else ():
-            prefixes.adopt(self._rows, row)
-        lenders = self._find_lenders(rows)
+        for row, owed in rows.items():
+            self._start(row, owed)
+            if self._reuses_prefixes:
+                prefixes.adopt(self._rows, row, owed)
+        lenders = self._find_lenders(list(rows))
         self._borrow_what_is_ready(lenders)
         try:
             self._rows.make_room([row for row in rows if row not in lenders], list(stale.values()))
@@ -92,11 +102,16 @@ class Planner:
             return {}
         # Once sorted, no earlier row shares more with a row than its neighbour does.
         behind.sort(key=lambda row: (row.sharing_key, row.tokens.tobytes()))
-        lenders = {}
+        lenders: dict[Row, tuple[Row, int]] = {}
         for lender, row in itertools.pairwise(behind):
             shared = common_prefix(lender.tokens, row.tokens)
             shared = min(shared, lender.n_before_gaps, row.n_before_gaps)
-            if lender.sharing_key == row.sharing_key and shared - row.n_cached >= size:
+            if lender.sharing_key != row.sharing_key or shared - row.n_cached < size:
+                continue
+            # Straight from the row that computes it, before that one's window has moved on.
+            while lender in lenders and lenders[lender][1] >= shared:
+                lender = lenders[lender][0]
+            if self._rows.can_run_from(lender, shared):
                 lenders[row] = lender, shared
         return lenders
 
@@ -107,7 +122,7 @@ class Planner:
                 del lenders[row]
 
     def _add(self, step: Step, row: Row, start: int, end: int) -> None:
-        size, first = self._rows.page_size, len(step.tokens)
+        first, written = len(step.tokens), range(min(row.n_cached, end), end)
         if end > row.n_cached:
             self._rows.reserve(row, end)
         indices = range(start, end)
@@ -115,9 +130,8 @@ class Planner:
         step.tokens += row.tokens[start:end]
         step.positions += row.positions(start, end)
         step.regimes += [row.regime] * len(indices)
-        step.slots += [
-            -1 if at < row.n_cached else row.pages[at // size] * size + at % size for at in indices
-        ]
+        for group, slots in enumerate(step.slots):
+            slots += [-1] * (written.start - start) + self._rows.slots(row.pages, group, written)
         step.adapters += [row.adapter] * len(indices)
         step.rows += [len(step.segments)] * len(indices)
         step.kv_lens += range(start + 1, end + 1)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Protocol
 
+from kvext.cache.row import FREED
 from kvext.errors import CacheFullError
 
 
@@ -16,20 +17,27 @@ class PageStore(Protocol):
     def grow(self, n_pages: int) -> None: ...
     def shrink(self, n_pages: int) -> None: ...
     def copy(self, source: int, target: int) -> None: ...
-    def move_slots(self, sources: list[int], targets: list[int]) -> None: ...
+    def move_slots(self, group: int, sources: list[int], targets: list[int]) -> None: ...
+
+
+def held(pages: Iterable[int]) -> list[int]:
+    return [page for page in pages if page != FREED]
 
 
 class PagePool:
     """A page is used, free, or idle: without an owner, but still to be found by its digest.
 
-    The pool grows only while at most `most_idle` pages are idle, and never past `capacity`.
+    The pool grows only while at most `most_idle` pages are idle, and never past `capacity`, which
+    `limit` sets. Wherever pages are counted, FREED entries are passed over.
     """
 
-    def __init__(self, store: PageStore, capacity: int, most_idle: int) -> None:
+    def __init__(
+        self, store: PageStore, capacity: int, most_idle: int, limit: str = "max_cache_bytes"
+    ) -> None:
         self.store = store
         self.capacity = capacity
         self.n_taken = 0  # pages ever handed out
-        self._most_idle = most_idle
+        self._most_idle, self._limit = most_idle, limit
         self._owners: list[int] = []  # for each page ever handed out
         self._free: list[int] = []  # a heap: low pages first keeps the touched memory small
         self._idle: dict[int, None] = {}  # least recently used first
@@ -52,7 +60,7 @@ class PagePool:
             size = self.store.page_bytes
             raise CacheFullError(
                 f"the cache needs {count * size} more bytes, but {self.n_used * size} are in use "
-                f"of the {self.capacity * size} that max_cache_bytes allows"
+                f"of the {self.capacity * size} that {self._limit} allows"
             )
 
     def take(self, count: int) -> list[int]:
@@ -69,13 +77,13 @@ class PagePool:
         return pages
 
     def share(self, pages: Iterable[int]) -> None:
-        for page in pages:
+        for page in held(pages):
             self._owners[page] += 1
             self._idle.pop(page, None)
 
     def release(self, pages: Iterable[int], stay_indexed: bool = True) -> None:
         """Backwards, so that a row's end is evicted before its start."""
-        for page in reversed(list(pages)):
+        for page in reversed(held(pages)):
             self._owners[page] -= 1
             if self._owners[page] == 0:
                 if not stay_indexed:
@@ -114,7 +122,7 @@ class PagePool:
     def recount(self, tables: Iterable[Iterable[int]]) -> None:
         """Rebuild the counts from every page table, after an operation was cut short."""
         owners = [0] * self.n_pages
-        for page in itertools.chain.from_iterable(tables):
+        for page in held(itertools.chain.from_iterable(tables)):
             owners[page] += 1
         self._owners = owners
         self._pages = {digest: page for page, digest in self._digests.items()}

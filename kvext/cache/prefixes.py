@@ -2,35 +2,73 @@
 
 import hashlib
 
-from kvext.cache.row import Row
+from kvext.cache.row import FREED, Row
 from kvext.cache.rows import Rows
 
 
 def publish(rows: Rows, row: Row) -> None:
-    """Enter the row's full pages in the index."""
+    """Enter the row's full pages in the index. Those that a prefill only passes through are left
+    out, or the pool would grow to keep them."""
     if row.n_cached < (len(row.digests) + 1) * rows.page_size:  # as after most decode steps
         return
-    for page in row.pages[len(row.digests) : min(row.n_cached, row.n_plain) // rows.page_size]:
-        digest = _next_digest(row, rows.page_size)
-        rows.pool.index(page, digest)
+    firsts = [rows.first_kept(row, group, len(row.tokens)) for group in range(rows.n_groups)]
+    for index in range(len(row.digests), min(row.n_cached, row.n_plain) // rows.page_size):
+        digest = _digest(row, row.digests, rows.page_size)
+        for group, first in enumerate(firsts):
+            if index >= first and (page := row.pages[index * rows.n_groups + group]) != FREED:
+                rows.pool.index(page, _key(digest, group))
         row.digests.append(digest)
 
 
-def adopt(rows: Rows, row: Row) -> None:
-    """Take from the index as many as it has of the pages that the row lacks."""
-    size = rows.page_size
-    for index in range(row.n_cached // size, row.n_plain // size):
-        publish(rows, row)
-        if (page := rows.pool.find(_next_digest(row, size))) is None:
-            return
-        rows.uncache(row, index * size)
-        rows.pool.share([page])
-        row.pages.append(page)
-        row.n_cached += size
+def adopt(rows: Rows, row: Row, owed: int) -> None:
+    """Take from the index the longest run of the pages that the row lacks, from whose end it can
+    go on. The token at `owed` must run in any case."""
+    size, n_groups = rows.page_size, rows.n_groups
+    if (n_own := row.n_cached // size) >= row.n_plain // size:
+        return
+    publish(rows, row)
+    digests, found = row.digests[:], []
+    # For each group, the page from which none is missing.
+    whole_from = [
+        row.pages[group : n_own * n_groups : n_groups].count(FREED) for group in range(n_groups)
+    ]
+    best = None
+    for index in range(n_own, row.n_plain // size):
+        digests.append(_digest(row, digests, size))
+        pages = [rows.pool.find(_key(digests[-1], group)) for group in range(n_groups)]
+        whole_from = [
+            index + 1 if page is None else at for page, at in zip(pages, whole_from, strict=True)
+        ]
+        if any(at and not window for at, window in zip(whole_from, rows.windows, strict=True)):
+            break
+        found += [FREED if page is None else page for page in pages]
+        start = min((index + 1) * size, owed)
+        if all(
+            at * size <= max(start + 1 - w, 0)
+            for at, w in zip(whole_from, rows.windows, strict=True)
+        ):
+            best = index + 1, start, whole_from
+    if best is None:
+        return
+    n_pages, start, whole_from = best
+    del found[(n_pages - n_own) * n_groups :]
+    rows.uncache(row, n_own * size)
+    for group, at in enumerate(whole_from):
+        rows.free_before(row, group, first := max(at, rows.first_kept(row, group, start)))
+        for index in range(first - n_own):
+            found[index * n_groups + group] = FREED
+    rows.pool.share(found)
+    row.pages.extend(found)
+    row.n_cached, row.digests = n_pages * size, digests[:n_pages]
 
 
-def _next_digest(row: Row, page_size: int) -> bytes:
-    """Cryptographic, because a match is taken on trust, and prompts may come from anyone."""
-    before = row.digests[-1] if row.digests else row.sharing_key
-    start = len(row.digests) * page_size
-    return hashlib.sha256(before + row.tokens[start : start + page_size].tobytes()).digest()
+def _key(digest: bytes, group: int) -> bytes:
+    return digest + group.to_bytes(2)
+
+
+def _digest(row: Row, before: list[bytes], page_size: int) -> bytes:
+    """Of the page that follows those. It is cryptographic, because a match is taken on trust, and
+    prompts may come from anyone."""
+    start = len(before) * page_size
+    tokens = row.tokens[start : start + page_size].tobytes()
+    return hashlib.sha256((before[-1] if before else row.sharing_key) + tokens).digest()

@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+FREED = -1
+
 
 class Row:
     """Its tokens are the truth; the rest says how much K/V follows from them."""
@@ -14,12 +16,14 @@ class Row:
         self.embeddings: dict[int, Any] = {}  # by index, where the token is negative
         # Where a compaction has dropped tokens: the next one's index, and its position.
         self.gaps: tuple[tuple[int, int], ...] = ()
+        # For each page's worth of tokens, one page in each layer group; FREED behind a window.
         self.pages = array("i")
         self.n_cached = 0  # tokens with K/V
         self.n_computed = 0  # tokens that it has run through the model itself
         self.regime = 0  # that the K/V was computed under
         self.adapter: Any = None  # that it runs with, and that any K/V was computed with
         self.digests: list[bytes] = []  # of its first full pages
+        self.is_loaded = False  # its K/V starts with some from a file, which no other row may find
 
     @property
     def extent(self) -> int:
@@ -33,6 +37,8 @@ class Row:
     @property
     def n_plain(self) -> int:
         """How many of the first tokens have K/V that follows from their ids alone."""
+        if self.is_loaded:
+            return 0
         return min(self.n_before_gaps, next(iter(self.embeddings), len(self.tokens)))
 
     @property

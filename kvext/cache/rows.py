@@ -7,15 +7,26 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from kvext.cache.pool import PagePool
-from kvext.cache.row import Row
+from kvext.cache.pool import PagePool, held
+from kvext.cache.row import FREED, Row
+
+MARGIN = 512  # tokens that are kept behind a window, so that most rewinds find their K/V
 
 
 class Rows:
-    """All the live rows over one pool."""
+    """All the live rows over one pool. `windows` has each layer group's, or 0 for none."""
 
-    def __init__(self, pool: PagePool, page_size: int, n_positions: int) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        page_size: int,
+        n_positions: int,
+        windows: Sequence[int] = (0,),
+        margin: int = MARGIN,
+    ) -> None:
         self.pool = pool
+        self.windows, self.n_groups, self._margin = windows, len(windows), margin
+        self._windowed = [(group, window) for group, window in enumerate(windows) if window]
         self.page_size = page_size
         self.n_positions = n_positions  # that the model has
         self._live: dict[weakref.ref[Row], array[int]] = {}  # each one's pages
@@ -39,10 +50,10 @@ class Rows:
     def borrow(self, row: Row, lender: Row, n_tokens: int) -> None:
         """Share the K/V of a prefix that the two rows have in common."""
         self.uncache(row, 0)
-        pages = lender.pages[: self.pages_for(n_tokens)]
+        pages = lender.pages[: self.entries_for(n_tokens)]
         self.pool.share(pages)
         row.pages += pages
-        row.regime, row.n_cached = lender.regime, n_tokens
+        row.regime, row.is_loaded, row.n_cached = lender.regime, lender.is_loaded, n_tokens
         row.digests = lender.digests[: n_tokens // self.page_size]
 
     def set_adapter(self, row: Row, adapter: object) -> None:
@@ -75,49 +86,92 @@ class Rows:
             self.uncache(row, n_cached)
             row.select(kept, positions)
             return
-        first = n_in_place // size
-        sources = [row.pages[at // size] * size + at % size for at in kept[first * size : n_cached]]
-        old = row.pages[first : self.pages_for(n_cached)]
+        first, n_groups = n_in_place // size, self.n_groups
+        old = row.pages[first * n_groups : self.entries_for(n_cached)]
         shared = [page for page in old if self.pool.owners(page) > 1]
         copies = dict(zip(shared, self.pool.take(len(shared)), strict=True))
         new = array("i", [copies.get(page, page) for page in old])
-        targets = [page * size + offset for page in new for offset in range(size)]
         # Should the move be cut short, these pages hold nothing of use.
         del row.digests[first:]
         row.n_cached = first * size
         for page in new:
             self.pool.forget(page)
-        self.pool.store.move_slots(sources, targets[: len(sources)])
+        for group in range(n_groups):
+            sources = self.slots(row.pages, group, kept[first * size : n_cached])
+            self.pool.store.move_slots(group, sources, self.slots(new, group, range(len(sources))))
         self.pool.release(shared)
         row.select(kept, positions)
-        row.pages[first : first + len(new)], row.n_cached = new, n_cached
+        row.pages[first * n_groups : first * n_groups + len(new)], row.n_cached = new, n_cached
         self.uncache(row, n_cached)
+
+    def slots(self, pages: Sequence[int], group: int, indices: Sequence[int]) -> list[int]:
+        """Of the tokens at those indices."""
+        size, stride = self.page_size, self.n_groups
+        return [pages[at // size * stride + group] * size + at % size for at in indices]
+
+    def can_run_from(self, row: Row, start: int) -> bool:
+        """Whether the row still has the K/V that the token at `start` attends to."""
+        for group, window in self._windowed:
+            entry = max(start + 1 - window, 0) // self.page_size * self.n_groups + group
+            if entry < len(row.pages) and row.pages[entry] == FREED:
+                return False
+        return True
+
+    def first_kept(self, row: Row, group: int, start: int) -> int:
+        """The first of a group's pages to keep, if the token at `start` is the next to run.
+        Compacted K/V cannot be computed again, so all of it is kept."""
+        if not (window := self.windows[group]) or row.gaps:
+            return 0
+        return max(min(start + 1, len(row.tokens) - self._margin) - window, 0) // self.page_size
+
+    def trim(self, row: Row, start: int) -> None:
+        """Free what lies behind each window and its margin."""
+        for group, _ in self._windowed:
+            self.free_before(row, group, self.first_kept(row, group, start))
+
+    def free_before(self, row: Row, group: int, index: int) -> None:
+        entries = range(group, len(row.pages), self.n_groups)[:index]
+        n_freed = bisect.bisect_left(entries, True, key=lambda entry: row.pages[entry] != FREED)
+        # From the front, so that the freed entries come first even if this is cut short.
+        for entry in entries[n_freed:]:
+            page, row.pages[entry] = row.pages[entry], FREED
+            self.pool.release([page])
 
     def uncache(self, row: Row, n_kept: int, stay_indexed: bool = True) -> None:
         """Drop the K/V of all but the first `n_kept` tokens."""
         del row.digests[n_kept // self.page_size :]
         row.n_cached = min(row.n_cached, n_kept)
-        n_pages = self.pages_for(row.n_cached)
-        dropped = row.pages[n_pages:]
-        del row.pages[n_pages:]
+        row.is_loaded &= row.n_cached > 0
+        n_entries = self.entries_for(row.n_cached)
+        dropped = row.pages[n_entries:]
+        del row.pages[n_entries:]
         self.pool.release(dropped, stay_indexed)
 
     def make_room(self, rows: Sequence[Row], replaced: Sequence[Row]) -> None:
         """Drop the K/V of `replaced` if all of `rows` then fit. If not, raise and drop none."""
-        n_missing = sum(self.pages_for(len(row.tokens)) - len(row.pages) for row in rows)
+        n_missing = sum(map(self._n_missing, rows))
         if replaced:
-            held = Counter(page for row in replaced for page in row.pages)
-            n_missing -= sum(self.pool.owners(page) == count for page, count in held.items())
+            counts = Counter(page for row in replaced for page in held(row.pages))
+            n_missing -= sum(self.pool.owners(page) == count for page, count in counts.items())
         self.pool.require(n_missing)
         for row in replaced:
             self.uncache(row, 0, stay_indexed=False)
 
+    def _n_missing(self, row: Row) -> int:
+        """How many more pages it holds once all its tokens have run."""
+        count = self.entries_for(len(row.tokens)) - len(row.pages)
+        for group, _ in self._windowed if count else ():
+            first = self.first_kept(row, group, len(row.tokens))
+            count -= max(first - row.pages[group :: self.n_groups].count(FREED), 0)
+        return max(count, 0)
+
     def reserve(self, row: Row, length: int) -> None:
         """Make the slots from the row's last cached token up to `length` its own to write."""
         if row.n_cached % self.page_size:
-            last = row.n_cached // self.page_size
-            row.pages[last] = self.pool.writable(row.pages[last])
-        if (missing := self.pages_for(length) - len(row.pages)) > 0:
+            end = self.entries_for(row.n_cached)
+            for entry in range(end - self.n_groups, end):
+                row.pages[entry] = self.pool.writable(row.pages[entry])
+        if (missing := self.entries_for(length) - len(row.pages)) > 0:
             row.pages.extend(self.pool.take(missing))
 
     def collect(self) -> None:
@@ -130,7 +184,7 @@ class Rows:
         """After an error at any point: give back what was reserved but never committed."""
         for reference, pages in self._live.items():
             if (row := reference()) is not None:
-                del pages[self.pages_for(row.n_cached) :]
+                del pages[self.entries_for(row.n_cached) :]
         self.pool.recount(self._live.values())
 
     def release_unused(self) -> None:
@@ -144,6 +198,10 @@ class Rows:
 
     def pages_for(self, n_tokens: int) -> int:
         return -(-n_tokens // self.page_size)
+
+    def entries_for(self, n_tokens: int) -> int:
+        """In a row's `pages`."""
+        return -(-n_tokens // self.page_size) * self.n_groups
 
 
 def _n_in_place(kept: Sequence[int]) -> int:

@@ -19,10 +19,11 @@ class Step:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     regimes: list[int] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)  # -1: its K/V is already stored
     rows: list[int] = field(default_factory=list)
     kv_lens: list[int] = field(default_factory=list)
     adapters: list[Any] = field(default_factory=list)  # None: the base model
+    # For each layer group, each token's slot; -1 if its K/V is already stored.
+    slots: list[list[int]] = field(default_factory=list)
     # One entry for each row.
     segments: list[Segment] = field(default_factory=list)
     page_tables: list["array[int]"] = field(default_factory=list)  # the rows' own, not copies

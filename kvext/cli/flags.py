@@ -1,5 +1,6 @@
 """What the flags that commands share mean to the library."""
 
+import sys
 from argparse import Namespace
 from typing import Any
 
@@ -12,7 +13,17 @@ from kvext.text.chat import Message
 
 def load_model(flags: Namespace) -> Model:
     checked_int("--max-new-tokens", flags.max_new_tokens, low=1)
-    return Model(flags.model, flags.device, flags.dtype, flags.quantize, revision=flags.revision)
+    if flags.max_cache_bytes is not None:
+        checked_int("--max-cache-bytes", flags.max_cache_bytes, 1, sys.maxsize)
+    return Model(
+        flags.model,
+        flags.device,
+        flags.dtype,
+        flags.quantize,
+        flags.max_cache_bytes,
+        revision=flags.revision,
+        cache_dtype=flags.cache_dtype,
+    )
 
 
 def search_options(flags: Namespace) -> dict[str, Any]:

@@ -48,6 +48,7 @@ def generate_dataset(
     quantize: str | None = None,
     max_cache_bytes: int | None = None,
     revision: str | None = None,
+    cache_dtype: str = "auto",
     **search_options: Any,
 ) -> Any:
     """The dataset with the columns `tokens`, `text`, `stop_reason` and `error`. The input is read
@@ -63,6 +64,7 @@ def generate_dataset(
     checked_type("prompt_column", prompt_column, str, "a string")
     checked_choice("device", device, ("cpu", "cuda"))
     devices.check_quantize(quantize)
+    devices.check_cache_dtype(cache_dtype)
     devices.is_reference_precision(dtype)
     n_threads = checked_int("n_threads", n_threads, low=1)
     n_actors = None if n_actors is None else checked_int("n_actors", n_actors, low=1)
@@ -82,7 +84,7 @@ def generate_dataset(
         _Actor,
         fn_constructor_args=(
             (model_source, device, dtype, quantize, max_cache_bytes),
-            revision,
+            {"revision": revision, "cache_dtype": cache_dtype},
             n_threads,
             {name: _absolute(path) for name, path in (adapters or {}).items()},
         ),
@@ -121,12 +123,12 @@ class _Actor:
     def __init__(
         self,
         model_arguments: tuple[Any, ...],
-        revision: str | None,
+        model_options: dict[str, Any],
         n_threads: int,
         adapters: dict[str, Any],
     ) -> None:
         torch.set_num_threads(n_threads)
-        self._model = Model(*model_arguments, revision=revision)
+        self._model = Model(*model_arguments, **model_options)
         self._adapters = Adapters(self._model)
         for name, path in adapters.items():
             self._adapters.load(path, name)

@@ -48,7 +48,8 @@ def _target(arch: Architecture, module: str) -> _Target | None:
         return _Target((-1, "embedding"), vocab, slice(0, hidden), hidden)
     if not (match := _MODULE.fullmatch(module)) or int(match[1]) >= arch.n_layers:
         return None
-    (q, k, _), qkv, up = arch.qkv_sizes, sum(arch.qkv_sizes), sum(arch.up_sizes)
+    q, k, v = arch.heads(int(match[1])).qkv_sizes
+    qkv, up = q + k + v, sum(arch.up_sizes)
     known = {
         "self_attn.q_proj": ("qkv", hidden, 0, q, qkv),
         "self_attn.k_proj": ("qkv", hidden, q, q + k, qkv),

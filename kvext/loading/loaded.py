@@ -16,6 +16,7 @@ from kvext.loading.fingerprint import Fingerprinter
 from kvext.loading.source import Source
 from kvext.loading.weights import load_weights, stored_dtype
 from kvext.nn.adapter import Adapter
+from kvext.nn.cache_types import CacheTypes
 from kvext.nn.decoder import Decoder
 from kvext.ops import devices
 from kvext.runtime.runtime import Runtime
@@ -38,6 +39,7 @@ class LoadedModel:
         quantize: str | None,
         max_cache_bytes: int | None,
         prefix_cache: bool,
+        cache_dtype: str,
     ) -> None:
         checkpoint = read_checkpoint(description)
         arch, self.texts = checkpoint.architecture, read_texts(description)
@@ -60,12 +62,15 @@ class LoadedModel:
         self.fingerprint = tensors.result(arch)
         self.precision = {"dtype": "float32" if reference_precision else "auto"}
         self.precision |= {"quantize": quantize} if quantize else {}
+        self.precision |= {"cache_dtype": cache_dtype} if cache_dtype != "auto" else {}
         self._backend = backend
+        self._cache_types = CacheTypes(arch, weights.layers, backend, cache_dtype == "int8")
         # Each kvext.Adapters of this model, and its adapters by name.
         self.adapters_of: WeakKeyDictionary[Any, dict[str, Adapter]] = WeakKeyDictionary()
-        self.runtime = Runtime(Decoder(arch, weights, backend), max_cache_bytes, prefix_cache)
+        decoder = Decoder(arch, weights, backend, self._cache_types.chosen)
+        self.runtime = Runtime(decoder, max_cache_bytes, prefix_cache)
         self._grammars: dict[tuple[str, str, bool], Grammar] = {}
-        # As in transformers, an adapter that lies beside the weights applies unless another is named.
+        # As in transformers, an adapter beside the weights applies unless another is named.
         is_adapted = isinstance(description.config, Settings) and has_adapter(description.source)
         self.own_adapter = self.read_adapter(description.source) if is_adapted else None
 
@@ -74,7 +79,10 @@ class LoadedModel:
 
     def read_adapter(self, source: Source) -> Adapter:
         base = functools.cache(lambda: read_checkpoint(self.description).tensors)
-        return read_adapter(source, self.runtime.architecture, self._backend, base)
+        adapter = read_adapter(source, self.runtime.architecture, self._backend, base)
+        with self._backend.in_order():
+            self._cache_types.check(adapter, source.name)
+        return adapter
 
     def adapter(self, adapters: Any, name: Any) -> Adapter | None:
         """A name of None is the base model."""

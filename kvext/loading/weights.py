@@ -133,12 +133,13 @@ class _Loader:
 
         attention_norm, mlp_norm = named(layout.attention_norm, layout.mlp_norm)
         ungroup = _ungroup_qkv if layout.grouped_qkv else None
+        heads = arch.heads(index)
         return Layer(
             attention_norm=self._norm(attention_norm, hidden),
-            qkv=self._matrix("qkv", named(*layout.qkv), arch.qkv_sizes, hidden, ungroup),
-            qk_norms=[self._norm(name, arch.head_dim) for name in named(*layout.qk_norms)],
+            qkv=self._matrix("qkv", named(*layout.qkv), heads.qkv_sizes, hidden, ungroup),
+            qk_norms=[self._norm(name, heads.head_dim) for name in named(*layout.qk_norms)],
             attention_out=self._matrix(
-                "attention_out", named(layout.attention_out), [hidden], arch.qkv_sizes[0]
+                "attention_out", named(layout.attention_out), [hidden], heads.qkv_sizes[0]
             ),
             mlp_norm=self._norm(mlp_norm, hidden),
             mlp=experts() if arch.n_experts else mlp(0),

@@ -1,7 +1,8 @@
 """Everything in which one model differs from another, as data for the one decoder."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from kvext.errors import InputError
 from kvext.nn.rope import Rope
@@ -47,6 +48,16 @@ def check_head_dim(head_dim: int) -> int:
     return head_dim
 
 
+class Heads(NamedTuple):
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        return [n * self.head_dim for n in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
+
+
 @dataclass(frozen=True)
 class Architecture:
     vocab_size: int
@@ -70,29 +81,34 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     unused_ids: tuple[int, ...] = ()  # their logits are the lowest float
+    other_heads: Mapping[int, Heads] = field(default_factory=dict)  # by layer, where they differ
 
     def __post_init__(self) -> None:
-        check_head_dim(self.head_dim)
-        if self.n_heads % self.n_kv_heads:
-            raise InputError(
-                f"the model's {self.n_heads} heads are no multiple of "
-                f"its {self.n_kv_heads} KV heads"
-            )
+        for n_heads, n_kv_heads, head_dim in (self.heads(-1), *self.other_heads.values()):
+            check_head_dim(head_dim)
+            if n_heads % n_kv_heads:
+                raise InputError(
+                    f"the model's {n_heads} heads are no multiple of its {n_kv_heads} KV heads"
+                )
+
+    def heads(self, layer: int) -> Heads:
+        return self.other_heads.get(layer) or Heads(self.n_heads, self.n_kv_heads, self.head_dim)
+
+    def window(self, layer: int) -> int:
+        """0 if it has none, or one that no row can outgrow."""
+        window = self.attention[layer].window
+        return window if window < self.context_length else 0
 
     def check_compactable(self) -> None:
         """The kernels count a window and sparse blocks in slots, which compaction renumbers."""
-        for rule in self.attention:
-            if rule.sparsity or 0 < rule.window < self.context_length:
+        for layer, rule in enumerate(self.attention):
+            if rule.sparsity or self.window(layer):
                 kind = "is block-sparse" if rule.sparsity else f"has a window of {rule.window}"
                 raise InputError(f"cannot compact: this model's attention {kind}")
 
     @property
     def n_layers(self) -> int:
         return len(self.attention)
-
-    @property
-    def qkv_sizes(self) -> list[int]:
-        return [n * self.head_dim for n in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
 
     @property
     def up_sizes(self) -> list[int]:

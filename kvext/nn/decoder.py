@@ -1,5 +1,6 @@
 """The one decoder, for every family and both devices."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor
 
 from kvext.nn.adapter import Adapter, LowRank, Place
-from kvext.nn.architecture import Architecture
+from kvext.nn.architecture import Architecture, Heads
 from kvext.nn.routing import route
 from kvext.nn.weights import Experts, Mlp, Norm, Weights
-from kvext.ops.backend import Backend, Matrix, StepIndices
+from kvext.ops.backend import Backend, LayerPages, Matrix, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import uploaded
 
@@ -34,20 +35,37 @@ def adapter_runs(adapters: Sequence[Adapter | None]) -> tuple[AdapterRun, ...]:
     return tuple(runs)
 
 
+class HeadBuffers(NamedTuple):
+    """[n_tokens, ...]: q, k and v are views of `qkv`."""
+
+    qkv: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    attended: Tensor
+
+
 class Activations:
     """Every buffer of a forward pass. They never move, so the pass can be replayed."""
 
     def __init__(
         self,
-        arch: Architecture,
-        backend: Backend,
+        decoder: "Decoder",
         tokens: Tensor,
         positions: Tensor,
         rotation: Tensor,
         runs: tuple[AdapterRun, ...],
     ) -> None:
+        arch, backend = decoder.architecture, decoder.backend
+
         def buffer(*shape: int, dtype: torch.dtype = backend.activation_dtype) -> Tensor:
             return torch.empty(len(tokens), *shape, dtype=dtype, device=backend.device)
+
+        @functools.cache
+        def for_heads(heads: Heads, dtype: torch.dtype) -> HeadBuffers:
+            qkv = buffer(sum(heads.qkv_sizes), dtype=dtype)
+            q, k, v = (x.unflatten(1, (-1, heads.head_dim)) for x in qkv.split(heads.qkv_sizes, 1))
+            return HeadBuffers(qkv, q, k, v, buffer(heads.n_heads, heads.head_dim))
 
         self.tokens, self.positions = tokens, positions  # int32 [n_tokens]
         self.rotation = rotation  # [n_tokens, 2, n_pairs]
@@ -55,11 +73,13 @@ class Activations:
         self.residual = buffer(arch.hidden_size, dtype=torch.float32)
         self.update = buffer(arch.hidden_size)  # what the next norm adds to the residual
         self.normed = buffer(arch.hidden_size)
-        self.qkv = buffer(sum(arch.qkv_sizes))
-        self.q, self.k, self.v = (
-            part.unflatten(1, (-1, arch.head_dim)) for part in self.qkv.split(arch.qkv_sizes, 1)
-        )
-        self.attended = buffer(arch.n_heads, arch.head_dim)
+        # For each layer. One that keeps float32 K/V must not round them on the way there.
+        self.heads = [
+            for_heads(
+                arch.heads(index), kept if kept == torch.float32 else backend.activation_dtype
+            )
+            for index, kept in enumerate(decoder.cache_types)
+        ]
         self.up = buffer(sum(arch.up_sizes))
         self.activated = buffer(arch.mlp_size)
         self.runs = runs
@@ -68,7 +88,14 @@ class Activations:
 
 
 class Decoder:
-    def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        backend: Backend,
+        cache_types: Sequence[torch.dtype],
+    ) -> None:
+        self.cache_types = cache_types  # of each layer's K/V
         self.architecture = architecture
         self.backend = backend
         self._weights = weights
@@ -92,10 +119,11 @@ class Decoder:
         self,
         queue: Kernels,
         a: Activations,
-        step: StepIndices,
-        pages: Sequence[tuple[Tensor, Tensor]],
+        groups: Sequence[StepIndices],
+        pages: Sequence[tuple[int, LayerPages]],
     ) -> None:
-        """Store the tokens' K/V, and leave their final hidden states in `a.normed`."""
+        """Store the tokens' K/V, and leave their final hidden states in `a.normed`. `pages` has
+        each layer's group, and its K and V."""
         arch, weights = self.architecture, self._weights
         queue.look_up(a.residual, weights.embedding.weights, a.tokens, arch.embedding_scale)
         for adapter, first, end in a.runs:
@@ -106,17 +134,17 @@ class Decoder:
         if weights.positions:
             queue.look_up(a.positional, weights.positions.weights, a.positions, 1)
         update = a.positional
-        for index, (layer, kv, rule) in enumerate(
-            zip(weights.layers, pages, arch.attention, strict=True)
+        for index, (layer, (group, kv), rule, h) in enumerate(
+            zip(weights.layers, pages, arch.attention, a.heads, strict=True)
         ):
             self._norm(queue, layer.attention_norm, a.normed, update, a.residual)
-            update = a.update
-            self._multiply(queue, a, (index, "qkv"), a.qkv, a.normed, layer.qkv)
-            for norm, heads in zip(layer.qk_norms, (a.q, a.k), strict=False):
+            update, step = a.update, groups[group]
+            self._multiply(queue, a, (index, "qkv"), h.qkv, a.normed, layer.qkv)
+            for norm, heads in zip(layer.qk_norms, (h.q, h.k), strict=False):
                 self._norm(queue, norm, heads, heads)
-            queue.rope_append(*kv, a.q, a.k, a.v, step.slots, a.rotation)
-            self.backend.attention(queue, a.attended, a.q, kv, step, rule)
-            attended = a.attended.flatten(1)
+            queue.rope_append(*kv, h.q, h.k, h.v, step.slots, a.rotation)
+            self.backend.attention(queue, h.attended, h.q, kv, step, rule)
+            attended = h.attended.flatten(1)
             self._multiply(
                 queue, a, (index, "attention_out"), a.update, attended, layer.attention_out
             )

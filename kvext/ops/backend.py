@@ -29,9 +29,22 @@ class AttentionRule(NamedTuple):
     sparsity: BlockSparsity | None = None
 
 
+class Int8Pages(NamedTuple):
+    codes: Tensor  # [n_pages, n_kv_heads, page_size, head_dim]
+    scales: Tensor  # float32 [n_pages, n_kv_heads, page_size, 1]
+
+
+LayerPages = tuple[Tensor | Int8Pages, Tensor | Int8Pages]  # K and V
+
+
+class Room(NamedTuple):
+    n_bytes: int
+    limit: str  # what sets it, in the words of an error
+
+
 @dataclass
 class StepIndices:
-    """A step's int32 arrays, on the device."""
+    """A step's int32 arrays for one layer group, on the device."""
 
     slots: Tensor  # [n_tokens]
     rows: Tensor  # [n_tokens]
@@ -50,7 +63,7 @@ class Matrix(NamedTuple):
 class Backend(Protocol):
     device: torch.device
     activation_dtype: torch.dtype
-    kv_dtype: torch.dtype
+    kv_dtype: torch.dtype  # of a layer that needs no wider one
     chunk_size: int  # the most tokens in a step, which bounds scratch memory
     most_replayed_tokens: int
     weight_bytes: int
@@ -84,6 +97,9 @@ class Backend(Protocol):
     ) -> None:
         """out [n, n_outputs] = x [n, n_inputs] @ weight.T + bias; or += if it `adds`."""
 
+    def room_for_pages(self, asked_bytes: int | None) -> Room:
+        """The most that the block can ever take, beside the weights."""
+
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         """A block of `n_pages` to `most_pages` pages that starts with the contents of `block`."""
 
@@ -98,7 +114,7 @@ class Backend(Protocol):
         queue: Kernels,
         out: Tensor,
         q: Tensor,
-        pages: tuple[Tensor, Tensor],
+        pages: LayerPages,
         step: StepIndices,
         rule: AttentionRule,
     ) -> None:
@@ -109,7 +125,7 @@ def attend_in_pages(
     queue: Kernels,
     out: Tensor,
     q: Tensor,
-    pages: tuple[Tensor, Tensor],
+    pages: LayerPages,
     step: StepIndices,
     rule: AttentionRule,
 ) -> None:

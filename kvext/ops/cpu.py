@@ -3,7 +3,6 @@
 import contextlib
 import math
 import mmap
-import os
 from collections.abc import Sequence
 
 import torch
@@ -11,22 +10,23 @@ from torch import Tensor
 
 from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
-from kvext.ops import blocks, native
-from kvext.ops.backend import Matrix, attend_in_pages
+from kvext.ops import blocks, memory, native
+from kvext.ops.backend import Matrix, Room, attend_in_pages
 from kvext.ops.blocks import Role
 from kvext.ops.native import PANEL_WIDTH, Kernels
 from kvext.ops.quantized import Stack
 
 _MAP_NORESERVE = 0x4000  # or a fork would need as much memory again as we have reserved
 _ARENA_BYTES, _ADAPTER_ARENA_BYTES = 256 << 20, 32 << 20
+_MEMORY_SHARE = 0.9  # for weights and pages; the rest is for a step, Python and the system
 
 
 def _map(n_bytes: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    mapped = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     # Streaming through small pages loses much of the read bandwidth to TLB misses.
     with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+        mapped.madvise(mmap.MADV_HUGEPAGE)
+    return mapped
 
 
 def reserve(n_bytes: int) -> Tensor:
@@ -121,15 +121,19 @@ class CpuBackend:
     ) -> None:
         (queue.add_linear if adds else queue.linear)(out, x, *matrix)
 
+    def room_for_pages(self, asked_bytes: int | None) -> Room:
+        """Unless more is asked for, the block leaves half of any limited address space."""
+        n_bytes, limit = memory.physical()
+        rooms = [Room(max(int(n_bytes * _MEMORY_SHARE) - self.weight_bytes, 0), limit)]
+        if asked_bytes is None:
+            rooms += [Room(left // 2, limit) for left, limit in memory.address_space()]
+        self._room = min(rooms)
+        return self._room
+
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
-        """Reserves as much as the machine has, once, so that growth copies and moves nothing."""
-        page_bytes = math.prod(block.shape[1:]) * block.itemsize
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if n_pages * page_bytes > memory:
-            raise CacheFullError(
-                f"the cache needs {n_pages * page_bytes} bytes, but the machine has {memory}"
-            )
-        n_bytes = min(memory // page_bytes, most_pages) * page_bytes
+        """Reserves all its room, once, so that growth copies and moves nothing."""
+        page_bytes = block.shape[1]
+        n_bytes = min(self._room.n_bytes // page_bytes, most_pages) * page_bytes
         try:
             self._pages = _map(n_bytes)
         except OSError as error:  # as under `ulimit -v`
@@ -137,7 +141,7 @@ class CpuBackend:
                 f"cannot reserve {n_bytes} bytes of address space for the cache "
                 f"({error.strerror}): load the model with a smaller max_cache_bytes"
             ) from error
-        return torch.frombuffer(self._pages, dtype=block.dtype).view(-1, *block.shape[1:])
+        return torch.frombuffer(self._pages, dtype=block.dtype).view(-1, page_bytes)
 
     def shrink_block(self, block: Tensor, n_pages: int) -> Tensor:
         start = -(-block[:n_pages].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -2,7 +2,6 @@
 products and its rows' long attention from torch."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
 from kvext.ops import blocks, native, prefill, sdpa, self_check
-from kvext.ops.backend import AttentionRule, Matrix, StepIndices, attend_in_pages
+from kvext.ops.backend import AttentionRule, LayerPages, Matrix, Room, StepIndices, attend_in_pages
 from kvext.ops.blocks import Role
 from kvext.ops.native import Kernels
 from kvext.ops.quantized import Stack
@@ -20,7 +19,7 @@ _MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened i
 
 
 class CudaBackend:
-    """Activations, K/V and dense weights share one type; the residual stream is float32."""
+    """Activations and dense weights share one type; the residual stream is float32."""
 
     chunk_size = 2048
     most_replayed_tokens = 16  # and the most that our linear kernel is given
@@ -100,18 +99,22 @@ class CudaBackend:
         queue: Kernels,
         out: Tensor,
         q: Tensor,
-        pages: tuple[Tensor, Tensor],
+        pages: LayerPages,
         step: StepIndices,
         rule: AttentionRule,
     ) -> None:
         attend = prefill.attend if any(map(prefill.is_prefill, step.segments)) else attend_in_pages
         attend(queue, out, q, pages, step, rule)
 
+    def room_for_pages(self, asked_bytes: int | None) -> Room:
+        total = torch.cuda.mem_get_info(self.device)[1]
+        return Room(max(total - self.weight_bytes, 0), f"{self.device}'s memory")
+
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         sizes = [max(n_pages, 2 * len(block)), max(n_pages, len(block) * 9 // 8)]
         # Growing holds the old block beside the new, so by steps a pool could fill only about half
         # of the free memory. One that may need more takes it all while the old block is small.
-        most_bytes = most_pages * math.prod(block.shape[1:]) * block.itemsize
+        most_bytes = most_pages * block.shape[1]
         free, total = torch.cuda.mem_get_info(self.device)
         if free < 2 * most_bytes and most_bytes < total:
             sizes.insert(0, most_pages)
@@ -140,6 +143,10 @@ class CudaBackend:
 def _multiply_with_cublas(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: bool
 ) -> None:
+    if out.dtype != x.dtype and bias is not None:  # a large bias would swallow the low bits
+        _multiply_with_cublas(out, x, weight, None, adds)
+        out += bias
+        return
     bias = None if bias is None else bias.to(x.dtype)
     if adds:
         out += torch.nn.functional.linear(x, weight, bias)

@@ -46,6 +46,10 @@ def check_quantize(quantize: str | None) -> None:
         checked_choice("quantize", quantize, ("int8", "int4"))
 
 
+def check_cache_dtype(cache_dtype: str) -> None:
+    checked_choice("cache_dtype", cache_dtype, ("auto", "int8"))
+
+
 def backend_for(
     device: torch.device,
     stored: torch.dtype,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvext.cache.step import Segment
 from kvext.ops import sdpa
-from kvext.ops.backend import AttentionRule, StepIndices, attend_in_pages
+from kvext.ops.backend import AttentionRule, Int8Pages, LayerPages, StepIndices, attend_in_pages
 from kvext.ops.dense import MOST_DECODE_TOKENS
 from kvext.ops.native import Kernels
 
@@ -23,7 +23,7 @@ def attend(
     queue: Kernels,
     out: Tensor,
     q: Tensor,
-    pages: tuple[Tensor, Tensor],
+    pages: LayerPages,
     step: StepIndices,
     rule: AttentionRule,
 ) -> None:
@@ -53,16 +53,21 @@ def _pieces(segment: Segment, n_masks: int) -> Iterator[Segment]:
 
 
 def _attend_gathered(
-    q: Tensor, pages: tuple[Tensor, Tensor], table: Tensor, segment: Segment, rule: AttentionRule
+    q: Tensor, pages: LayerPages, table: Tensor, segment: Segment, rule: AttentionRule
 ) -> Tensor:
-    page_size, first_query = pages[0].shape[2], segment.kv_len - segment.size
+    keys, first_query = pages[0], segment.kv_len - segment.size
+    page_size = (keys.codes if isinstance(keys, Int8Pages) else keys).shape[2]
     first_key = max(0, first_query + 1 - rule.window) if rule.window else 0
     first_page, start = divmod(first_key, page_size)
     used = table[first_page : -(-segment.kv_len // page_size)]
-    k, v = (
-        layer.transpose(0, 1)[:, used].flatten(1, 2).narrow(1, start, segment.kv_len - first_key)
-        for layer in pages
-    )
+
+    def gathered(layer: Tensor | Int8Pages) -> Tensor:
+        if isinstance(layer, Int8Pages):
+            return (gathered(layer.codes) * gathered(layer.scales)).to(q.dtype)
+        whole = layer.transpose(0, 1)[:, used].flatten(1, 2)
+        return whole.narrow(1, start, segment.kv_len - first_key)
+
+    k, v = map(gathered, pages)
     seen = _mask(q, first_key, segment, rule)
     return sdpa.attend(q.transpose(0, 1)[None], k[None], v[None], rule.scale, seen)[0].transpose(
         0, 1

@@ -1,8 +1,8 @@
 """The buffers for steps of one shape, and the recorded pass over them."""
 
+import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +14,8 @@ from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.storage import PageStorage
 
 _NARROWEST_TABLE = 64
-# A token that pads a step: any id and position, no slot, any row, no keys.
-_PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)
+# A token that pads a step: any id, position and row, and no keys. It has no slots either.
+_N_COLUMNS = 4
 
 
 class Shape(NamedTuple):
@@ -29,14 +29,16 @@ class Shape(NamedTuple):
     def of(cls, step: Step, n_tokens: int) -> "Shape":
         """`n_tokens` may pad the step. Rows are padded alike."""
         n_rows = min(n_tokens, 1 << (len(step.page_tables) - 1).bit_length())
-        n_pages = max(_NARROWEST_TABLE, *map(len, step.page_tables))
+        n_pages = max(_NARROWEST_TABLE, max(map(len, step.page_tables)) // len(step.slots))
         wants_all_logits = len(step.logit_index) == len(step.tokens) and not step.wants_hidden
         runs = adapter_runs(step.adapters + step.adapters[-1:] * (n_tokens - len(step.tokens)))
         return cls(n_tokens, n_rows, 1 << (n_pages - 1).bit_length(), wants_all_logits, runs)
 
 
 class Frame:
-    def __init__(self, decoder: Decoder, shape: Shape, replay_logits: Tensor | None) -> None:
+    def __init__(
+        self, decoder: Decoder, shape: Shape, n_groups: int, replay_logits: Tensor | None
+    ) -> None:
         """With `replay_logits`, a buffer that frames share, the pass is recorded and replayed."""
         self._decoder, backend, n_tokens = decoder, decoder.backend, shape.n_tokens
         self._is_replayed = replay_logits is not None
@@ -48,21 +50,22 @@ class Frame:
 
         # Inputs are filled on the host, and go up in one copy. On the CPU they are already there.
         angles = n_tokens, 2, decoder.architecture.rope.n_pairs
-        sizes = [len(_PADDING) * n_tokens, shape.n_rows * shape.table_width, np.prod(angles).item()]
+        tables = n_groups, shape.n_rows, shape.table_width
+        sizes = [(_N_COLUMNS + n_groups) * n_tokens, math.prod(tables), math.prod(angles)]
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
         self._device = uploaded(self._host, backend.device)
 
         def parts(whole: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             per_token, table, rotation = whole.split(sizes)
             rotation = rotation.view(torch.float32).view(angles)
-            return per_token.view(-1, n_tokens), table.view(shape.n_rows, -1), rotation
+            return per_token.view(-1, n_tokens), table.view(tables), rotation
 
         self._per_token, self._table, self._rotation = (x.numpy() for x in parts(self._host))
-        (tokens, positions, slots, rows, kv_lens), table, rotation = parts(self._device)
-        self._indices = StepIndices(slots, rows, kv_lens, table)
-        self._activations = Activations(
-            decoder.architecture, backend, tokens, positions, rotation, shape.runs
-        )
+        (tokens, positions, rows, kv_lens, *slots), table, rotation = parts(self._device)
+        self._indices = [
+            StepIndices(own, rows, kv_lens, pages) for own, pages in zip(slots, table, strict=True)
+        ]
+        self._activations = Activations(decoder, tokens, positions, rotation, shape.runs)
 
     def run(self, step: Step, storage: PageStorage) -> Tensor | None:
         """The logits that the step wants, if any: float32 [n_wanted, vocab_size]."""
@@ -98,12 +101,15 @@ class Frame:
 
     def _load(self, step: Step) -> None:
         n_tokens = len(step.tokens)
-        columns = step.tokens, step.positions, step.slots, step.rows, step.kv_lens
+        columns = step.tokens, step.positions, step.rows, step.kv_lens, *step.slots
         self._per_token[:, :n_tokens] = columns
-        self._per_token[:, n_tokens:] = _PADDING
-        for table, pages in zip(self._table, step.page_tables, strict=False):
-            table[: len(pages)] = pages
-        self._indices.segments = step.segments
+        if n_tokens < self._per_token.shape[1]:
+            self._per_token[:_N_COLUMNS, n_tokens:], self._per_token[_N_COLUMNS:, n_tokens:] = 0, -1
+        n_groups = len(self._indices)
+        for group, (indices, tables) in enumerate(zip(self._indices, self._table, strict=True)):
+            indices.segments = step.segments
+            for table, pages in zip(tables, step.page_tables, strict=False):
+                table[: len(pages) // n_groups] = pages[group::n_groups]
         rope = self._decoder.architecture.rope
         rope.rotate(self._rotation[:n_tokens], step.positions, step.regimes)
         upload(self._device, self._host)

@@ -16,11 +16,13 @@ from kvext.errors import CacheFullError, InputError
 from kvext.nn.decoder import Decoder
 from kvext.runtime import forking
 from kvext.runtime.frame import Frame, Shape
-from kvext.runtime.logits import RowLogits, split_rows
-from kvext.runtime.storage import PAGE_SIZE, PageStorage
+from kvext.runtime.layout import PAGE_SIZE, LayerCache
+from kvext.runtime.logits import Logits, RowLogits, split_rows
+from kvext.runtime.storage import PageStorage
 from kvext.runtime.turns import Turns
 
 _MOST_FRAMES = 16
+_FILL_STEPS, _SHORTEST_FILL = 12, 16
 # Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
 _MOST_IDLE_TOKENS, _MOST_IDLE_BYTES = 4096, 256 << 20
 
@@ -41,11 +43,13 @@ class Runtime:
     def __init__(self, decoder: Decoder, most_bytes: int | None, reuses_prefixes: bool) -> None:
         self.architecture = arch = decoder.architecture
         self._decoder = decoder
-        self.storage = storage = PageStorage(arch, decoder.backend, most_bytes)
-        most_idle = min(_MOST_IDLE_TOKENS // PAGE_SIZE, _MOST_IDLE_BYTES // storage.page_bytes)
-        capacity = storage.most_pages
-        pool = PagePool(storage, capacity, most_idle if most_bytes is None else capacity)
-        self.rows = Rows(pool, PAGE_SIZE, arch.context_length)
+        caches = [
+            LayerCache(arch.window(index), *arch.heads(index)[1:], dtype)
+            for index, dtype in enumerate(decoder.cache_types)
+        ]
+        self.storage = PageStorage(caches, arch.context_length, decoder.backend, most_bytes)
+        windows = [group.window for group in self.storage.groups]
+        self.rows = Rows(self._pool(most_bytes), PAGE_SIZE, arch.context_length, windows)
         self._planner = Planner(self.rows, arch.rope.regime_of, reuses_prefixes)
         self._frames: dict[Shape, Frame] = {}  # least recently used first
         self._n_pages_recorded = 0
@@ -55,6 +59,20 @@ class Runtime:
         self.lock = forking.new_lock()
         self._turns = Turns(self.lock)
         self._is_busy = self._needs_repair = False
+
+    def _pool(self, most_bytes: int | None) -> PagePool:
+        storage, backend = self.storage, self._decoder.backend
+        n_idle = min(
+            _MOST_IDLE_TOKENS // PAGE_SIZE * len(storage.groups),
+            _MOST_IDLE_BYTES // storage.page_bytes,
+        )
+        capacity, limit = storage.most_pages, "max_cache_bytes"
+        room = backend.room_for_pages(most_bytes)
+        if room.n_bytes // storage.page_bytes < capacity:
+            capacity, limit = room.n_bytes // storage.page_bytes, room.limit
+        if backend.is_host and most_bytes is None and capacity:
+            storage.grow(1)  # takes the address space now, so that the next model sees what is left
+        return PagePool(storage, capacity, n_idle if most_bytes is None else capacity, limit)
 
     def __reduce__(self) -> NoReturn:
         # A copy would write to every page of the block, which is as large as the machine's memory.
@@ -144,19 +162,30 @@ class Runtime:
             )
 
     def logits(
-        self, wanted: Mapping[Row, int], pace: Pace, once: bool = False, hidden: bool = False
+        self, wanted: Mapping[Row, int], pace: Pace, once: bool = False
     ) -> dict[Row, list[RowLogits]]:
         """For each row, the logits [vocab_size] that follow that many of its last tokens.
 
-        With `once`, only those that a single step reaches. With `hidden`, the final normed states
-        stand in for them.
+        With `once`, only those that a single step reaches.
         """
         found: list[list[RowLogits]] = [[] for _ in wanted]
         with self.exclusive(), torch.inference_mode():
-            for targets, logits in self._heads(wanted, pace, once, hidden):
+            for targets, logits in self._heads(wanted, pace, once, hidden=False):
                 for target, row in zip(targets, split_rows(logits), strict=True):
                     found[target].append(row)
         return dict(zip(wanted, found, strict=True))
+
+    def fill(self, places: Mapping[Row, Sequence[Logits]], pace: Pace, hidden: bool) -> None:
+        """Writes to each place the logits of one of its row's last tokens or, with `hidden`, the
+        final normed state. Steps are short enough that their own results take little memory."""
+        wanted = {row: len(own) for row, own in places.items()}
+        most = max(sum(wanted.values()) // _FILL_STEPS, _SHORTEST_FILL)
+        pace = pace._replace(chunk_size=min(pace.chunk_size or most, most))
+        due = [iter(own) for own in places.values()]
+        with self.exclusive(), torch.inference_mode():
+            for targets, logits in self._heads(wanted, pace, once=False, hidden=hidden):
+                for target, values in zip(targets, logits.cpu().numpy(), strict=True):
+                    next(due[target])[:] = values
 
     def chunk_size(self, asked: int) -> int:
         """The most tokens in a step. 0 asks for the back end's own limit."""
@@ -206,7 +235,8 @@ class Runtime:
         )
         shape, replayed = Shape.of(step, size or len(step.tokens)), size is not None
         frame = self._frames.pop(shape, None) if replayed else None
-        frame = frame or Frame(self._decoder, shape, self._replay_logits if replayed else None)
+        shared_logits = self._replay_logits if replayed else None
+        frame = frame or Frame(self._decoder, shape, self.rows.n_groups, shared_logits)
         logits = frame.run(step, self.storage)
         if replayed:
             self._frames[shape] = frame

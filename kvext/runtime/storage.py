@@ -1,30 +1,37 @@
 """The contents of a model's pages."""
 
+import itertools
 import math
 import sys
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from kvext.errors import InputError
-from kvext.nn.architecture import Architecture
-from kvext.ops.backend import Backend
-
-PAGE_SIZE = 16
+from kvext.ops.backend import Backend, Int8Pages, LayerPages
+from kvext.runtime.layout import PAGE_SIZE, LayerCache, grouped
 
 
 class PageStorage:
-    def __init__(self, arch: Architecture, backend: Backend, most_bytes: int | None) -> None:
-        self._backend = backend
-        page_shape = (arch.n_layers, 2, arch.n_kv_heads, PAGE_SIZE, arch.head_dim)
-        self.page_bytes = math.prod(page_shape) * backend.kv_dtype.itemsize
+    """One block of bytes, [n_pages, page_bytes], which each layer views in its own shape."""
+
+    def __init__(
+        self,
+        caches: Sequence[LayerCache],
+        context_length: int,
+        backend: Backend,
+        most_bytes: int | None,
+    ) -> None:
+        self.caches, self._backend = caches, backend
+        self.groups, self.page_bytes = grouped(caches, context_length)
         self.most_pages = (sys.maxsize if most_bytes is None else most_bytes) // self.page_bytes
-        if not self.most_pages:
+        if self.most_pages < len(self.groups):
             raise InputError(
                 f"max_cache_bytes is {most_bytes}, but one page of {PAGE_SIZE} tokens "
-                f"takes {self.page_bytes}"
+                f"takes {self.page_bytes * len(self.groups)}"
             )
-        self._hold(torch.empty(0, *page_shape, dtype=backend.kv_dtype, device=backend.device))
+        self._hold(torch.empty(0, self.page_bytes, dtype=torch.uint8, device=backend.device))
 
     def grow(self, n_pages: int) -> None:
         if n_pages > len(self.block):
@@ -38,26 +45,63 @@ class PageStorage:
     def copy(self, source: int, target: int) -> None:
         self.block[target] = self.block[source]
 
-    def move_slots(self, sources: list[int], targets: list[int]) -> None:
+    @torch.inference_mode()
+    def move_slots(self, group: int, sources: list[int], targets: list[int]) -> None:
         slots = torch.tensor([sources, targets], dtype=torch.int32, device=self.block.device)
-        self._backend.queue().compact(*self.block.transpose(0, 1).unbind(2), *slots)
+        for parts in self._runs[group]:
+            if len(parts) == 1:
+                self._backend.queue().compact(*parts[0].transpose(0, 1).unbind(2), *slots)
+                continue
+            # The kernel moves whole 16-byte pieces, which int8's scales are not.
+            pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+            for layer in (layer for part in parts for layer in part.unbind(1)):
+                layer[pages[1], :, :, offsets[1]] = layer[pages[0], :, :, offsets[0]]
 
-    def read(self, n_used: dict[int, int]) -> Tensor:
+    def read(self, layer: int, part: int, pages: list[int], n_used: list[int]) -> Tensor:
         """Those pages on the CPU, with zeros behind each one's used slots."""
-        pages = self.block.index_select(0, self._index(list(n_used))).cpu()
-        for page, n_slots in zip(pages, n_used.values(), strict=True):
+        found = self._parts[layer][part].index_select(0, self._index(pages)).cpu()
+        for index, n_slots in enumerate(n_used):
             if n_slots < PAGE_SIZE:
-                page[..., n_slots:, :] = 0
-        return pages
+                found[index, ..., n_slots:, :] = 0
+        return found
 
     @torch.inference_mode()
-    def write(self, pages: list[int], contents: Tensor) -> None:
-        self.block.index_copy_(0, self._index(pages), contents.to(self.block))
+    def write(self, layer: int, part: int, pages: list[int], contents: Tensor) -> None:
+        target = self._parts[layer][part]
+        target.index_copy_(0, self._index(pages), contents.to(target))
 
     def _index(self, pages: list[int]) -> Tensor:
         return torch.tensor(pages, dtype=torch.int64, device=self.block.device)
 
     def _hold(self, block: Tensor) -> None:
-        # Each layer's K and V, as [n_pages, n_kv_heads, page_size, head_dim].
-        layers = [(kv[:, 0], kv[:, 1]) for kv in block.unbind(1)]
-        self.block, self.layers = block, layers
+        # For each group, each run of like layers: its parts, [n_pages, n_layers, 2, ...].
+        runs: list[list[list[Tensor]]] = [[] for _ in self.groups]
+        parts: dict[int, list[Tensor]] = {}
+        layers: dict[int, tuple[int, LayerPages]] = {}
+        for number, group in enumerate(self.groups):
+            start = 0
+            for cache, run in itertools.groupby(group.layers, self.caches.__getitem__):
+                indices = list(run)
+                end = start + len(indices) * cache.n_bytes
+                views = _views(block[:, start:end].unflatten(1, (len(indices), -1)), cache)
+                runs[number].append(views)
+                for place, index in enumerate(indices):
+                    parts[index] = own = [view[:, place] for view in views]
+                    k, v = (
+                        Int8Pages(*(x[:, i] for x in own)) if own[1:] else own[0][:, i]
+                        for i in (0, 1)
+                    )
+                    layers[index] = number, (k, v)
+                start = end
+        # Each layer's group, and its K and V as [n_pages, n_kv_heads, page_size, head_dim].
+        in_order = [layers[index] for index in sorted(layers)]
+        self.block, self.layers, self._runs, self._parts = block, in_order, runs, parts
+
+
+def _views(layers: Tensor, cache: LayerCache) -> list[Tensor]:
+    """From bytes, [n_pages, n_layers, cache.n_bytes]."""
+    pieces = layers.split([math.prod(shape) * dtype.itemsize for shape, dtype in cache.parts], 2)
+    return [
+        piece.view(dtype).unflatten(2, shape)
+        for piece, (shape, dtype) in zip(pieces, cache.parts, strict=True)
+    ]

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -14,15 +14,16 @@ from kvext.loading.setups import grammar_for, speculation_for
 from kvext.nn.adapter import Adapter
 from kvext.saving import state_file
 from kvext.saving.snapshots import Reader, Writer
+from kvext.saving.state_file import Streamed
+from kvext.saving.stored import StoredTensors
 from kvext.search.request import Setup
 from kvext.search.search import Search
 from kvext.search.speculation import Speculation
 from kvext.settings import Settings
 
-Snapshot = tuple[dict[str, Any], dict[str, Tensor]]
 
-
-def snapshot(model: LoadedModel, search: Search) -> Snapshot:
+def write(file: BinaryIO, model: LoadedModel, search: Search, notes: dict[str, Any]) -> None:
+    """The caller holds the model."""
     state, tensors = Writer(search).snapshot()
     grammar, speculation = search.setup.grammar, search.setup.speculation
     state |= {
@@ -31,6 +32,7 @@ def snapshot(model: LoadedModel, search: Search) -> Snapshot:
         "options": asdict(search.setup.options),
         "ngram_size": speculation.ngram_size,
         "max_draft_tokens": speculation.max_draft_tokens,
+        "notes": notes,
     }
     if adapter := search.setup.adapter:
         state["adapter"] = adapter.fingerprint
@@ -40,17 +42,23 @@ def snapshot(model: LoadedModel, search: Search) -> Snapshot:
             "data": grammar.text,
             "enable_ff_tokens": grammar.skips_forced,
         }
-    return state, tensors | {"rope": _first_rotation(model)}
+    state_file.write(file, state, tensors | {"rope": Streamed.of(_first_rotation(model))})
 
 
 def load(model: LoadedModel, path: str | os.PathLike[str]) -> tuple[Search, Settings]:
     """The search, and the notes that were saved with it."""
-    values, tensors = state_file.read(path)
-    state = Settings(values, os.fspath(path))
+    with state_file.opened(path) as (values, tensors):
+        state = Settings(values, os.fspath(path))
+        return _search(model, os.fspath(path), state, tensors), state.section("notes")
+
+
+def _search(model: LoadedModel, path: str, state: Settings, tensors: dict[str, Streamed]) -> Search:
     if state.text("fingerprint") != model.fingerprint:
         raise InputError(f"{path} was saved with another model: the weights or the config differ")
-    ours, theirs = _first_rotation(model), tensors.get("rope", torch.empty(0))
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not ours.allclose(theirs, 1e-4):
+    ours, theirs = _first_rotation(model), tensors.get("rope")
+    if not (
+        theirs and theirs[:2] == (ours.dtype, ours.shape) and ours.allclose(theirs.whole(), 1e-4)
+    ):
         raise InputError(f"{path} was saved with another model: the rope settings differ")
     if (precision := state.section("precision").values) != model.precision:
         raise InputError(
@@ -64,8 +72,8 @@ def load(model: LoadedModel, path: str | os.PathLike[str]) -> tuple[Search, Sett
         raise InputError(f"{path} holds options that this model cannot take: {error}") from error
     with model.runtime.exclusive():
         search = Search(setup)
-        Reader(search, state, tensors).restore()
-    return search, state.section("notes")
+        Reader(search, state, StoredTensors(tensors, state)).restore()
+    return search
 
 
 def _adapter(model: LoadedModel, state: Settings) -> Adapter | None:

@@ -1,14 +1,17 @@
-"""The file that holds a saved generator: written whole or not at all, and checked when read."""
+"""The safetensors file that holds a saved generator, with a checksum.
 
+The library would hold all of the K/V a second time, so its bytes pass through here in pieces.
+"""
+
+import contextlib
 import hashlib
 import json
+import math
 import os
-import secrets
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -16,53 +19,108 @@ from kvext.checks import checked_path
 from kvext.errors import InputError
 from kvext.settings import parse_object
 
-_FORMAT, _VERSION = "kvext-state", "2"
-_READABLE = ("1", "2")
+_FORMAT, _VERSION = "kvext-state", "3"
+_READABLE = ("1", "2", "3")
+_PIECE_BYTES = 1 << 20
+_TYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I32": torch.int32,
+    "I8": torch.int8,
+}
 
 
-def write(path: str | os.PathLike[str], state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    target = checked_path("path", path).resolve()
-    if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
-        raise InputError(f"cannot save to {path}: it is not a regular file")
-    if not target.parent.is_dir():
-        raise InputError(f"cannot save to {path}: there is no folder {target.parent}")
-    text = json.dumps(state)
-    metadata = {"format": _FORMAT, "version": _VERSION, "state": text}
-    draft = target.with_name(f".kvext-{secrets.token_hex(8)}.tmp")
-    try:
-        safetensors.torch.save_file(
-            tensors, draft, metadata | {"checksum": _checksum(text, tensors)}
-        )
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot save to {path}: {error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+class Streamed(NamedTuple):
+    """A tensor that is fetched a piece of its first axis at a time."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    fetch: Callable[[slice], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Streamed":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.__getitem__)
+
+    @property
+    def n_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def whole(self) -> Tensor:
+        return self.fetch(slice(0, self.shape[0]))
+
+    def pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        if self.n_bytes:
+            size = max(_PIECE_BYTES * self.shape[0] // self.n_bytes, 1)
+            for first in range(0, self.shape[0], size):
+                piece = slice(first, min(first + size, self.shape[0]))
+                yield piece, self.fetch(piece)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def write(file: BinaryIO, state: dict[str, Any], tensors: Mapping[str, Streamed]) -> None:
+    text, spelling = json.dumps(state), {dtype: name for name, dtype in _TYPES.items()}
+    entries, end = {}, 0
+    for name, tensor in sorted(tensors.items()):
+        span = [end, end := end + tensor.n_bytes]
+        entries[name] = {
+            "dtype": spelling[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": span,
+        }
+
+    def header(checksum: str) -> bytes:
+        metadata = {"format": _FORMAT, "version": _VERSION, "state": text, "checksum": checksum}
+        data = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
+        data += b" " * (-len(data) % 8)
+        return len(data).to_bytes(8, "little") + data
+
+    file.seek(len(header(hashlib.sha256().hexdigest())))  # any checksum has the same length
+    checksum = _checksum(text, tensors, file.write)
+    file.seek(0)
+    file.write(header(checksum))
+
+
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], dict[str, Streamed]]]:
     if not (source := checked_path("path", path)).is_file():
         raise InputError(f"there is no file at {os.fspath(path)!r}")
-    try:
-        with safetensors.safe_open(source, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != _FORMAT:
-                raise InputError(f"{path} is a safetensors file, but no saved kvext generator")
-            if (version := metadata.get("version")) not in _READABLE:
-                raise InputError(
-                    f"{path} has format version {version!r:.20}, but this kvext reads only "
-                    f"up to version {_VERSION}: upgrade kvext"
-                )
-            names = file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{path} is damaged, cut short or no saved generator: {error}") from error
-    text = metadata.get("state", "")
-    if metadata.get("checksum") != _checksum(text, tensors):
-        raise InputError(f"{path} is damaged: its checksum does not match")
-    return parse_object(text, f"the state in {path}"), tensors
+    with source.open("rb") as file:
+        try:
+            safetensors.safe_open(source, "numpy")  # which checks the header against the size
+        except safetensors.SafetensorError as error:
+            raise InputError(
+                f"{path} is damaged, cut short or no saved generator: {error}"
+            ) from error
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        metadata, start = entries.pop("__metadata__", None) or {}, file.tell()
+        if metadata.get("format") != _FORMAT:
+            raise InputError(f"{path} is a safetensors file, but no saved kvext generator")
+        if (version := metadata.get("version")) not in _READABLE:
+            raise InputError(
+                f"{path} has format version {version!r:.20}, but this kvext reads only "
+                f"up to version {_VERSION}: upgrade kvext"
+            )
+        for name, entry in entries.items():
+            if not isinstance(entry, dict) or entry["dtype"] not in _TYPES or not entry["shape"]:
+                raise InputError(f"{path} is damaged: {name:.100} has a wrong type or shape")
+        tensors = {name: _stored(file, start, entry) for name, entry in entries.items()}
+        text = metadata.get("state", "")
+        if metadata.get("checksum") != _checksum(text, tensors):
+            raise InputError(f"{path} is damaged: its checksum does not match")
+        yield parse_object(text, f"the state in {path}"), tensors
+
+
+def _stored(file: BinaryIO, start: int, entry: dict[str, Any]) -> Streamed:
+    dtype, shape = _TYPES[entry["dtype"]], tuple(entry["shape"])
+
+    def fetch(piece: slice) -> Tensor:
+        found = torch.zeros(piece.stop - piece.start, *shape[1:], dtype=dtype, device="cpu")
+        if found.numel():
+            file.seek(start + entry["data_offsets"][0] + piece.start * found[0].nbytes)
+            file.readinto(_bytes(found))  # type: ignore[attr-defined]
+        return found
+
+    return Streamed(dtype, shape, fetch)
 
 
 def is_another_file(path: str) -> bool:
@@ -76,11 +134,19 @@ def is_another_file(path: str) -> bool:
         return True
 
 
-def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def _checksum(
+    text: str, tensors: Mapping[str, Streamed], also: Callable[[memoryview], object] = len
+) -> str:
+    """`also` is given the tensors' bytes as they pass."""
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         described = [name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
         digest.update(json.dumps(described).encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        for _, piece in tensor.pieces():
+            digest.update(data := _bytes(piece))
+            also(data)
     return digest.hexdigest()

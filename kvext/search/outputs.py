@@ -129,14 +129,14 @@ class Outputs:
             then.truncate(span.stop)
             real = [i for i, index in enumerate(span) if not sequence.is_padding(index)]
             passes[sequence] = then.row, real, len(span)
-        wanted = {row: len(real) for row, real, _ in passes.values() if real}
-        found = self._runtime.logits(wanted, self._pace, hidden=hidden)
         arch = self._runtime.architecture
         width = max(size for _, _, size in passes.values())
         result = np.zeros(
             (len(sequences), width, arch.hidden_size if hidden else arch.vocab_size), np.float32
         )
-        for out, (row, real, _) in zip(result, map(passes.__getitem__, sequences), strict=True):
-            for index, logits in zip(real, found.get(row, ()), strict=True):
-                out[index] = logits.values
+        outs = dict(zip(sequences, result, strict=True))
+        places = {row: [outs[s][i] for i in real] for s, (row, real, _) in passes.items() if real}
+        self._runtime.fill(places, self._pace, hidden)
+        for sequence, out in zip(sequences, result, strict=True):
+            out[:] = outs[sequence]  # a sequence may stand for several beams
         return result

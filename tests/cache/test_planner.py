@@ -6,18 +6,20 @@ from collections import Counter
 import pytest
 
 from kvext.cache.planner import Planner
-from kvext.cache.pool import PagePool
+from kvext.cache.pool import PagePool, held
+from kvext.cache.row import FREED
 from kvext.cache.rows import Rows
 
-PAGE, THRESHOLD = 4, 22
+PAGE, THRESHOLD, MARGIN = 4, 22, 3
 
 
 class Pretend:
     page_bytes = 1
 
-    def __init__(self, reuses_prefixes):
-        self.slots = {}
-        self.rows = Rows(PagePool(self, capacity=10_000, most_idle=6), PAGE, n_positions=10_000)
+    def __init__(self, reuses_prefixes, windows):
+        self.slots, self.windows = {}, windows
+        pool = PagePool(self, capacity=10_000, most_idle=6 * len(windows))
+        self.rows = Rows(pool, PAGE, 10_000, windows, MARGIN)
         self.planner = Planner(self.rows, lambda length: int(length > THRESHOLD), reuses_prefixes)
 
     def grow(self, n_pages):
@@ -30,23 +32,32 @@ class Pretend:
         for offset in range(PAGE):
             self.slots[target * PAGE + offset] = self.slots.get(source * PAGE + offset)
 
-    def stored(self, pages, position):
-        return self.slots[pages[position // PAGE] * PAGE + position % PAGE]
+    def stored(self, pages, group, position):
+        page = pages[group :: len(self.windows)][position // PAGE]
+        if page == FREED:
+            return None
+        owner, state = self.slots[page * PAGE + position % PAGE]
+        assert owner == group
+        return state
 
     def run(self, wanted, chunk_size, fail_at=None):
         results = [[] for _ in wanted]
         for number, step in enumerate(self.planner.steps(wanted, chunk_size, once=False)):
             assert 0 < len(step.tokens) <= chunk_size
             states = []
-            for token, at, regime, slot, row in zip(
-                step.tokens, step.positions, step.regimes, step.slots, step.rows, strict=True
+            for token, at, regime, row, *slots in zip(
+                step.tokens, step.positions, step.regimes, step.rows, *step.slots, strict=True
             ):
-                before = self.stored(step.page_tables[row], at - 1) if at else (regime,)
+                pages = step.page_tables[row]
+                before = self.stored(pages, 0, at - 1) if at else (regime,)
                 assert before[0] == regime
                 states.append((*before, token))
-                if slot >= 0:
-                    assert self.rows.pool.owners(slot // PAGE) == 1
-                    self.slots[slot] = states[-1]
+                for group, (slot, window) in enumerate(zip(slots, self.windows, strict=True)):
+                    if slot >= 0:
+                        assert self.rows.pool.owners(slot // PAGE) == 1
+                        self.slots[slot] = group, states[-1]
+                    for seen in range(at + 1)[-window:]:
+                        assert self.stored(pages, group, seen) == states[-1][: seen + 2]
             if number == fail_at:
                 return self.rows.repair()
             for index, target in zip(step.logit_index, step.logit_targets, strict=True):
@@ -56,9 +67,10 @@ class Pretend:
             assert found == [whole[: end + 1] for end in range(len(whole) - count, len(whole))]
 
 
+@pytest.mark.parametrize("windows", [[0], [5], [0, 1, 6], [2, 9]], ids=str)
 @pytest.mark.parametrize("seed", range(30))
-def test_any_edits_leave_the_right_kv_and_the_right_counts(seed):
-    rng, model = random.Random(seed), Pretend(reuses_prefixes=seed % 3 > 0)
+def test_any_edits_leave_the_right_kv_and_the_right_counts(seed, windows):
+    rng, model = random.Random(seed), Pretend(seed % 3 > 0, windows)
     live = [model.rows.new() for _ in range(4)]
     for _ in range(150):
         index, move = (
@@ -86,14 +98,16 @@ def test_any_edits_leave_the_right_kv_and_the_right_counts(seed):
             del wanted
 
         model.rows.collect()
-        pool, owners = model.rows.pool, Counter(page for row in live for page in row.pages)
+        pool, owners = model.rows.pool, Counter(page for row in live for page in held(row.pages))
         assert [pool.owners(page) for page in range(pool.n_pages)] == [
             owners[page] for page in range(pool.n_pages)
         ]
         assert pool.n_used == len(owners)
-        assert all(len(row.pages) == -(-row.n_cached // PAGE) for row in live)
-        assert all(
-            model.stored(row.pages, at) == (row.regime, *row.tokens[: at + 1])
-            for row in live
-            for at in range(row.n_cached)
-        )
+        for row in live:
+            assert len(row.pages) == -(-row.n_cached // PAGE) * len(windows)
+            for group, window in enumerate(windows):
+                found = [model.stored(row.pages, group, at) for at in range(row.n_cached)]
+                n_freed = found.count(None) if window else 0
+                whole = row.regime, *row.tokens
+                assert found[n_freed:] == [whole[: at + 2] for at in range(n_freed, row.n_cached)]
+        del row  # or it would outlive being dropped

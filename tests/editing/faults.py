@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import kvext
+from kvext.cache.pool import held
 
 ERRORS = [KeyboardInterrupt, MemoryError, ZeroDivisionError]
 _PACKAGE = str(Path(kvext.__file__).parent)
@@ -59,11 +60,11 @@ def assert_pool_is_sound(model):
     """Each page is used, idle or free, and is counted as often as rows hold it."""
     stats, rows = model.cache_stats(), model._loaded.runtime.rows
     pool, live = rows.pool, [reference() for reference in rows._live]
-    owners = Counter(page for row in live for page in row.pages)
+    owners = Counter(page for row in live for page in held(row.pages))
     assert pool._owners == [owners[page] for page in range(pool.n_pages)]
     assert sorted([*owners, *pool._idle, *pool._free]) == list(range(pool.n_pages))
     assert pool._pages == {digest: page for page, digest in pool._digests.items()}
     assert set(pool._idle) == set(pool._digests) - set(owners)
-    assert all(len(row.pages) == rows.pages_for(row.n_cached) for row in live)
+    assert all(len(row.pages) == rows.entries_for(row.n_cached) for row in live)
     assert stats.used_bytes == len(owners) * pool.store.page_bytes
     assert pool.n_pages <= pool.capacity

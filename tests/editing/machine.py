@@ -5,12 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -45,9 +47,9 @@ class Subject(NamedTuple):
 
 
 class Edits(RuleBasedStateMachine):
-    def __init__(self, model, draft_model):
+    def __init__(self, checkpoint, model, draft_model, compacts):
         super().__init__()
-        self.model, self.reference = model, tiny("phi3_narrow").reference
+        self.checkpoint, self.model, self.compacts = checkpoint, model, compacts
         self.speculations = [{}, {"ngram_size": 1}, {"draft_model": draft_model}]
         self.subjects = []  # the last is the one that is edited
 
@@ -58,6 +60,11 @@ class Edits(RuleBasedStateMachine):
     @property
     def rows(self):
         return self.subjects[-1].rows
+
+    def expected(self, row):
+        if self.compacts:
+            return row.logits(self.checkpoint.reference)
+        return torch.from_numpy(self.checkpoint.logits(row.tokens))
 
     def attempt(self, call, fault):
         """A call that fails is made again, unless it was as good as done."""
@@ -107,7 +114,7 @@ class Edits(RuleBasedStateMachine):
         for step in range(count if all(row.kept for row in self.rows) else 0):
             self.attempt(self.generator.generate_next_token, fault if step == count - 1 else None)
             for row, token in zip(self.rows, self.generator.get_next_tokens(), strict=True):
-                logits = row.logits(self.reference).numpy()
+                logits = self.expected(row).numpy()
                 best = np.delete(logits, EOS).max()
                 np.testing.assert_allclose(logits[token], best, rtol=0, atol=TOLERANCE)
                 self.extend(row, [int(token)])
@@ -118,6 +125,7 @@ class Edits(RuleBasedStateMachine):
         self.attempt(partial(self.generator.rewind_to, length, row=row), fault)
         self.rows[row].rewind(length)
 
+    @precondition(lambda self: self.compacts)
     @rule(row=ROWS, share=st.sampled_from([0.5, 0.95]), seed=SEEDS, fault=FAULTS)
     def compact(self, row, share, seed, fault):
         draws = np.random.default_rng(seed).random(len(self.rows[row].kept))
@@ -132,7 +140,7 @@ class Edits(RuleBasedStateMachine):
         tokens, expected = random_tokens(4, seed), []
         self.attempt(partial(self.generator.score, tokens, row=row), fault)
         for token in tokens:
-            expected.append(oracle.logits(self.reference).log_softmax(0)[token])
+            expected.append(self.expected(oracle).log_softmax(0)[token])
             oracle.extend([token])
         assert_close(self.generator.score(tokens, row=row), expected)
 
@@ -140,7 +148,7 @@ class Edits(RuleBasedStateMachine):
     def read(self, fault):
         if all(row.kept for row in self.rows):
             self.attempt(self.generator.get_logits, fault)
-            expected = [row.logits(self.reference).numpy() for row in self.rows]
+            expected = [self.expected(row).numpy() for row in self.rows]
             assert_close(self.generator.get_logits()[:, 0], expected)
 
     @rule(fault=FAULTS)
@@ -175,8 +183,11 @@ class Edits(RuleBasedStateMachine):
             self.subjects.pop()
 
 
-def edit_at_random(device, n_examples=40):
-    model, draft_model = (tiny("phi3_narrow").load(device) for _ in range(2))
+def edit_at_random(device, n_examples=40, checkpoint=None):
+    """Another checkpoint is not compacted, and keeps next to no margin behind its windows."""
+    compacts, checkpoint = checkpoint is None, checkpoint or tiny("phi3_narrow")
+    model, draft_model = (checkpoint.load(device) for _ in range(2))
+    model._loaded.runtime.rows._margin = 2
     quick = settings(
         max_examples=n_examples,
         stateful_step_count=30,
@@ -186,6 +197,8 @@ def edit_at_random(device, n_examples=40):
         phases=[Phase.generate],
         report_multiple_bugs=False,
     )
-    run_state_machine_as_test(lambda: Edits(model, draft_model), settings=quick)
+    run_state_machine_as_test(
+        lambda: Edits(checkpoint, model, draft_model, compacts), settings=quick
+    )
     gc.collect()
     assert model.cache_stats().used_bytes == draft_model.cache_stats().used_bytes == 0

@@ -1,6 +1,7 @@
 """Prefix reuse, eviction and the cap."""
 
 import gc
+import mmap
 
 import numpy as np
 import psutil
@@ -109,6 +110,32 @@ def test_a_refused_crossing_or_slide_keeps_the_kv(checkpoint, options):
         each.append_tokens([5])
     np.testing.assert_array_equal(generator.get_logits(), twin.get_logits())
     assert_pool_is_sound(model)
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/gone", "memory/memory.limit_in_bytes")],
+)
+def test_a_containers_limit_caps_the_pool(checkpoint, tmp_path, monkeypatch, line, file):
+    (tmp_path / "cgroup").write_text(f"3:cpu:/\n{line}\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text(f"{100 * PAGE_BYTES}\n")
+    monkeypatch.setattr("kvext.ops.memory._PROCESS", tmp_path)
+    monkeypatch.setattr("kvext.ops.memory._CGROUPS", tmp_path)
+    generator = new_generator(model := checkpoint.load(), [5])
+    with pytest.raises(kvext.CacheFullError, match="that the container's memory limit allows"):
+        generator.append_tokens(random_tokens(1600))
+    assert model.cache_stats().computed_tokens == 1
+    checkpoint.assert_exact(generator)
+
+
+def test_a_prompt_past_the_machines_memory_is_refused_before_it_runs(checkpoint, monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda _: 100 * PAGE_BYTES // mmap.PAGESIZE)
+    model = checkpoint.load(max_cache_bytes=1 << 40)
+    with pytest.raises(kvext.CacheFullError, match="that the machine's memory allows"):
+        new_generator(model, random_tokens(200 * 16))
+    assert model.cache_stats().computed_tokens == 0
 
 
 def test_a_cap_under_one_page_is_refused(checkpoint):

@@ -76,7 +76,7 @@ def test_the_file_holds_no_kv_that_was_rewound(checkpoint, path):
     generator = new_generator(checkpoint.load(), random_tokens(30))
     generator.rewind_to(3)
     generator.save(path)
-    [page] = safetensors.torch.load_file(path)["kv"]
+    [page] = safetensors.torch.load_file(path)["kv.1"]
     assert page[..., :3, :].all()
     assert not page[..., 3:, :].any()
 
@@ -104,6 +104,54 @@ def test_a_version_2_file_opens_whole():
     assert model.cache_stats().computed_tokens == 6
 
 
+def test_a_version_3_file_opens_whole():
+    """It has int8 K/V, and freed pages in one of its layers. Never write it again."""
+    folder = STORED.with_name("version3")
+    model = kvext.Model(folder, "cpu", cache_dtype="int8")
+    expected = json.loads((folder / "expected.json").read_text())
+    generator = kvext.Generator.load(model, folder / "state.safetensors")
+    assert generator.get_sequence(0).tolist() == expected["saved"]
+    assert generate(generator, 6) == expected["continued"]
+    assert model.cache_stats().computed_tokens == 6
+
+
+def test_loaded_kv_is_never_reused_by_another_generator(checkpoint, path):
+    tokens = random_tokens(100)
+    new_generator(checkpoint.load(), tokens[:70]).save(path)
+    loaded = kvext.Generator.load(model := checkpoint.load(), path)
+    for each in loaded.fork(), loaded:
+        each.append_tokens(tokens[70:])
+    new_generator(model, tokens)
+    assert model.cache_stats().computed_tokens == 2 * 30 + 100
+
+
+def test_saving_and_loading_ignore_torchs_default_device(checkpoint, path):
+    generator = new_generator(model := checkpoint.load(), random_tokens(20))
+    generator.set_logits(np.arange(131))
+    with torch.device("meta"):
+        generator.save(path)
+        loaded = kvext.Generator.load(model, path)
+    assert generate(loaded, 2) == generate(generator, 2)
+
+
+def test_a_save_removes_a_killed_saves_draft_but_not_a_running_ones(checkpoint, path):
+    script = """import os, sys, kvext
+m = kvext.Model(sys.argv[1], "cpu")
+os.fsync = lambda _: (print(flush=True), input())
+kvext.Generator(m, kvext.GeneratorParams(m)).save(sys.argv[2])"""
+    generator, pipe = new_generator(checkpoint.load(), [5]), subprocess.PIPE
+    command = [sys.executable, "-c", script, checkpoint.folder, path]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as other:
+        other.stdout.readline()
+        generator.save(path)
+        assert len(list(path.parent.iterdir())) == 2
+        other.kill()
+        other.wait()
+    generator.save(path)
+    assert list(path.parent.iterdir()) == [path]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_another_model_or_precision_is_refused(checkpoint, path, tmp_path):
     new_generator(checkpoint.load(), [5]).save(path)
     tuned = checkpoint.edited(tmp_path / "tuned")
@@ -116,6 +164,7 @@ def test_another_model_or_precision_is_refused(checkpoint, path, tmp_path):
         (tuned.load(), "the weights or the config differ"),
         (checkpoint.edited(tmp_path / "rope", rope_parameters=rope).load(), "rope settings differ"),
         (checkpoint.load(dtype="auto"), "with dtype='float32', .* loaded with dtype='auto'"),
+        (checkpoint.load(cache_dtype="int8"), "loaded with dtype='float32', cache_dtype='int8'"),
     ]:
         with pytest.raises(ValueError, match=message):
             kvext.Generator.load(other, path)
@@ -129,7 +178,7 @@ def test_another_model_or_precision_is_refused(checkpoint, path, tmp_path):
         (lambda data: data.replace(b"8192", b"8191"), "its checksum does not match"),
         (lambda data: data[:-100], "damaged, cut short"),
         (lambda data: b"", "damaged, cut short"),
-        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "version '3'.* upgrade"),
+        (lambda data: data.replace(b'"version":"3"', b'"version":"4"'), "version '4'.* upgrade"),
         (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "no saved kvext generator"),
     ],
 )

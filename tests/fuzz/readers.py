@@ -12,7 +12,6 @@ import faulthandler
 import io
 import itertools
 import json
-import os
 import random
 import resource
 import shutil
@@ -162,20 +161,22 @@ def gguf_files(seeds, work, draw):
 
 def states(seeds, work, draw):
     """With a good checksum, as anyone can write one."""
-    state, tensors = state_file.read(draw.choice(sorted(seeds.glob("state-*"))))
+    with state_file.opened(draw.choice(sorted(seeds.glob("state-*")))) as (state, stored):
+        tensors = {name: tensor.whole() for name, tensor in stored.items()}
     tensor = tensors.pop(name := draw.choice(sorted(tensors))).clone()
     match draw.randrange(8):
         case 0:
             pass
         case 1:
-            tensors[name] = draw.choice([tensor[1:], tensor[:0], tensor[None], tensor.double()])
+            tensors[name] = draw.choice([tensor[1:], tensor[:0], tensor[None], tensor.half()])
         case 2 | 3 if tensor.numel():
             value = draw.choice([-2, -1, 0, 1, 2, 30, 130, 8191, 2**31 - 1])
             tensors[name] = tensor
             tensor.view(-1)[draw.randrange(tensor.numel())] = value
         case _:
             tensors[name], state = tensor, damage_json(state, draw)
-    state_file.write(work, state, {key: value.clone() for key, value in tensors.items()})
+    with work.open("wb") as file:
+        state_file.write(file, state, {k: state_file.Streamed.of(v) for k, v in tensors.items()})
     if draw.random() < 0.1:
         damage_file(work, draw)
     use(kvext.Generator.load(kvext.Model(seeds / "folder-talker", dtype="float32", **CACHE), work))
@@ -205,9 +206,6 @@ READERS = {reader.__name__: reader for reader in (configs, exports, gguf_files, 
 
 
 def cap_memory():
-    # The pool reserves address space for as much as the machine has, so the machine shrinks too.
-    sysconf, n_pages = os.sysconf, (MEMORY_CAP // 8) // os.sysconf("SC_PAGE_SIZE")
-    os.sysconf = lambda name: n_pages if name == "SC_PHYS_PAGES" else sysconf(name)
     torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + MEMORY_CAP] * 2)
 
