@@ -305,10 +305,10 @@ def test_an_empty_generator_is_small_whatever_its_max_length(checkpoint, tmp_pat
     assert generators[0].token_count() == 0
 
 
-def test_a_full_pool_leaves_the_generator_usable(checkpoint, monkeypatch):
-    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 3, "SC_PAGE_SIZE": PAGE_BYTES}.get)
-    generator = new_generator(checkpoint.load(), random_tokens(20), chunk_size=16)
-    with pytest.raises(kvext.CacheFullError, match=f"needs {4 * PAGE_BYTES} bytes"):
+def test_a_full_pool_leaves_the_generator_usable(checkpoint):
+    model = checkpoint.load(max_cache_bytes=3 * PAGE_BYTES)
+    generator = new_generator(model, random_tokens(20), chunk_size=16)
+    with pytest.raises(kvext.CacheFullError, match=f"needs {2 * PAGE_BYTES} more bytes"):
         generator.append_tokens(random_tokens(40))
     generator.append_tokens(random_tokens(28))
     assert generator.token_count() == 48

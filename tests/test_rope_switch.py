@@ -196,9 +196,9 @@ def test_both_checks_fail_without_the_recompute(check, monkeypatch):
         check("cpu")
 
 
-def test_a_crossing_that_runs_out_of_pages_leaves_the_row_exact(checkpoint, monkeypatch):
-    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 3, "SC_PAGE_SIZE": PAGE_BYTES}.get)
-    generator = new_generator(checkpoint.load(), random_tokens(T), chunk_size=16, **NO_EOS)
+def test_a_crossing_that_runs_out_of_pages_leaves_the_row_exact(checkpoint):
+    model = checkpoint.load(max_cache_bytes=3 * PAGE_BYTES)
+    generator = new_generator(model, random_tokens(T), chunk_size=16, **NO_EOS)
     with pytest.raises(kvext.CacheFullError):
         generator.append_tokens(random_tokens(20))
     generator.rewind_to(T - 1)

@@ -55,6 +55,9 @@ def check_activation(kind, dtype, activation, width):
     recorder.activate(out, up, activation, 1.5)
     backend.replay(recorder)
     y = x.cpu().double() @ weight.T + bias
+    assert_rounded(up, y, slack)
+    if recorder.n_launches > 1:  # then the activation reads what the product has rounded
+        y = up.cpu().double()
     gate, gated = y[:, :width], y[:, -width:]
     capped = gate.clamp(max=1.5)
     expected = {
@@ -62,7 +65,6 @@ def check_activation(kind, dtype, activation, width):
         "gelu_tanh": functional.gelu(y, approximate="tanh"),
         "gegelu": capped * torch.sigmoid(1.702 * capped) * (gated.clamp(-1.5, 1.5) + 1),
     }[activation]
-    assert_rounded(up, y, slack)
     assert_rounded(out, expected, slack)
     return recorder.n_launches
 
@@ -71,7 +73,8 @@ def check_activation(kind, dtype, activation, width):
 @DTYPES
 @pytest.mark.parametrize("activation", ["gated_silu", "gelu_tanh", "gegelu"])
 def test_a_linear_applies_the_activation(cuda, kind, dtype, activation):
-    assert check_activation(kind, dtype, activation, 44) == 1
+    has_gates_of_two_formats = kind == "exported" and activation != "gelu_tanh"
+    assert check_activation(kind, dtype, activation, 44) == 1 + has_gates_of_two_formats
 
 
 @KINDS
