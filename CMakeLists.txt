@@ -24,7 +24,7 @@ function(add_instruction_set name header kernels)
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
-set(kernels activate attention block_linear linear look_up norm quantize rope_append)
+set(kernels activate attention block_linear experts linear look_up norm quantize recurrent rope_append)
 add_instruction_set(portable portable "${kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_cpu PRIVATE KVEXT_X86)

@@ -24,7 +24,8 @@ KVEXT_BOTH constexpr int first_of_pair(int pair) { return pair / 4 * 8 + pair % 
 
 template <int kCodeBits>
 struct Codes {
-  static constexpr int kBits = kCodeBits, kZero = 1 << (kBits - 1);
+  static constexpr int kBits = kCodeBits, kZero = 1 << (kBits - 1), kMask = 2 * kZero - 1;
+  static constexpr bool kIsFloat = false;
 
   // One pair's codes, each in the low bits of its half. `word(row)` is the output's word in a row.
   template <class Word>
@@ -37,6 +38,27 @@ struct Codes {
   }
 };
 
+// MXFP4's fifteen values, doubled and in ascending order. A code stands for one of the whole
+// numbers 0, 4, 6, 8 to 16, 18, 20 and 24, which then counts as any other code does.
+struct FloatCodes {
+  static constexpr int kBits = 4, kZero = 12, kMask = 31;
+  static constexpr bool kIsFloat = true;
+
+  KVEXT_BOTH static constexpr uint32_t number(uint32_t code) {
+    return code + (0x9a76555555555430 >> 4 * code & 15);
+  }
+
+  // Of the codes in the low bits of a word's halves.
+  KVEXT_BOTH static uint32_t numbers(uint32_t word) {
+    return number(word & 15) | number(word >> 16 & 15) << 16;
+  }
+
+  template <class Word>
+  KVEXT_BOTH static uint32_t pair(Word word, int index) {
+    return numbers(Codes<4>::pair(word, index));
+  }
+};
+
 // Panels of records in one format.
 struct Blocks {
   char* data;
@@ -46,7 +68,9 @@ struct Blocks {
   int record_shift;                        // a record has 2 to this power of blocks
   int record_bytes, offsets_at, words_at;  // `offsets_at` is 0 if there are no offsets
   bool is_halved;                          // whether a block is two groups
+  bool is_float;                           // whether the codes are FloatCodes
 
+  KVEXT_BOTH int zero() const { return is_float ? FloatCodes::kZero : 1 << (bits - 1); }
   KVEXT_BOTH char* panel(int64_t index) const { return data + index * panel_bytes; }
 
   // These three are counted in bytes from the panel's start. `half` is 0 or 1, of the block.
@@ -62,6 +86,7 @@ struct Blocks {
 
   template <class Body>
   KVEXT_DEVICE void with_codes(Body body) const {
+    if (is_float) return body(FloatCodes{});
     if (bits == 4) return body(Codes<4>{});
     if (bits == 5) return body(Codes<5>{});
     if (bits == 6) return body(Codes<6>{});

@@ -3,6 +3,7 @@
 
 #include "blocks.h"
 #include "paged.h"
+#include "recurrence.h"
 
 namespace kvext {
 
@@ -62,6 +63,7 @@ struct Attention {
   int window;  // 0: none
   float scale;
   BlockSparsity sparsity;
+  const float* sinks;  // [n_heads], or null: the score of one more key, whose value is zero
 
   KVEXT_BOTH int group() const { return n_heads / pool.n_kv_heads; }
   KVEXT_BOTH int64_t capacity() const { return int64_t{table_width} * pool.page_size; }
@@ -78,18 +80,20 @@ struct Attention {
 
 struct Norm {
   Heads out, x;
-  float* residual;  // [n_tokens, n_heads, width], or null
-  const float *weight, *bias;
+  float* residual;             // [n_tokens, n_heads, width], or null
+  const float *weight, *bias;  // without a weight, the sum is passed on as it is
   int n_tokens, n_heads, width;
   float eps;
   bool centered;
+  float residual_scale = 1;  // of the sum
 };
 
-enum class Activation { kGatedSilu, kGeluTanh, kGegelu };
+enum class Activation { kGatedSilu, kGeluTanh, kGegelu, kGatedGelu, kGatedSigmoid, kProduct };
 
+// All but kGeluTanh multiply `up` by a function of `x`.
 struct Activate {
-  Heads out, x;
-  int n_tokens, width;
+  Heads out, x, up;
+  int n_tokens, n_heads, width;
   Activation kind;
   float limit;
 };
@@ -100,6 +104,15 @@ struct Linear : Weights {
   const float* bias;  // [n_outputs], or null
   int n_tokens;
   bool adds = false;  // to what `out` holds
+  // With `experts`, W is that many matrices end to end, each in whole panels, and so is the bias.
+  // Token t takes the one that experts[t] names, and row t / x_repeats of x.
+  const int32_t* experts = nullptr;
+  int n_experts = 1, x_repeats = 1;
+
+  KVEXT_BOTH int n_panels() const { return (n_outputs + kPanelWidth - 1) / kPanelWidth; }
+  KVEXT_BOTH int expert_of(int token) const {
+    return experts && experts[token] > 0 && experts[token] < n_experts ? experts[token] : 0;
+  }
 };
 
 // out [n_ids, n_inputs] = scale * W[ids]
@@ -108,6 +121,42 @@ struct LookUp : Weights {
   const int32_t* ids;
   int n_ids;
   float scale;
+};
+
+enum class Routing { kSoftmax, kSoftmaxOfChosen, kSparseMixer };
+
+struct Route {
+  const float* scores;  // [n_tokens, n_experts]
+  int32_t* experts;     // [n_tokens, n_chosen]
+  float* weights;       // the same
+  int n_tokens, n_experts, n_chosen;
+  Routing kind;
+  float jitter;
+};
+
+// out [n_tokens, width] = the sum of x [n_tokens, n_chosen, width] times its weights
+struct Mix {
+  Heads out, x;
+  const float* weights;
+  int n_tokens, n_chosen, width;
+};
+
+struct Convolve {
+  Recurrence recurrence;  // kTaps - 1 cells of past inputs for each cell of channels, oldest first
+  Heads out, x;
+  const float *taps, *bias;  // [kTaps, width]; [width] or null
+  int width;
+  bool has_silu;
+};
+
+struct DeltaRule {
+  Recurrence recurrence;  // [n_heads, cells of value_dim, key_dim] cells
+  Heads out, q, k, v;
+  Heads strengths, steps;       // [n_tokens, n_heads], before their sigmoid and softplus
+  const float *rates, *biases;  // [n_heads]
+  int n_heads, n_key_heads, key_dim, value_dim;
+
+  KVEXT_BOTH int n_tiles() const { return ceil_div(value_dim, kCell); }
 };
 
 }  // namespace kvext

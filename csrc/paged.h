@@ -21,7 +21,7 @@ using std::uint32_t;
 using std::uint64_t;
 using std::uint8_t;
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt32, kInt8 };
 

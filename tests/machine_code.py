@@ -26,11 +26,17 @@ EXPECTED = {
     "norm": (64, [LOAD_16, STORE_16]),  # 1 of 1024
     "move_ranges": (80, [LOAD_16, STORE_16]),  # 6 of 128
     "stage_sources": (80, [LOAD_16, STORE_16]),  # the same
+    "delta_rule": (168, []),  # 3 of 128
+    "rope_append_wide": (128, []),  # 4 of 128
     # 8 of 128 for the rest.
     "rope_append": (64, []),
     "look_up": (64, [LOAD_16, STORE_16]),
     "activate": (64, [LOAD_16, STORE_16]),
     "append": (64, [LOAD_16, STORE_16]),
+    "add_to_stream": (64, []),
+    "convolve": (64, []),
+    "route": (64, []),
+    "mix": (64, [LOAD_16, STORE_16]),
     "note_writers": (64, []),
     "find_routes": (64, []),
 }

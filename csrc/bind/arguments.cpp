@@ -121,7 +121,7 @@ Attention attention(Target target, py::handle result, py::handle lse, py::handle
                     py::handle k_pages, py::handle v_pages, py::handle page_table,
                     py::handle kv_lens, py::handle kv_starts, py::handle rows,
                     std::optional<float> scale, int window,
-                    std::optional<std::array<int, 4>> sparsity) {
+                    std::optional<std::array<int, 4>> sparsity, py::handle sinks) {
   Attention a{};
   a.pool = scaled_pool_of(target, k_pages, v_pages, Use::kRead);
   const Tensor q = queries(target, q_new, a.pool), out(result, "out", target);
@@ -144,6 +144,7 @@ Attention attention(Target target, py::handle result, py::handle lse, py::handle
   a.kv_lens = per_token(kv_lens, "kv_lens");
   a.kv_starts = kv_starts.is_none() ? nullptr : per_token(kv_starts, "kv_starts");
   a.rows = rows.is_none() ? nullptr : per_token(rows, "rows");
+  a.sinks = floats_or_null(target, sinks, "sinks", {a.n_heads}, "[n_heads]");
   a.window = window;
   a.scale = scale.value_or(1 / std::sqrt(float(a.pool.head_dim)));
   if (sparsity) {
@@ -155,13 +156,13 @@ Attention attention(Target target, py::handle result, py::handle lse, py::handle
 }
 
 Norm norm(Target target, py::handle result, py::handle input, py::handle residual,
-          py::handle weight, py::handle bias, float eps, bool centered) {
+          py::handle weight, py::handle bias, float eps, bool centered, float residual_scale) {
   const Tensor x(input, "x", target), out(result, "out", target);
   const bool per_head = x.shape.size() == 3;
   const char* axes = per_head ? "[n_tokens, n_heads, width]" : "[n_tokens, width]";
   x.floating().shaped(std::vector<int64_t>(2 + per_head, kAny), axes).last_axis_contiguous();
   out.typed({x.dtype}).shaped(x.shape, axes).last_axis_contiguous().writable();
-  if (weight.is_none()) refuse("a norm needs a weight");
+  if (weight.is_none() && residual.is_none()) refuse("a norm needs a weight or a residual");
   const int width = x.size(1 + per_head);
   return {out.heads(),
           x.heads(),
@@ -172,24 +173,34 @@ Norm norm(Target target, py::handle result, py::handle input, py::handle residua
           per_head ? x.size(1) : 1,
           width,
           eps,
-          centered};
+          centered,
+          residual_scale};
 }
 
+// Without `ups`, the second half of x stands in for it.
 Activate activate(Target target, py::handle result, py::handle input, const std::string& name,
-                  float limit) {
-  Activation kind = Activation::kGatedSilu;
-  if (name == "gelu_tanh") {
-    kind = Activation::kGeluTanh;
-  } else if (name == "gegelu") {
-    kind = Activation::kGegelu;
-  } else if (name != "gated_silu") {
-    refuse("unknown activation " + name);
-  }
+                  float limit, py::handle ups) {
+  const auto kind = named<Activation>(
+      "activation", name,
+      {"gated_silu", "gelu_tanh", "gegelu", "gated_gelu", "gated_sigmoid", "product"});
   const Tensor x(input, "x", target), out(result, "out", target);
-  out.floating().shaped({kAny, kAny}, "[n_tokens, width]").contiguous();
-  const int64_t inputs = out.shape[1] * (kind == Activation::kGeluTanh ? 1 : 2);
-  x.typed({out.dtype}).shaped({out.size(0), inputs}, "[n_tokens, inputs]").contiguous();
-  return {out.heads(), x.heads(), out.size(0), out.size(1), kind, limit};
+  const bool per_head = out.shape.size() == 3, is_joined = ups.is_none();
+  out.floating().shaped(std::vector<int64_t>(2 + per_head, kAny), "[n_tokens, width]");
+  const int width = out.last_axis_contiguous().writable().size(1 + per_head);
+  std::vector<int64_t> inputs = out.shape;
+  if (is_joined && kind != Activation::kGeluTanh) inputs.back() *= 2;
+  // A gate may come from a layer that keeps float32 q, k and v.
+  x.typed({out.dtype, is_joined ? out.dtype : Dtype::kFloat32});
+  x.shaped(inputs, "[n_tokens, inputs]").last_axis_contiguous();
+  Heads up = x.heads();
+  if (is_joined) {
+    up.data += int64_t{width} * size_of(up.dtype);
+  } else {
+    const Tensor given(ups, "up", target);
+    up =
+        given.typed({out.dtype}).shaped(inputs, "[n_tokens, width]").last_axis_contiguous().heads();
+  }
+  return {out.heads(), x.heads(), up, out.size(0), per_head ? out.size(1) : 1, width, kind, limit};
 }
 
 }  // namespace kvext::bind

@@ -37,19 +37,21 @@ Weights weights_of(Target target, py::handle stored, int64_t n_outputs, int n_in
 
 }  // namespace
 
-// `stored` is the records, and their format: bits, group, the scales' type, and whether there are
-// offsets.
+// `stored` is the records, and their format: bits, group, the scales' type, whether there are
+// offsets, and whether the codes are MXFP4's.
 Blocks blocks(Target target, py::handle stored, const char* name, int64_t n_panels, int n_inputs) {
-  using Format = std::tuple<int, int, py::object, bool>;
+  using Format = std::tuple<int, int, py::object, bool, bool>;
   const auto [tensor, format] = stored.cast<std::pair<py::object, Format>>();
-  const auto& [bits, group, scale_type, has_offsets] = format;
+  const auto& [bits, group, scale_type, has_offsets, is_float] = format;
   // Half a block of 5-bit codes would end inside a word.
   if ((bits != 4 && bits != 5 && bits != 6 && bits != 8) || group < (bits == 5 ? 32 : 16) ||
-      group > 256 || group & (group - 1) || dtype_of(scale_type) >= Dtype::kInt32) {
+      group > 256 || group & (group - 1) || dtype_of(scale_type) >= Dtype::kInt32 ||
+      (is_float && (bits != 4 || group != 32 || has_offsets))) {
     refuse(std::string(name) + " has an unknown format");
   }
   Blocks b{};
   b.bits = bits, b.scale_type = dtype_of(scale_type), b.is_halved = group < kBlockInputs;
+  b.is_float = is_float;
   while (kBlockInputs << b.record_shift < group) ++b.record_shift;
   const int n_scales = (1 + b.is_halved) * kPanelWidth;
   b.words_at = n_scales * size_of(b.scale_type);
@@ -82,6 +84,33 @@ Linear add_linear(Target target, py::handle out, py::handle x, py::handle weight
   Linear l = linear(target, out, x, weights, bias);
   l.adds = true;
   return l;
+}
+
+// x has a row for each of out's, or one for each token's run of them.
+Linear expert_linear(Target target, py::handle result, py::handle input, py::handle weights,
+                     py::handle bias, py::handle chosen, int n_experts) {
+  const Tensor out(result, "out", target), x(input, "x", target),
+      experts(chosen, "experts", target);
+  x.floating().shaped({kAny, kAny}, "[n_tokens, n_inputs]").last_axis_contiguous();
+  out.typed({x.dtype}).shaped({kAny, kAny}, "[n_choices, n_outputs]").last_axis_contiguous();
+  experts.typed({Dtype::kInt32}).shaped({out.size(0)}, "[n_choices]").contiguous();
+  const int64_t n_stored = ceil_div(out.size(1), kPanelWidth) * kPanelWidth * n_experts;
+  if (n_experts < 1 || n_stored > INT32_MAX || !x.size(0) || out.size(0) % x.size(0)) {
+    refuse("out must have as many rows for each of x's, and there must be experts");
+  }
+  Weights w = weights_of(target, weights, n_stored, x.size(1));
+  if (w.dense && target.device != kHost) x.typed({w.dtype});
+  w.n_outputs = out.size(1);
+  const float* biases = floats_or_null(target, bias, "bias", {n_stored}, "[n_stored]");
+  return {w,
+          out.writable().heads(),
+          x.heads(),
+          biases,
+          out.size(0),
+          false,
+          experts.as<int32_t>(),
+          n_experts,
+          out.size(0) / x.size(0)};
 }
 
 LookUp look_up(Target target, py::handle result, py::handle weights, py::handle indices,

@@ -1,5 +1,4 @@
-// The MLP's activation, in float32.
-//   x  [n_tokens, 2 * width], gates first; or [n_tokens, width] if the activation has no gate
+// An activation, in float32: a function of x, times `up` unless it has no gate.
 // Bound by memory.
 #include "cpu/simd/simd.h"
 
@@ -8,23 +7,35 @@ namespace {
 
 constexpr int kItemWidth = 1024;
 
-Vec times_sigmoid(Vec x, Vec of) { return x / (1.0f + exp2(min(of * -kLog2E, splat(126)))); }
+Vec gelu(Vec x) { return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)); }
 
-void activate(const Activate& a, int64_t token, int begin) {
-  const float* x = a.x.at<float>(token);
+Vec activated(const Activate& a, Vec x, Vec up) {
+  const Vec limit = splat(a.limit);
+  switch (a.kind) {
+    case Activation::kGatedSilu:
+      return times_sigmoid(x, x) * up;
+    case Activation::kGeluTanh:
+      return gelu(x);
+    case Activation::kGatedGelu:
+      return gelu(x) * up;
+    case Activation::kGatedSigmoid:
+      return times_sigmoid(up, x);
+    case Activation::kProduct:
+      return x * up;
+    case Activation::kGegelu:
+      break;
+  }
+  x = min(x, limit);
+  return times_sigmoid(x, 1.702f * x) * (min(max(up, -limit), limit) + 1.0f);
+}
+
+void activate(const Activate& a, int64_t token, int head, int begin) {
+  const float *x = a.x.at<float>(token, head), *ups = a.up.at<float>(token, head);
+  float* out = a.out.at<float>(token, head);
   for (int i = begin; i < std::min(a.width, begin + kItemWidth); i += kLanes) {
     const int n = a.width - i;
-    Vec y = load(x + i, n);
-    if (a.kind == Activation::kGatedSilu) {
-      y = times_sigmoid(y, y) * load(x + a.width + i, n);
-    } else if (a.kind == Activation::kGeluTanh) {
-      y = times_sigmoid(y, 1.5957691216f * (y + 0.044715f * y * y * y));
-    } else {
-      const Vec limit = splat(a.limit), up = min(max(load(x + a.width + i, n), -limit), limit);
-      y = min(y, limit);
-      y = times_sigmoid(y, 1.702f * y) * (up + 1.0f);
-    }
-    store(a.out.at<float>(token) + i, y, n);
+    const Vec up = a.kind == Activation::kGeluTanh ? Vec{} : load(ups + i, n);
+    store(out + i, activated(a, load(x + i, n), up), n);
   }
 }
 
@@ -32,9 +43,11 @@ void activate(const Activate& a, int64_t token, int begin) {
 
 template <>
 void add_vector_stages<kInstructionSet>(Program& program, const Activate& a) {
-  const int64_t per_token = ceil_div(a.width, kItemWidth);
-  program.add_items(a.n_tokens * per_token, 3 * kItemWidth * sizeof(float), [=](int64_t item) {
-    activate(a, item / per_token, item % per_token * kItemWidth);
+  const int64_t per_head = ceil_div(a.width, kItemWidth);
+  const int64_t item_bytes = 3 * std::min(kItemWidth, a.width) * sizeof(float);
+  program.add_items(a.n_tokens * per_head * a.n_heads, item_bytes, [=](int64_t item) {
+    const int64_t head = item / per_head;
+    activate(a, head / a.n_heads, head % a.n_heads, item % per_head * kItemWidth);
   });
 }
 

@@ -3,6 +3,7 @@
 // weights' own rounding, and would let a last-place difference in x grow to that size.
 // A few tokens are bound by memory, and read each weight once; many are bound by arithmetic.
 // A token's result is the same whatever else is in the step.
+#include <array>
 #include <numeric>
 
 #include "cpu/panels.h"
@@ -21,8 +22,8 @@ struct Inputs {
   int32_t starts[2][2];
 };
 
-Inputs round_block(const Linear& l, int token, int first) {
-  const float* x = l.x.at<float>(token) + first;
+Inputs round_block(const Product& l, int token, int first) {
+  const float* x = l.x_of(token) + first;
   const int n = l.n_inputs - first;
   Vec values[kBlockInputs / kLanes], tops{}, taint{};
   for (int i = 0; i < kBlockInputs; i += kLanes) {
@@ -49,12 +50,18 @@ Inputs round_block(const Linear& l, int token, int first) {
   const int32_t low = all[2] == 0 ? int32_t(all[0]) : 0, high = all[2] == 0 ? int32_t(all[1]) : 0;
   for (int part = 0; part < 2; ++part) {
     const Blocks& blocks = part ? l.rest : l.first;
-    const int zero = 1 << (blocks.bits - 1);
+    const int zero = blocks.zero();
     in.starts[part][0] = -zero * (blocks.is_halved ? low : low + high);
     in.starts[part][1] = -zero * high;
   }
   return in;
 }
+
+constexpr auto kFloatNumbers = [] {
+  std::array<uint8_t, 16> numbers{};
+  for (int code = 0; code < 16; ++code) numbers[code] = FloatCodes::number(code);
+  return numbers;
+}();
 
 // The codes of a pair of inputs, for a vector of outputs. `words` is their place in the first row.
 template <class C>
@@ -68,7 +75,8 @@ inline Ints codes_of(const char* words, int pair) {
   const int row = pair * C::kBits / 16, shift = pair * C::kBits % 16;
   Halves16 codes = halves(row) >> shift;
   if (shift + C::kBits > 16) codes |= halves(row + 1) << (16 - shift);
-  return Ints(shift + C::kBits == 16 ? codes : codes & (2 * C::kZero - 1));
+  const Ints own = Ints(shift + C::kBits == 16 ? codes : codes & ((1 << C::kBits) - 1));
+  return C::kIsFloat ? from_table(kFloatNumbers.data(), own) : own;
 }
 
 // Each has its own build of the loop, because a branch in it makes GCC spill the sums.
@@ -76,7 +84,7 @@ enum class Kind { kGroupsOf32, kAnyGroups, kWithOffsets };
 
 // A step is a block, or half of one if that is a group.
 template <int kTokens, int kVectors, class C, Kind kKind>
-__attribute__((noinline)) void multiply(const BlockLinear& l, const Inputs* x, int lane,
+__attribute__((noinline)) void multiply(const Product& l, const Inputs* x, int lane,
                                         int first_token, int panel) {
   // A run is the fewest pairs that end at the end of a word.
   constexpr int kRunPairs = 16 / std::gcd(16, C::kBits), kRunBytes = kRunPairs * C::kBits * 8;
@@ -148,38 +156,39 @@ __attribute__((noinline)) void multiply(const BlockLinear& l, const Inputs* x, i
 
 template <int kTokens, int kVectors, class C>
 auto multiply_for(const Blocks& w) {
-  if (w.offsets_at) return multiply<kTokens, kVectors, C, Kind::kWithOffsets>;
-  if constexpr (C::kBits % 4 == 0) {  // as in our own int4 and int8
-    if (!w.is_halved && !w.record_shift) return multiply<kTokens, kVectors, C, Kind::kGroupsOf32>;
+  if constexpr (C::kIsFloat) {
+    return multiply<kTokens, kVectors, C, Kind::kGroupsOf32>;
+  } else {
+    if (w.offsets_at) return multiply<kTokens, kVectors, C, Kind::kWithOffsets>;
+    if constexpr (C::kBits % 4 == 0) {  // as in our own int4 and int8
+      if (!w.is_halved && !w.record_shift) return multiply<kTokens, kVectors, C, Kind::kGroupsOf32>;
+    }
+    return multiply<kTokens, kVectors, C, Kind::kAnyGroups>;
   }
-  return multiply<kTokens, kVectors, C, Kind::kAnyGroups>;
 }
 
 }  // namespace
 
 template <>
 void add_vector_stages<kInstructionSet>(Program& program, const BlockLinear& l) {
-  const int tile = tile_size(l.n_tokens, kTileTokens);
-  const int64_t n_blocks = l.n_blocks(), token_bytes = n_blocks * sizeof(Inputs);
-  Scratch* tiles = &program.scratch;
-  tiles->reserve(l.n_tokens * token_bytes);
-  program.add(ceil_div(l.n_tokens, tile), [=](int64_t index) {
-    const int first = index * tile, end = std::min(l.n_tokens, first + tile);
-    Inputs* to = tiles->as<Inputs>() + first * n_blocks;
-    for (int i = 0; i < l.n_inputs; i += kBlockInputs) {
-      for (int token = first; token < end; ++token) *to++ = round_block(l, token, i);
+  const auto round_tile = [](const Product& p, char* tile, int first, int n_tokens) {
+    Inputs* to = reinterpret_cast<Inputs*>(tile);
+    for (int i = 0; i < p.n_inputs; i += kBlockInputs) {
+      for (int token = first; token < first + n_tokens; ++token) *to++ = round_block(p, token, i);
     }
-  });
-  const auto multiply_panel = [=](int panel, int token, int n_tokens) {
-    const Inputs* x = tiles->as<Inputs>() + token * n_blocks;
-    const Blocks w = l.blocks_of(panel);
+  };
+  const auto multiply_panel = [](const Product& p, char* tile, int panel, int token, int n_tokens) {
+    const Inputs* x = reinterpret_cast<Inputs*>(tile);
+    const Blocks w = p.blocks_of(panel);
     w.with_codes([&](auto codes) {
       across_panel<kTileTokens>(n_tokens, [&](auto count, auto n_vectors, int lane) {
-        multiply_for<count, n_vectors, decltype(codes)>(w)(l, x, lane, token, panel);
+        multiply_for<count, n_vectors, decltype(codes)>(w)(p, x, lane, token, panel);
       });
     });
   };
-  add_panels(program, l, tile, token_bytes, n_blocks * 8 * kRowBytes, multiply_panel);
+  const int64_t n_blocks = l.n_blocks();
+  add_products(program, l, kTileTokens, n_blocks * sizeof(Inputs), n_blocks * 8 * kRowBytes, true,
+               round_tile, multiply_panel);
 }
 
 }  // namespace kvext::cpu

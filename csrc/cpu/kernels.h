@@ -31,7 +31,7 @@ void add_stages(Program&, const Append&);
 void add_stages(Program&, const Compact&);
 void add_stages(Program&, const Pack&);
 
-// Specialised for RopeAppend, Attention, Norm, Activate, Linear, BlockLinear, LookUp and Quantize.
+// Specialised for each of the other kernels.
 template <InstructionSet, class Kernel>
 void add_vector_stages(Program&, const Kernel&);
 

@@ -12,7 +12,7 @@ constexpr int kTileTokens = kRegisters == 32 ? 12 : 6;
 
 // x is [n_inputs, kTokens]. Computes `kVectors` vectors of outputs, from `first_output` on.
 template <int kTokens, int kVectors, class T>
-void multiply(const Linear& l, const float* x, const T* w, int first_token, int first_output) {
+void multiply(const Product& l, const float* x, const T* w, int first_token, int first_output) {
   Vec sums[kTokens][kVectors] = {};
   for (const T* end = w + int64_t{l.n_inputs} * kPanelWidth; w < end; w += kPanelWidth) {
     prefetch_ahead<kPanelWidth * sizeof(T)>(w);
@@ -36,13 +36,14 @@ void multiply(const Linear& l, const float* x, const T* w, int first_token, int 
 }
 
 // Interleaves a tile's tokens. Rows of x a power of two apart would share their cache sets.
-void pack_tile(const Linear& l, float* tiles, int first_token, int tile) {
-  with_count<kTileTokens>(std::min(tile, l.n_tokens - first_token), [&](auto n_tokens) {
-    float* __restrict to = tiles + int64_t{first_token} * l.n_inputs;
-    const Heads x = l.x;
+void pack_tile(const Product& l, char* tile, int first_token, int count) {
+  with_count<kTileTokens>(count, [&](auto n_tokens) {
+    float* __restrict to = reinterpret_cast<float*>(tile);
+    const float* rows[n_tokens];
+    for (int t = 0; t < n_tokens; ++t) rows[t] = l.x_of(first_token + t);
     for (int i = 0; i < l.n_inputs; ++i) {
       KVEXT_UNROLL
-      for (int t = 0; t < n_tokens.value; ++t) *to++ = x.at<float>(first_token + t)[i];
+      for (int t = 0; t < n_tokens.value; ++t) *to++ = rows[t][i];
     }
   });
 }
@@ -51,25 +52,20 @@ void pack_tile(const Linear& l, float* tiles, int first_token, int tile) {
 
 template <>
 void add_vector_stages<kInstructionSet>(Program& program, const Linear& l) {
-  Scratch* tiles = &program.scratch;
-  const int tile = tile_size(l.n_tokens, kTileTokens);
-  const int64_t n_inputs = l.n_inputs, token_bytes = n_inputs * sizeof(float);
-  if (l.n_tokens > 1) {
-    tiles->reserve(l.n_tokens * token_bytes);
-    program.add(ceil_div(l.n_tokens, tile),
-                [=](int64_t index) { pack_tile(l, tiles->as<float>(), index * tile, tile); });
-  }
-  const auto multiply_panel = [=](int panel, int token, int n_tokens) {
-    const float* x = l.n_tokens > 1 ? tiles->as<float>() + token * n_inputs : l.x.at<float>(0);
-    with_type(l.dtype, [&](auto t) {
-      const auto* w = static_cast<const decltype(t)*>(l.dense) + panel * n_inputs * kPanelWidth;
+  const int64_t n_inputs = l.n_inputs;
+  const bool packs = l.n_tokens > 1;
+  const auto multiply_panel = [=](const Product& p, char* tile, int panel, int token,
+                                  int n_tokens) {
+    const float* x = packs ? reinterpret_cast<float*>(tile) : p.x_of(0);
+    with_type(p.dtype, [&](auto t) {
+      const auto* w = static_cast<const decltype(t)*>(p.dense) + panel * n_inputs * kPanelWidth;
       across_panel<kTileTokens>(n_tokens, [&](auto count, auto n_vectors, int lane) {
-        multiply<count, n_vectors>(l, x, w + lane, token, panel * kPanelWidth + lane);
+        multiply<count, n_vectors>(p, x, w + lane, token, panel * kPanelWidth + lane);
       });
     });
   };
-  add_panels(program, l, tile, token_bytes, n_inputs * kPanelWidth * size_of(l.dtype),
-             multiply_panel);
+  add_products(program, l, kTileTokens, n_inputs * sizeof(float),
+               n_inputs * kPanelWidth * size_of(l.dtype), packs, pack_tile, multiply_panel);
 }
 
 }  // namespace kvext::cpu

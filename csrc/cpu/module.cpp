@@ -48,7 +48,7 @@ Quantize quantize(bind::Target target, py::handle records, py::handle weight,
   scales.typed({Dtype::kFloat32}).shaped({n_inputs}, "[n_inputs]");
   const Blocks blocks = bind::blocks(target, records, "blocks", panels.size(0), n_inputs);
   if (16 % blocks.bits || blocks.record_bytes != blocks.bits * kRowBytes + kPanelWidth * 2 ||
-      blocks.scale_type != Dtype::kBFloat16) {
+      blocks.scale_type != Dtype::kBFloat16 || blocks.is_float) {
     bind::refuse("blocks must have 4 or 8 bits, and only a bfloat16 scale for each block");
   }
   return {blocks, panels.contiguous().data, panels.dtype, scales.contiguous().as<float>(),
@@ -96,9 +96,13 @@ class Processor {
   void add(const Pack& p) { add_stages(program_, p); }
   void add(const RopeAppend& r) { check_float32("q", r.q), add_vector(r); }
   void add(const Norm& n) { check_float32("x", n.x), add_vector(n); }
-  void add(const Activate& a) { check_float32("x", a.x), add_vector(a); }
+  void add(const Activate& a) { check_float32("out", a.out), add_vector(a); }
   void add(const Attention& a) { add_vector(a); }
   void add(const LookUp& l) { check_float32("out", l.out), add_vector(l); }
+  void add(const Route& r) { add_vector(r); }
+  void add(const Mix& m) { check_float32("x", m.x), add_vector(m); }
+  void add(const Convolve& c) { check_float32("x", c.x), add_vector(c); }
+  void add(const DeltaRule& d) { check_float32("v", d.v), add_vector(d); }
   void add(const Quantize& q) { add_vector(q); }
 
   void add(const Linear& linear) {

@@ -14,9 +14,12 @@ void normalise(const Norm& a, int64_t item) {
   const float* x = a.x.at<float>(token, head);
   if (a.residual) {
     float* stream = a.residual + item * n;
-    for (int i = 0; i < n; ++i) stream[i] += x[i];
+    const float scale = a.residual_scale;
+    for (int i = 0; i < n; ++i) stream[i] = (stream[i] + x[i]) * scale;
     x = stream;
   }
+  float* out = a.out.at<float>(token, head);
+  if (!a.weight) return convert(out, x, n);
   Vec total{}, squares{};
   for (int i = 0; a.centered && i < n; i += kLanes) total += load(x + i, n - i);
   const float mean = sum(total) / n;
@@ -27,7 +30,6 @@ void normalise(const Norm& a, int64_t item) {
   for (; i < n; ++i) variance += (x[i] - mean) * (x[i] - mean);
   const float scale = 1 / std::sqrt(variance / n + a.eps);
 
-  float* out = a.out.at<float>(token, head);
   for (i = 0; i < n; i += kLanes) {
     const Vec bias = a.bias ? load(a.bias + i, n - i) : Vec{};
     const Vec unit = (load(x + i, n - i) - mean) * scale;

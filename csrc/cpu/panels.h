@@ -1,6 +1,8 @@
 // What the two matrix products share: tokens go in tiles, and outputs in panels of 32.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/simd/simd.h"
 
 namespace kvext::cpu {
@@ -20,26 +22,121 @@ inline int tile_size(int n_tokens, int most) {
   return n_tokens ? ceil_div(n_tokens, ceil_div(n_tokens, most)) : 1;
 }
 
-// Calls multiply(panel, first_token, n_tokens) for each panel and tile. A panel comes from memory
-// once for as many tiles as stay in L2 while the panels pass by.
-template <class Multiply>
-void add_panels(Program& program, const Linear& p, int tile, int64_t token_bytes,
-                int64_t panel_bytes, Multiply multiply) {
-  constexpr int64_t kBandBytes = 256 << 10, kTaskBytes = 32 << 10;
-  const int n_tiles = ceil_div(p.n_tokens, tile), n_panels = ceil_div(p.n_outputs, kPanelWidth);
-  const int n_bands = ceil_div(n_tiles, std::max<int64_t>(48, kBandBytes / token_bytes) / tile);
-  const int per_task = ceil_div(kTaskBytes, panel_bytes);
-  const int64_t per_band = ceil_div(n_panels, per_task);
-  program.add(n_bands * per_band, [=, n_tokens = p.n_tokens](int64_t task) {
-    const int64_t band = task / per_band;
-    const int begin = band * n_tiles / n_bands * tile, end = (band + 1) * n_tiles / n_bands * tile;
-    const int first = task % per_band * per_task;
-    for (int panel = first; panel < std::min(n_panels, first + per_task); ++panel) {
-      for (int token = begin; token < end; token += tile) {
-        multiply(panel, token, std::min(tile, n_tokens - token));
-      }
+// One matrix, and the tokens that go through it: all of a product, or one expert's part.
+struct Product : Linear {
+  const int* tokens = nullptr;  // null: 0, 1, 2 and so on
+  int n_before = 0;             // tokens of other products, which come first in the scratch memory
+  int tile = 1, n_bands = 1;
+  int64_t first_tile = 0, first_task = 0;
+
+  const float* x_of(int index) const {
+    return x.at<float>(tokens ? tokens[index] / x_repeats : index);
+  }
+  float* out_of(int index) const { return out.at<float>(tokens ? tokens[index] : index); }
+  int n_tiles() const { return ceil_div(n_tokens, tile); }
+
+  void choose(int expert) {
+    const int64_t n_skipped = int64_t{expert} * n_panels();
+    if (bias) bias += n_skipped * kPanelWidth;
+    if (dense) {
+      dense = static_cast<const char*>(dense) + n_skipped * kPanelWidth * n_inputs * size_of(dtype);
+      return;
     }
-  });
+    const int in_first = std::min<int64_t>(n_skipped, first.n_panels);
+    first.data = first.panel(in_first), first.n_panels -= in_first;
+    rest.data = rest.panel(n_skipped - in_first);
+  }
+};
+
+// Cuts a product into tasks. A panel comes from memory once for a band: as many tiles as stay in L2
+// while the panels pass by.
+class Products {
+ public:
+  Products(const Linear& whole, int most_tokens, int64_t token_bytes, int64_t panel_bytes)
+      : per_task(ceil_div(kTaskBytes, panel_bytes)),
+        per_band(ceil_div(whole.n_panels(), per_task)),
+        whole_(whole),
+        most_tokens_(most_tokens),
+        band_tokens_(std::max<int64_t>(48, kBandBytes / token_bytes)) {}
+
+  void plan() {
+    all_.clear(), n_tiles = n_tasks = 0;
+    if (!whole_.experts) return add({whole_});
+    tokens_.resize(whole_.n_tokens);
+    std::iota(tokens_.begin(), tokens_.end(), 0);
+    const auto key = [&](int token) { return std::pair(whole_.expert_of(token), token); };
+    std::sort(tokens_.begin(), tokens_.end(), [&](int a, int b) { return key(a) < key(b); });
+    for (int first = 0, end = 0; first < whole_.n_tokens; first = end) {
+      const int expert = whole_.expert_of(tokens_[first]);
+      while (end < whole_.n_tokens && whole_.expert_of(tokens_[end]) == expert) ++end;
+      Product product{whole_, &tokens_[first], first};
+      product.n_tokens = end - first, product.choose(expert);
+      add(product);
+    }
+  }
+
+  // The one that has that tile or task.
+  const Product& with(int64_t Product::* first, int64_t index) const {
+    const auto starts_later = [&](int64_t i, const Product& p) { return i < p.*first; };
+    return std::upper_bound(all_.begin(), all_.end(), index, starts_later)[-1];
+  }
+
+  const int per_task, per_band;  // panels, and tasks
+  int64_t n_tiles = 0, n_tasks = 0;
+
+ private:
+  static constexpr int64_t kBandBytes = 256 << 10, kTaskBytes = 32 << 10;
+
+  void add(Product p) {
+    p.tile = tile_size(p.n_tokens, most_tokens_);
+    p.n_bands = ceil_div(p.n_tiles(), band_tokens_ / p.tile);
+    p.first_tile = n_tiles, p.first_task = n_tasks;
+    n_tiles += p.n_tiles(), n_tasks += int64_t{p.n_bands} * per_band;
+    all_.push_back(p);
+  }
+
+  Linear whole_;
+  int most_tokens_;
+  int64_t band_tokens_;
+  std::vector<Product> all_;
+  std::vector<int> tokens_;
+};
+
+// Calls pack(product, x, first_token, n_tokens) for each tile, unless `packs` is false, and then
+// multiply(product, x, panel, first_token, n_tokens) for each panel and tile. `x` is the tile's
+// `token_bytes` for each token.
+template <class Pack, class Multiply>
+void add_products(Program& program, const Linear& l, int most_tokens, int64_t token_bytes,
+                  int64_t panel_bytes, bool packs, Pack pack, Multiply multiply) {
+  const auto all = std::make_shared<Products>(l, most_tokens, token_bytes, panel_bytes);
+  Scratch* scratch = &program.scratch;
+  scratch->reserve(l.n_tokens * token_bytes);
+  const auto tile_at = [=](const Product& p, int token) {
+    return scratch->as<char>() + (p.n_before + token) * token_bytes;
+  };
+  l.experts ? program.add(1, [=](int64_t) { all->plan(); }) : all->plan();
+  if (packs) {
+    program.add_counted([=] { return all->n_tiles; },
+                        [=](int64_t index) {
+                          const Product& p = all->with(&Product::first_tile, index);
+                          const int token = (index - p.first_tile) * p.tile;
+                          pack(p, tile_at(p, token), token, std::min(p.tile, p.n_tokens - token));
+                        });
+  }
+  program.add_counted(
+      [=] { return all->n_tasks; },
+      [=](int64_t task) {
+        const Product& p = all->with(&Product::first_task, task);
+        const int64_t band = (task - p.first_task) / all->per_band;
+        const auto edge = [&](int64_t at) { return int(at * p.n_tiles() / p.n_bands * p.tile); };
+        const int first = (task - p.first_task) % all->per_band * all->per_task;
+        const int begin = edge(band), end = edge(band + 1);
+        for (int panel = first; panel < std::min(p.n_panels(), first + all->per_task); ++panel) {
+          for (int token = begin; token < end; token += p.tile) {
+            multiply(p, tile_at(p, token), panel, token, std::min(p.tile, p.n_tokens - token));
+          }
+        }
+      });
 }
 
 // Calls body(n_tokens, n_vectors, first_lane) across a panel, as wide as the registers allow.
@@ -54,13 +151,13 @@ inline void across_panel(int n_tokens, Body body) {
 }
 
 // `sums` is [n_tokens, n_vectors]. The last panel may hang over the outputs' end.
-inline void store_outputs(const Linear& p, const Vec* sums, int n_tokens, int n_vectors,
+inline void store_outputs(const Product& p, const Vec* sums, int n_tokens, int n_vectors,
                           int first_token, int output) {
   for (int v = 0; v < n_vectors && output < p.n_outputs; ++v, output += kLanes) {
     const int n = p.n_outputs - output;
     const Vec bias = p.bias ? load(p.bias + output, n) : Vec{};
     for (int t = 0; t < n_tokens; ++t) {
-      float* out = p.out.at<float>(first_token + t) + output;
+      float* out = p.out_of(first_token + t) + output;
       store(out, sums[t * n_vectors + v] + (p.adds ? bias + load(out, n) : bias), n);
     }
   }

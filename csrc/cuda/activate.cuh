@@ -1,4 +1,4 @@
-// The MLP's activation of one value.
+// An activation of one value.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -13,9 +13,11 @@ __device__ inline float times_sigmoid(float x, float of) { return __fdividef(x, 
 // `up` counts only if the activation is gated.
 __device__ inline float activated(const Activate& a, float x, float up) {
   if (a.kind == Activation::kGatedSilu) return times_sigmoid(x, x) * up;
-  if (a.kind == Activation::kGeluTanh) {
-    return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x));
+  if (a.kind == Activation::kGeluTanh || a.kind == Activation::kGatedGelu) {
+    return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)) * (is_gated(a) ? up : 1);
   }
+  if (a.kind == Activation::kGatedSigmoid) return times_sigmoid(up, x);
+  if (a.kind == Activation::kProduct) return x * up;
   const float limit = a.limit;
   x = x > limit ? limit : x;
   return times_sigmoid(x, 1.702f * x) * ((up > limit ? limit : up < -limit ? -limit : up) + 1);

@@ -10,36 +10,38 @@
 namespace kvext::cuda {
 namespace {
 
-constexpr int kPerLane = kMaxHeadDim / kWarpSize;
+constexpr int kPerLane = kPiece / kWarpSize;
 constexpr int64_t kMostWorkspaceBytes = 64 << 20;  // a batch that would need more goes in parts
 
 struct Shared {
-  float values[kWarps][kMaxHeadDim];
+  float values[kWarps][kPiece];
   float totals[kWarps];
 };
 
-// A block takes one query, and its warps take the splits in turn.
+// A block takes a piece of one query's result, and its warps take the splits in turn.
 template <class Q>
 __global__ void merge_splits(Attention a, States states) {
-  const int token = blockIdx.x / a.n_heads, head = blockIdx.x % a.n_heads, dim = states.head_dim;
+  const int dim = states.head_dim, n_pieces = (dim + kPiece - 1) / kPiece;
+  const int query = blockIdx.x / n_pieces, first = blockIdx.x % n_pieces * kPiece;
+  const int token = query / a.n_heads, head = query % a.n_heads, width = min(kPiece, dim - first);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const KeySpan span = a.span(token);
   const int n_splits = ceil_div(span.end - span.begin, split_size(span.end - span.begin));
-  float top = kLowest;
+  float top = a.sinks ? a.sinks[head] : kLowest;
   for (int split = lane; split < n_splits; split += kWarpSize) {
-    top = fmaxf(top, states.at(blockIdx.x, split)[dim]);
+    top = fmaxf(top, states.at(query, split)[dim]);
   }
   top = lane_max(top);
 
   float sums[kPerLane] = {}, total = span.pages ? 0 : kNan;
 #pragma unroll 4
   for (int split = warp; split < n_splits; split += kWarps) {
-    const float* state = states.at(blockIdx.x, split);
+    const float* state = states.at(query, split);
     const float fade = expf(state[dim] - top);
     total += fade * state[dim + 1];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (i * kWarpSize + lane < dim) sums[i] += fade * state[i * kWarpSize + lane];
+      if (i * kWarpSize + lane < width) sums[i] += fade * state[first + i * kWarpSize + lane];
     }
   }
   Shared& shared = shared_memory<Shared>();
@@ -48,11 +50,11 @@ __global__ void merge_splits(Attention a, States states) {
   if (lane == 0) shared.totals[warp] = total;
   __syncthreads();
 
-  for (int i = threadIdx.x; i < dim; i += kThreads) {
-    float sum = 0, weight = 0;
+  for (int i = threadIdx.x; i < width; i += kThreads) {
+    float sum = 0, weight = a.sinks ? expf(a.sinks[head] - top) : 0;
     for (int w = 0; w < kWarps; ++w) sum += shared.values[w][i], weight += shared.totals[w];
-    a.out.at<Q>(token, head)[i] = narrow<Q>(weight == 0 ? 0 : sum / weight);
-    if (i == 0 && a.lse) a.lse[blockIdx.x] = top + logf(weight);
+    a.out.at<Q>(token, head)[first + i] = narrow<Q>(weight == 0 ? 0 : sum / weight);
+    if (first + i == 0 && a.lse) a.lse[query] = top + logf(weight);
   }
 }
 
@@ -99,7 +101,7 @@ void add_launches(Plan& plan, const Attention& whole) {
       add_plain_splits(plan, a, states);
     }
     with_type(a.out.dtype, [&](auto out) {
-      add_launch(plan, {int64_t{a.n_tokens} * a.n_heads, sizeof(Shared)},
+      add_launch(plan, {ceil_div(a.pool.head_dim, kPiece) * a.n_tokens * a.n_heads, sizeof(Shared)},
                  merge_splits<decltype(out)>, a, states);
     });
   }

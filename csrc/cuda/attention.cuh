@@ -5,7 +5,8 @@
 
 namespace kvext::cuda {
 
-constexpr int kChunkKeys = 256;  // a block finds where this many keys are, then reads them
+constexpr int kChunkKeys = 256;        // a block finds where this many keys are, then reads them
+constexpr int kPiece = kWarpSize * 8;  // the most of a head that one block sums
 
 // A short row takes short splits, so that enough blocks share it. A long one takes long splits, so
 // that few are left to merge. Nothing but its own length counts, so its batch cannot change its
@@ -37,12 +38,12 @@ struct Split {
   }
 
   // Blocks that read the same keys are neighbours, so all but one find them in L2.
-  __device__ Split(const Attention& a, const States& states) {
+  __device__ Split(const Attention& a, const States& states, unsigned block) {
     const int group = a.group(), n_parts = ceil_div(group, kQueries), n_kv = a.pool.n_kv_heads;
-    const int part = blockIdx.x % n_parts;
-    kv_head = blockIdx.x / n_parts % n_kv;
-    index = blockIdx.x / n_parts / n_kv % states.n_splits;
-    token = blockIdx.x / n_parts / n_kv / states.n_splits;
+    const int part = block % n_parts;
+    kv_head = block / n_parts % n_kv;
+    index = block / n_parts / n_kv % states.n_splits;
+    token = block / n_parts / n_kv / states.n_splits;
     span = a.span(token);
     place(span, begin, n_keys);
     first_head = kv_head * group + part * kQueries;

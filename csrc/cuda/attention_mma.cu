@@ -53,7 +53,7 @@ __device__ unsigned pack(T low, T high) {
 template <class T, int kDim>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     attend_on_tensor_cores(Attention a, States states) {
-  const Split<kTile> split(a, states);
+  const Split<kTile> split(a, states, blockIdx.x);
   if (split.n_keys <= 0) return;
   auto& shared = shared_memory<Shared<T, kDim>>();
 

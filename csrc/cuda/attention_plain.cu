@@ -18,7 +18,7 @@ struct Shared {
 // A team of lanes takes one key at a time, each lane eight elements of the head.
 __device__ int team_size(int head_dim) {
   int size = 1;
-  while (size * 8 < head_dim) size *= 2;
+  while (size * 8 < min(head_dim, kPiece)) size *= 2;
   return size;
 }
 
@@ -45,10 +45,12 @@ __device__ void load_heads(Eight<T> (&to)[kLoads], const Pool& pool, const char*
   }
 }
 
+// A wide head has a block for each piece of V, and each of those goes over all the pieces of K.
 template <class Q, class T>
 __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, States states) {
   const Pool& pool = a.pool;
-  const Split<kQueries> split(a, states);
+  const int n_pieces = (pool.head_dim + kPiece - 1) / kPiece, own = blockIdx.x % n_pieces * kPiece;
+  const Split<kQueries> split(a, states, blockIdx.x / n_pieces);
   const int n_queries = split.n_queries;
   if (split.n_keys <= 0) return;
 
@@ -56,14 +58,6 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int n_lanes = team_size(pool.head_dim), n_teams = kThreads / n_lanes;
   const int team = threadIdx.x / n_lanes, element = threadIdx.x % n_lanes * 8;
-  Eight<Q> q[kQueries] = {};
-#pragma unroll
-  for (int r = 0; r < kQueries; ++r) {
-    if (r < n_queries && element < pool.head_dim) {
-      q[r] = Eight<Q>::load(a.q.at<Q>(split.token_of(r), split.head_of(r)) + element);
-    }
-  }
-
   float sums[kQueries][8] = {}, top = kLowest, total = 0;
   Eight<T> heads[kLoads];
   for (int chunk = 0; chunk < split.n_keys; chunk += kChunkKeys) {
@@ -73,27 +67,37 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
     const int n_keys = min(kChunkKeys, split.n_keys - chunk);
 
     // Every thread makes the same number of turns, because the shuffles need whole warps.
-    for (int first = 0; first < n_keys; first += kLoads * n_teams) {
-      load_heads(heads, pool, pool.k.data, shared.offsets.k, first + team, n_teams, element);
+    for (int at = element; at - element < pool.head_dim; at += kPiece) {
+      Eight<Q> q[kQueries] = {};
 #pragma unroll
       for (int r = 0; r < kQueries; ++r) {
-        if (r >= n_queries) break;
-        float dots[kLoads] = {};
-#pragma unroll
-        for (int j = 0; j < kLoads; ++j) {
-#pragma unroll
-          for (int i = 0; i < 8; ++i) dots[j] += q[r][i] * heads[j][i];
+        if (r < n_queries && at < pool.head_dim) {
+          q[r] = Eight<Q>::load(a.q.at<Q>(split.token_of(r), split.head_of(r)) + at);
         }
-        // The keys' shuffles go side by side, so that each need not wait for the one before.
-        for (int step = n_lanes / 2; step > 0; step /= 2) {
+      }
+      for (int first = 0; first < n_keys; first += kLoads * n_teams) {
+        load_heads(heads, pool, pool.k.data, shared.offsets.k, first + team, n_teams, at);
 #pragma unroll
-          for (int j = 0; j < kLoads; ++j) dots[j] += __shfl_xor_sync(kWholeWarp, dots[j], step);
-        }
+        for (int r = 0; r < kQueries; ++r) {
+          if (r >= n_queries) break;
+          float dots[kLoads] = {};
 #pragma unroll
-        for (int j = 0; j < kLoads; ++j) {
-          const int key = first + j * n_teams + team;
-          if (element != 0 || key >= n_keys) continue;
-          shared.weights[r][key] = shared.offsets.k[key] >= 0 ? dots[j] * a.scale : kNan;
+          for (int j = 0; j < kLoads; ++j) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i) dots[j] += q[r][i] * heads[j][i];
+          }
+          // The keys' shuffles go side by side, so that each need not wait for the one before.
+          for (int step = n_lanes / 2; step > 0; step /= 2) {
+#pragma unroll
+            for (int j = 0; j < kLoads; ++j) dots[j] += __shfl_xor_sync(kWholeWarp, dots[j], step);
+          }
+#pragma unroll
+          for (int j = 0; j < kLoads; ++j) {
+            const int key = first + j * n_teams + team;
+            if (element != 0 || key >= n_keys) continue;
+            const float score = shared.offsets.k[key] >= 0 ? dots[j] * a.scale : kNan;
+            shared.weights[r][key] = at ? shared.weights[r][key] + score : score;
+          }
         }
       }
     }
@@ -127,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
       for (int i = 0; i < 8; ++i) sums[r][i] *= r < n_queries ? shared.fades[r] : 0;
     }
     for (int first = team; first < n_keys; first += kLoads * n_teams) {
-      load_heads(heads, pool, pool.v.data, shared.offsets.v, first, n_teams, element);
+      load_heads(heads, pool, pool.v.data, shared.offsets.v, first, n_teams, own + element);
 #pragma unroll
       for (int j = 0; j < kLoads; ++j) {
         const int key = first + j * n_teams;
@@ -142,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
     }
   }
 
-  if (warp < n_queries) {
+  if (warp < n_queries && own == 0) {
     total = lane_sum(total);
     float* state = split.state(a, states, warp);
     if (lane == 0) state[pool.head_dim] = top, state[pool.head_dim + 1] = total;
@@ -154,11 +158,12 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
   }
   __syncthreads();
 
-  for (int index = threadIdx.x; index < n_queries * pool.head_dim; index += kThreads) {
-    const int r = index / pool.head_dim, i = index % pool.head_dim;
+  const int width = min(kPiece, pool.head_dim - own);
+  for (int index = threadIdx.x; index < n_queries * width; index += kThreads) {
+    const int r = index / width, i = index % width;
     float sum = 0;
     for (int t = 0; t < n_teams; ++t) sum += shared.values[r][t * n_lanes * 8 + i];
-    split.state(a, states, r)[i] = sum;
+    split.state(a, states, r)[own + i] = sum;
   }
 }
 
@@ -166,8 +171,10 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
 
 void add_plain_splits(Plan& plan, const Attention& a, const States& states) {
   with_types(a.q.dtype, a.pool.dtype, [&](auto q, auto t) {
-    add_launch(plan, {Split<kQueries>::count(a, states), sizeof(Shared)},
-               attend_plainly<decltype(q), decltype(t)>, a, states);
+    add_launch(
+        plan,
+        {Split<kQueries>::count(a, states) * ceil_div(a.pool.head_dim, kPiece), sizeof(Shared)},
+        attend_plainly<decltype(q), decltype(t)>, a, states);
   });
 }
 

@@ -68,6 +68,10 @@ void add_launches(Plan&, const Activate&);
 void add_launches(Plan&, const FusedLinear&);
 void add_launches(Plan&, const LookUp&);
 void add_launches(Plan&, const Choose&);
+void add_launches(Plan&, const Route&);
+void add_launches(Plan&, const Mix&);
+void add_launches(Plan&, const Convolve&);
+void add_launches(Plan&, const DeltaRule&);
 
 int64_t workspace_bytes(const Compact&);
 int64_t workspace_bytes(const Attention&);

@@ -14,36 +14,37 @@ __global__ void __launch_bounds__(kMostLinearThreads)
   const Tile<kTokens> tile(l);
   const int lane = threadIdx.x % kWarpSize, place = lane / 4 * kPieceOutputs;
   float sums[kTokens][kPieceOutputs] = {};
-  with_reader<T, kIsDense>(l, tile.panel, tile.output(l, place), [&](const auto& reader) {
-    constexpr int kRun = std::decay_t<decltype(reader)>::kInFlight;
-    constexpr int kInFlight = kIsDense ? kRun : kRun / 2;
-    const auto multiply = [&](int block, const auto& piece) {
-      const int first = first_input(block), n = l.n_inputs - first;
-      const bool is_scaled = !kIsDense && l.input_scales;
-      const auto scales =
-          is_scaled ? Eight<float>::load(l.input_scales + first, n) : Eight<float>{};
-      float weights[kPieceOutputs][8];
+  with_reader<T, kIsDense>(
+      l, tile.n_skipped(l), tile.panel, tile.output(l, place), [&](const auto& reader) {
+        constexpr int kRun = std::decay_t<decltype(reader)>::kInFlight;
+        constexpr int kInFlight = kIsDense ? kRun : kRun / 2;
+        const auto multiply = [&](int block, const auto& piece) {
+          const int first = first_input(block), n = l.n_inputs - first;
+          const bool is_scaled = !kIsDense && l.input_scales;
+          const auto scales =
+              is_scaled ? Eight<float>::load(l.input_scales + first, n) : Eight<float>{};
+          float weights[kPieceOutputs][8];
 #pragma unroll
-      for (int o = 0; o < kPieceOutputs; ++o) {
+          for (int o = 0; o < kPieceOutputs; ++o) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          weights[o][i] =
-              reader.weight(piece, o, i) * reader.scale(piece, o) * (is_scaled ? scales[i] : 1);
-        }
-      }
+            for (int i = 0; i < 8; ++i) {
+              weights[o][i] =
+                  reader.weight(piece, o, i) * reader.scale(piece, o) * (is_scaled ? scales[i] : 1);
+            }
+          }
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) {
-        if (t >= tile.n_tokens) break;
-        const auto x = Eight<T>::load(l.x.at<T>(tile.first_token + t) + first, n);
+          for (int t = 0; t < kTokens; ++t) {
+            if (t >= tile.n_tokens) break;
+            const auto x = Eight<T>::load(l.x.at<T>(tile.first_x(l) + t) + first, n);
 #pragma unroll
-        for (int o = 0; o < kPieceOutputs; ++o) {
+            for (int o = 0; o < kPieceOutputs; ++o) {
 #pragma unroll
-          for (int i = 0; i < 8; ++i) sums[t][o] += weights[o][i] * x[i];
-        }
-      }
-    };
-    stream_blocks<kRun, kInFlight>(l, [&](int block) { return reader.load(block); }, multiply);
-  });
+              for (int i = 0; i < 8; ++i) sums[t][o] += weights[o][i] * x[i];
+            }
+          }
+        };
+        stream_blocks<kRun, kInFlight>(l, [&](int block) { return reader.load(block); }, multiply);
+      });
 #pragma unroll
   for (int t = 0; t < kTokens; ++t) {
     if (t >= tile.n_tokens) break;
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(kMostLinearThreads)
 }  // namespace
 
 int64_t workspace_bytes(const FusedLinear& l) {
-  return l.then == Then::kNorm ? sizeof(PanelMoments) * l.n_tokens * n_panels(l) : 0;
+  return l.then == Then::kNorm ? sizeof(PanelMoments) * l.n_tokens * l.n_panels() : 0;
 }
 
 void add_launches(Plan& plan, const FusedLinear& l) {

@@ -30,24 +30,30 @@ KVEXT_BOTH inline bool is_gated(const FusedLinear& l) {
   return l.then == Then::kActivate && is_gated(l.activate);
 }
 
-KVEXT_BOTH inline int n_panels(const Linear& l) { return ceil_div(l.n_outputs, kPanelWidth); }
-
 template <int kTokens>
 struct Tile {
+  // Neighbouring tokens seldom have the same expert, so each then has its own tile.
+  KVEXT_BOTH static int size(const Linear& l) { return l.experts ? 1 : kTokens; }
+
   static Grid grid(const FusedLinear& l) {
     // With few panels, only large blocks keep enough loads in flight.
-    const int most = n_panels(l) < 256 ? kMostLinearThreads : kMostLinearThreads / 2;
+    const int most = l.n_panels() < 256 ? kMostLinearThreads : kMostLinearThreads / 2;
     const int n_threads =
         threads_for(ceil_div(l.n_inputs, (l.dense ? 2 : 4) * kBlockInputs) * kWarpSize, most);
     const int shared_bytes = sizeof(LinearShared) + n_threads * kTokens * sizeof(float);
-    return {n_panels(l) * ceil_div(l.n_tokens, kTokens), shared_bytes, n_threads};
+    return {l.n_panels() * ceil_div(l.n_tokens, size(l)), shared_bytes, n_threads};
   }
 
   // Blocks that read the same weights are neighbours, so all but one find them in L2.
   __device__ explicit Tile(const FusedLinear& l) {
-    const unsigned n_tiles = (l.n_tokens + kTokens - 1) / kTokens;
-    panel = blockIdx.x / n_tiles, first_token = blockIdx.x % n_tiles * kTokens;
-    n_tokens = min(kTokens, l.n_tokens - first_token);
+    const unsigned n_tiles = (l.n_tokens + size(l) - 1) / size(l);
+    panel = blockIdx.x / n_tiles, first_token = blockIdx.x % n_tiles * size(l);
+    n_tokens = min(size(l), l.n_tokens - first_token);
+  }
+
+  __device__ int first_x(const Linear& l) const { return first_token / l.x_repeats; }
+  __device__ int n_skipped(const Linear& l) const {
+    return l.expert_of(first_token) * l.n_panels() * kPanelWidth;
   }
 
   // Of one of the block's 32 places.
@@ -89,11 +95,11 @@ __device__ inline bool add_to_residual(const FusedLinear& l, PanelMoments* all, 
   float* stream = l.norm.residual + int64_t{token} * l.n_outputs + panel * kPanelWidth;
   const float x = lane < n ? stream[lane] += y : 0, sum = l.norm.centered ? lane_sum(x) : 0;
   const float squares = lane_sum(lane < n ? (x - sum / n) * (x - sum / n) : 0);
-  if (lane == 0) all[token * n_panels(l) + panel] = {sum, squares};
+  if (lane == 0) all[token * l.n_panels() + panel] = {sum, squares};
   // The fences order these writes before the count, and the count before the last block's reads.
   __threadfence();
   __syncwarp();
-  const unsigned last = l.n_tokens * n_panels(l) - 1;
+  const unsigned last = l.n_tokens * l.n_panels() - 1;
   if (lane != 0 || atomicInc(l.n_finished, last) != last) return false;
   __threadfence();
   return true;
@@ -105,12 +111,12 @@ __device__ void normalise_residual(const FusedLinear& l, const PanelMoments* all
   Moments* moments = shared_memory<LinearShared>().moments;
   const int lane = threadIdx.x % kWarpSize;
   for (int token = threadIdx.x / kWarpSize; token < l.n_tokens; token += blockDim.x / kWarpSize) {
-    const PanelMoments* panels = all + token * n_panels(l);
+    const PanelMoments* panels = all + token * l.n_panels();
     float sum = 0, squares = 0;
-    for (int p = lane; norm.centered && p < n_panels(l); p += kWarpSize) sum += panels[p].sum;
+    for (int p = lane; norm.centered && p < l.n_panels(); p += kWarpSize) sum += panels[p].sum;
     const float mean = lane_sum(sum) / norm.width;
 #pragma unroll 4
-    for (int p = lane; p < n_panels(l); p += kWarpSize) {
+    for (int p = lane; p < l.n_panels(); p += kWarpSize) {
       const PanelMoments own = panels[p];
       const float n = min(kPanelWidth, norm.width - p * kPanelWidth), gap = own.sum - n * mean;
       squares += own.squares + __fdividef(gap * gap, n);
@@ -152,7 +158,7 @@ __device__ void finish(const FusedLinear& l, const Tile<kTokens>& tile, PanelMom
       is_gated(l) ? tile.output(l, lane % 16) < l.activate.width : output < l.n_outputs;
   for (int t = threadIdx.x / kWarpSize; t < tile.n_tokens; t += n_warps) {
     const int token = tile.first_token + t;
-    float y = l.bias && exists ? l.bias[output] : 0;
+    float y = l.bias && exists ? l.bias[tile.n_skipped(l) + output] : 0;
     for (int warp = 0; warp < n_warps; ++warp) y += tile.sums(warp, t)[lane];
     if (exists && l.out.dtype == Dtype::kFloat32) {
       if (l.adds) y += l.out.at<float>(token)[output];

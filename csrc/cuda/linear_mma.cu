@@ -18,7 +18,7 @@ __device__ unsigned pair_of(unsigned word) {
   constexpr unsigned kBoth = 0x10001;
   if constexpr (std::is_same_v<T, __half> || C::kBits < 8) {
     constexpr unsigned kPower = std::is_same_v<T, __half> ? 0x6400 : 0x4300;  // 1024, or 128
-    return subtract_pairs<T>(mask_and_flip(word, (2 * C::kZero - 1) * kBoth, kPower * kBoth),
+    return subtract_pairs<T>(mask_and_flip(word, C::kMask * kBoth, kPower * kBoth),
                              (kPower + C::kZero) * kBoth);
   } else {
     // bfloat16 has room for seven bits. The eighth chooses between subtracting 256 and 128.
@@ -109,27 +109,28 @@ __global__ void __launch_bounds__(kMostLinearThreads)
   const int lane = threadIdx.x % kWarpSize, column = lane / 4, place = lane / 4 * kPieceOutputs;
   const bool is_scaled = !kIsDense && l.input_scales;
   float sums[kGroups][2][4] = {};
-  with_reader<T, kIsDense>(l, tile.panel, tile.output(l, place), [&](const auto& reader) {
-    using Reader = std::decay_t<decltype(reader)>;
-    const auto load = [&](int block) {
-      Loaded<T, Reader, kGroups> loaded{reader.load(block), {}, {}};
-      const int first = first_input(block);
+  with_reader<T, kIsDense>(
+      l, tile.n_skipped(l), tile.panel, tile.output(l, place), [&](const auto& reader) {
+        using Reader = std::decay_t<decltype(reader)>;
+        const auto load = [&](int block) {
+          Loaded<T, Reader, kGroups> loaded{reader.load(block), {}, {}};
+          const int first = first_input(block);
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) {
-        const int token = g * kColumns + column;
-        if (first < l.n_inputs && token < tile.n_tokens) {
-          loaded.x[g] = Eight<T>::load(l.x.at<T>(tile.first_token + token) + first);
-        }
-      }
-      if (is_scaled && first < l.n_inputs)
-        loaded.input_scales = Eight<float>::load(l.input_scales + first);
-      return loaded;
-    };
-    // Sixteen tokens' inputs leave registers for fewer pieces.
-    constexpr int kRun = Reader::kInFlight, kInFlight = kGroups == 1 ? kRun : 2;
-    stream_blocks<kRun, kInFlight>(
-        l, load, [&](int, const auto& loaded) { multiply(reader, loaded, is_scaled, sums); });
-  });
+          for (int g = 0; g < kGroups; ++g) {
+            const int token = g * kColumns + column;
+            if (first < l.n_inputs && token < tile.n_tokens) {
+              loaded.x[g] = Eight<T>::load(l.x.at<T>(tile.first_x(l) + token) + first);
+            }
+          }
+          if (is_scaled && first < l.n_inputs)
+            loaded.input_scales = Eight<float>::load(l.input_scales + first);
+          return loaded;
+        };
+        // Sixteen tokens' inputs leave registers for fewer pieces.
+        constexpr int kRun = Reader::kInFlight, kInFlight = kGroups == 1 ? kRun : 2;
+        stream_blocks<kRun, kInFlight>(
+            l, load, [&](int, const auto& loaded) { multiply(reader, loaded, is_scaled, sums); });
+      });
 #pragma unroll
   for (int g = 0; g < kGroups; ++g) {
 #pragma unroll
@@ -151,7 +152,7 @@ void add_groups(Plan& plan, const FusedLinear& l) {
 
 template <class T>
 void add_for_type(Plan& plan, const FusedLinear& l) {
-  l.n_tokens <= kColumns ? add_groups<T, 1>(plan, l) : add_groups<T, 2>(plan, l);
+  l.experts || l.n_tokens <= kColumns ? add_groups<T, 1>(plan, l) : add_groups<T, 2>(plan, l);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kMostThreads) norm(Norm a) {
     const auto own = Eight<T>::load(x + first, n);
     const auto earlier = stream ? Eight<float>::load(stream + first, n) : Eight<float>{};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = own[i] + earlier[i];
+    for (int i = 0; i < 8; ++i) values[i] = (own[i] + earlier[i]) * a.residual_scale;
   };
 
   const NormPiece piece(a, threadIdx.x * 8);
@@ -69,9 +69,25 @@ __global__ void __launch_bounds__(kMostThreads) norm(Norm a) {
   });
 }
 
+// Without a weight: a thread adds one element to the stream, and passes it on.
+template <class T>
+__global__ void add_to_stream(Norm a) {
+  const int64_t vector = thread_index() / a.width, i = thread_index() % a.width;
+  const int64_t token = vector / a.n_heads, head = vector % a.n_heads;
+  if (token >= a.n_tokens) return;
+  float& sum = a.residual[thread_index()];
+  sum = (sum + widen(a.x.at<T>(token, head)[i])) * a.residual_scale;
+  a.out.at<T>(token, head)[i] = narrow<T>(sum);
+}
+
 }  // namespace
 
 void add_launches(Plan& plan, const Norm& a) {
+  if (!a.weight) {
+    const Grid grid{ceil_div(int64_t{a.n_tokens} * a.n_heads * a.width, kThreads)};
+    return with_type(a.x.dtype,
+                     [&](auto t) { add_launch(plan, grid, add_to_stream<decltype(t)>, a); });
+  }
   const Grid grid{int64_t{a.n_tokens} * a.n_heads, sizeof(Shared),
                   threads_for(ceil_div(a.width, 8), kMostThreads)};
   with_type(a.x.dtype, [&](auto t) { add_launch(plan, grid, norm<decltype(t)>, a); });

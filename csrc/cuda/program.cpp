@@ -32,8 +32,9 @@ const Kind* Program::joinable(size_t back) const {
 
 const Linear* Program::writer_of(const Heads& x, int n_tokens, int width) const {
   const FusedLinear* l = joinable<FusedLinear>();
-  const bool is_writer = l && l->then == FusedLinear::Then::kNothing && same(l->out, x) &&
-                         l->n_tokens == n_tokens && l->n_outputs == width && l->x.dtype == x.dtype;
+  const bool is_writer = l && l->then == FusedLinear::Then::kNothing && !l->experts &&
+                         same(l->out, x) && l->n_tokens == n_tokens && l->n_outputs == width &&
+                         l->x.dtype == x.dtype;
   return is_writer ? l : nullptr;
 }
 
@@ -42,7 +43,9 @@ void Program::add(const Linear& linear) { keep(FusedLinear{linear}); }
 void Program::add(const Activate& a) {
   const bool is_gated = a.kind != Activation::kGeluTanh;
   const Linear* l = writer_of(a.x, a.n_tokens, a.width * (1 + is_gated));
-  if (!l || a.out.data == l->x.data) return keep(a);
+  const bool is_joined =
+      a.up.data == a.x.data + a.width * size_of(a.x.dtype) && a.up.token_stride == a.x.token_stride;
+  if (!l || !is_joined || a.n_heads != 1 || a.out.data == l->x.data) return keep(a);
   // A lane reads four neighbouring outputs' codes at once, and a warp one format.
   if (is_gated && !l->dense && (a.width % 4 || (l->first.n_panels && l->rest.n_panels))) {
     return keep(a);
@@ -52,7 +55,7 @@ void Program::add(const Activate& a) {
 
 void Program::add(const Norm& n) {
   const Linear* l = writer_of(n.x, n.n_tokens, n.width);
-  const bool adds_to_residual = n.residual && n.n_heads == 1;
+  const bool adds_to_residual = n.residual && n.n_heads == 1 && n.weight && n.residual_scale == 1;
   if (!l || !counter_ || !adds_to_residual || n.n_tokens > kMostFusedTokens ||
       l->x.at<float>(0) == n.residual) {
     return keep(n);

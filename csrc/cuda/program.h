@@ -38,7 +38,7 @@ class Program {
 
  private:
   using Kernel = std::variant<Append, FusedRopeAppend, Compact, Attention, Norm, Activate,
-                              FusedLinear, LookUp, Choose>;
+                              FusedLinear, LookUp, Choose, Route, Mix, Convolve, DeltaRule>;
 
   // It takes the place of the last `n_joined` kernels.
   void keep(const Kernel&, int n_joined = 0);

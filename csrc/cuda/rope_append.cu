@@ -2,16 +2,17 @@
 // pool's type. Element i turns with i + n_pairs; those past 2 * n_pairs do not turn. With norms,
 // each head of q and k is first normalised in place.
 //   slots  [n_tokens]; a slot outside the pool is skipped, but q still turns
-// Bound by memory: a warp takes one head, and each lane up to four pairs of its elements.
+// Bound by memory: a warp takes one head, and each lane up to four or eight pairs of its elements.
 #include "cuda/norm.cuh"
 
 namespace kvext::cuda {
 namespace {
 
-constexpr int kPerLane = kMaxHeadDim / kWarpSize;
+constexpr int kNarrowHead = 256;  // a wider one has a kernel of its own, with more registers
 constexpr float kSmallestScale = std::numeric_limits<float>::min();
 
 // `at` is each element's index in the head, or negative.
+template <int kPerLane>
 __device__ void normalise(const Norm& norm, const int (&at)[kPerLane], float (&x)[kPerLane]) {
   float sum = 0, squares = 0;
 #pragma unroll
@@ -29,7 +30,7 @@ __device__ void normalise(const Norm& norm, const int (&at)[kPerLane], float (&x
 
 // As int8, a head is scaled so that its largest element is 127. One that is not finite gets a scale
 // of NaN, so that it still shows in the result. The whole warp calls this.
-template <class T>
+template <class T, int kPerLane>
 __device__ void keep(const Pool& pool, bool is_v, int slot, int head, const int (&at)[kPerLane],
                      const float (&x)[kPerLane]) {
   T* to = pool.at_slot<T>(is_v, slot, head);
@@ -53,8 +54,8 @@ __device__ void keep(const Pool& pool, bool is_v, int slot, int head, const int 
   }
 }
 
-template <class Q, class T>
-__global__ void rope_append(FusedRopeAppend r) {
+template <class Q, class T, int kPerLane>
+__device__ void turn_and_keep(const FusedRopeAppend& r) {
   const Append& a = r.append;
   const int n_heads = r.n_heads + a.pool.n_kv_heads, lane = threadIdx.x % kWarpSize;
   const int64_t warp = thread_index() / kWarpSize, token = warp / n_heads;
@@ -100,13 +101,26 @@ __global__ void rope_append(FusedRopeAppend r) {
   }
 }
 
+template <class Q, class T>
+__global__ void __launch_bounds__(kThreads, 8) rope_append(FusedRopeAppend r) {
+  turn_and_keep<Q, T, kNarrowHead / kWarpSize>(r);
+}
+
+template <class Q, class T>
+__global__ void rope_append_wide(FusedRopeAppend r) {
+  turn_and_keep<Q, T, kMaxHeadDim / kWarpSize>(r);
+}
+
 }  // namespace
 
 void add_launches(Plan& plan, const FusedRopeAppend& r) {
   const Pool& pool = r.append.pool;
   const int64_t n_heads = int64_t{r.append.n_tokens} * (r.n_heads + pool.n_kv_heads);
   with_types(r.q.dtype, pool.dtype, [&](auto q, auto t) {
-    add_launch(plan, {ceil_div(n_heads, kWarps)}, rope_append<decltype(q), decltype(t)>, r);
+    using Q = decltype(q);
+    using T = decltype(t);
+    add_launch(plan, {ceil_div(n_heads, kWarps)},
+               pool.head_dim > kNarrowHead ? rope_append_wide<Q, T> : rope_append<Q, T>, r);
   });
 }
 

@@ -48,10 +48,10 @@ struct DenseReader {
   __device__ float scale(const Piece&, int) const { return 1; }
 
   // Outputs past the end repeat the last one.
-  __device__ DenseReader(const Weights& w, int first_output) : n_inputs(w.n_inputs) {
+  __device__ DenseReader(const Weights& w, int n_skipped, int first_output) : n_inputs(w.n_inputs) {
 #pragma unroll
     for (int i = 0; i < kPieceOutputs; ++i) {
-      const int64_t output = min(first_output + i, w.n_outputs - 1);
+      const int64_t output = n_skipped + min(first_output + i, w.n_outputs - 1);
       outputs[i] = static_cast<const T*>(w.dense) + output * w.padded_inputs();
     }
   }
@@ -112,7 +112,9 @@ struct BlockReader {
 
   // The codes of inputs `pair` and `pair + 4` are the low bits of its halves.
   __device__ unsigned shifted(const Piece& piece, int output, int pair) const {
-    if constexpr (16 % C::kBits == 0) {
+    if constexpr (C::kIsFloat) {
+      return C::numbers(word_of(piece.rows[0], output) >> pair * C::kBits);
+    } else if constexpr (16 % C::kBits == 0) {
       return word_of(piece.rows[pair * C::kBits / 16], output) >> pair * C::kBits % 16;
     } else {
       const unsigned a = word_of(piece.rows[0], output), b = word_of(piece.rows[1], output);
@@ -128,7 +130,7 @@ struct BlockReader {
   // Before it is scaled.
   __device__ float weight(const Piece& piece, int output, int input) const {
     const unsigned code = shifted(piece, output, input % 4) >> input / 4 * 16;
-    return code_value<C>(code & (2 * C::kZero - 1)) - offset(piece, output);
+    return code_value<C>(code & C::kMask) - offset(piece, output);
   }
 
   __device__ float scale(const Piece& piece, int output) const {
@@ -144,14 +146,17 @@ struct BlockReader {
 };
 
 // Calls `body` with a reader of the four outputs from `first_output` on, a multiple of 4 in blocks.
-// They must have the format of `panel`, which is the same for a whole block of threads.
+// They must have the format of `panel`, which is the same for a whole block of threads. Both are
+// counted from the end of `n_skipped` outputs, which are other experts'.
 template <class T, bool kIsDense, class Body>
-__device__ void with_reader(const Weights& w, int panel, int first_output, Body body) {
+__device__ void with_reader(const Weights& w, int n_skipped, int panel, int first_output,
+                            Body body) {
   if constexpr (kIsDense) {
-    body(DenseReader<T>(w, first_output));
+    body(DenseReader<T>(w, n_skipped, first_output));
   } else {
-    const int output = min(first_output, (w.n_outputs - 1) / kPieceOutputs * kPieceOutputs);
-    const Blocks blocks = w.blocks_of(panel);
+    const int output =
+        n_skipped + min(first_output, (w.n_outputs - 1) / kPieceOutputs * kPieceOutputs);
+    const Blocks blocks = w.blocks_of(n_skipped / kPanelWidth + panel);
     const char* records = w.records_of(output / kPanelWidth);
     blocks.with_codes([&](auto codes) {
       body(BlockReader<decltype(codes)>{blocks, records, output % kPanelWidth, w.n_blocks()});

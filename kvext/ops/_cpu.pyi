@@ -2,8 +2,9 @@ from typing import TypeAlias
 
 from torch import Tensor, dtype
 
-_Records: TypeAlias = tuple[Tensor, tuple[int, int, dtype, bool]]
+_Records: TypeAlias = tuple[Tensor, tuple[int, int, dtype, bool, bool]]
 _Pages: TypeAlias = Tensor | tuple[Tensor, Tensor]  # or int8 codes, and their scales
+_States: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
 _Weights: TypeAlias = Tensor | tuple[_Records, _Records, Tensor | None]
 
 BLOCK_INPUTS: int
@@ -43,6 +44,7 @@ class Kernels:
         scale: float | None,
         window: int,
         sparsity: tuple[int, int, int, int] | None,
+        sinks: Tensor | None = None,
         /,
     ) -> None: ...
     def norm(
@@ -50,16 +52,58 @@ class Kernels:
         out: Tensor,
         x: Tensor,
         residual: Tensor | None,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         eps: float,
         centered: bool,
+        residual_scale: float = 1,
         /,
     ) -> None: ...
-    def activate(self, out: Tensor, x: Tensor, kind: str, limit: float, /) -> None: ...
+    def activate(
+        self, out: Tensor, x: Tensor, kind: str, limit: float, up: Tensor | None = None, /
+    ) -> None: ...
     def linear(self, out: Tensor, x: Tensor, weights: _Weights, bias: Tensor | None, /) -> None: ...
     def add_linear(
         self, out: Tensor, x: Tensor, weights: _Weights, bias: Tensor | None, /
+    ) -> None: ...
+    def expert_linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: _Weights,
+        bias: Tensor | None,
+        experts: Tensor,
+        n_experts: int,
+        /,
+    ) -> None: ...
+    def route(
+        self, experts: Tensor, weights: Tensor, scores: Tensor, kind: str, jitter: float, /
+    ) -> None: ...
+    def mix(self, out: Tensor, x: Tensor, weights: Tensor, /) -> None: ...
+    def convolve(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        has_silu: bool,
+        states: _States,
+        first_cell: int,
+        /,
+    ) -> None: ...
+    def delta_rule(
+        self,
+        out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        strengths: Tensor,
+        steps: Tensor,
+        rates: Tensor,
+        biases: Tensor,
+        states: _States,
+        first_cell: int,
+        /,
     ) -> None: ...
     def look_up(self, out: Tensor, weights: _Weights, ids: Tensor, scale: float, /) -> None: ...
     def replay(self, n_threads_or_stream: int, /) -> None: ...

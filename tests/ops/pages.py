@@ -6,7 +6,7 @@ import torch
 from kvext.ops import queues
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-HEAD_DIMS = range(8, 257, 8)
+HEAD_DIMS = [*range(8, 257, 8), 264, 512]
 NAN = float("nan")
 
 

@@ -56,7 +56,13 @@ inline void load_query(const Attention& a, Query query, float* to) {
 inline void store_result(const Attention& a, Query query, const float* values, float top,
                          float total) {
   const int n = a.pool.head_dim;
-  const float scale = total == 0 ? 0 : 1 / total;
+  float fade = 1;
+  if (a.sinks) {
+    const float sink = a.sinks[query.head] * kLog2E, new_top = std::max(top, sink);
+    fade = std::exp2(top - new_top), top = new_top;
+    total = total * fade + std::exp2(sink - top);
+  }
+  const float scale = total == 0 ? 0 : fade / total;
   with_type(a.out.dtype, [&](auto t) {
     auto* out = a.out.at<decltype(t)>(query.token, query.head);
     for (int i = 0; i < n; i += kLanes) store(out + i, load(values + i, n - i) * scale, n - i);

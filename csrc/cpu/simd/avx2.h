@@ -44,6 +44,12 @@ inline Ints dot(Ints a, Ints b, Ints c) {
   return c;
 }
 
+// Each byte is an index into a table of 16.
+inline Ints from_table(const uint8_t* table, Ints indices) {
+  return Ints(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(table)), __m256i(indices)));
+}
+
 inline Vec4 sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec abcd = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
   return _mm256_castps256_ps128(abcd) + _mm256_extractf128_ps(abcd, 1);

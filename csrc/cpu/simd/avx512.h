@@ -49,6 +49,12 @@ inline Ints dot(Ints a, Ints b, Ints c) {
   return c;
 }
 
+// Each byte is an index into a table of 16.
+inline Ints from_table(const uint8_t* table, Ints indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, entries), __m512i(indices)));
+}
+
 inline Vec4 sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = _mm512_maskz_unpacklo_ps(kAll, a, b) + _mm512_maskz_unpackhi_ps(kAll, a, b);
   const Vec cd = _mm512_maskz_unpacklo_ps(kAll, c, d) + _mm512_maskz_unpackhi_ps(kAll, c, d);

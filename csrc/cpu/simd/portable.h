@@ -48,6 +48,15 @@ inline Ints dot(Ints a, Ints b, Ints c) {
   return c + low(a) * low(b) + (a >> 16) * (b >> 16);
 }
 
+// Each byte is an index into a table of 16.
+inline Ints from_table(const uint8_t* table, Ints indices) {
+  uint8_t bytes[sizeof indices];
+  std::memcpy(bytes, &indices, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  std::memcpy(&indices, bytes, sizeof bytes);
+  return indices;
+}
+
 inline Vec4 sums(Vec a, Vec b, Vec c, Vec d) {
   const auto column = [&](int i) { return Vec4{a[i], b[i], c[i], d[i]}; };
   return (column(0) + column(1)) + (column(2) + column(3));

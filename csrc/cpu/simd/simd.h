@@ -113,6 +113,8 @@ inline Vec exp2(Vec x) {
   return x < -100.0f ? Vec{} : series * Vec((Bits(shifted) + 127) << 23);
 }
 
+inline Vec times_sigmoid(Vec x, Vec of) { return x / (1.0f + exp2(min(of * -kLog2E, splat(126)))); }
+
 // Calls `body` with a value of the element type.
 template <class Body>
 inline void with_type(Dtype dtype, Body body) {
