@@ -1,42 +1,26 @@
-"""Writes a Llama-family folder as GGUF files for llama.cpp. They carry no vocabulary."""
+"""Writes a Hugging Face folder as GGUF files for llama.cpp. They carry no vocabulary."""
 
 import ctypes
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
 import torch
-from safetensors.torch import load_file
+import transformers
 
-
-def interleave_rotary_halves(weight: torch.Tensor, n_heads: int) -> torch.Tensor:
-    """llama.cpp rotates adjacent pairs; Hugging Face rotates a head's two halves."""
-    return weight.unflatten(0, (n_heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+from benchmarks import gguf_form
 
 
 def write_f16(folder: Path, out: str) -> None:
-    config = json.loads((folder / "config.json").read_bytes())
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(out, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
-    writer.add_vocab_size(config["vocab_size"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    writer = gguf.GGUFWriter(out, gguf_form.family_of(model.config))
+    gguf_form.write_settings(writer, model.config)
+    writer.add_vocab_size(model.config.vocab_size)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for shard in sorted(folder.glob("*.safetensors")):
-        for name, weight in load_file(shard).items():
-            if (kind := name.split(".")[-2]) in heads:
-                weight = interleave_rotary_halves(weight, heads[kind])
-            weight = weight.half() if weight.ndim == 2 else weight.float()
-            writer.add_tensor(names.get_name(name, (".weight",)), weight.contiguous().numpy())
+    for name, weight, order in gguf_form.tensors(model):
+        dtype = torch.float16 if gguf_form.is_matrix(name, weight) else torch.float32
+        writer.add_tensor(name, weight[order].to(dtype).contiguous().numpy())
     finish(writer)
 
 

@@ -24,6 +24,10 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return key in self.values
 
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        """A null stays one."""
+        return Settings(defaults | dict.fromkeys(self.nulls) | self.values, self.origin)
+
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.origin}: {problem}")
 

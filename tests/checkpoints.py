@@ -45,6 +45,8 @@ _SMALL = {
 }
 _WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 
+_OFFSET_NORMS = ("Gemma3RMSNorm", "Qwen3_5RMSNorm")  # which add 1 to their weights
+
 THRESHOLD = 40  # of the models that switch rope factors
 
 
@@ -66,6 +68,16 @@ def _phi3(head_dim, n_heads, n_kv_heads, threshold=THRESHOLD, **more):
         **more,
     }
 
+
+def scaled(kind, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0, **more}}
+
+
+_YARN = {"original_max_position_embeddings": 2048}
+_LOCAL, _GLOBAL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_GEMMA = {"head_dim": 16, "sliding_window": 9, "final_logit_softcapping": 8.0}
+_GEMMA4 = _GEMMA | {"vocab_size_per_layer_input": VOCAB, "num_attention_heads": 4}
+_EXPERTS = {"hidden_size": 64, "num_attention_heads": 4, "num_experts_per_tok": 3}
 
 # By name: the model type, and its config beyond the small default.
 RECIPES = {
@@ -127,6 +139,109 @@ RECIPES = {
             "rope_parameters": longrope(
                 64, original_max_position_embeddings=THRESHOLD, short_mscale=1.1, long_mscale=1.25
             ),
+        },
+    ),
+    "llama_linear": ("llama", scaled("linear")),
+    "qwen3_yarn": ("qwen3", {"head_dim": 32, **scaled("yarn", **_YARN)}),
+    "mistral_yarn": (
+        "mistral",
+        scaled("yarn", **_YARN, beta_fast=8, mscale=2.0, mscale_all_dim=0.5),
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "num_key_value_heads": 3}),
+    "smollm3_windowed": (
+        "smollm3",
+        {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "granite": (
+        "granite",
+        {
+            "embedding_multiplier": 1.5,
+            "residual_multiplier": 0.22,
+            "attention_multiplier": 0.4,
+            "logits_scaling": 0.5,
+            "rms_norm_eps": 0.01,
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": [_LOCAL, _LOCAL, _GLOBAL],
+            "query_pre_attn_scalar": 16,
+            "rope_parameters": {
+                _LOCAL: {"rope_type": "default", "rope_theta": 1e4},
+                _GLOBAL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            },
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": [_LOCAL, _GLOBAL] * 2,
+            "global_head_dim": 32,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 12,
+        },
+    ),
+    "gemma4_wide": (
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "layer_types": [_LOCAL, _GLOBAL],
+            "global_head_dim": 512,
+            "num_key_value_heads": 2,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 5, "intermediate_size": 96}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _EXPERTS | {"num_experts": 40, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    ),
+    "qwen3_moe_mixed": (
+        "qwen3_moe",
+        _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 20, "mlp_only_layers": [0]},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _EXPERTS
+        | {"num_local_experts": 5, "intermediate_size": 96, "head_dim": 16, "sliding_window": 9},
+    ),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "full_attn_idxs": [1],
+            "block_multiple_of": 32,
+            "rope_theta": 30.0,
+        },
+    ),
+    "lfm2_biased": (
+        "lfm2",
+        {
+            "full_attn_idxs": [1],
+            "conv_bias": True,
+            "conv_L_cache": 4,
+            "head_dim": 16,
+            "hidden_size": 51,
+        },
+    ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": [_LINEAR, _GLOBAL, _LINEAR],
+            "head_dim": 32,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 14,
+            "linear_value_head_dim": 24,
         },
     ),
     # With only the settings that GGUF has room for.
@@ -193,15 +308,27 @@ def mean_kl(expected, actual):
 @torch.no_grad()
 def randomise(module, dtype=torch.float32):
     """Large enough that attention is sharp, so that a wrong position moves the logits."""
-    random = torch.Generator().manual_seed(0)
+    random, is_gemma4 = torch.Generator().manual_seed(0), "Gemma4" in type(module).__name__
     for name, parameter in module.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)
         if parameter.ndim > 1:
             is_transposed = ".c_" in name  # GPT-2
             value = noise * 1.5 / parameter.shape[0 if is_transposed else -1] ** 0.5
+        elif name.endswith("A_log"):  # so that the state lasts for tens of tokens
+            value = noise - 3
+        elif name.endswith("sinks"):
+            value = noise + 2
         else:
-            value = noise * 0.2 + name.endswith("weight")
+            is_offset = (
+                type(module.get_submodule(name.rpartition(".")[0])).__name__ in _OFFSET_NORMS
+            )
+            value = noise * 0.2 + (name.endswith("weight") and not is_offset)
+            # Gemma 4 leaves its scores unscaled, and these gains do that job.
+            value /= len(value) ** 0.5 if is_gemma4 and "q_norm" in name else 1
         parameter.copy_(value.to(dtype))
+    for name, buffer in module.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_((torch.rand(1, generator=random) + 0.3).to(dtype))
 
 
 def _with_weights_of(reference, config, dtype=torch.float32):

@@ -56,6 +56,9 @@ def assert_greedy(checkpoint, prompt, tokens):
         ("qwen3", "all-linear", {"layers_to_transform": None}),
         ("phi3_narrow", "all-linear", {}),
         ("gpt2", "all-linear", {}),
+        ("lfm2", "all-linear", {}),
+        ("qwen3_5", "all-linear", {}),
+        ("gemma4", ("q_proj", "k_proj", "o_proj", "gate_proj", "down_proj"), {}),
     ],
 )
 def test_it_is_exact_against_peft_when_switched_at_any_time(each_device, name, targets, settings):

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 import kvext
+from kvext.nn import cache_types
 from tests.checkpoints import (
     NO_EOS,
     Checkpoint,
@@ -28,7 +29,7 @@ TOKENS = random_tokens(200)
 
 @functools.cache
 @torch.no_grad()
-def qwen(k_bias=0, v_scale=1, v_bias=0, stored=torch.float32):
+def qwen(k_bias=0, v_scale=1, v_bias=0, channel=0, v_spread=1, stored=torch.float32):
     """Only its first layer is changed."""
     reference = copy.deepcopy(tiny("qwen2", stored).reference)
     attention = reference.model.layers[0].self_attn
@@ -36,8 +37,16 @@ def qwen(k_bias=0, v_scale=1, v_bias=0, stored=torch.float32):
         attention.k_proj.bias.view(-1, 2, 32)[:, :, -1] = k_bias
         attention.q_proj.bias.view(-1, 2, 32)[:, :, -1] = 20
     if v_bias:
-        attention.v_proj.bias[3] = v_bias
-        attention.o_proj.weight[:, 3::64] = 0
+        attention.v_proj.bias += v_bias
+        columns = attention.o_proj.weight.view(448, -1, 64)
+        columns -= columns.mean(2, keepdim=True)
+    if channel:  # large keys that come from the residual stream, and not from a bias
+        reference.model.embed_tokens.weight[:, 0] = 1.5
+        attention.k_proj.weight.view(-1, 2, 32, 448)[:, :, -1, 0] = channel
+        attention.q_proj.weight.view(-1, 2, 32, 448)[:, :, -1, 0] = 1
+    for part in attention.v_proj.weight, attention.v_proj.bias:
+        part[:24] /= v_spread
+    attention.o_proj.weight.view(448, -1, 64)[..., :24] *= v_spread
     attention.v_proj.weight *= v_scale
     attention.v_proj.bias *= v_scale
     attention.o_proj.weight /= v_scale
@@ -57,11 +66,20 @@ def divergence(checkpoint, model):
 
 
 def types_of(model):
-    return [cache.dtype for cache in model._loaded.runtime.storage.caches]
+    return [cache.dtype for cache in model._loaded.runtime.storage.caches.values()]
 
 
 @pytest.mark.parametrize(
-    "change", [{"k_bias": 400}, {"k_bias": 40}, {"v_scale": 2**15}, {"v_scale": 2**-22}], ids=str
+    "change",
+    [
+        {"k_bias": 400},
+        {"k_bias": 40},
+        {"channel": 3},
+        {"v_bias": 1000},
+        {"v_scale": 2**15},
+        {"v_scale": 2**-22},
+    ],
+    ids=str,
 )
 def test_a_layer_that_float16_cannot_hold_takes_float32(change):
     model = qwen(**change).load(dtype="auto")
@@ -80,13 +98,21 @@ def test_values_that_a_gpus_activations_cannot_hold_are_reported(cuda):
 
 
 @pytest.mark.parametrize(
-    "change", [{}, {"k_bias": 200}, {"v_bias": 200}, {"v_scale": 2**15}], ids=str
+    "change",
+    [{}, {"k_bias": 200}, {"v_bias": 200}, {"v_scale": 2**15}, {"channel": 3}, {"v_spread": 20}],
+    ids=str,
 )
 def test_int8_stays_near_float32(each_device, change):
     model = qwen(**change).load(each_device, "auto", cache_dtype="int8")
-    is_biased = any("bias" in key for key in change)
+    is_biased = any(key != "v_scale" for key in change)
     assert [dtype == torch.int8 for dtype in types_of(model)] == [not is_biased, True]
     assert divergence(qwen(**change), model) < 5e-3
+
+
+def test_a_model_that_mostly_outgrows_int8_says_so(monkeypatch):
+    monkeypatch.setitem(cache_types._MOST_NOISE, torch.int8, 0)
+    with pytest.warns(UserWarning, match="2 of 2 layers have keys or values that int8 cannot hold"):
+        qwen().load(cache_dtype="int8")
 
 
 def test_an_adapter_that_outgrows_a_layers_type_is_reported(tmp_path):
@@ -108,7 +134,7 @@ def test_int8_takes_little_over_half_the_bytes():
     assert sizes[1] / sizes[0] == (128 + 4) / 256
 
 
-@pytest.mark.parametrize("name", ["phi3_narrow", "qwen2_windowed", "llama_odd"])
+@pytest.mark.parametrize("name", ["phi3_narrow", "qwen2_windowed", "llama_odd", "qwen3_5"])
 def test_edits_of_int8_equal_a_fresh_pass_at_that_precision(each_device, name, tmp_path):
     load = functools.partial(tiny(name).load, each_device, cache_dtype="int8", prefix_cache=False)
     generator = new_generator(model := load(), TOKENS[:37], **NO_EOS)

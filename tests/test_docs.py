@@ -71,6 +71,7 @@ def test_the_rope_example_crosses_both_ways_exactly(capsys):
     ("name", "promised"),
     [
         ("best_of_n", "40 tokens computed for 8 prompts of 40"),
+        ("ask_about_an_image", "equal tokens: True"),
         ("score_choices", "answer: honey and wax."),
         ("speculate", "equal text: True"),
         ("ternary_model", "equal tokens: True"),

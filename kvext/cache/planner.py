@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from kvext.cache import prefixes
+from kvext.cache import checkpoints, prefixes
+from kvext.cache.checkpoints import Run
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
 from kvext.cache.step import Segment, Step
@@ -34,8 +35,11 @@ class Planner:
         # For each row with work left: its target, and the first token whose logits are still owed.
         waiting = {row: (i, len(row.tokens) - wanted[row]) for i, row in enumerate(wanted)}
         lenders = self._make_room({row: owed for row, (_, owed) in waiting.items()})
+        lent: dict[Row, list[int]] = {}
+        for lender, shared in lenders.values():
+            lent.setdefault(lender, []).append(shared)
         while waiting:
-            step, ends = Step(slots=[[] for _ in self._rows.windows]), []
+            step, runs = Step(slots=[[] for _ in self._rows.windows]), {}
             for row, (target, owed) in list(waiting.items()):
                 room = chunk_size - len(step.tokens)
                 if room == 0:
@@ -44,31 +48,49 @@ class Planner:
                     continue
                 start = self._start(row, owed)
                 end = min(len(row.tokens), start + room)
+                self._rows.trim(row, start)  # a long append has no use for the old margin
                 self._add(step, row, start, end)
-                ends.append((row, end))
+                runs[row] = Run(start, end, [*lent.get(row, ()), len(row.tokens) - wanted[row] + 1])
                 step.logit_index += range(len(step.tokens) - (end - owed), len(step.tokens))
                 step.logit_targets += [target] * (end - owed)
                 waiting[row] = target, max(owed, end)
                 if end == len(row.tokens):
                     del waiting[row]
+            is_recurrent = bool(self._rows.checkpoint_pages)
+            fresh = checkpoints.reserve(self._rows, step, runs) if is_recurrent else {}
             yield step
-            for row, end in ends:
-                row.n_cached = max(row.n_cached, end)
-                if self._reuses_prefixes:
-                    prefixes.publish(self._rows, row)
+            for row, run in runs.items():
+                self._commit(row, run.end, fresh.get(row))
             self._borrow_what_is_ready(lenders)
-            for row, end in ends:
-                self._rows.trim(row, end)
+            for row, run in runs.items():
+                self._rows.trim(row, run.end)
+                if is_recurrent:
+                    checkpoints.thin(self._rows, row, run)
             if once or not waiting:
                 return
             between()
+            if is_recurrent:  # spare checkpoints may have to give way to the next step
+                self._rows.make_room([row for row in waiting if row not in lenders], [])
+
+    def _commit(self, row: Row, end: int, fresh: Mapping[int, Sequence[int]] | None) -> None:
+        row.n_cached = max(row.n_cached, end)
+        if fresh is not None:
+            checkpoints.commit(row, fresh, end)
+        if self._reuses_prefixes:
+            prefixes.publish(self._rows, row)
+            if fresh:
+                prefixes.publish_checkpoints(self._rows, row, fresh)
 
     def _start(self, row: Row, owed: int) -> int:
-        """The first token to run. A cached one runs again if its logits are wanted, and all do if
-        it would attend to pages that a window has freed."""
-        if not self._rows.can_run_from(row, min(row.n_cached, owed)):
+        """The first token to run. A cached one runs again if its logits are wanted, or it follows
+        the nearest checkpoint. All do if it would attend to pages that a window has freed."""
+        start = min(row.n_cached, owed)
+        if self._rows.checkpoint_pages:
+            start = checkpoints.nearest(row, start)
+        if not self._rows.can_run_from(row, start):
             self._rows.uncache(row, 0)
-        return min(row.n_cached, owed)
+            return 0
+        return start
 
     def _make_room(self, rows: Mapping[Row, int]) -> dict[Row, tuple[Row, int]]:
         """Share what can be shared, and refuse what cannot fit before it is computed. K/V of the
@@ -83,10 +105,13 @@ class Planner:
             self._start(row, owed)
             if self._reuses_prefixes:
                 prefixes.adopt(self._rows, row, owed)
-        lenders = self._find_lenders(list(rows))
+        lenders = self._find_lenders(rows)
         self._borrow_what_is_ready(lenders)
         try:
-            self._rows.make_room([row for row in rows if row not in lenders], list(stale.values()))
+            borrowed = {row: shared for row, (_, shared) in lenders.items()}
+            self._rows.make_room(
+                [row for row in rows if row not in lenders], list(stale.values()), borrowed
+            )
         except CacheFullError:
             for row, old in stale.items():
                 self._rows.borrow(row, old, old.n_cached)
@@ -94,7 +119,7 @@ class Planner:
             raise
         return lenders
 
-    def _find_lenders(self, rows: Sequence[Row]) -> dict[Row, tuple[Row, int]]:
+    def _find_lenders(self, rows: Mapping[Row, int]) -> dict[Row, tuple[Row, int]]:
         """Among rows that lack a page or more: who can wait for another to compute a prefix."""
         size = self._rows.page_size
         behind = [row for row in rows if len(row.tokens) - row.n_cached >= size]
@@ -106,6 +131,8 @@ class Planner:
         for lender, row in itertools.pairwise(behind):
             shared = common_prefix(lender.tokens, row.tokens)
             shared = min(shared, lender.n_before_gaps, row.n_before_gaps)
+            if self._rows.checkpoint_pages:  # a state is of no use to tokens before it
+                shared = min(shared, rows[row])
             if lender.sharing_key != row.sharing_key or shared - row.n_cached < size:
                 continue
             # Straight from the row that computes it, before that one's window has moved on.
@@ -120,6 +147,8 @@ class Planner:
             if lender.n_cached >= shared:
                 self._rows.borrow(row, lender, shared)
                 del lenders[row]
+                if self._reuses_prefixes:
+                    prefixes.publish_windows(self._rows, row)
 
     def _add(self, step: Step, row: Row, start: int, end: int) -> None:
         first, written = len(step.tokens), range(min(row.n_cached, end), end)

@@ -1,6 +1,7 @@
 """Finding full pages by the tokens that lead up to them."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 
 from kvext.cache.row import FREED, Row
 from kvext.cache.rows import Rows
@@ -18,6 +19,34 @@ def publish(rows: Rows, row: Row) -> None:
             if index >= first and (page := row.pages[index * rows.n_groups + group]) != FREED:
                 rows.pool.index(page, _key(digest, group))
         row.digests.append(digest)
+
+
+def publish_windows(rows: Rows, row: Row) -> None:
+    """For a row that has just borrowed a prefix, from whose end later ones are likely to go on."""
+    for group, window in enumerate(rows.windows):
+        for page, digest in zip(
+            row.pages[group :: rows.n_groups] if window else (), row.digests, strict=False
+        ):
+            if page != FREED:
+                rows.pool.index(page, _key(digest, group))
+
+
+def publish_checkpoints(rows: Rows, row: Row, checkpoints: Mapping[int, Sequence[int]]) -> None:
+    """Those that follow a page that the row has published."""
+    for at, pages in checkpoints.items():
+        n_pages, n_more = divmod(at, rows.page_size)
+        for index, page in enumerate(pages if not n_more and n_pages <= len(row.digests) else ()):
+            rows.pool.index(page, _key(row.digests[n_pages - 1], rows.n_groups + index))
+
+
+def _checkpoint(rows: Rows, digest: bytes) -> list[int] | None:
+    """The pages of the state there, which are none unless the model is recurrent."""
+    pages = []
+    for index in range(rows.checkpoint_pages):
+        if (page := rows.pool.find(_key(digest, rows.n_groups + index))) is None:
+            return None
+        pages.append(page)
+    return pages
 
 
 def adopt(rows: Rows, row: Row, owed: int) -> None:
@@ -43,14 +72,17 @@ def adopt(rows: Rows, row: Row, owed: int) -> None:
             break
         found += [FREED if page is None else page for page in pages]
         start = min((index + 1) * size, owed)
-        if all(
+        if rows.checkpoint_pages and (index + 1) * size > owed:
+            break
+        checkpoint = _checkpoint(rows, digests[-1])
+        if checkpoint is not None and all(
             at * size <= max(start + 1 - w, 0)
             for at, w in zip(whole_from, rows.windows, strict=True)
         ):
-            best = index + 1, start, whole_from
+            best = index + 1, start, whole_from, checkpoint
     if best is None:
         return
-    n_pages, start, whole_from = best
+    n_pages, start, whole_from, checkpoint = best
     del found[(n_pages - n_own) * n_groups :]
     rows.uncache(row, n_own * size)
     for group, at in enumerate(whole_from):
@@ -60,10 +92,14 @@ def adopt(rows: Rows, row: Row, owed: int) -> None:
     rows.pool.share(found)
     row.pages.extend(found)
     row.n_cached, row.digests = n_pages * size, digests[:n_pages]
+    if checkpoint:
+        rows.pool.share(checkpoint)
+        row.checkpoints[row.n_cached] = checkpoint
 
 
-def _key(digest: bytes, group: int) -> bytes:
-    return digest + group.to_bytes(2)
+def _key(digest: bytes, number: int) -> bytes:
+    """The groups are numbered first, then a checkpoint's pages."""
+    return digest + number.to_bytes(4)
 
 
 def _digest(row: Row, before: list[bytes], page_size: int) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 FREED = -1
+_MOST_MARKS = 4
 
 
 class Row:
@@ -23,6 +24,9 @@ class Row:
         self.regime = 0  # that the K/V was computed under
         self.adapter: Any = None  # that it runs with, and that any K/V was computed with
         self.digests: list[bytes] = []  # of its first full pages
+        # In a recurrent model, by a number of tokens: the pages of the state that follows them.
+        self.checkpoints: dict[int, Sequence[int]] = {}
+        self.marks: tuple[int, ...] = ()  # where appends lately began and ended, as such numbers
         self.is_loaded = False  # its K/V starts with some from a file, which no other row may find
 
     @property
@@ -45,6 +49,11 @@ class Row:
     def sharing_key(self) -> bytes:
         """Rows may share the K/V of equal tokens only if this is equal too."""
         return bytes([self.regime]) + (self.adapter.fingerprint.encode() if self.adapter else b"")
+
+    def mark(self) -> None:
+        """Note that a rewind is likely to come back to this length, and run its last token."""
+        if (at := len(self.tokens) - 1) > 0 and at not in self.marks:
+            self.marks = (*self.marks, at)[-_MOST_MARKS:]
 
     def position(self, index: int) -> int:
         if not self.gaps:

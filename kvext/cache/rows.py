@@ -5,7 +5,8 @@ import itertools
 import weakref
 from array import array
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from kvext.cache.pool import PagePool, held
 from kvext.cache.row import FREED, Row
@@ -13,8 +14,19 @@ from kvext.cache.row import FREED, Row
 MARGIN = 512  # tokens that are kept behind a window, so that most rewinds find their K/V
 
 
+class _Holdings(NamedTuple):
+    """A row's own two containers, which outlive it."""
+
+    pages: "array[int]"
+    checkpoints: dict[int, Sequence[int]]
+
+    def all_pages(self) -> Iterable[int]:
+        return itertools.chain(self.pages, *self.checkpoints.values())
+
+
 class Rows:
-    """All the live rows over one pool. `windows` has each layer group's, or 0 for none."""
+    """All the live rows over one pool. `windows` has each layer group's, or 0 for none.
+    A recurrent model's state takes `checkpoint_pages`."""
 
     def __init__(
         self,
@@ -23,13 +35,14 @@ class Rows:
         n_positions: int,
         windows: Sequence[int] = (0,),
         margin: int = MARGIN,
+        checkpoint_pages: int = 0,
     ) -> None:
         self.pool = pool
         self.windows, self.n_groups, self._margin = windows, len(windows), margin
         self._windowed = [(group, window) for group, window in enumerate(windows) if window]
-        self.page_size = page_size
+        self.page_size, self.checkpoint_pages = page_size, checkpoint_pages
         self.n_positions = n_positions  # that the model has
-        self._live: dict[weakref.ref[Row], array[int]] = {}  # each one's pages
+        self._live: dict[weakref.ref[Row], _Holdings] = {}
         self._keys = itertools.count()
         # The collector may strike in the middle of any operation, so it only leaves a note.
         self._dead: deque[weakref.ref[Row]] = deque()
@@ -37,13 +50,13 @@ class Rows:
     def new(self) -> Row:
         row = Row()
         # A Python function as the callback could be cut short by Ctrl-C.
-        self._live[weakref.ref(row, self._dead.append)] = row.pages
+        self._live[weakref.ref(row, self._dead.append)] = _Holdings(row.pages, row.checkpoints)
         return row
 
     def fork(self, row: Row) -> Row:
         twin = self.new()
         twin.tokens, twin.embeddings, twin.gaps = row.tokens[:], row.embeddings, row.gaps
-        twin.adapter = row.adapter
+        twin.adapter, twin.marks = row.adapter, row.marks
         self.borrow(twin, row, row.n_cached)
         return twin
 
@@ -55,6 +68,10 @@ class Rows:
         row.pages += pages
         row.regime, row.is_loaded, row.n_cached = lender.regime, lender.is_loaded, n_tokens
         row.digests = lender.digests[: n_tokens // self.page_size]
+        for at, checkpoint in lender.checkpoints.items():
+            if at <= n_tokens:
+                self.pool.share(checkpoint)
+                row.checkpoints[at] = checkpoint
 
     def set_adapter(self, row: Row, adapter: object) -> None:
         """K/V from under one adapter is of no use under another."""
@@ -70,6 +87,7 @@ class Rows:
         self.uncache(row, length)
         row.tokens = row.tokens[:length]
         row.gaps = tuple(gap for gap in row.gaps if gap[0] < length)
+        row.marks = tuple(at for at in row.marks if at < length)
         if row.embeddings:
             row.embeddings = {at: value for at, value in row.embeddings.items() if at < length}
 
@@ -77,6 +95,7 @@ class Rows:
         """Keep those tokens, at positions from 0 on. Any that move are to be computed again."""
         self.uncache(row, min(_n_in_place(kept), row.n_before_gaps))
         row.select(kept, range(len(kept)))
+        row.marks = ()
 
     def compact(self, row: Row, kept: Sequence[int]) -> None:
         """Keep those tokens with their positions and K/V. Only shared pages need new ones."""
@@ -139,6 +158,8 @@ class Rows:
 
     def uncache(self, row: Row, n_kept: int, stay_indexed: bool = True) -> None:
         """Drop the K/V of all but the first `n_kept` tokens."""
+        for at in [at for at in row.checkpoints if at > n_kept]:
+            self.pool.release(row.checkpoints.pop(at), stay_indexed)
         del row.digests[n_kept // self.page_size :]
         row.n_cached = min(row.n_cached, n_kept)
         row.is_loaded &= row.n_cached > 0
@@ -147,15 +168,35 @@ class Rows:
         del row.pages[n_entries:]
         self.pool.release(dropped, stay_indexed)
 
-    def make_room(self, rows: Sequence[Row], replaced: Sequence[Row]) -> None:
-        """Drop the K/V of `replaced` if all of `rows` then fit. If not, raise and drop none."""
+    def make_room(
+        self,
+        rows: Sequence[Row],
+        replaced: Sequence[Row],
+        borrowed: Mapping[Row, int] | None = None,
+    ) -> None:
+        """Drop the K/V of `replaced` if all of `rows` then fit. If not, raise and drop none.
+        `borrowed` has more rows, with the tokens for which each will share another's pages."""
         n_missing = sum(map(self._n_missing, rows))
+        for row, n_shared in (borrowed or {}).items():
+            n_missing += max(self._n_missing(row) - self.entries_for(n_shared), 0)
+        if self.checkpoint_pages:
+            n_missing += len(rows) * self.checkpoint_pages
+            n_copies = len(rows) * self.n_groups  # of last pages that are shared
+            if self.pool.n_used + n_missing + n_copies > self.pool.capacity:
+                self._shed_checkpoints()
         if replaced:
-            counts = Counter(page for row in replaced for page in held(row.pages))
+            holdings = (_Holdings(row.pages, row.checkpoints).all_pages() for row in replaced)
+            counts = Counter(page for pages in holdings for page in held(pages))
             n_missing -= sum(self.pool.owners(page) == count for page, count in counts.items())
         self.pool.require(n_missing)
         for row in replaced:
             self.uncache(row, 0, stay_indexed=False)
+
+    def _shed_checkpoints(self) -> None:
+        """Each row keeps its furthest, and the one that it wrote last, from which it goes on."""
+        for _, checkpoints in list(self._live.values()):
+            for at in sorted(set(list(checkpoints)[:-1]) - {max(checkpoints, default=0)}):
+                self.pool.release(checkpoints.pop(at))
 
     def _n_missing(self, row: Row) -> int:
         """How many more pages it holds once all its tokens have run."""
@@ -177,22 +218,25 @@ class Rows:
     def collect(self) -> None:
         """Release the pages of rows that are gone."""
         while self._dead:
-            self.pool.release(self._live.pop(self._dead[0], ()))
+            if holdings := self._live.pop(self._dead[0], None):
+                self.pool.release(holdings.all_pages())
             self._dead.popleft()
 
     def repair(self) -> None:
         """After an error at any point: give back what was reserved but never committed."""
-        for reference, pages in self._live.items():
+        for reference, (pages, _) in self._live.items():
             if (row := reference()) is not None:
                 del pages[self.entries_for(row.n_cached) :]
-        self.pool.recount(self._live.values())
+        self.pool.recount(holdings.all_pages() for holdings in self._live.values())
 
     def release_unused(self) -> None:
         """Hand back every page that no row holds."""
         self.collect()
         copies = self.pool.pack()
-        for pages in self._live.values():
+        for pages, checkpoints in self._live.values():
             pages[:] = array("i", [copies.get(page, page) for page in pages])
+            for at, own in checkpoints.items():
+                checkpoints[at] = [copies.get(page, page) for page in own]
         self.repair()
         self.pool.shrink()
 

@@ -1,6 +1,7 @@
 """One forward pass, as the planner describes it to the runtime."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +28,11 @@ class Step:
     # One entry for each row.
     segments: list[Segment] = field(default_factory=list)
     page_tables: list["array[int]"] = field(default_factory=list)  # the rows' own, not copies
+    # In a recurrent model: the pages of each checkpoint that the step reads or writes. By their
+    # index here, the one that each row starts from, or -1; and those to write after some tokens.
+    checkpoints: list[Sequence[int]] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)
+    targets: dict[int, int] = field(default_factory=dict)
     # The tokens whose logits are wanted, and where in the result each goes.
     logit_index: list[int] = field(default_factory=list)
     logit_targets: list[int] = field(default_factory=list)

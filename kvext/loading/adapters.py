@@ -1,6 +1,7 @@
 """Reads a LoRA adapter as peft saves one, and lays it out for the decoder."""
 
 import hashlib
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -30,6 +31,7 @@ _CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _PART = re.compile(
     r"base_model\.model\.(.+)\.(?:lora_(?:embedding_)?([AB])(?:\.weight)?|base_layer\.weight)"
 )
+_MULTIMODAL = re.compile(r"^(model\.(language|text)_model|language_model\.model)\.")
 _MODULE = re.compile(r"(?:model\.layers|transformer\.h)\.(\d{1,9})\.(.+)")
 
 
@@ -41,35 +43,35 @@ class _Target(NamedTuple):
 
 
 def _target(arch: Architecture, module: str) -> _Target | None:
-    hidden, mlp, vocab = arch.hidden_size, arch.mlp_size, arch.vocab_size
-    if module == "lm_head":
+    hidden, vocab, module = arch.hidden_size, arch.vocab_size, _MULTIMODAL.sub("model.", module)
+    if module in ("lm_head", "language_model.lm_head"):
         return _Target((-1, "head"), hidden, slice(0, vocab), vocab)
     if module in ("model.embed_tokens", "transformer.wte"):
         return _Target((-1, "embedding"), vocab, slice(0, hidden), hidden)
-    if not (match := _MODULE.fullmatch(module)) or int(match[1]) >= arch.n_layers:
+    if not (match := _MODULE.fullmatch(module)) or (index := int(match[1])) >= arch.n_layers:
         return None
-    q, k, v = arch.heads(int(match[1])).qkv_sizes
-    qkv, up = q + k + v, sum(arch.up_sizes)
-    known = {
-        "self_attn.q_proj": ("qkv", hidden, 0, q, qkv),
-        "self_attn.k_proj": ("qkv", hidden, q, q + k, qkv),
-        "self_attn.v_proj": ("qkv", hidden, q + k, qkv, qkv),
-        **dict.fromkeys(["self_attn.qkv_proj", "attn.c_attn"], ("qkv", hidden, 0, qkv, qkv)),
-        **dict.fromkeys(
-            ["self_attn.o_proj", "attn.c_proj"], ("attention_out", q, 0, hidden, hidden)
-        ),
-    }
-    if not (arch.n_experts or arch.layout.interleaved_gates):
-        known |= {
-            "mlp.gate_proj": ("up", hidden, 0, mlp, up),
-            "mlp.up_proj": ("up", hidden, mlp, up, up),
-            **dict.fromkeys(["mlp.gate_up_proj", "mlp.c_fc"], ("up", hidden, 0, up, up)),
-            **dict.fromkeys(["mlp.down_proj", "mlp.c_proj"], ("down", mlp, 0, hidden, hidden)),
-        }
-    if match[2] not in known:
-        return None
-    role, n_inputs, first, end, n_outputs = known[match[2]]
-    return _Target((int(match[1]), role), n_inputs, slice(first, end), n_outputs)
+    kind, sizes = arch.layers[index], arch.input_sizes(index)
+    # For each matrix: its inputs, its parts' sizes, the names of all of it, and those of each part.
+    matrices: dict[str, tuple[int, list[int], str, list[str]]] = {}
+    if kind.recurrent:
+        parts = [f"linear_attn.in_proj_{x}" for x in ("qkv", "z", "b", "a")]
+        matrices["qkv"] = hidden, sizes, "conv.in_proj", parts
+        outs = "conv.out_proj linear_attn.out_proj"
+    else:
+        parts = [f"self_attn.{x}_proj" for x in ("q" if kind.has_keys_as_values else "qkv")]
+        matrices["qkv"] = hidden, sizes, "self_attn.qkv_proj attn.c_attn", parts
+        outs = "self_attn.o_proj self_attn.out_proj attn.c_proj"
+    matrices["attention_out"] = arch.mixed_size(index), [hidden], outs, []
+    if not (kind.has_experts or arch.layout.interleaved_gates):
+        parts = ["mlp.gate_proj feed_forward.w1", "mlp.up_proj feed_forward.w3"]
+        matrices["up"] = hidden, arch.up_sizes(kind.mlp_size), "mlp.gate_up_proj mlp.c_fc", parts
+        matrices["down"] = kind.mlp_size, [hidden], "mlp.down_proj mlp.c_proj feed_forward.w2", []
+    for role, (n_inputs, sizes, whole, parts) in matrices.items():
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        for names, span in [(whole, (0, sum(sizes))), *zip(parts, edges, strict=False)]:
+            if match[2] in names.split():
+                return _Target((index, role), n_inputs, slice(*span), sum(sizes))
+    return None
 
 
 def has_adapter(source: Source) -> bool:

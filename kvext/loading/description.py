@@ -7,12 +7,13 @@ from typing import Any
 from kvext.loading.gguf.header import Header, read_header
 from kvext.loading.gguf.reader import read_gguf, vocab_size
 from kvext.loading.gguf.vocabulary import GgufTexts
+from kvext.loading.hub_tensors import HubTensors
 from kvext.loading.onnx.reader import read_exported
 from kvext.loading.safetensors_files import SafetensorsFiles
 from kvext.loading.source import Source
 from kvext.loading.texts import FolderTexts, Texts, tokenizers_eos
 from kvext.nn.architecture import Checkpoint
-from kvext.nn.families import FAMILIES
+from kvext.nn.families import FAMILIES, language_model
 from kvext.nn.families.phi import SMALL_END_OF_TURN
 from kvext.settings import LARGEST_SIZE, Settings
 from kvext.text.token_ids import TokenIds
@@ -75,7 +76,11 @@ def describe(source: Source) -> Description:
 def _describe_folder(source: Source) -> Description:
     config = source.settings("config.json")
     generation = source.settings("generation_config.json", optional=True)
-    ids, n_ids = TokenIds.read(generation, config), config.size("vocab_size", 1)
+    text, ids = language_model(config), TokenIds.read(generation, config)
+    ids, n_ids = (
+        ids if ids.eos else TokenIds.read(generation, config, text),
+        text.size("vocab_size", 1),
+    )
     model = {
         "bos_token_id": ids.bos,
         "eos_token_id": list(ids.eos),
@@ -104,15 +109,19 @@ def read_checkpoint(description: Description) -> Checkpoint:
     # A repository of exports may have a config.json at its root only so that downloads are counted.
     if "model_type" not in config and (choices := description.source.choices()):
         raise config.error(f"model_type is missing; {choices}")
-    architecture = config.choice("model_type", None, FAMILIES)(config)
+    text = language_model(config)
+    architecture = text.choice("model_type", None, FAMILIES)(text)
+    endings = ("ForCausalLM", "LMHeadModel") + ("ForConditionalGeneration",) * (text is not config)
     if "architectures" in config:
         names = config.items("architectures")
         for name in map(names.text, names.values):
-            if not name.endswith(("ForCausalLM", "LMHeadModel")):
+            if not name.endswith(endings):
                 raise config.error(f"the architecture is {name}, which is no causal language model")
-    if not config.flag("is_causal", True):
+    if not text.flag("is_causal", True):
         raise config.error("is_causal is false, but kvext implements only causal attention")
     if "quantization_config" in config:
         method = config.section("quantization_config").text("quant_method", "an unnamed method")
-        raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
-    return Checkpoint(config.text("model_type"), architecture, SafetensorsFiles(description.source))
+        if method != "mxfp4" or not architecture.routing:
+            raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
+    tensors = HubTensors(SafetensorsFiles(description.source), architecture)
+    return Checkpoint(text.text("model_type"), tensors.fitted(architecture), tensors)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,12 +33,18 @@ class Fingerprinter:
 
     def result(self, a: Architecture) -> str:
         """Once every weight has been read. The rope is left out: its last bits vary by machine."""
-        settings = [
+        jitter = a.routing.jitter if a.routing else 0
+        settings: list[Any] = [
             [a.n_heads, a.n_kv_heads, a.head_dim, a.rope.threshold, a.layer_norm, a.activation],
-            [f"{x:.6g}" for x in (a.norm_eps, a.activation_limit, a.router_jitter)],
+            [f"{x:.6g}" for x in (a.norm_eps, a.activation_limit, jitter)],
             [f"{x:.6g}" for x in (a.embedding_scale, a.logit_scale)],
             [[f"{rule.scale:.6g}", rule.window, rule.sparsity] for rule in a.attention],
         ]
+        # Families that came later have more, which must add nothing for those before.
+        if a.routing and a.routing.kind != "sparse_mixer":
+            settings.append(a.routing[:4])
+        if a.other_layers or a.logit_cap:
+            settings.append([a.logit_cap, [[a.ropes.index(k.rope), k.reads] for k in a.layers]])
         text = json.dumps([settings, sorted(self._digests.items())])
         return hashlib.sha256(text.encode()).hexdigest()
 

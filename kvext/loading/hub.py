@@ -1,5 +1,6 @@
 """A folder in a repository on the Hugging Face hub, fetched file by file into its cache."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -30,6 +31,10 @@ class Folder:
 
     def listing(self) -> list[str]:
         """Empty if the hub will not say."""
+        return self._listing
+
+    @functools.cached_property
+    def _listing(self) -> list[str]:
         try:
             names = HfApi().list_repo_files(self._repository, revision=self._revision)
         except Exception:  # its HTTP library's, which differs between its versions
@@ -56,7 +61,9 @@ class Folder:
         except (OSError, hub_errors.EntryNotFoundError, hub_errors.HFValidationError) as error:
             is_wrapped = isinstance(error, hub_errors.LocalEntryNotFoundError)
             explanation = " ".join(str((is_wrapped and error.__cause__) or error).split())
-            if not _says_absent(error):
+            # Without any network the cache is all there is. But a hub that lists the file has it.
+            was_cut_off = is_wrapped and not isinstance(error.__cause__, hub_errors.HfHubHTTPError)
+            if not _says_absent(error) or (was_cut_off and name in self.listing()):
                 raise self.not_fetched(name, explanation) from error
             return explanation
 

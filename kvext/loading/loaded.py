@@ -64,7 +64,7 @@ class LoadedModel:
         self.precision |= {"quantize": quantize} if quantize else {}
         self.precision |= {"cache_dtype": cache_dtype} if cache_dtype != "auto" else {}
         self._backend = backend
-        self._cache_types = CacheTypes(arch, weights.layers, backend, cache_dtype == "int8")
+        self._cache_types = CacheTypes(arch, weights, backend, cache_dtype == "int8")
         # Each kvext.Adapters of this model, and its adapters by name.
         self.adapters_of: WeakKeyDictionary[Any, dict[str, Adapter]] = WeakKeyDictionary()
         decoder = Decoder(arch, weights, backend, self._cache_types.chosen)

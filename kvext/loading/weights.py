@@ -3,23 +3,26 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from kvext.errors import InputError
-from kvext.nn.architecture import Architecture, Checkpoint
-from kvext.nn.weights import Experts, Layer, Mlp, Norm, Weights
+from kvext.nn.architecture import LAYER, Architecture, Checkpoint, Routing
+from kvext.nn.weights import InputTables, Layer, Mlp, Norm, Weights
 from kvext.ops.backend import Backend, Matrix
-from kvext.ops.blocks import Role
+from kvext.ops.blocks import Role, n_panels_of
+from kvext.ops.native import PANEL_WIDTH
 from kvext.ops.quantized import Weight, dense, stacked
 
 _STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    name = checkpoint.architecture.layout.attention_out.format(layer=0)
+    arch = checkpoint.architecture
+    name = arch.layout.attention_out.format(layer=[k.keeps_kv for k in arch.layers].index(True))
     return _read_weight(checkpoint, f"{name}.weight").dtype
 
 
@@ -46,6 +49,8 @@ def _read_weight(checkpoint: Checkpoint, name: str, *shape: int) -> Weight:
     tensor = checkpoint.tensors[stored]
     if tensor.dtype not in _STORED_TYPES:
         raise InputError(f"{stored} is {tensor.dtype}, but must be float32, float16 or bfloat16")
+    if isinstance(tensor, Tensor) and tensor.ndim == 2 and shape[1:2] == (1,) and shape[2:]:
+        tensor = tensor[:, None]  # GGUF drops a convolution's middle axis
     if shape and tensor.shape != shape:
         raise InputError(
             f"{stored} has shape {list(tensor.shape)}, but the config implies {list(shape)}"
@@ -53,13 +58,29 @@ def _read_weight(checkpoint: Checkpoint, name: str, *shape: int) -> Weight:
     return tensor
 
 
-def _ungroup_qkv(arch: Architecture, outputs: Tensor) -> Tensor:
-    heads = outputs.unflatten(0, (arch.n_kv_heads, -1, arch.head_dim))
+def _ungroup_qkv(arch: Architecture, outputs: Weight) -> Weight:
+    heads = dense(outputs).unflatten(0, (arch.n_kv_heads, -1, arch.head_dim))
     return torch.cat([part.flatten(0, 2) for part in heads.tensor_split([-2, -1], 1)])
 
 
-def _gates_first(arch: Architecture, outputs: Tensor) -> Tensor:
-    return torch.cat([outputs[0::2], outputs[1::2]])
+def _gates_first(arch: Architecture, outputs: Weight) -> Weight:
+    return outputs[torch.arange(len(outputs), device="cpu").view(-1, 2).T.flatten()]
+
+
+class _Parts(NamedTuple):
+    """Of one matrix, by their outputs."""
+
+    weights: list[Weight]
+    biases: list[Tensor]
+
+    def in_whole_panels(self) -> "_Parts":
+        """The outputs that this adds are computed, and never stored."""
+        n_outputs = sum(map(len, self.weights))
+        if not (n_more := n_panels_of(n_outputs) * PANEL_WIDTH - n_outputs):
+            return self
+        more = torch.zeros(n_more, dtype=torch.int64, device="cpu")
+        biases = [*self.biases, *(bias[more] for bias in self.biases[:1])]
+        return _Parts([*self.weights, self.weights[0][more]], biases)
 
 
 class _Loader:
@@ -93,6 +114,7 @@ class _Loader:
             if layout.positions
             else None,
             head=head,
+            input_tables=self._input_tables() if arch.layer_input_size else None,
         )
 
     def _has(self, name: str) -> bool:
@@ -112,51 +134,122 @@ class _Loader:
         weight = _read_weight(self._checkpoint, f"{name}.weight", n_rows, self._arch.hidden_size)
         return self._backend.matrix(stacked([weight]), bias, Role.TABLE)
 
+    def _input_tables(self) -> InputTables:
+        arch, name = self._arch, "model.embed_tokens_per_layer.weight"
+        width, table = arch.n_layers * arch.layer_input_size, _read_weight(self._checkpoint, name)
+        if tuple(table.shape[1:]) != (width,) or len(table) < arch.vocab_size:
+            implied = [arch.vocab_size, width]
+            raise InputError(
+                f"{name} has shape {list(table.shape)}, but the config implies {implied}"
+            )
+        return InputTables(
+            self._backend.matrix(stacked([table[: arch.vocab_size]]), None, Role.TABLE),
+            self._matrix("inputs", ["model.per_layer_model_projection"], [width], arch.hidden_size),
+            self._norm("model.per_layer_projection_norm", arch.layer_input_size),
+        )
+
     def _layer(self, index: int) -> Layer:
         arch, layout, hidden = self._arch, self._layout, self._arch.hidden_size
+        kind, sizes, mixed = arch.layers[index], arch.input_sizes(index), arch.mixed_size(index)
 
-        def named(*names: str, expert: int = 0) -> list[str]:
-            return [name.format(layer=index, expert=expert) for name in names]
+        def named(*names: str) -> list[str]:
+            return [name.format(layer=index) for name in names]
 
-        def mlp(expert: int) -> Mlp:
-            reorder = _gates_first if layout.interleaved_gates else None
-            return Mlp(
-                self._matrix(
-                    "mlp", named(*layout.up, expert=expert), arch.up_sizes, hidden, reorder
-                ),
-                self._matrix("mlp", named(layout.down, expert=expert), [hidden], arch.mlp_size),
+        def vector(name: str, *shape: int) -> Tensor:
+            return _read(self._checkpoint, named(name)[0], *shape).to(torch.float32, copy=True)
+
+        if kind.recurrent:
+            qkv = self._matrix(
+                "recurrent", named(*layout.recurrent_in), sizes, hidden, sum(sizes[2:])
             )
-
-        def experts() -> Experts:
-            router = self._matrix("router", named(layout.router), [arch.n_experts], hidden)
-            return Experts(router, [mlp(expert) for expert in range(arch.n_experts)])
-
-        attention_norm, mlp_norm = named(layout.attention_norm, layout.mlp_norm)
-        ungroup = _ungroup_qkv if layout.grouped_qkv else None
-        heads = arch.heads(index)
+            out = self._matrix("recurrent", named(layout.recurrent_out), [hidden], mixed)
+            vectors = kind.recurrent.load(
+                lambda i, shape: vector(layout.recurrent_vectors[i], *shape)
+            )
+        else:
+            names = named(*layout.qkv)[: len(sizes)]
+            names = [*names[:2], names[1]] if kind.has_keys_as_values else names
+            # Rounding V to 4 bits costs the most accuracy for its bytes.
+            qkv = self._matrix("qkv", names, sizes, hidden, sum(sizes[2:]))
+            out = self._matrix("attention_out", named(layout.attention_out), [hidden], mixed)
+            vectors = [vector(layout.sinks, kind.heads.n_heads)] if layout.sinks else []
+        attention_norm, mlp_norm, *after_norms = (
+            self._norm(name, hidden)
+            for name in named(layout.attention_norm, layout.mlp_norm, *layout.after_norms)
+        )
+        routing, router, input_mlp = arch.routing if kind.has_experts else None, None, None
+        if routing:
+            router = self._matrix("router", named(layout.router), [routing.n_experts], hidden)
+        if size := arch.layer_input_size:
+            input_mlp = Mlp(
+                self._matrix("inputs", named(LAYER + "per_layer_input_gate"), [size], hidden),
+                self._matrix("inputs", named(LAYER + "per_layer_projection"), [hidden], size),
+            )
         return Layer(
-            attention_norm=self._norm(attention_norm, hidden),
-            qkv=self._matrix("qkv", named(*layout.qkv), heads.qkv_sizes, hidden, ungroup),
-            qk_norms=[self._norm(name, heads.head_dim) for name in named(*layout.qk_norms)],
-            attention_out=self._matrix(
-                "attention_out", named(layout.attention_out), [hidden], heads.qkv_sizes[0]
+            attention_norm=attention_norm,
+            qkv=qkv,
+            head_norms={} if kind.recurrent else self._head_norms(index),
+            vectors=[own.to(self._backend.device) for own in vectors],
+            attention_out=out,
+            mlp_norm=mlp_norm,
+            mlp=self._experts(index, routing)
+            if routing
+            else Mlp(
+                self._matrix("mlp", named(*layout.up), arch.up_sizes(kind.mlp_size), hidden),
+                self._matrix("mlp", named(layout.down), [hidden], kind.mlp_size),
             ),
-            mlp_norm=self._norm(mlp_norm, hidden),
-            mlp=experts() if arch.n_experts else mlp(0),
+            router=router,
+            after_norms=after_norms,
+            input_mlp=input_mlp,
+            scale=float(vector(layout.layer_scale, 1)) if layout.layer_scale else 1.0,
+        )
+
+    def _head_norms(self, index: int) -> dict[str, Norm]:
+        kind = self._arch.layers[index]
+        names = zip("qk" if kind.keeps_kv else "q", self._layout.qk_norms, strict=False)
+        norms = {
+            key: self._norm(name.format(layer=index), kind.heads.head_dim) for key, name in names
+        }
+        if self._arch.has_value_norm and kind.keeps_kv:
+            norms["v"] = Norm(torch.ones_like(norms["k"].weight), None)
+        return norms
+
+    def _experts(self, index: int, routing: Routing) -> Mlp:
+        def matrix(names: Sequence[str], sizes: list[int], n_inputs: int) -> Matrix:
+            whole = _Parts([], [])
+            for expert in range(routing.n_experts):
+                own = [name.format(layer=index, expert=expert) for name in names]
+                weights, biases = self._parts("mlp", own, sizes, n_inputs).in_whole_panels()
+                whole.weights.extend(weights)
+                whole.biases.extend(biases)
+            return self._laid_out(whole)
+
+        layout, hidden, size = self._layout, self._arch.hidden_size, routing.mlp_size
+        return Mlp(
+            matrix(layout.expert_up, [size] * 2, hidden),
+            matrix([layout.expert_down], [hidden], size),
         )
 
     def _matrix(
-        self,
-        role: str,
-        names: Sequence[str],
-        sizes: list[int],
-        n_inputs: int,
-        reorder: Callable[[Architecture, Tensor], Tensor] | None = None,
+        self, role: str, names: Sequence[str], sizes: list[int], n_inputs: int, n_sensitive: int = 0
     ) -> Matrix:
+        kind = Role.ROUTER if role == "router" else Role.LAYER
+        return self._laid_out(self._parts(role, names, sizes, n_inputs), kind, n_sensitive)
+
+    def _laid_out(self, parts: _Parts, role: Role = Role.LAYER, n_sensitive: int = 0) -> Matrix:
+        bias = torch.cat(parts.biases) if parts.biases else None
+        return self._backend.matrix(stacked(parts.weights), bias, role, n_sensitive)
+
+    def _parts(self, role: str, names: Sequence[str], sizes: list[int], n_inputs: int) -> _Parts:
         """Outputs of those sizes, from a tensor for each or from one for all."""
+        layout, reorder = self._layout, None
+        if role == "qkv" and layout.grouped_qkv:
+            reorder = _ungroup_qkv
+        elif role == "mlp" and sizes[1:] and layout.interleaved_gates:
+            reorder = _gates_first
 
         def weight(name: str, size: int) -> Weight:
-            if self._layout.transposed:
+            if layout.transposed:
                 return _read(self._checkpoint, f"{name}.weight", n_inputs, size).T
             return _read_weight(self._checkpoint, f"{name}.weight", size, n_inputs)
 
@@ -165,17 +258,15 @@ class _Loader:
 
         def parts(read: Callable[[str, int], Weight]) -> list[Weight]:
             found = list(map(read, names, sizes if names[1:] else [sum(sizes)]))
-            return [reorder(self._arch, dense(found[0]))] if reorder else found
+            return [reorder(self._arch, found[0])] if reorder else found
 
-        offsets = torch.cat(list(map(dense, parts(bias)))) if role in self._arch.biased else None
-        # Rounding V to 4 bits costs the most accuracy for its bytes.
-        n_sensitive = sizes[-1] if role == "qkv" else 0
-        kind = Role.ROUTER if role == "router" else Role.LAYER
-        return self._backend.matrix(stacked(parts(weight)), offsets, kind, n_sensitive)
+        biases = list(map(dense, parts(bias))) if role in self._arch.biased else []
+        return _Parts(parts(weight), biases)
 
     def _norm(self, name: str, width: int) -> Norm:
-        def part(suffix: str) -> Tensor:
+        def part(suffix: str, offset: float = 0) -> Tensor:
             stored = _read(self._checkpoint, f"{name}.{suffix}", width)
-            return stored.to(self._backend.device, torch.float32, copy=True)
+            return (stored.float() + offset).to(self._backend.device)
 
-        return Norm(part("weight"), part("bias") if self._arch.layer_norm else None)
+        bias = part("bias") if self._arch.layer_norm else None
+        return Norm(part("weight", self._layout.norm_offset), bias)

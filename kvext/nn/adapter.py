@@ -1,5 +1,7 @@
 """A LoRA adapter, laid out for the decoder."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,3 +29,20 @@ class LowRank(NamedTuple):
 class Adapter:
     parts: dict[Place, LowRank]
     fingerprint: str  # of all that decides its results
+
+
+class AdapterRun(NamedTuple):
+    """Neighbouring tokens of a step that have one adapter."""
+
+    adapter: Adapter
+    first: int
+    end: int
+
+
+def adapter_runs(adapters: Sequence[Adapter | None]) -> tuple[AdapterRun, ...]:
+    """From each token's."""
+    runs, end = [], 0
+    for adapter, tokens in itertools.groupby(adapters) if any(adapters) else ():
+        first, end = end, end + len(list(tokens))
+        runs += [AdapterRun(adapter, first, end)] if adapter else []
+    return tuple(runs)

@@ -1,67 +1,86 @@
-"""Chooses the type in which each layer keeps K and V, from how large they come out.
+"""Chooses the type in which each layer keeps K and V, from an estimate of what rounding would do.
 
 Some models have biases of several hundred in their keys, whose rounding would drown the differences
-between scores. A few fixed random inputs go through each layer's projection to find such layers.
+between scores. A few fixed inputs go through each layer's matrices to find such layers: random
+signs, and tokens' embeddings, which show any residual channel that is always large.
 """
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from kvext.nn.adapter import Adapter
 from kvext.nn.architecture import Architecture
-from kvext.nn.weights import Layer
+from kvext.nn.layers.attention import HeadViews
+from kvext.nn.weights import Weights
 from kvext.ops.backend import Backend
 
-_N_PROBES = 8
-# The most noise that rounding the keys may add to a score. Beyond it the logits move by more than
-# the type's own rounding moves them in a model without large keys.
+_N_PROBES = 4  # of each kind
+# The most noise that rounding may add: to a score, or as a share of the layer's result. Beyond it
+# the logits move by more than the type moves them in an ordinary model.
 _MOST_NOISE = {torch.float16: 0.004, torch.bfloat16: 0.032, torch.int8: 0.04}
-_MOST_INT8_SPREAD = 24  # a head's largest value, over its median one
+_ADAPTER_SLACK = 2  # so that an ordinary adapter on a layer near the limit is not reported
 
 
-class _Sizes(NamedTuple):
-    """Each element's root mean square, as [n_kv_heads, n_heads in a group or 1, head_dim]."""
+class _Samples(NamedTuple):
+    """[n_probes, n_kv_heads, heads in a group or 1, head_dim]. Q and k have the sizes that rope
+    would give them, and q has attention's scale."""
 
-    q: Tensor  # with attention's scale
+    q: Tensor
     k: Tensor
     v: Tensor
 
 
 class CacheTypes:
     def __init__(
-        self, arch: Architecture, layers: Sequence[Layer], backend: Backend, asks_int8: bool
+        self, arch: Architecture, weights: Weights, backend: Backend, asks_int8: bool
     ) -> None:
-        self._arch, self._layers, self._backend = arch, layers, backend
-        signs = np.random.default_rng(0).integers(0, 2, (_N_PROBES, arch.hidden_size)) * 2 - 1
-        self._probes = torch.tensor(signs, dtype=torch.float32, device=backend.device)
+        self._arch, self._weights, self._backend = arch, weights, backend
         choices = [torch.int8] * asks_int8 + [backend.kv_dtype, torch.float32]
-        self.chosen = [torch.float32] * arch.n_layers
-        for index in range(arch.n_layers) if choices[0] != torch.float32 else ():
-            sizes = self._sizes(index)
-            self.chosen[index] = next(dtype for dtype in choices if self._holds(dtype, sizes))
-            if not self._is_in_range(backend.activation_dtype, sizes.v):
+        self.chosen = {i: torch.float32 for i, kind in enumerate(arch.layers) if kind.keeps_kv}
+        if choices[0] == torch.float32:
+            return
+        ids = np.random.default_rng(0).integers(0, arch.vocab_size, _N_PROBES)
+        tokens = torch.empty(
+            _N_PROBES, arch.hidden_size, dtype=torch.float32, device=backend.device
+        )
+        on_device = torch.tensor(ids, dtype=torch.int32, device=backend.device)
+        backend.queue().look_up(tokens, weights.embedding.weights, on_device, 1)
+        tokens = rms_norm(tokens, [arch.hidden_size], eps=1e-20)
+        self._probes = torch.cat([_signs(_N_PROBES, arch.hidden_size).to(tokens), tokens])
+        for index in self.chosen:
+            samples = self._samples(index)
+            self.chosen[index] = next(t for t in choices if self._holds(index, t, samples))
+            if not self._is_in_range(backend.activation_dtype, samples.v):
                 _warn(f"layer {index}'s values", backend.activation_dtype)
+        n_wider = sum(dtype != torch.int8 for dtype in self.chosen.values())
+        if asks_int8 and 2 * n_wider > len(self.chosen):
+            message = (
+                f"{n_wider} of {len(self.chosen)} layers have keys or values that int8 cannot hold"
+            )
+            warnings.warn(f"{message}, so they keep a wider type", stacklevel=2)
 
     def check(self, adapter: Adapter, name: str) -> None:
         """The types are fixed by now, so all that can be done is to warn."""
-        for index, dtype in enumerate(self.chosen):
-            if (index, "qkv") in adapter.parts and not self._holds(
-                dtype, self._sizes(index, adapter), slack=2
+        for index, dtype in self.chosen.items():
+            is_at_risk = dtype != torch.float32 and (index, "qkv") in adapter.parts
+            if is_at_risk and not self._holds(
+                index, dtype, self._samples(index, adapter), _ADAPTER_SLACK
             ):
                 return _warn(f"with {name}, layer {index}'s keys and values", dtype)
 
     @torch.inference_mode()
-    def _sizes(self, index: int, adapter: Adapter | None = None) -> _Sizes:
-        layer, heads, backend = self._layers[index], self._arch.heads(index), self._backend
+    def _samples(self, index: int, adapter: Adapter | None = None) -> _Samples:
+        arch, layer, backend = self._arch, self._weights.layers[index], self._backend
+        heads, n_pairs = arch.layers[index].heads, arch.layers[index].rope.n_pairs
         norm, queue = layer.attention_norm, backend.queue()
         x = self._probes * norm.weight + (0 if norm.bias is None else norm.bias)
-        x, qkv = x.to(backend.activation_dtype), x.new_empty(len(x), sum(heads.qkv_sizes))
+        x, qkv = x.to(backend.activation_dtype), x.new_empty(len(x), sum(arch.input_sizes(index)))
         backend.multiply(queue, qkv, x, layer.qkv)
         if adapter:
             down, ups, rank = adapter.parts[index, "qkv"]
@@ -70,42 +89,65 @@ class CacheTypes:
             )
             for matrix, ranks, outputs in ups:
                 backend.multiply(queue, qkv[:, outputs], low[:, ranks], matrix, adds=True)
-        shape = heads.n_kv_heads, -1, heads.head_dim
-        q, k, v = (
-            part.unflatten(1, shape) for part in qkv.cpu().double().split(heads.qkv_sizes, 1)
-        )
-        if layer.qk_norms:
-            q, k = (
-                torch.nn.functional.rms_norm(part, [heads.head_dim], own.weight.cpu().double())
-                for part, own in zip((q, k), layer.qk_norms, strict=True)
-            )
-        q, k, v = (part.square().mean(0) for part in (q, k, v))
+        views, parts = HeadViews.of(qkv.cpu().double(), heads, arch.has_attention_gate), []
+        for name, part in zip("qkv", views[:3], strict=True):
+            if own := layer.head_norms.get(name):
+                part = rms_norm(part, [heads.head_dim], own.weight.cpu().double())
+            parts.append(part.unflatten(1, (heads.n_kv_heads, -1)))
+        q, k, v = parts
         for part in q, k:  # rope mixes the two elements of each pair
-            pairs = part[..., : 2 * self._arch.rope.n_pairs].unflatten(
-                2, (2, self._arch.rope.n_pairs)
-            )
-            pairs[:] = pairs.mean(2, keepdim=True)
-        return _Sizes(q.sqrt() * abs(self._arch.attention[index].scale), k.sqrt(), v.sqrt())
+            pairs = part[..., : 2 * n_pairs].unflatten(3, (2, n_pairs))
+            pairs[:] = pairs.square().mean(3, keepdim=True).sqrt()
+        return _Samples(q * arch.attention[index].scale, k, v)
 
-    def _holds(self, dtype: torch.dtype, sizes: _Sizes, slack: float = 1) -> bool:
+    def _holds(self, index: int, dtype: torch.dtype, samples: _Samples, slack: float = 1) -> bool:
         if dtype == torch.float32:
             return True
-        q, k, v = sizes
-        if dtype == torch.int8:
-            steps = k.amax(2, keepdim=True) / 127
-            fits = bool((v.amax(2) <= slack * _MOST_INT8_SPREAD * v.median(2).values).all())
-        else:
-            limits = torch.finfo(dtype)
-            steps = k.clamp(min=limits.smallest_normal) * limits.eps * 0.75
-            fits = self._is_in_range(dtype, k) and self._is_in_range(dtype, v)
-        noise = (q * steps).norm(dim=2).max() / math.sqrt(12)
-        return fits and bool(noise <= slack * _MOST_NOISE[dtype])
+        q, k, v = samples
+        if dtype != torch.int8 and not (
+            self._is_in_range(dtype, k) and self._is_in_range(dtype, v)
+        ):
+            return False
+        in_scores = (q * _noise(dtype, k)).square().sum(3).mean(0).sqrt().max()
+        most = slack * _MOST_NOISE[dtype]
+        return bool(in_scores <= most) and self._share_of_result(index, v, _noise(dtype, v)) <= most
 
-    def _is_in_range(self, dtype: torch.dtype, sizes: Tensor) -> bool:
+    @torch.inference_mode()
+    def _share_of_result(self, index: int, v: Tensor, noise: Tensor) -> float:
+        """The output matrix may cancel what is large in the values, or magnify what is small."""
+        heads, backend = self._arch.layers[index].heads, self._backend
+        both = torch.stack([v, noise * _signs(*v.shape)])
+        sizes = (
+            both.flatten(1).abs().amax(1).clamp(min=1e-30)
+        )  # so that any activation type holds both
+        x = (both.flatten(1) / sizes[:, None]).view(-1, *v.shape[1:])
+        x = x.expand(-1, -1, heads.n_heads // heads.n_kv_heads, -1).flatten(1)
+        x = x.to(backend.device, backend.activation_dtype).contiguous()
+        out = x.new_empty(len(x), self._arch.hidden_size, dtype=torch.float32)
+        matrix = self._weights.layers[index].attention_out._replace(bias=None)
+        backend.multiply(backend.queue(), out, x, matrix)
+        result, error = (out.cpu().double().view(2, -1).norm(dim=1) * sizes).tolist()
+        return float(error / result) if result else 0.0
+
+    def _is_in_range(self, dtype: torch.dtype, samples: Tensor) -> bool:
         """An input that lines up with a row of weights gives sqrt(hidden_size) times the usual."""
-        largest, limits = float(sizes.max()), torch.finfo(dtype)
+        largest, limits = float(samples.square().mean(0).sqrt().max()), torch.finfo(dtype)
         is_tiny = 0 < largest < 4 * limits.smallest_normal
         return not (is_tiny or largest * math.sqrt(self._arch.hidden_size) > limits.max)
+
+
+def _signs(*shape: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).integers(0, 2, shape) * 2.0 - 1)
+
+
+def _noise(dtype: torch.dtype, heads: Tensor) -> Tensor:
+    """The deviation of each element's rounding error."""
+    if dtype == torch.int8:
+        steps = (heads.abs().amax(3, keepdim=True) / 127).expand_as(heads)
+    else:
+        limits = torch.finfo(dtype)
+        steps = heads.abs().clamp(min=limits.smallest_normal) * limits.eps * 0.75
+    return steps / math.sqrt(12)
 
 
 def _warn(what: str, dtype: torch.dtype) -> None:

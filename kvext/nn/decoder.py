@@ -3,46 +3,21 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvext.nn.adapter import Adapter, LowRank, Place
-from kvext.nn.architecture import Architecture, Heads
-from kvext.nn.routing import route
-from kvext.nn.weights import Experts, Mlp, Norm, Weights
-from kvext.ops.backend import Backend, LayerPages, Matrix, StepIndices
+from kvext.nn.adapter import AdapterRun, LowRank, Place
+from kvext.nn.architecture import Architecture
+from kvext.nn.layers.attention import HeadViews, attend
+from kvext.nn.layers.experts import Experts
+from kvext.nn.layers.layer_inputs import LayerInputs
+from kvext.nn.weights import Layer, Norm, Weights
+from kvext.ops.backend import Backend, LayerPages, Matrix, States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import uploaded
-
-
-class AdapterRun(NamedTuple):
-    """Neighbouring tokens of a step that have one adapter."""
-
-    adapter: Adapter
-    first: int
-    end: int
-
-
-def adapter_runs(adapters: Sequence[Adapter | None]) -> tuple[AdapterRun, ...]:
-    """From each token's."""
-    runs, end = [], 0
-    for adapter, tokens in itertools.groupby(adapters) if any(adapters) else ():
-        first, end = end, end + len(list(tokens))
-        runs += [AdapterRun(adapter, first, end)] if adapter else []
-    return tuple(runs)
-
-
-class HeadBuffers(NamedTuple):
-    """[n_tokens, ...]: q, k and v are views of `qkv`."""
-
-    qkv: Tensor
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    attended: Tensor
 
 
 class Activations:
@@ -53,35 +28,28 @@ class Activations:
         decoder: "Decoder",
         tokens: Tensor,
         positions: Tensor,
-        rotation: Tensor,
+        rotations: Sequence[Tensor],
         runs: tuple[AdapterRun, ...],
     ) -> None:
-        arch, backend = decoder.architecture, decoder.backend
+        arch, backend, tables = decoder.architecture, decoder.backend, decoder.weights.input_tables
 
         def buffer(*shape: int, dtype: torch.dtype = backend.activation_dtype) -> Tensor:
             return torch.empty(len(tokens), *shape, dtype=dtype, device=backend.device)
 
         @functools.cache
-        def for_heads(heads: Heads, dtype: torch.dtype) -> HeadBuffers:
-            qkv = buffer(sum(heads.qkv_sizes), dtype=dtype)
-            q, k, v = (x.unflatten(1, (-1, heads.head_dim)) for x in qkv.split(heads.qkv_sizes, 1))
-            return HeadBuffers(qkv, q, k, v, buffer(heads.n_heads, heads.head_dim))
+        def named(name: str, width: int, dtype: torch.dtype = backend.activation_dtype) -> Tensor:
+            return buffer(width, dtype=dtype)
 
+        self.named = named  # layers that ask alike get the same buffer
         self.tokens, self.positions = tokens, positions  # int32 [n_tokens]
-        self.rotation = rotation  # [n_tokens, 2, n_pairs]
+        self.rotations = dict(zip(arch.ropes, rotations, strict=True))  # [n_tokens, 2, n_pairs]
+        self.no_slots = buffer(dtype=torch.int32).fill_(-1)
         self.positional = buffer(arch.hidden_size).zero_()  # learned positions, if there are any
         self.residual = buffer(arch.hidden_size, dtype=torch.float32)
         self.update = buffer(arch.hidden_size)  # what the next norm adds to the residual
         self.normed = buffer(arch.hidden_size)
-        # For each layer. One that keeps float32 K/V must not round them on the way there.
-        self.heads = [
-            for_heads(
-                arch.heads(index), kept if kept == torch.float32 else backend.activation_dtype
-            )
-            for index, kept in enumerate(decoder.cache_types)
-        ]
-        self.up = buffer(sum(arch.up_sizes))
-        self.activated = buffer(arch.mlp_size)
+        self.experts = arch.routing and Experts(arch, arch.routing, buffer)
+        self.layer_inputs = tables and LayerInputs(arch, backend, tables, buffer)
         self.runs = runs
         ranks = (part.rank for run in runs for part in run.adapter.parts.values())
         self.low_rank = buffer(-(-max(ranks, default=0) // 8) * 8)  # each row on a 16-byte boundary
@@ -93,38 +61,65 @@ class Decoder:
         architecture: Architecture,
         weights: Weights,
         backend: Backend,
-        cache_types: Sequence[torch.dtype],
+        cache_types: Mapping[int, torch.dtype],
     ) -> None:
-        self.cache_types = cache_types  # of each layer's K/V
-        self.architecture = architecture
-        self.backend = backend
-        self._weights = weights
+        self.architecture, self.weights, self.backend = architecture, weights, backend
+        self.cache_types = cache_types  # for each layer that keeps K/V
+        sizes = (kind.recurrent.n_cells if kind.recurrent else 0 for kind in architecture.layers)
+        *self._first_cells, self.n_cells = itertools.accumulate(sizes, initial=0)
         self._unused_ids = torch.tensor(architecture.unused_ids, device=backend.device)
-
-    @property
-    def is_replayable(self) -> bool:
-        """Whether `layers` launches the same kernels whatever the tokens."""
-        return not self.architecture.n_experts
 
     def place_embeddings(self, vectors: Mapping[int, Any], a: Activations) -> None:
         """By index in the step. Their tokens' ids are negative, so `layers` leaves them there."""
-        scaled = (
-            torch.from_numpy(np.stack(list(vectors.values()))) * self.architecture.embedding_scale
-        )
+        arch = self.architecture
+        scale = arch.embedding_scale if arch.scales_appended else 1
+        scaled = torch.from_numpy(np.stack(list(vectors.values()))) * scale
         a.low_rank.zero_()  # so an adapter of the embedding, which looks nothing up, adds nothing
         indices = torch.tensor(list(vectors), device="cpu")
         a.residual[uploaded(indices, self.backend.device)] = uploaded(scaled, self.backend.device)
+        if a.layer_inputs:
+            pads = torch.full_like(a.tokens, arch.layer_input_pad)
+            a.layer_inputs.look_up(self.backend.queue(), pads)
 
     def layers(
         self,
         queue: Kernels,
         a: Activations,
         groups: Sequence[StepIndices],
-        pages: Sequence[tuple[int, LayerPages]],
+        pages: Mapping[int, tuple[int, LayerPages]],
+        states: States,
     ) -> None:
-        """Store the tokens' K/V, and leave their final hidden states in `a.normed`. `pages` has
-        each layer's group, and its K and V."""
-        arch, weights = self.architecture, self._weights
+        """Store the tokens' K/V and checkpoints, and leave their final hidden states in `a.normed`.
+        `pages` has the group, and the K and V, of each layer that keeps any."""
+        self._embed(queue, a)
+        update, scale = a.positional, 1.0
+        for index, (layer, kind) in enumerate(
+            zip(self.weights.layers, self.architecture.layers, strict=True)
+        ):
+            self._norm(queue, layer.attention_norm, a.normed, update, a.residual, scale)
+            update, scale = a.update, layer.scale
+            mixed = a.named("mixed", self.architecture.mixed_size(index))
+            if kind.recurrent:
+                x, scratch = (a.named(name, sum(kind.recurrent.input_sizes)) for name in "xy")
+                self._multiply(queue, a, (index, "qkv"), x, a.normed, layer.qkv)
+                first_cell = self._first_cells[index]
+                kind.recurrent.run(queue, mixed, x, scratch, layer.vectors, states, first_cell)
+            else:
+                group, kv = pages[index if kind.reads is None else kind.reads]
+                self._attention(queue, a, index, mixed, groups[group], kv)
+            self._multiply(queue, a, (index, "attention_out"), update, mixed, layer.attention_out)
+            self._after(queue, a, layer, 0)
+            self._norm(queue, layer.mlp_norm, a.normed, update, a.residual)
+            self._mlp(queue, a, index, layer)
+            self._after(queue, a, layer, 1)
+            if a.layer_inputs and layer.input_mlp:
+                self._norm(queue, None, a.normed, update, a.residual)
+                a.layer_inputs.run(queue, update, a.normed, index, layer.input_mlp)
+                self._after(queue, a, layer, 2)
+        self._norm(queue, self.weights.final_norm, a.normed, update, a.residual, scale)
+
+    def _embed(self, queue: Kernels, a: Activations) -> None:
+        arch, weights = self.architecture, self.weights
         queue.look_up(a.residual, weights.embedding.weights, a.tokens, arch.embedding_scale)
         for adapter, first, end in a.runs:
             if part := adapter.parts.get((-1, "embedding")):
@@ -133,27 +128,50 @@ class Decoder:
                 self._add_ups(queue, a.residual[first:end], low, part)
         if weights.positions:
             queue.look_up(a.positional, weights.positions.weights, a.positions, 1)
-        update = a.positional
-        for index, (layer, (group, kv), rule, h) in enumerate(
-            zip(weights.layers, pages, arch.attention, a.heads, strict=True)
-        ):
-            self._norm(queue, layer.attention_norm, a.normed, update, a.residual)
-            update, step = a.update, groups[group]
-            self._multiply(queue, a, (index, "qkv"), h.qkv, a.normed, layer.qkv)
-            for norm, heads in zip(layer.qk_norms, (h.q, h.k), strict=False):
-                self._norm(queue, norm, heads, heads)
-            queue.rope_append(*kv, h.q, h.k, h.v, step.slots, a.rotation)
-            self.backend.attention(queue, h.attended, h.q, kv, step, rule)
-            attended = h.attended.flatten(1)
-            self._multiply(
-                queue, a, (index, "attention_out"), a.update, attended, layer.attention_out
-            )
-            self._norm(queue, layer.mlp_norm, a.normed, a.update, a.residual)
-            if isinstance(layer.mlp, Experts):
-                self._experts(queue, a, index, layer.mlp)
-            else:
-                self._mlp(queue, a, index, layer.mlp, a.update, a.normed)
-        self._norm(queue, weights.final_norm, a.normed, a.update, a.residual)
+        if a.layer_inputs:
+            self._norm(queue, None, a.normed, a.positional, a.residual)
+            a.layer_inputs.prepare(queue, a.tokens, a.normed)
+
+    def _attention(
+        self,
+        queue: Kernels,
+        a: Activations,
+        index: int,
+        out: Tensor,
+        step: StepIndices,
+        kv: LayerPages,
+    ) -> None:
+        arch, layer = self.architecture, self.weights.layers[index]
+        kind, rule = arch.layers[index], arch.attention[index]
+        # A layer that keeps float32 K/V must not round them on the way there.
+        kept = self.cache_types[index if kind.reads is None else kind.reads]
+        dtype = kept if kept == torch.float32 else out.dtype
+        qkv = a.named("qkv", sum(kind.heads.qkv_sizes(arch.has_attention_gate)), dtype)
+        own = qkv if kind.keeps_kv else qkv[:, : sum(arch.input_sizes(index))]
+        self._multiply(queue, a, (index, "qkv"), own, a.normed, layer.qkv)
+        heads = HeadViews.of(qkv, kind.heads, arch.has_attention_gate)
+        attend(
+            self.backend,
+            queue,
+            out.unflatten(1, (-1, kind.heads.head_dim)),
+            heads,
+            layer.head_norms,
+            arch.norm_eps,
+            kv,
+            step,
+            step.slots if kind.keeps_kv else a.no_slots,
+            a.rotations[kind.rope],
+            rule._replace(sinks=layer.vectors[0]) if layer.vectors else rule,
+        )
+
+    def _mlp(self, queue: Kernels, a: Activations, index: int, layer: Layer) -> None:
+        if a.experts and layer.router:
+            return a.experts.run(self.backend, queue, a.update, a.normed, layer.router, layer.mlp)
+        arch, size = self.architecture, self.architecture.layers[index].mlp_size
+        up, activated = a.named("up", sum(arch.up_sizes(size))), a.named("activated", size)
+        self._multiply(queue, a, (index, "up"), up, a.normed, layer.mlp.up)
+        queue.activate(activated, up, arch.activation, arch.activation_limit)
+        self._multiply(queue, a, (index, "down"), a.update, activated, layer.mlp.down)
 
     def head(
         self,
@@ -164,7 +182,7 @@ class Decoder:
         runs: Sequence[AdapterRun],
     ) -> None:
         """[n, hidden_size] to float32 [n, vocab_size], which `finished` makes logits of."""
-        self._multiply(queue, a, (-1, "head"), out, hidden, self._weights.head, runs)
+        self._multiply(queue, a, (-1, "head"), out, hidden, self.weights.head, runs)
 
     def _multiply(
         self,
@@ -192,31 +210,25 @@ class Decoder:
         arch = self.architecture
         if arch.logit_scale != 1:
             logits *= arch.logit_scale
+        if arch.logit_cap:
+            logits.div_(arch.logit_cap).tanh_().mul_(arch.logit_cap)
         if arch.unused_ids:
             logits.index_fill_(1, self._unused_ids, torch.finfo(torch.float32).min)
         return logits
 
+    def _after(self, queue: Kernels, a: Activations, layer: Layer, which: int) -> None:
+        if layer.after_norms:
+            self._norm(queue, layer.after_norms[which], a.update, a.update)
+
     def _norm(
-        self, queue: Kernels, norm: Norm, out: Tensor, x: Tensor, residual: Tensor | None = None
+        self,
+        queue: Kernels,
+        norm: Norm | None,
+        out: Tensor,
+        x: Tensor,
+        residual: Tensor | None = None,
+        scale: float = 1,
     ) -> None:
-        arch = self.architecture
-        queue.norm(out, x, residual, norm.weight, norm.bias, arch.norm_eps, arch.layer_norm)
-
-    def _mlp(
-        self, queue: Kernels, a: Activations, index: int, mlp: Mlp, out: Tensor, x: Tensor
-    ) -> None:
-        arch, up, activated = self.architecture, a.up[: len(x)], a.activated[: len(x)]
-        self._multiply(queue, a, (index, "up"), up, x, mlp.up)
-        queue.activate(activated, up, arch.activation, arch.activation_limit)
-        self._multiply(queue, a, (index, "down"), out, activated, mlp.down)
-
-    def _experts(self, queue: Kernels, a: Activations, index: int, experts: Experts) -> None:
-        scores = a.normed.new_empty(len(a.normed), len(experts.mlps))
-        self.backend.multiply(queue, scores, a.normed, experts.router)
-        chosen, weights = route(scores, self.architecture.router_jitter)
-        for expert in chosen.unique().tolist():
-            tokens, turns = torch.where(chosen == expert)
-            out = a.update[: len(tokens)]
-            self._mlp(queue, a, index, experts.mlps[expert], out, a.normed[tokens])
-            a.residual.index_add_(0, tokens, out * weights[tokens, turns, None])
-        a.update.zero_()
+        """x first joins any `residual`, which is then scaled. Without a norm, out is that sum."""
+        arch, (weight, bias) = self.architecture, (norm.weight, norm.bias) if norm else (None, None)
+        queue.norm(out, x, residual, weight, bias, arch.norm_eps, arch.layer_norm, scale)

@@ -4,18 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvext.settings import Settings
+from kvext.settings import LARGEST_SIZE, Settings
 
 SHORT, LONG = 0, 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope(ABC):
     n_pairs: int
     threshold: int | None  # the longest sequence in the short regime
@@ -30,7 +31,7 @@ class Rope(ABC):
         """Fill out [n_tokens, 2, n_pairs] with cosines, then sines."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FrequencyRope(Rope):
     """A step computes its own angles, so there is no table to grow with the context."""
 
@@ -48,7 +49,7 @@ class FrequencyRope(Rope):
             out *= np.asarray(self.magnitudes, np.float32)[chosen, None, None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TableRope(Rope):
     tables: list[tuple[Tensor, Tensor]]  # each regime's cosines and sines, [n_positions, n_pairs]
 
@@ -76,6 +77,44 @@ def _periods(theta: float, n_pairs: int) -> Tensor:
 
 def plain(settings: Settings, periods: Tensor) -> Rope:
     return _one_regime(1 / periods)
+
+
+def linear(settings: Settings, periods: Tensor) -> Rope:
+    return _one_regime(1 / periods / settings.number("factor"))
+
+
+def proportional(settings: Settings, periods: Tensor) -> Rope:
+    """Only the fastest pairs turn."""
+    frequencies = 1 / periods / settings.number("factor", 1.0)
+    frequencies[int(min(settings.number("partial_rotary_factor", 1.0), 1) * len(periods)) :] = 0
+    return _one_regime(frequencies)
+
+
+def yarn(settings: Settings, periods: Tensor) -> Rope:
+    """Slows the pairs that turn few times in the original context, keeps those that turn often,
+    blends between, and sharpens attention a little."""
+    n_pairs, theta = len(periods), settings.number("rope_theta", low=1.001)
+    original = settings.size("original_max_position_embeddings")
+    factor = settings.number("factor", settings.size("max_position_embeddings") / original)
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = settings.number(key, 0.0, low=0) or default
+        return n_pairs * math.log(original / (2 * math.pi * turns), theta)
+
+    def sharpening(weight: float) -> float:
+        return 1 + weight * math.log(max(factor, 1)) / 10
+
+    low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
+    if settings.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * n_pairs - 1)
+    pairs = torch.arange(n_pairs, dtype=torch.float32, device="cpu")
+    kept = 1 - ((pairs - low) / (high - low or 1e-3)).clamp(0, 1)
+    frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+    own, whole = (settings.number(key, 0.0, low=0) for key in ("mscale", "mscale_all_dim"))
+    derived = sharpening(own) / sharpening(whole) if own and whole else sharpening(1)
+    magnitude = settings.number("attention_factor", derived)
+    return FrequencyRope(n_pairs, None, frequencies[None].numpy(), (magnitude,))
 
 
 def llama3(settings: Settings, periods: Tensor) -> Rope:
@@ -108,7 +147,13 @@ def slowed(rope: Rope, settings: Settings, key: str) -> Rope:
 
 
 Scaling = Callable[[Settings, Tensor], Rope]
-SCALINGS: dict[str, Scaling] = {"default": plain, "llama3": llama3}
+SCALINGS: dict[str, Scaling] = {
+    "default": plain,
+    "llama3": llama3,
+    "linear": linear,
+    "yarn": yarn,
+    "proportional": proportional,
+}
 
 
 def read_rope(
@@ -123,7 +168,35 @@ def read_rope(
     kind = "rope_type" if "rope_type" in settings else "type"
     scaling = settings.choice(kind, "default", scalings)
     theta = settings.number(theta_key, config.number(theta_key, theta))
-    return scaling(settings, _periods(theta, rotary_dim // 2))
+    filled = Settings(_with_contexts(config, settings) | {"rope_theta": theta}, settings.origin)
+    return scaling(filled, _periods(theta, rotary_dim // 2))
+
+
+def _with_contexts(config: Settings, settings: Settings) -> dict[str, Any]:
+    """YaRN takes the lengths that it lacks from the model's own."""
+    if "yarn" not in (settings.values.get("rope_type"), settings.values.get("type")):
+        return settings.values
+    key, context = "original_max_position_embeddings", config.size("max_position_embeddings")
+    original = config.size(key, settings.size(key, context))
+    return settings.values | {key: original, "max_position_embeddings": context}
+
+
+def context_length(config: Settings) -> int:
+    """Those who add YaRN to a config seldom raise its length to what YaRN then reaches."""
+    context, settings = config.size("max_position_embeddings"), rope_settings(config)
+    if "yarn" not in (settings.values.get("rope_type"), settings.values.get("type")):
+        return context
+    original = settings.size("original_max_position_embeddings", context)
+    return max(context, int(min(original * settings.number("factor", 1.0), LARGEST_SIZE)))
+
+
+def rotary_dim(config: Settings, head_dim: int, share: float = 1.0) -> int:
+    """`share` is the family's default."""
+    key = "partial_rotary_factor"
+    share = rope_settings(config).number(key, config.number(key, share))
+    if share > 1 or int(head_dim * share) % 2:
+        raise config.error(f"{key} is {share}, but must pick an even part of {head_dim}")
+    return int(head_dim * share)
 
 
 def rope_settings(config: Settings) -> Settings:

@@ -20,19 +20,29 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Experts:
-    router: Matrix
-    mlps: list[Mlp]
+class Layer:
+    """A recurrent layer has its kernels in attention's place, and the same names around them."""
+
+    attention_norm: Norm
+    qkv: Matrix
+    head_norms: dict[str, Norm]  # of "q", "k" and "v", if it has them
+    vectors: list[Tensor]  # attention's sinks, or a recurrent layer's small weights
+    attention_out: Matrix
+    mlp_norm: Norm
+    mlp: Mlp  # with a router, all the experts end to end
+    router: Matrix | None
+    after_norms: list[Norm]  # none, or one on each update before it joins the residual stream
+    input_mlp: Mlp | None  # that its per-layer input gates
+    scale: float  # of the residual stream at its end
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    qk_norms: list[Norm]  # none, or q's and k's
-    attention_out: Matrix
-    mlp_norm: Norm
-    mlp: Mlp | Experts
+class InputTables:
+    """What each layer's own input is made from."""
+
+    table: Matrix
+    projection: Matrix  # of the token's embedding
+    norm: Norm
 
 
 @dataclass(frozen=True)
@@ -42,3 +52,4 @@ class Weights:
     embedding: Matrix
     positions: Matrix | None
     head: Matrix
+    input_tables: InputTables | None

@@ -13,6 +13,8 @@ from kvext.ops.blocks import Blocks, Role
 from kvext.ops.native import Kernels
 from kvext.ops.quantized import Stack
 
+CELL = 16  # floats
+
 
 class BlockSparsity(NamedTuple):
     """A query sees its last `local_blocks` blocks, and every `stride`-th block before them."""
@@ -27,6 +29,7 @@ class AttentionRule(NamedTuple):
     scale: float
     window: int = 0  # 0: none
     sparsity: BlockSparsity | None = None
+    sinks: Tensor | None = None  # float32 [n_heads]: the score of one more key, whose value is zero
 
 
 class Int8Pages(NamedTuple):
@@ -35,6 +38,17 @@ class Int8Pages(NamedTuple):
 
 
 LayerPages = tuple[Tensor | Int8Pages, Tensor | Int8Pages]  # K and V
+
+
+class States(NamedTuple):
+    """A step's checkpoints of the recurrent state. csrc/recurrence.h has the details."""
+
+    cells: Tensor  # the whole pool, as float32 [n_pages, cells, CELL]
+    table: Tensor  # [n_checkpoints, n_pages]
+    runs: (
+        Tensor  # [n_rows, 3]: its first token, its count of them, and the checkpoint that it reads
+    )
+    targets: Tensor  # [n_tokens]
 
 
 class Room(NamedTuple):
@@ -97,6 +111,12 @@ class Backend(Protocol):
     ) -> None:
         """out [n, n_outputs] = x [n, n_inputs] @ weight.T + bias; or += if it `adds`."""
 
+    def multiply_experts(
+        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, chosen: Tensor, n_experts: int
+    ) -> None:
+        """The same through the experts' matrices, which lie end to end in whole panels. `chosen` is
+        [n_tokens, n_chosen]. Out has a row for each choice, and x for each choice or each token."""
+
     def room_for_pages(self, asked_bytes: int | None) -> Room:
         """The most that the block can ever take, beside the weights."""
 
@@ -129,6 +149,7 @@ def attend_in_pages(
     step: StepIndices,
     rule: AttentionRule,
 ) -> None:
-    scale, window, sparsity = rule
-    table, lengths = step.page_table, step.kv_lens
-    queue.attention(out, None, q, *pages, table, lengths, None, step.rows, scale, window, sparsity)
+    (scale, window, sparsity, sinks), table, lengths = rule, step.page_table, step.kv_lens
+    queue.attention(
+        out, None, q, *pages, table, lengths, None, step.rows, scale, window, sparsity, sinks
+    )

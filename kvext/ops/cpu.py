@@ -121,6 +121,11 @@ class CpuBackend:
     ) -> None:
         (queue.add_linear if adds else queue.linear)(out, x, *matrix)
 
+    def multiply_experts(
+        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, chosen: Tensor, n_experts: int
+    ) -> None:
+        queue.expert_linear(out, x, *matrix, chosen.flatten(), n_experts)
+
     def room_for_pages(self, asked_bytes: int | None) -> Room:
         """Unless more is asked for, the block leaves half of any limited address space."""
         n_bytes, limit = memory.physical()

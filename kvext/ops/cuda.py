@@ -2,6 +2,7 @@
 products and its rows' long attention from torch."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -79,20 +80,45 @@ class CudaBackend:
     def multiply(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False
     ) -> None:
-        (weights, bias), (n_tokens, n_inputs), n_outputs = matrix, x.shape, out.shape[1]
-        if n_tokens <= self.most_replayed_tokens:
-            (queue.add_linear if adds else queue.linear)(out, x, weights, bias)
-        elif isinstance(weights, Tensor):
-            _multiply_with_cublas(out, x, weights[:, :n_inputs], bias, adds)
+        if len(x) <= self.most_replayed_tokens:
+            (queue.add_linear if adds else queue.linear)(out, x, *matrix)
         else:
-            size = min(n_outputs, max(1, _MOST_WIDENED_BYTES // x[0].nbytes // 64) * 64)
-            widened = x.new_empty(size, n_inputs)
-            for first in range(0, n_outputs, size):
-                end = min(first + size, n_outputs)
-                ids = torch.arange(first, end, dtype=torch.int32, device=self.device)
-                queue.look_up(part := widened[: end - first], weights, ids, 1)
-                offsets = None if bias is None else bias[first:end]
-                _multiply_with_cublas(out[:, first:end], x, part, offsets, adds)
+            self._multiply_many(queue, out, x, matrix, adds)
+
+    def multiply_experts(
+        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, chosen: Tensor, n_experts: int
+    ) -> None:
+        if len(chosen) <= self.most_replayed_tokens:
+            return queue.expert_linear(out, x, *matrix, chosen.flatten(), n_experts)
+        experts, order = chosen.flatten().sort()
+        edges = torch.arange(n_experts + 1, dtype=torch.int32, device=self.device)
+        starts = torch.searchsorted(experts, edges).tolist()
+        inputs, results = x[order // (len(out) // len(x))], torch.empty_like(out)
+        n_stored = blocks.n_panels_of(out.shape[1]) * native.PANEL_WIDTH
+        for expert, (first, end) in enumerate(itertools.pairwise(starts)):
+            if first < end:
+                own = results[first:end], inputs[first:end]
+                self._multiply_many(queue, *own, matrix, adds=False, n_skipped=expert * n_stored)
+        out[order] = results
+
+    def _multiply_many(
+        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool, n_skipped: int = 0
+    ) -> None:
+        """With the matrix's outputs from `n_skipped` on."""
+        (weights, bias), n_inputs, n_outputs = matrix, x.shape[1], out.shape[1]
+        size = min(n_outputs, max(1, _MOST_WIDENED_BYTES // x[0].nbytes // 64) * 64)
+        if isinstance(weights, Tensor):
+            own = slice(n_skipped, n_skipped + n_outputs)
+            offsets = None if bias is None else bias[own]
+            return _multiply_with_cublas(out, x, weights[own, :n_inputs], offsets, adds)
+        widened = x.new_empty(size, n_inputs)
+        for first in range(0, n_outputs, size):
+            end = min(first + size, n_outputs)
+            own = slice(n_skipped + first, n_skipped + end)
+            ids = torch.arange(own.start, own.stop, dtype=torch.int32, device=self.device)
+            queue.look_up(part := widened[: end - first], weights, ids, 1)
+            offsets = None if bias is None else bias[own]
+            _multiply_with_cublas(out[:, first:end], x, part, offsets, adds)
 
     def attention(
         self,

@@ -17,7 +17,7 @@ else:
     Kernels = Any
 
 _OLDEST_GPU = (8, 0)
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 BLOCK_INPUTS = _cpu.BLOCK_INPUTS
 PANEL_WIDTH = _cpu.PANEL_WIDTH
 INSTRUCTION_SETS = _cpu.instruction_sets()

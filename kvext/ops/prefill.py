@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kvext.cache.step import Segment
 from kvext.ops import sdpa
@@ -69,7 +70,14 @@ def _attend_gathered(
 
     k, v = map(gathered, pages)
     seen = _mask(q, first_key, segment, rule)
-    return sdpa.attend(q.transpose(0, 1)[None], k[None], v[None], rule.scale, seen)[0].transpose(
+    q, head_dim = q.transpose(0, 1), q.shape[2]
+    if rule.sinks is not None:
+        # SDPA has no sinks. So a head gets more elements, where a first key meets the sink's score.
+        q, k, v = pad(q, (0, 8)), pad(k, (0, 8, 1, 0)), pad(v, (0, 8, 1, 0))
+        q[..., -1] = rule.sinks[:, None] / rule.scale
+        k[:, 0, -1].fill_(1)
+        seen = None if seen is None else pad(seen, (1, 0), value=True)
+    return sdpa.attend(q[None], k[None], v[None], rule.scale, seen)[0, ..., :head_dim].transpose(
         0, 1
     )
 

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from kvext.ops.native import BLOCK_INPUTS
 
+FLOAT_VALUES = (-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12)  # MXFP4's, doubled
+
 
 class Format(NamedTuple):
     bits: int  # 4, 5, 6 or 8
     group: int  # the inputs that share a scale: a power of two from 16 to 256
     scale_type: torch.dtype
     has_offsets: bool = False
+    is_float: bool = False  # whether the codes index FLOAT_VALUES
 
     @property
     def zero(self) -> int:
@@ -28,7 +31,9 @@ class Format(NamedTuple):
 
 def common_format(formats: Sequence[Format]) -> Format:
     """The smallest that holds each of them exactly."""
-    bits, groups, scale_types, offsets = zip(*formats, strict=True)
+    if len(set(formats)) == 1:
+        return formats[0]
+    bits, groups, scale_types, offsets, _ = zip(*formats, strict=True)
     scale_type = scale_types[0] if len(set(scale_types)) == 1 else torch.float32
     # The kernels have no 5-bit codes in groups that are less than a block.
     n_bits = 6 if max(bits) == 5 and min(groups) < BLOCK_INPUTS else max(bits)
@@ -68,7 +73,10 @@ class QuantizedWeight:
 
     def dense(self) -> Tensor:
         codes, scales, offsets = self.decode(*self.stored)
-        values = codes.float().sub_(self.format.zero)
+        if self.format.is_float:
+            values = torch.tensor(FLOAT_VALUES, dtype=torch.float32, device="cpu")[codes.int()]
+        else:
+            values = codes.float().sub_(self.format.zero)
         if offsets is not None:
             values -= offsets[..., None]
         return values.mul_(scales[..., None]).flatten(1)[:, : self.n_inputs]
@@ -106,11 +114,21 @@ def dense(weight: Weight) -> Tensor:
 
 
 def stacked(parts: list[Weight]) -> Stack:
-    """If any part is dense, the others are widened to match."""
+    """If any part is dense, or only some have float codes, all are widened."""
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
-    if len(quantized) == len(parts):
+    if len(quantized) == len(parts) and len({part.format.is_float for part in quantized}) == 1:
         return quantized
     return torch.cat(list(map(dense, parts))) if parts[1:] else dense(parts[0])
+
+
+MXFP4 = Format(4, 32, torch.bfloat16, is_float=True)
+
+
+def mxfp4_groups(floats: Tensor, exponents: Tensor) -> Groups:
+    """From bytes: a sign bit and three of magnitude for each weight, and each group's exponent."""
+    sizes, middle = floats & 7, FLOAT_VALUES.index(0)
+    scales = torch.exp2(exponents.float() - 128).bfloat16()
+    return Groups(torch.where(floats > 7, middle - sizes, middle + sizes), scales)
 
 
 def nibbles(packed: Tensor) -> Tensor:

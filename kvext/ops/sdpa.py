@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
 
+_WIDEST_FLASH_HEAD = 256
 # Torch's choice of back ends is one for the whole process, so threads must take turns to set it.
 _choosing = threading.RLock()
 
@@ -66,7 +67,7 @@ def attend(
             bias.seq_len_q, bias.seq_len_kv = n_queries, n_keys
         else:
             seen = q.new_ones(n_queries, n_keys, dtype=torch.bool).tril(n_keys - n_queries)
-    if q.is_cuda and not (can_flash and q.itemsize == 2):
+    if q.is_cuda and not (can_flash and q.itemsize == 2 and q.shape[3] <= _WIDEST_FLASH_HEAD):
         # The memory-efficient kernel takes no query groups. Heads are copied, not expanded: with a
         # stride of 0, it reads the wrong row of the mask when its last tile holds one query.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))

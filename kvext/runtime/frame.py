@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from kvext.cache.step import Step
-from kvext.nn.decoder import Activations, AdapterRun, Decoder, adapter_runs
-from kvext.ops.backend import StepIndices
+from kvext.nn.adapter import AdapterRun, adapter_runs
+from kvext.nn.decoder import Activations, Decoder
+from kvext.ops.backend import States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.storage import PageStorage
@@ -22,22 +23,28 @@ class Shape(NamedTuple):
     n_tokens: int
     n_rows: int
     table_width: int  # a power of two, so that a growing row rarely needs a new frame
+    n_checkpoints: int  # the same
     wants_all_logits: bool
     runs: tuple[AdapterRun, ...]
 
     @classmethod
     def of(cls, step: Step, n_tokens: int) -> "Shape":
         """`n_tokens` may pad the step. Rows are padded alike."""
-        n_rows = min(n_tokens, 1 << (len(step.page_tables) - 1).bit_length())
+        n_rows = min(n_tokens, _power_of_two(len(step.page_tables)))
         n_pages = max(_NARROWEST_TABLE, max(map(len, step.page_tables)) // len(step.slots))
         wants_all_logits = len(step.logit_index) == len(step.tokens) and not step.wants_hidden
         runs = adapter_runs(step.adapters + step.adapters[-1:] * (n_tokens - len(step.tokens)))
-        return cls(n_tokens, n_rows, 1 << (n_pages - 1).bit_length(), wants_all_logits, runs)
+        n_checkpoints = _power_of_two(max(len(step.checkpoints), 4 * n_rows)) if step.sources else 0
+        return cls(n_tokens, n_rows, _power_of_two(n_pages), n_checkpoints, wants_all_logits, runs)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 class Frame:
     def __init__(
-        self, decoder: Decoder, shape: Shape, n_groups: int, replay_logits: Tensor | None
+        self, decoder: Decoder, shape: Shape, storage: PageStorage, replay_logits: Tensor | None
     ) -> None:
         """With `replay_logits`, a buffer that frames share, the pass is recorded and replayed."""
         self._decoder, backend, n_tokens = decoder, decoder.backend, shape.n_tokens
@@ -49,23 +56,38 @@ class Frame:
             self._logits = replay_logits[:n_tokens]
 
         # Inputs are filled on the host, and go up in one copy. On the CPU they are already there.
-        angles = n_tokens, 2, decoder.architecture.rope.n_pairs
-        tables = n_groups, shape.n_rows, shape.table_width
-        sizes = [(_N_COLUMNS + n_groups) * n_tokens, math.prod(tables), math.prod(angles)]
+        n_groups, self._ropes = len(storage.groups), decoder.architecture.ropes
+        shapes: list[tuple[int, ...]] = [
+            (_N_COLUMNS + n_groups, n_tokens),
+            (n_groups, shape.n_rows, shape.table_width),
+            (shape.n_checkpoints, storage.checkpoint_pages),
+            (shape.n_rows, 3),
+            (n_tokens,),
+            *((n_tokens, 2, rope.n_pairs) for rope in self._ropes),
+        ]
+        sizes = list(map(math.prod, shapes))
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
         self._device = uploaded(self._host, backend.device)
 
-        def parts(whole: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            per_token, table, rotation = whole.split(sizes)
-            rotation = rotation.view(torch.float32).view(angles)
-            return per_token.view(-1, n_tokens), table.view(tables), rotation
+        def parts(whole: Tensor) -> list[Tensor]:
+            views = [part.view(own) for part, own in zip(whole.split(sizes), shapes, strict=True)]
+            return views[:5] + [view.view(torch.float32) for view in views[5:]]
 
-        self._per_token, self._table, self._rotation = (x.numpy() for x in parts(self._host))
-        (tokens, positions, rows, kv_lens, *slots), table, rotation = parts(self._device)
+        (
+            self._per_token,
+            self._table,
+            self._checkpoints,
+            self._runs,
+            self._targets,
+            *self._rotations,
+        ) = (part.numpy() for part in parts(self._host))
+        per_token, table, checkpoints, runs, targets, *rotations = parts(self._device)
+        tokens, positions, rows, kv_lens, *slots = per_token
         self._indices = [
             StepIndices(own, rows, kv_lens, pages) for own, pages in zip(slots, table, strict=True)
         ]
-        self._activations = Activations(decoder, tokens, positions, rotation, shape.runs)
+        self._recurrence = checkpoints, runs, targets
+        self._activations = Activations(decoder, tokens, positions, rotations, shape.runs)
 
     def run(self, step: Step, storage: PageStorage) -> Tensor | None:
         """The logits that the step wants, if any: float32 [n_wanted, vocab_size]."""
@@ -94,7 +116,8 @@ class Frame:
         return decoder.finished(logits)
 
     def _submit(self, queue: Kernels, storage: PageStorage) -> None:
-        self._decoder.layers(queue, self._activations, self._indices, storage.layers)
+        states = States(storage.cells, *self._recurrence)
+        self._decoder.layers(queue, self._activations, self._indices, storage.layers, states)
         if self._logits is not None:
             a = self._activations
             self._decoder.head(queue, a, self._logits, a.normed, a.runs)
@@ -110,8 +133,20 @@ class Frame:
             indices.segments = step.segments
             for table, pages in zip(tables, step.page_tables, strict=False):
                 table[: len(pages) // n_groups] = pages[group::n_groups]
-        rope = self._decoder.architecture.rope
-        rope.rotate(self._rotation[:n_tokens], step.positions, step.regimes)
+        for rope, rotation in zip(self._ropes, self._rotations, strict=True):
+            rope.rotate(rotation[:n_tokens], step.positions, step.regimes)
+        if step.sources:
+            self._load_checkpoints(step)
         upload(self._device, self._host)
         if step.embeddings:
             self._decoder.place_embeddings(step.embeddings, self._activations)
+
+    def _load_checkpoints(self, step: Step) -> None:
+        self._checkpoints[: len(step.checkpoints)] = step.checkpoints
+        self._runs[len(step.sources) :] = 0
+        self._runs[: len(step.sources)] = [
+            (segment.first, segment.size, source)
+            for segment, source in zip(step.segments, step.sources, strict=True)
+        ]
+        self._targets[:] = -1
+        self._targets[list(step.targets)] = list(step.targets.values())

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -42,13 +42,13 @@ class Group(NamedTuple):
     layers: list[int]
 
 
-def grouped(layers: Sequence[LayerCache], context_length: int) -> tuple[list[Group], int]:
+def grouped(layers: Mapping[int, LayerCache], context_length: int) -> tuple[list[Group], int]:
     """The groups, and the bytes of a page. All groups draw on one pool, so their pages are of one
     size: the size at which a row of full length takes the least memory."""
     by_window = defaultdict(list)
-    for index, layer in enumerate(layers):
+    for index, layer in layers.items():
         by_window[layer.window].append(index)
-    sizes = [layer.n_bytes for layer in layers]
+    sizes = {index: layer.n_bytes for index, layer in layers.items()}
 
     def packed(page_bytes: int) -> list[Group]:
         groups = []
@@ -69,7 +69,7 @@ def grouped(layers: Sequence[LayerCache], context_length: int) -> tuple[list[Gro
 
     n_splits = range(1, _MOST_SPLITS + 1 if len(by_window) > 1 else 2)
     choices = {
-        max(*sizes, sum(sizes[index] for index in indices[: -(-len(indices) // n)]))
+        max(*sizes.values(), sum(sizes[index] for index in indices[: -(-len(indices) // n)]))
         for indices, n in itertools.product(by_window.values(), n_splits)
     }
     best = min(sorted(choices), key=cost)

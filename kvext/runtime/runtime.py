@@ -25,6 +25,7 @@ _MOST_FRAMES = 16
 _FILL_STEPS, _SHORTEST_FILL = 12, 16
 # Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
 _MOST_IDLE_TOKENS, _MOST_IDLE_BYTES = 4096, 256 << 20
+_MOST_IDLE_CHECKPOINTS = 4  # beside those
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,20 @@ class Runtime:
     def __init__(self, decoder: Decoder, most_bytes: int | None, reuses_prefixes: bool) -> None:
         self.architecture = arch = decoder.architecture
         self._decoder = decoder
-        caches = [
-            LayerCache(arch.window(index), *arch.heads(index)[1:], dtype)
-            for index, dtype in enumerate(decoder.cache_types)
-        ]
-        self.storage = PageStorage(caches, arch.context_length, decoder.backend, most_bytes)
-        windows = [group.window for group in self.storage.groups]
-        self.rows = Rows(self._pool(most_bytes), PAGE_SIZE, arch.context_length, windows)
+        caches = {
+            index: LayerCache(arch.window(index), *arch.layers[index].heads[1:], dtype)
+            for index, dtype in decoder.cache_types.items()
+        }
+        self.storage = storage = PageStorage(
+            caches, decoder.n_cells, arch.context_length, decoder.backend, most_bytes
+        )
+        self.rows = Rows(
+            self._pool(most_bytes),
+            PAGE_SIZE,
+            arch.context_length,
+            [group.window for group in storage.groups],
+            checkpoint_pages=storage.checkpoint_pages,
+        )
         self._planner = Planner(self.rows, arch.rope.regime_of, reuses_prefixes)
         self._frames: dict[Shape, Frame] = {}  # least recently used first
         self._n_pages_recorded = 0
@@ -66,6 +74,7 @@ class Runtime:
             _MOST_IDLE_TOKENS // PAGE_SIZE * len(storage.groups),
             _MOST_IDLE_BYTES // storage.page_bytes,
         )
+        n_idle += _MOST_IDLE_CHECKPOINTS * storage.checkpoint_pages
         capacity, limit = storage.most_pages, "max_cache_bytes"
         room = backend.room_for_pages(most_bytes)
         if room.n_bytes // storage.page_bytes < capacity:
@@ -228,15 +237,11 @@ class Runtime:
         if self._n_pages_recorded != len(self.storage.block):  # the pages have moved
             self._frames.clear()
             self._n_pages_recorded = len(self.storage.block)
-        size = (
-            self._decoder.backend.replay_size(step.segments)
-            if self._decoder.is_replayable
-            else None
-        )
+        size = self._decoder.backend.replay_size(step.segments)
         shape, replayed = Shape.of(step, size or len(step.tokens)), size is not None
         frame = self._frames.pop(shape, None) if replayed else None
         shared_logits = self._replay_logits if replayed else None
-        frame = frame or Frame(self._decoder, shape, self.rows.n_groups, shared_logits)
+        frame = frame or Frame(self._decoder, shape, self.storage, shared_logits)
         logits = frame.run(step, self.storage)
         if replayed:
             self._frames[shape] = frame

@@ -3,13 +3,13 @@
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from kvext.errors import InputError
-from kvext.ops.backend import Backend, Int8Pages, LayerPages
+from kvext.ops.backend import CELL, Backend, Int8Pages, LayerPages
 from kvext.runtime.layout import PAGE_SIZE, LayerCache, grouped
 
 
@@ -18,18 +18,22 @@ class PageStorage:
 
     def __init__(
         self,
-        caches: Sequence[LayerCache],
+        caches: Mapping[int, LayerCache],
+        n_cells: int,
         context_length: int,
         backend: Backend,
         most_bytes: int | None,
     ) -> None:
-        self.caches, self._backend = caches, backend
+        """`caches` has the layers that keep K/V, and `n_cells` is the size of a recurrent state."""
+        self.caches, self.n_cells, self._backend = caches, n_cells, backend
         self.groups, self.page_bytes = grouped(caches, context_length)
         self.most_pages = (sys.maxsize if most_bytes is None else most_bytes) // self.page_bytes
-        if self.most_pages < len(self.groups):
+        self.checkpoint_pages = -(-n_cells * CELL * 4 // self.page_bytes)
+        if self.most_pages < (least := len(self.groups) + 2 * self.checkpoint_pages):
+            states = " and two checkpoints of the state take" if n_cells else " takes"
             raise InputError(
-                f"max_cache_bytes is {most_bytes}, but one page of {PAGE_SIZE} tokens "
-                f"takes {self.page_bytes * len(self.groups)}"
+                f"max_cache_bytes is {most_bytes}, but one page of {PAGE_SIZE} tokens{states} "
+                f"{self.page_bytes * least}"
             )
         self._hold(torch.empty(0, self.page_bytes, dtype=torch.uint8, device=backend.device))
 
@@ -70,6 +74,21 @@ class PageStorage:
         target = self._parts[layer][part]
         target.index_copy_(0, self._index(pages), contents.to(target))
 
+    def read_cells(self, checkpoint: Sequence[int], cells: slice) -> Tensor:
+        found: Tensor = self.cells[self._cell_index(checkpoint, cells)]
+        return found.cpu()
+
+    @torch.inference_mode()
+    def write_cells(self, checkpoint: Sequence[int], cells: slice, contents: Tensor) -> None:
+        self.cells[self._cell_index(checkpoint, cells)] = contents.to(self.cells)
+
+    def _cell_index(self, checkpoint: Sequence[int], cells: slice) -> tuple[Tensor, Tensor]:
+        at, size = (
+            torch.arange(cells.start, cells.stop, device=self.block.device),
+            self.cells.shape[1],
+        )
+        return self._index(list(checkpoint))[at // size], at % size
+
     def _index(self, pages: list[int]) -> Tensor:
         return torch.tensor(pages, dtype=torch.int64, device=self.block.device)
 
@@ -93,9 +112,15 @@ class PageStorage:
                     )
                     layers[index] = number, (k, v)
                 start = end
-        # Each layer's group, and its K and V as [n_pages, n_kv_heads, page_size, head_dim].
-        in_order = [layers[index] for index in sorted(layers)]
-        self.block, self.layers, self._runs, self._parts = block, in_order, runs, parts
+        cells = block.view(torch.float32).unflatten(1, (-1, CELL))
+        # A layer has its group, and its K and V as [n_pages, n_kv_heads, page_size, head_dim].
+        self.block, self.layers, self.cells, self._runs, self._parts = (
+            block,
+            layers,
+            cells,
+            runs,
+            parts,
+        )
 
 
 def _views(layers: Tensor, cache: LayerCache) -> list[Tensor]:

@@ -99,12 +99,13 @@ def _setup(model: LoadedModel, state: Settings) -> Setup:
 
 
 def _first_rotation(model: LoadedModel) -> Tensor:
-    """[n_regimes, 2, n_pairs]: the cosines and sines at position 1."""
-    rope = model.runtime.architecture.rope
-    regimes = [0] if rope.threshold is None else [0, 1]
-    rotation = np.empty((len(regimes), 2, rope.n_pairs), np.float32)
-    rope.rotate(rotation, [1] * len(regimes), regimes)
-    return torch.from_numpy(rotation)
+    """[n_regimes, 2, n_pairs]: the cosines and sines at position 1, of each rope in turn."""
+    arch, found = model.runtime.architecture, []
+    regimes = [0] if arch.rope.threshold is None else [0, 1]
+    for rope in arch.ropes:
+        found.append(np.empty((len(regimes), 2, rope.n_pairs), np.float32))
+        rope.rotate(found[-1], [1] * len(regimes), regimes)
+    return torch.from_numpy(np.concatenate(found, 2))
 
 
 def _spelt(arguments: dict[str, Any]) -> str:

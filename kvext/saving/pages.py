@@ -1,6 +1,7 @@
 """Rows' K/V as stored tensors, and back. The file has a tensor for each layer and a page table for
 each window, so it does not depend on how a model packs its layers into pages."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvext.cache.row import FREED, Row
+from kvext.ops.backend import CELL
 from kvext.runtime.runtime import Runtime
 from kvext.saving.state_file import Streamed
 from kvext.saving.stored import Ints, StoredTensors
@@ -33,6 +35,7 @@ class PageWriter:
         # For each window, by its groups' pages for the same tokens: their number in the file.
         self._numbers: dict[int, dict[tuple[int, ...], int]] = {w: {} for w in self._groups}
         self._n_used: dict[tuple[int, ...], int] = {}  # slots
+        self._checkpoints: dict[tuple[int, ...], int] = {}  # by its pages: its number in the file
 
     def tables(self, row: Row) -> dict[str, list[int]]:
         rows, found = self._runtime.rows, {}
@@ -44,6 +47,14 @@ class PageWriter:
                 n_slots = min(row.n_cached - index * rows.page_size, rows.page_size)
                 self._n_used[pages] = max(self._n_used.get(pages, 0), n_slots)
             found[f"pages.{window}"] = table
+        # The last two: a row that has lost its logits runs its last token again.
+        kept = sorted(row.checkpoints)[-2:]
+        if rows.checkpoint_pages:
+            known = self._checkpoints
+            found["checkpoints"] = [
+                known.setdefault(tuple(row.checkpoints[at]), len(known)) for at in kept
+            ]
+            found["checkpoint_lengths"] = kept
         return found
 
     def tensors(self) -> dict[str, Streamed]:
@@ -61,6 +72,9 @@ class PageWriter:
                     for part, (shape, dtype) in enumerate(storage.caches[layer].parts):
                         read = partial(fetch, layer, part, own, used)
                         found[f"{_PARTS[part]}.{layer}"] = Streamed(dtype, (len(own), *shape), read)
+        for checkpoint, number in self._checkpoints.items():
+            read = partial(storage.read_cells, checkpoint)
+            found[f"state.{number}"] = Streamed(torch.float32, (storage.n_cells, CELL), read)
         return found
 
 
@@ -73,14 +87,17 @@ class PageReader:
         self._counts: dict[int, int] = {}  # of stored pages, by window
         # Each tensor, and the layers and the part that it holds.
         self._sources: list[tuple[Streamed, range, int]] = []
-        self._is_one = "kv" in stored and len({cache[1:3] for cache in caches}) == 1
+        self._checkpoints: list[tuple[Row, int, int]] = []  # its length, and its number in the file
+        self._states: dict[int, Streamed] = {}
+        are_alike = len({cache[1:3] for cache in caches.values()}) == 1
+        self._is_one = "kv" in stored and are_alike and len(caches) == runtime.architecture.n_layers
         if self._is_one:
-            if any(cache.dtype == torch.int8 for cache in caches):
+            if any(cache.dtype == torch.int8 for cache in caches.values()):
                 raise stored.error("its K/V is not int8")
             kv = stored.tensor("kv", _FLOATS, None, len(caches), *caches[0].parts[0][0])
             self._sources.append((kv, range(len(caches)), 0))
             self._counts = dict.fromkeys(runtime.rows.windows, kv.shape[0])
-        for layer, cache in enumerate(() if self._is_one else caches):
+        for layer, cache in () if self._is_one else caches.items():
             for part, (shape, dtype) in enumerate(cache.parts):
                 types = _FLOATS if dtype.is_floating_point else (dtype,)
                 count = self._counts.get(cache.window)
@@ -103,6 +120,13 @@ class PageReader:
                 raise self._stored.error(f"{key} lacks a page in its middle")
             tables[window] = table
         self._rows.append((row, n_cached, tables))
+        if n_cells := self._runtime.storage.n_cells:
+            lengths = self._stored.ascending(f"{name}.checkpoint_lengths", None, n_cached + 1)
+            numbers = self._stored.ints(f"{name}.checkpoints", len(lengths), 0, 2**31 - 1).tolist()
+            for length, number in zip(lengths, numbers, strict=True):
+                state = self._stored.tensor(f"state.{number}", (torch.float32,), n_cells, CELL)
+                self._states[number] = state
+                self._checkpoints += [(row, length, number)] if length else []
 
     def restore(self) -> None:
         rows, storage = self._runtime.rows, self._runtime.storage
@@ -120,6 +144,10 @@ class PageReader:
         needed = sorted({entry for entries in wanted for entry in entries if entry[1] != FREED})
         rows.collect()
         pages = dict(zip(needed, rows.pool.take(len(needed)), strict=True))
+        states = {number: rows.pool.take(rows.checkpoint_pages) for number in self._states}
+        for number, state in self._states.items():
+            for piece, contents in state.pieces():
+                storage.write_cells(states[number], piece, contents)
         for tensor, layers, part in self._sources:
             for piece, contents in tensor.pieces():
                 by_layer = contents.unbind(1) if self._is_one else [contents]
@@ -132,4 +160,7 @@ class PageReader:
             row.pages.extend(pages.get(entry, FREED) for entry in entries)
             row.n_cached, row.is_loaded = n_cached, n_cached > 0
             rows.pool.share(row.pages)
-        rows.pool.release(pages.values())
+        for row, length, number in self._checkpoints:
+            rows.pool.share(states[number])
+            row.checkpoints[length] = states[number]
+        rows.pool.release(itertools.chain(pages.values(), *states.values()))

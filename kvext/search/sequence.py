@@ -104,15 +104,13 @@ class Sequence:
 
     def extend(self, tokens: list[int], generated: bool = False) -> None:
         if tokens:
-            self.row.tokens.extend(tokens)
-            self._show(tokens, generated)
+            self._add(tokens, tokens, generated)
 
     def extend_embeddings(self, vectors: dict[int, Any]) -> None:
         """By the ids that the rows gave out for them."""
         added = dict(enumerate(vectors.values(), len(self.row.tokens)))
         self.row.embeddings = self.row.embeddings | added
-        self.row.tokens.extend(vectors)
-        self._show([EMBEDDING] * len(vectors), generated=False)
+        self._add(vectors, [EMBEDDING] * len(vectors), generated=False)
 
     def pad(self, tokens: Iterable[int]) -> None:
         for token in tokens:
@@ -150,10 +148,17 @@ class Sequence:
         self._rows.renumber(self.row, real)
         self._select(kept, real)
 
-    def _show(self, tokens: list[int], generated: bool) -> None:
+    def _add(self, real: Iterable[int], tokens: list[int], generated: bool) -> None:
+        # A caller who appends each token of a reply would otherwise push out the marks of its turn.
+        is_turn = not generated and len(tokens) > 1
+        if is_turn:
+            self.row.mark()
+        self.row.tokens.extend(real)
         self.logits, self.ended_by, self.is_full = None, None, False
         self.tokens.extend(tokens)
         self.trail.extend(tokens, generated)
+        if is_turn:
+            self.row.mark()
         if not generated:
             self.ahead = None
 

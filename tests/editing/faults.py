@@ -61,6 +61,8 @@ def assert_pool_is_sound(model):
     stats, rows = model.cache_stats(), model._loaded.runtime.rows
     pool, live = rows.pool, [reference() for reference in rows._live]
     owners = Counter(page for row in live for page in held(row.pages))
+    owners.update(page for row in live for pages in row.checkpoints.values() for page in pages)
+    assert all(0 < at <= row.n_cached for row in live for at in row.checkpoints)
     assert pool._owners == [owners[page] for page in range(pool.n_pages)]
     assert sorted([*owners, *pool._idle, *pool._free]) == list(range(pool.n_pages))
     assert pool._pages == {digest: page for page, digest in pool._digests.items()}

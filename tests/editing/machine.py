@@ -23,6 +23,7 @@ from tests.checkpoints import (
     NO_EOS,
     TOLERANCE,
     assert_close,
+    generate,
     new_folder,
     new_generator,
     random_tokens,
@@ -161,6 +162,15 @@ class Edits(RuleBasedStateMachine):
         self.generator.save(path := new_folder() / "state")
         self.attempt(partial(kvext.Generator.load, self.model, path), fault)
         self.adopt(kvext.Generator.load(self.model, path), self.rows)
+
+    @precondition(lambda self: not self.compacts)
+    @rule(row=ROWS)
+    def search_beams(self, row):
+        if 0 < len(tokens := self.rows[row].tokens) < MAX_LENGTH:
+            beams = new_generator(self.model, tokens, num_beams=2, **NO_EOS)
+            generate(beams, 3)
+            beams.append_tokens([5])
+            assert_close(beams.get_logits()[0, 0], self.checkpoint.logits(beams.get_sequence(0)))
 
     @rule()
     def turn_to_another(self):

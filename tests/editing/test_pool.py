@@ -138,6 +138,14 @@ def test_a_prompt_past_the_machines_memory_is_refused_before_it_runs(checkpoint,
     assert model.cache_stats().computed_tokens == 0
 
 
+def test_rows_with_a_common_prefix_are_refused_before_any_runs(checkpoint):
+    model = checkpoint.load(max_cache_bytes=100 * PAGE_BYTES)
+    rows = [random_tokens(32) + random_tokens(1200, seed) for seed in (1, 2)]
+    with pytest.raises(kvext.CacheFullError):
+        new_generator(model, rows, batch_size=2)
+    assert model.cache_stats().computed_tokens == 0
+
+
 def test_a_cap_under_one_page_is_refused(checkpoint):
     with pytest.raises(ValueError, match=f"max_cache_bytes is 100, .* takes {PAGE_BYTES}"):
         checkpoint.load(max_cache_bytes=100)

@@ -1,6 +1,5 @@
 """Layer groups: pages behind a window are freed, and every edit stays exact."""
 
-import copy
 import functools
 from dataclasses import replace
 
@@ -9,20 +8,16 @@ import torch
 import transformers
 
 import kvext
-from kvext.nn.architecture import Heads
-from kvext.nn.families import FAMILIES, phi
 from kvext.runtime.layout import LayerCache, grouped
 from kvext.saving import state_file
 from tests.checkpoints import (
     NO_EOS,
     PAGE_BYTES,
-    Checkpoint,
     assert_close,
     generate,
     new_folder,
     new_generator,
     random_tokens,
-    randomise,
     tiny,
 )
 from tests.editing.faults import assert_pool_is_sound
@@ -99,6 +94,18 @@ def test_rows_compute_a_common_prefix_once_however_far_behind_it_lies(checkpoint
     checkpoint.assert_exact(generator, rows)
 
 
+def test_a_document_that_a_batch_has_shared_serves_later_prompts(checkpoint):
+    model, prompts = checkpoint.load(), [TOKENS[:800] + random_tokens(700, s) for s in range(1, 6)]
+    list(model.generate_many(prompts, 1, batch_size=2))
+    assert model.cache_stats().computed_tokens == 800 + 5 * 700
+
+
+def test_a_long_append_needs_no_room_for_the_old_margin(checkpoint):
+    generator = new_generator(checkpoint.load(max_cache_bytes=HELD + PAGE_BYTES), TOKENS[:1100])
+    generator.append_tokens(TOKENS[1100:])
+    checkpoint.assert_exact(generator)
+
+
 def test_a_whole_pass_can_be_read_and_scored(checkpoint):
     generator, expected = (
         new_generator(checkpoint.load(), TOKENS[:700]),
@@ -141,33 +148,6 @@ def as_version_2(path):
         state_file.write(file, state, {k: state_file.Streamed.of(v) for k, v in tensors.items()})
 
 
-@functools.cache
-def mixed():
-    """Phi-3 with a window, whose second layer has none, and other heads."""
-    reference = copy.deepcopy(tiny("phi3_windowed").reference)
-    config = copy.deepcopy(reference.config)
-    config.update({"head_dim": 40, "num_attention_heads": 4, "num_key_value_heads": 2})
-    layer = reference.model.layers[1]
-    layer.self_attn = type(layer.self_attn)(config, 1)
-    layer.self_attn.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
-    )
-    randomise(reference)
-    reference.save_pretrained(folder := new_folder())
-    return Checkpoint(folder, reference.eval())
-
-
-def mixed_family(config):
-    base = phi.phi3(config)
-    full = base.attention[1]._replace(scale=40**-0.5, window=0)
-    return replace(base, attention=(base.attention[0], full), other_heads={1: Heads(4, 2, 40)})
-
-
-def test_random_edits_are_exact_with_mixed_windows_and_head_shapes(each_device, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "phi3", mixed_family)
-    edit_at_random(each_device, 10, mixed())
-
-
 def test_random_edits_are_exact_when_every_layer_has_a_window():
     edit_at_random("cpu", 10, tiny("phi3_windowed"))
 
@@ -175,7 +155,7 @@ def test_random_edits_are_exact_when_every_layer_has_a_window():
 @pytest.mark.parametrize(("n_full", "n_windowed"), [(3, 15), (4, 22), (12, 12), (5, 0), (0, 7)])
 def test_groups_waste_little_and_hold_each_layer_once(n_full, n_windowed):
     layers = [LayerCache(w, 2, 64, torch.float16) for w in [0] * n_full + [512] * n_windowed]
-    groups, page_bytes = grouped(layers, 32768)
+    groups, page_bytes = grouped(dict(enumerate(layers)), 32768)
     assert sorted(index for group in groups for index in group.layers) == list(range(len(layers)))
     for group in groups:
         assert {layers[index].window for index in group.layers} == {group.window}

@@ -161,7 +161,9 @@ def gguf_files(seeds, work, draw):
 
 def states(seeds, work, draw):
     """With a good checksum, as anyone can write one."""
-    with state_file.opened(draw.choice(sorted(seeds.glob("state-*")))) as (state, stored):
+    seed = draw.choice(sorted(seeds.glob("state-*")))
+    folder = seeds / f"folder-{seed.name.partition('-of-')[2] or 'talker'}"
+    with state_file.opened(seed) as (state, stored):
         tensors = {name: tensor.whole() for name, tensor in stored.items()}
     tensor = tensors.pop(name := draw.choice(sorted(tensors))).clone()
     match draw.randrange(8):
@@ -179,7 +181,7 @@ def states(seeds, work, draw):
         state_file.write(file, state, {k: state_file.Streamed.of(v) for k, v in tensors.items()})
     if draw.random() < 0.1:
         damage_file(work, draw)
-    use(kvext.Generator.load(kvext.Model(seeds / "folder-talker", dtype="float32", **CACHE), work))
+    use(kvext.Generator.load(kvext.Model(folder, dtype="float32", **CACHE), work))
 
 
 def batches(seeds, work, draw):

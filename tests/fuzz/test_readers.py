@@ -17,12 +17,15 @@ SEEDS = ROOT / "build" / "fuzz"
 pytestmark = pytest.mark.hub
 
 
+NEWER = "gemma4", "gpt_oss", "lfm2", "qwen3_5", "qwen3_yarn"
+
+
 def write_seeds():
     shutil.rmtree(SEEDS, ignore_errors=True)
     shutil.copytree(talker().folder, SEEDS / "folder-talker")
     settings = {"eos_token": {"content": "</s>"}, "chat_template": [{"name": "a", "template": ""}]}
     (SEEDS / "folder-talker" / "tokenizer_config.json").write_text(json.dumps(settings))
-    for name in "llama3", "gpt2", "qwen2_windowed", "phi4_mini", "phimoe":
+    for name in "llama3", "gpt2", "qwen2_windowed", "phi4_mini", "phimoe", *NEWER:
         shutil.copytree(tiny(name).folder, SEEDS / f"folder-{name}")
     shutil.copytree(tiny("llama", torch.float16, "20KB").folder, SEEDS / "folder-sharded")
     skipped = shutil.ignore_patterns("tokenizer*", "cache")
@@ -48,6 +51,8 @@ def write_seeds():
         generate(generator, 3)
         generator.get_logits()
         generator.save(SEEDS / f"state-{index}")
+    for name in "gemma4", "qwen3_5":
+        new_generator(tiny(name).load(), random_tokens(40)).save(SEEDS / f"state-of-{name}")
 
 
 def test_damaged_files_are_taken_or_refused_within_a_memory_cap():

@@ -2,14 +2,13 @@
 weights that the package decodes from the same blocks."""
 
 import copy
-import math
 from dataclasses import replace
 
 import gguf
 import numpy as np
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from benchmarks import gguf_form
 from benchmarks.to_gguf import finish
 from tests.checkpoints import BOS, EOS, VOCAB, tiny
 
@@ -69,11 +68,10 @@ def write_gguf(path, name, kinds="F32", more=None, **options):
     source = tiny(name)
     reference = copy.deepcopy(source.reference)
     config, kinds = reference.config, {"": kinds} if isinstance(kinds, str) else kinds
-    family = "llama" if config.model_type == "mistral" else config.model_type
-    writer = gguf.GGUFWriter(path, family, **options)
-    _write_settings(writer, config)
-    for stored, weight, order in _tensors(reference, family):
-        is_matrix = weight.ndim > 1 and "gate_inp" not in stored
+    writer = gguf.GGUFWriter(path, gguf_form.family_of(config), **options)
+    gguf_form.write_settings(writer, config)
+    for stored, weight, order in gguf_form.tensors(reference):
+        is_matrix = gguf_form.is_matrix(stored, weight)
         endings = [end for end in kinds if stored.removesuffix(".weight").endswith(end)]
         kind = kinds[max(endings, key=len)] if is_matrix else "F32"
         number = gguf.GGMLQuantizationType[kind]
@@ -87,60 +85,3 @@ def write_gguf(path, name, kinds="F32", more=None, **options):
     if long:
         long.load_state_dict(reference.state_dict())
     return replace(source, folder=path, reference=reference, long_reference=long)
-
-
-def _tensors(model, family):
-    """Each one's name in the file, a view of the model's own, and the order of its rows there."""
-    config = model.config
-    arch = next(key for key, text in gguf.MODEL_ARCH_NAMES.items() if text == family)
-    names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        weight, order = parameter.data, slice(None)
-        if ".experts." in name:
-            parts = ["gate", "up"] if "gate_up" in name else ["down"]
-            for part, view in zip(parts, weight.chunk(len(parts), 1), strict=True):
-                yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", view, order
-            continue
-        if family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-            order = torch.arange(len(weight)).view(-1, 2, config.head_dim // 2).mT.flatten()
-        name = name.replace("mlp.router", "block_sparse_moe.gate")
-        is_transposed = ".c_" in name and weight.ndim == 2
-        yield (
-            names.get_name(name, (".weight", ".bias")),
-            weight.T if is_transposed else weight,
-            order,
-        )
-
-
-def _write_settings(writer, config):
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    if config.model_type == "gpt2":
-        writer.add_feed_forward_length(4 * config.hidden_size)
-        writer.add_layer_norm_eps(config.layer_norm_epsilon)
-        return
-    rope = config.rope_parameters
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head_dim)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_rope_dimension_count(int(head_dim * rope.get("partial_rotary_factor", 1)))
-    if config.model_type in ("mistral", "phi3"):
-        writer.add_sliding_window(config.sliding_window or 0)
-    if config.model_type == "phimoe":
-        writer.add_expert_count(config.num_local_experts)
-        writer.add_expert_used_count(2)
-    if rope["rope_type"] == "llama3":
-        plain = rope["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
-        factors = plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]
-        writer.add_tensor("rope_freqs.weight", factors.numpy())
-    if rope["rope_type"] == "longrope":
-        writer.add_rope_scaling_orig_ctx_len(threshold := rope["original_max_position_embeddings"])
-        derived = math.sqrt(1 + math.log(config.max_position_embeddings / threshold, threshold))
-        writer.add_rope_scaling_attn_factors(rope.get("long_mscale", derived))
-        for regime in "short", "long":
-            writer.add_tensor(f"rope_factors_{regime}.weight", np.float32(rope[f"{regime}_factor"]))

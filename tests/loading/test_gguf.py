@@ -9,6 +9,7 @@ import kvext
 from kvext.cli.main import main
 from kvext.loading.gguf.blocks import KEPT
 from kvext.model import loaded
+from kvext.ops.quantized import FLOAT_VALUES
 from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens
 from tests.loading.gguf_files import blocks_of, characters, write_gguf
 
@@ -25,6 +26,8 @@ def path(tmp_path):
     [
         *("llama_tied", "llama_biased", "llama3", "mistral", "qwen2", "qwen3"),
         *("phi3_4k", "phi3_128k", "phi4_mini", "phimoe_plain", "gpt2"),
+        *("llama_linear", "qwen3_yarn", "smollm3", "granite", "gemma3", "lfm2"),
+        *("mixtral", "qwen3_moe", "gpt_oss"),
     ],
 )
 def test_each_family_matches_the_oracle_across_the_threshold(name, path):
@@ -42,6 +45,8 @@ def test_each_family_matches_the_oracle_across_the_threshold(name, path):
         ("qwen3_wide", {"": "Q5_K", "attn_k": "F16", "ffn_up": "Q8_0", "output": "Q6_K"}),
         ("phimoe_plain", "Q8_0"),
         ("gpt2", "Q5_1"),
+        ("gpt_oss", {"": "F16", "exps": "MXFP4"}),
+        ("mixtral", {"": "Q4_0", "up_exps": "Q8_0"}),
     ],
     ids=str,
 )
@@ -63,8 +68,9 @@ def test_each_type_decodes_as_the_formats_own_package_does(kind):
     own, decode = KEPT[kind]
     codes, scales, offsets = decode(torch.from_numpy(blocks))
     offsets = 0 if offsets is None else offsets.half()[..., None]
-    found = (codes.float() - own.zero - offsets) * scales[..., None]
-    is_exact = kind in ("Q8_0", "Q4_0", "Q5_0")
+    values = torch.tensor(FLOAT_VALUES)[codes.int()] if own.is_float else codes.float() - own.zero
+    found = (values - offsets).float() * scales[..., None]
+    is_exact = kind in ("Q8_0", "Q4_0", "Q5_0", "MXFP4")
     limits = np.abs(expected).max(1, keepdims=True) * (0 if is_exact else 2**-10)
     assert (np.abs(found.flatten(1).numpy() - expected) <= limits).all()
 
@@ -124,10 +130,9 @@ def with_tensor(name, dtype=np.float32):
     [
         (lambda w: w.add_string("general.architecture", "mamba"), "is 'mamba', but kvext"),
         (lambda w: w.add_type("adapter"), "general.type is 'adapter'"),
-        (lambda w: w.add_expert_count(8), "it has experts"),
+        (lambda w: w.add_string("general.architecture", "qwen35"), "is 'qwen35', but kvext"),
         (lambda w: w.add_causal_attention(False), "embedding model"),
-        (lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.YARN), "type is 'yarn'"),
-        (lambda w: w.add_rope_scaling_factor(2.0), "type is 'linear'"),
+        (lambda w: w.add_string("llama.rope.scaling.type", "dynamic"), "type is 'dynamic'"),
         (lambda w: w.add_rope_dimension_count(8), "rope.dimension_count is 8"),
         (lambda w: w.add_value_length(32), "value_length is 32"),
         (lambda w: w.add_block_count(1), "has the tensor blk.1"),

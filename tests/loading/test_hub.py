@@ -35,6 +35,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(files).encode())
         if not (path := folder.joinpath(*rest)).is_file():
             return self.answer(404, code="EntryNotFound", commit=revision)
+        if path.name in self.server.cut_off:
+            return None
         self.server.served.add("/".join(rest))
         return self.answer(200, path.read_bytes(), commit=revision)
 
@@ -62,7 +64,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.served = tmp_path / "hub", set()
+        server.root, server.served, server.cut_off = tmp_path / "hub", set(), set()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -86,6 +88,14 @@ def test_a_folder_of_a_revision_is_fetched_alone(hub, capsys):
     assert main(["generate", name, "a", "--revision=v2", "--max-new-tokens=2"]) == 0
     assert all(file.startswith("cpu/int4/") for file in hub.served)
     assert kvext.Model(name, "cpu").type == "llama"
+
+
+def test_a_side_file_whose_download_is_cut_off_is_not_taken_for_absent(hub, monkeypatch):
+    talker().edited(hub.root / "org/repo/main")
+    hub.cut_off.add("generation_config.json")
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the library's retries
+    with pytest.raises(ValueError, match=r"generation_config\.json could not be fetched"):
+        kvext.Model("org/repo", "cpu")
 
 
 def test_an_id_may_go_on_to_a_split_gguf_file(hub):

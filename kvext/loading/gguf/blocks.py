@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvext.ops.quantized import Format, Groups
+from kvext.ops.quantized import MXFP4, Format, Groups, mxfp4_groups
 
 _MOST_OFFSET = 2.0**15
 
@@ -100,6 +100,11 @@ def _q6_k(rows: Tensor) -> Groups:
     return _groups(codes, multiples.view(torch.int8) * _floats(factor))
 
 
+def _mxfp4(rows: Tensor) -> Groups:
+    exponents, floats = _fields(rows, 1, 16)
+    return mxfp4_groups(_spread(floats, 16, 4), exponents[..., 0])
+
+
 KEPT: dict[str, tuple[Format, Callable[[Tensor], Groups]]] = {
     "Q8_0": (Format(8, 32, torch.float16), _q8_0),
     "Q4_0": (Format(4, 32, torch.float16), _q4_0),
@@ -109,4 +114,5 @@ KEPT: dict[str, tuple[Format, Callable[[Tensor], Groups]]] = {
     "Q4_K": (Format(4, 32, torch.float16, True), _q4_k),
     "Q5_K": (Format(5, 32, torch.float16, True), _q5_k),
     "Q6_K": (Format(6, 16, torch.float16), _q6_k),
+    "MXFP4": (MXFP4, _mxfp4),
 }

@@ -3,49 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
+from kvext.loading.gguf.families import GGUF_FAMILIES, LLAMA
 from kvext.loading.gguf.header import Header
 from kvext.loading.gguf.tensors import GgufTensors
 from kvext.loading.source import Source
 from kvext.nn import rope
-from kvext.nn.architecture import Architecture, Checkpoint, Layout, check_head_dim
+from kvext.nn.architecture import Architecture, Checkpoint, check_head_dim
 from kvext.nn.families import FAMILIES
 from kvext.nn.families.llama import MOST_LAYERS
 from kvext.ops.quantized import dense
 from kvext.settings import Settings
 
-_LAYER = "blk.{layer}."
-_LLAMA = Layout(
-    embedding="token_embd",
-    final_norm="output_norm",
-    head="output",
-    attention_norm=_LAYER + "attn_norm",
-    qkv=tuple(f"{_LAYER}attn_{x}" for x in "qkv"),
-    attention_out=_LAYER + "attn_output",
-    mlp_norm=_LAYER + "ffn_norm",
-    router=_LAYER + "ffn_gate_inp",
-    up=(_LAYER + "ffn_gate", _LAYER + "ffn_up"),
-    down=_LAYER + "ffn_down",
-)
-_FUSED = replace(_LLAMA, qkv=(_LAYER + "attn_qkv",), up=(_LAYER + "ffn_up",))
-# By `general.architecture`, which for these is also our family's name. Mistral is a "llama".
-_LAYOUTS = {
-    "llama": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": replace(_LLAMA, qk_norms=(_LAYER + "attn_q_norm", _LAYER + "attn_k_norm")),
-    "phi3": _FUSED,
-    "phimoe": replace(
-        _LLAMA,
-        up=tuple(f"{name}_exps.{{expert}}" for name in _LLAMA.up),
-        down=_LLAMA.down + "_exps.{expert}",
-    ),
-    "gpt2": replace(_FUSED, positions="position_embd"),
-}
 _SLOWING, _SHORT, _LONG = "rope_freqs", "rope_factors_short", "rope_factors_long"
-_ROPE_TYPES = dict.fromkeys(["none", "longrope"])
+_ROPE_TYPES = ("none", "longrope", "linear", "yarn")
 
 
 def vocab_size(header: Header) -> int:
-    if table := header.tensors.get(f"{_LLAMA.embedding}.weight"):
+    if table := header.tensors.get(f"{LLAMA.embedding}.weight"):
         return table.shape[0]
     return len(header.metadata.values.get("tokenizer.ggml.tokens", ())) or 1
 
@@ -54,22 +28,28 @@ def read_gguf(source: Source, header: Header) -> Checkpoint:
     metadata = header.metadata
     if (kind := metadata.text("general.type", "model")) != "model":
         raise metadata.error(f"general.type is {kind!r:.40}, but kvext reads only a model")
-    layout = metadata.choice("general.architecture", None, _LAYOUTS)
-    family = metadata.text("general.architecture")
-    own = {key.removeprefix(f"{family}."): value for key, value in metadata.values.items()}
-    settings, tensors = Settings(own, f"{metadata.origin}, {family}"), GgufTensors(source, header)
+    known = metadata.choice("general.architecture", None, GGUF_FAMILIES)
+    layout, family, prefix = known.layout, known.name, metadata.text("general.architecture") + "."
+    own = {key.removeprefix(prefix): value for key, value in metadata.values.items()}
+    settings, tensors = (
+        Settings(own, f"{metadata.origin}, {prefix[:-1]}"),
+        GgufTensors(source, header),
+    )
     if not settings.flag("attention.causal", True) or settings.size("pooling_type", 0, low=0):
         raise settings.error("it is an embedding model, but kvext runs only causal language models")
-    if family != "phimoe" and settings.size("expert_count", 0, low=0):
-        raise settings.error("it has experts, which kvext implements only for phimoe")
+    has_experts = bool(settings.size("expert_count", 0, low=0))
+    family = "mixtral" if has_experts and family == "llama" else family
 
     config = _config(settings, tensors, family) | {"vocab_size": vocab_size(header)}
-    arch = FAMILIES[family](Settings(config, metadata.origin))
+    arch = FAMILIES[family](Settings(config | known.keys(settings, config), metadata.origin))
+    if has_experts and not arch.routing:
+        raise settings.error(f"it has experts, which kvext does not implement for {family}")
     window = settings.size("attention.sliding_window", 0, low=0)
     biased = {
         "qkv": layout.qkv[0],
         "attention_out": layout.attention_out,
-        "mlp": layout.down,
+        "router": layout.router,
+        "mlp": layout.expert_down if arch.routing else layout.down,
         "head": layout.head,
     }
     arch = replace(
@@ -81,17 +61,16 @@ def read_gguf(source: Source, header: Header) -> Checkpoint:
             for role, name in biased.items()
             if f"{name.format(layer=0, expert=0)}.bias" in tensors
         ),
-        # Qwen's configs name a window that they do not use.
-        attention=arch.attention
-        if family.startswith("qwen")
-        else tuple(rule._replace(window=window) for rule in arch.attention),
+        attention=tuple(rule._replace(window=window) for rule in arch.attention)
+        if known.windows_all
+        else arch.attention,
     )
     if f"{_SLOWING}.weight" in tensors:
         factors = Settings({_SLOWING: _floats(tensors, _SLOWING)}, metadata.origin)
         arch = replace(arch, rope=rope.slowed(arch.rope, factors, _SLOWING))
     _check_all_are_used(header, arch)
     tensors.warn_of_widening()
-    paired_head_dim = arch.head_dim if family == "llama" else 0
+    paired_head_dim = arch.head_dim if known.turns_neighbours else 0
     return Checkpoint(family, arch, GgufTensors(source, header, paired_head_dim))
 
 
@@ -116,7 +95,7 @@ def _config(settings: Settings, tensors: GgufTensors, family: str) -> dict[str, 
         "intermediate_size": mlp_size,
         "num_hidden_layers": n_layers,
         "num_attention_heads": n_heads,
-        "num_key_value_heads": settings.size("attention.head_count_kv", n_heads),
+        "num_key_value_heads": settings.values.get("attention.head_count_kv", n_heads),
         "head_dim": head_dim,
         "max_position_embeddings": context,
         "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
@@ -132,9 +111,19 @@ def _rope_parameters(settings: Settings, tensors: GgufTensors) -> dict[str, Any]
     factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0, 0), 0)
     is_scaled = factor not in (0, 1)
     kind = settings.text("rope.scaling.type", "linear" if is_scaled else "none")
-    if kind not in _ROPE_TYPES and (is_scaled or kind != "linear"):
+    if kind not in _ROPE_TYPES:
         raise settings.error(f"rope.scaling.type is {kind!r:.40}, which kvext does not implement")
     magnitude = settings.number("rope.scaling.attn_factor", 1.0)
+    if kind in ("linear", "yarn") and is_scaled:
+        for key in "attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier":
+            if f"rope.scaling.{key}" in settings:
+                raise settings.error(
+                    f"rope.scaling.{key} is set, which kvext cannot join to {kind}"
+                )
+        ours = {"original_max_position_embeddings": "original_context_length"}
+        ours |= {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
+        given = {key: settings.values.get(f"rope.scaling.{name}") for key, name in ours.items()}
+        return given | {"rope_type": kind, "factor": factor}
     if (
         kind != "longrope"
         and magnitude == 1
@@ -159,16 +148,23 @@ def _check_all_are_used(header: Header, arch: Architecture) -> None:
     """A tensor that we would not read means a model that we would not run rightly."""
     layout = arch.layout
     norms = [layout.final_norm, layout.attention_norm, layout.mlp_norm, *layout.qk_norms]
+    norms += layout.after_norms
     roles = {
         "qkv": layout.qkv,
         "attention_out": [layout.attention_out],
-        "mlp": [*layout.up, layout.down],
+        "router": [layout.router] * bool(arch.routing),
+        "mlp": [*layout.expert_up, layout.expert_down]
+        if arch.routing
+        else [*layout.up, layout.down],
         "head": [layout.head],
     }
     biases = [name for role in arch.biased for name in roles[role]] + norms * arch.layer_norm
     weights = [name for names in roles.values() for name in names] + norms
     weights += [layout.embedding, layout.positions or "", _SLOWING, _SHORT, _LONG]
-    weights += [layout.router] * bool(arch.n_experts)
+    weights += [*layout.recurrent_in, layout.recurrent_out]
+    weights += [
+        name.removesuffix(".weight") for name in (*layout.recurrent_vectors, layout.sinks or "")
+    ]
     known = {
         f"{name.removesuffix('.{expert}').format(layer=layer)}.{suffix}"
         for suffix, names in (("weight", weights), ("bias", biases))

@@ -16,7 +16,7 @@ from kvext.loading.source import Source
 from kvext.ops.quantized import QuantizedWeight, Weight
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_EXPERT = re.compile(r"(.+_exps)\.(\d+)\.weight")
+_EXPERT = re.compile(r"(.+_exps)\.(\d+)\.(weight|bias)")
 _ROTATED = re.compile(r"blk\.\d+\.attn_[qk]\.\w+")
 _ROWS_AT_ONCE = 1024  # bounds the scratch memory of widening
 
@@ -58,8 +58,8 @@ class GgufTensors:
     def _entry(self, name: str) -> Entry | None:
         if not (match := _EXPERT.fullmatch(name)):
             return self._header.tensors.get(name)
-        whole, index = self._header.tensors.get(f"{match[1]}.weight"), int(match[2])
-        if whole is None or len(whole.shape) != 3 or index >= whole.shape[0]:
+        whole, index = self._header.tensors.get(f"{match[1]}.{match[3]}"), int(match[2])
+        if whole is None or len(whole.shape) < 2 or index >= whole.shape[0]:
             return None
         size = whole.n_bytes // whole.shape[0]
         return replace(

@@ -46,9 +46,9 @@ class _Splitting(NamedTuple):
 
 _SPLITTINGS = {
     "gpt-2": _Splitting(None),
-    "smollm": _Splitting(None, parts_digits=True),
+    **dict.fromkeys(["smollm", "refact"], _Splitting(None, parts_digits=True)),
     **dict.fromkeys(
-        ["llama-bpe", "llama3", "llama-v3"],
+        ["llama-bpe", "llama3", "llama-v3", "lfm2"],
         _Splitting(_plain_words("{1,3}"), takes_whole_words=True, adds_bos=True),
     ),
     **dict.fromkeys(["dbrx", "smaug-bpe"], _Splitting(_plain_words("{1,3}"))),

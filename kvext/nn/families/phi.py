@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from kvext.nn import rope
-from kvext.nn.architecture import LAYER, Architecture, Layout, check_head_dim
+from kvext.nn.architecture import LAYER, Architecture, Layout, Routing, check_head_dim
 from kvext.nn.families.llama import MOST_LAYERS, biases, llama_like, sliding_window
 from kvext.ops.backend import AttentionRule, BlockSparsity
 from kvext.settings import Settings
@@ -16,7 +16,6 @@ from kvext.settings import Settings
 Magnitudes = Callable[[Settings, float, int], tuple[float, float]]
 
 _THRESHOLD = "original_max_position_embeddings"
-_EXPERT = LAYER + "block_sparse_moe.experts.{expert}."
 # Phi-3-small's vocabulary is padded with ids that were never trained.
 _SMALL_UNUSED = (100256, 100258, 100259, 100260, 100264, 100265, *range(100267, 100352))
 SMALL_END_OF_TURN = 100266
@@ -36,7 +35,7 @@ def _scalings(
         stretch = config.size("max_position_embeddings") / longest
         return rope.longrope(settings, periods, longest, magnitudes(settings, stretch, longest))
 
-    return {"default": rope.plain} | dict.fromkeys(["longrope", *old_names], longrope)
+    return rope.SCALINGS | dict.fromkeys(["longrope", *old_names], longrope)
 
 
 def phi3(config: Settings) -> Architecture:
@@ -45,12 +44,10 @@ def phi3(config: Settings) -> Architecture:
         return (settings.number("attention_factor", derived),) * 2
 
     def read_rope(config: Settings, head_dim: int) -> rope.Rope:
-        key = "partial_rotary_factor"
-        share = rope.rope_settings(config).number(key, config.number(key, 1.0))
-        if share > 1 or int(head_dim * share) % 2:
-            raise config.error(f"{key} is {share}, but must pick an even part of {head_dim}")
-        scalings = _scalings(config, magnitudes, 4096, "su", "yarn")
-        return rope.read_rope(config, int(head_dim * share), 1e4, scalings)
+        # The first releases called longrope "yarn".
+        old_names = ["su", "yarn"] if "short_factor" in rope.rope_settings(config) else ["su"]
+        scalings = _scalings(config, magnitudes, 4096, *old_names)
+        return rope.read_rope(config, rope.rotary_dim(config, head_dim), 1e4, scalings)
 
     return replace(
         llama_like(config, eps=1e-5, window=sliding_window(config), read_rope=read_rope),
@@ -63,18 +60,33 @@ def phimoe(config: Settings) -> Architecture:
         return settings.number("short_mscale"), settings.number("long_mscale")
 
     def read_rope(config: Settings, head_dim: int) -> rope.Rope:
-        return rope.read_rope(config, head_dim, 1e6, _scalings(config, magnitudes, 4096, "su"))
+        found = rope.read_rope(config, head_dim, 1e6, _scalings(config, magnitudes, 4096, "su"))
+        settings = rope.rope_settings(config)
+        is_plain = settings.text("rope_type", settings.text("type", "default")) == "default"
+        if is_plain or found.threshold is not None or not isinstance(found, rope.FrequencyRope):
+            return found
+        # Under any other scaling too, its magnitude changes at the threshold.
+        return replace(
+            found,
+            threshold=settings.size(_THRESHOLD, low=2),
+            frequencies=found.frequencies.repeat(2, 0),
+            magnitudes=magnitudes(settings, 1, 1),
+        )
 
-    config.size("num_experts_per_tok", 2, low=2, high=2)
+    routing = Routing(
+        config.size("num_local_experts", 16, low=2),
+        config.size("num_experts_per_tok", 2, low=2, high=2),
+        config.size("intermediate_size"),
+        "sparse_mixer",
+        config.number("router_jitter_noise", 0.01, low=0),
+    )
     return replace(
         llama_like(
             config, eps=1e-5, n_kv_heads=8, window=sliding_window(config), read_rope=read_rope
         ),
-        layout=Layout(up=(_EXPERT + "w1", _EXPERT + "w3"), down=_EXPERT + "w2"),
         biased=biases(config, "attention_bias", "lm_head_bias"),
         layer_norm=True,
-        n_experts=config.size("num_local_experts", 16, low=2),
-        router_jitter=config.number("router_jitter_noise", 0.01, low=0),
+        routing=routing,
     )
 
 
