@@ -199,6 +199,10 @@ RECIPES = {
             "hidden_size_per_layer_input": 0,
         },
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        _GEMMA | {"layer_types": [_LOCAL, _GLOBAL], "global_head_dim": 32},
+    ),
     "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 5, "intermediate_size": 96}),
     "qwen3_moe": (
         "qwen3_moe",

@@ -1,8 +1,8 @@
 """Which checkpoints of a recurrent state a row keeps.
 
 The state cannot be cut back, so a row goes on from its nearest checkpoint and runs the tail. It
-needs only the one after its last token. The others make rewinds cheap, and are spare: one is made
-only while the pool is under half full, and all give way once it is full.
+needs only the one after its last token. The others make rewinds cheap, and are spare: all give way
+once the pool is full, and those that only distance keeps are made only while it is under half full.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -43,8 +43,9 @@ def reserve(rows: Rows, step: Step, runs: Mapping[Row, Run]) -> dict[Row, dict[i
             if end - start > 1
             else ()
         )
-        for at in sorted(spare, reverse=True):
-            if start < at < end and 2 * (pool.n_used + size) <= pool.capacity:
+        for at in sorted(spare, key=lambda at: (at not in stops, -at)):
+            is_near = at in stops or at in row.marks or at >= len(row.tokens) - rows.page_size
+            if start < at < end and (pool.n_used + size) * (1 if is_near else 2) <= pool.capacity:
                 fresh[row][at] = pool.take(size)
         for at, pages in fresh[row].items():
             step.targets[segment.first + at - start - 1] = len(step.checkpoints)
@@ -59,16 +60,18 @@ def commit(row: Row, fresh: Mapping[int, Sequence[int]], end: int) -> None:
 
 def thin(rows: Rows, row: Row, run: Run) -> None:
     """One that was only passed through leaves the index too, or decoding would fill that."""
-    kept = _worth_keeping(rows, row).union([run.end, max(row.checkpoints)], run.stops)
+    kept = _worth_keeping(rows, row).union([run.end, max(row.checkpoints)])
+    kept.update(nearest(row, stop) for stop in run.stops)  # if there was no room for it
     for at in row.checkpoints.keys() - kept:
         is_reusable = at % _SPACING == 0 or any(0 <= m - at < rows.page_size for m in row.marks)
         rows.pool.release(row.checkpoints.pop(at), is_reusable)
 
 
 def _worth_keeping(rows: Rows, row: Row) -> set[int]:
-    """Its marks; the start of its last page, which other rows can find; and ever fewer behind."""
+    """Its marks; its last token; the start of its last page, which other rows can find; and ever
+    fewer behind."""
     length, spacing = len(row.tokens), _SPACING
-    found = {*row.marks, (length - 1) // rows.page_size * rows.page_size}
+    found = {*row.marks, length - 1, (length - 1) // rows.page_size * rows.page_size}
     while spacing < length:
         found.update(range(0, length, spacing)[-_REACH:])
         spacing *= 2

@@ -80,6 +80,14 @@ def adopt(rows: Rows, row: Row, owed: int) -> None:
             for at, w in zip(whole_from, rows.windows, strict=True)
         ):
             best = index + 1, start, whole_from, checkpoint
+    n_matched = (n_own + len(found) // n_groups) * size
+    if (
+        rows.checkpoint_pages
+        and found
+        and n_matched <= owed
+        and not (best and best[1] == n_matched)
+    ):
+        row.mark(n_matched)  # prompts part here, so the next one is likely to as well
     if best is None:
         return
     n_pages, start, whole_from, checkpoint = best

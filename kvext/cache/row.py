@@ -26,7 +26,7 @@ class Row:
         self.digests: list[bytes] = []  # of its first full pages
         # In a recurrent model, by a number of tokens: the pages of the state that follows them.
         self.checkpoints: dict[int, Sequence[int]] = {}
-        self.marks: tuple[int, ...] = ()  # where appends lately began and ended, as such numbers
+        self.marks: tuple[int, ...] = ()  # such numbers, where a checkpoint is worth keeping
         self.is_loaded = False  # its K/V starts with some from a file, which no other row may find
 
     @property
@@ -50,9 +50,9 @@ class Row:
         """Rows may share the K/V of equal tokens only if this is equal too."""
         return bytes([self.regime]) + (self.adapter.fingerprint.encode() if self.adapter else b"")
 
-    def mark(self) -> None:
-        """Note that a rewind is likely to come back to this length, and run its last token."""
-        if (at := len(self.tokens) - 1) > 0 and at not in self.marks:
+    def mark(self, at: int) -> None:
+        """Note that this row or another is likely to go on from the token at that index."""
+        if at > 0 and at not in self.marks:
             self.marks = (*self.marks, at)[-_MOST_MARKS:]
 
     def position(self, index: int) -> int:

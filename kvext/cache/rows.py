@@ -179,6 +179,7 @@ class Rows:
         n_missing = sum(map(self._n_missing, rows))
         for row, n_shared in (borrowed or {}).items():
             n_missing += max(self._n_missing(row) - self.entries_for(n_shared), 0)
+            n_missing += self.checkpoint_pages
         if self.checkpoint_pages:
             n_missing += len(rows) * self.checkpoint_pages
             n_copies = len(rows) * self.n_groups  # of last pages that are shared

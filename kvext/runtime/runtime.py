@@ -25,7 +25,7 @@ _MOST_FRAMES = 16
 _FILL_STEPS, _SHORTEST_FILL = 12, 16
 # Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
 _MOST_IDLE_TOKENS, _MOST_IDLE_BYTES = 4096, 256 << 20
-_MOST_IDLE_CHECKPOINTS = 4  # beside those
+_MOST_IDLE_CHECKPOINTS = 16  # beside those
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ class PageWriter:
                 n_slots = min(row.n_cached - index * rows.page_size, rows.page_size)
                 self._n_used[pages] = max(self._n_used.get(pages, 0), n_slots)
             found[f"pages.{window}"] = table
-        # The last two: a row that has lost its logits runs its last token again.
-        kept = sorted(row.checkpoints)[-2:]
+        # The last two, since a row that has lost its logits runs its last token again.
+        kept = sorted({*sorted(row.checkpoints)[-2:], *row.checkpoints.keys() & row.marks[-1:]})
         if rows.checkpoint_pages:
             known = self._checkpoints
             found["checkpoints"] = [
@@ -163,4 +163,5 @@ class PageReader:
         for row, length, number in self._checkpoints:
             rows.pool.share(states[number])
             row.checkpoints[length] = states[number]
+            row.mark(length)
         rows.pool.release(itertools.chain(pages.values(), *states.values()))

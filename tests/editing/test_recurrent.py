@@ -36,6 +36,30 @@ def test_a_rewind_runs_the_tail_from_the_nearest_checkpoint(checkpoint):
     assert_pool_is_sound(model)
 
 
+def test_a_rewind_to_each_length_is_exact(checkpoint):
+    generator = new_generator(checkpoint.load(), TOKENS[:20], **NO_EOS)
+    generate(generator, 3)
+    for length in range(1, 24):
+        (twin := generator.fork()).rewind_to(length)
+        checkpoint.assert_exact(twin)
+
+
+def test_a_pool_that_is_over_half_full_still_keeps_the_near_checkpoints(checkpoint):
+    page, state = sizes(checkpoint.load())
+    model = checkpoint.load(max_cache_bytes=70 * page + 10 * state)
+    generator = new_generator(model, TOKENS[:1000], {"ngram_size": 1}, **NO_EOS)
+    assert cost(model, functools.partial(generate, generator, 40)) < 100
+    generator.rewind_to(1000)
+    assert cost(model, generator.get_logits) == 1
+
+
+def test_a_short_common_prefix_is_reused_once_two_prompts_have_parted_there(checkpoint):
+    model, prompts = checkpoint.load(), [TOKENS[:100] + random_tokens(30, s) for s in (1, 2, 3)]
+    costs = [cost(model, functools.partial(new_generator, model, tokens)) for tokens in prompts]
+    assert costs == [130, 130, 130 - 96]
+    checkpoint.assert_exact(new_generator(model, prompts[2]))
+
+
 def test_undoing_a_turn_of_a_chat_runs_one_token(checkpoint, model):
     generator, lengths = new_generator(model, **NO_EOS), []
     for turn in range(2):

@@ -87,6 +87,13 @@ def test_mxfp4_experts_keep_their_values_and_their_size(each_device, tmp_path):
 def test_yarn_lengthens_a_context_that_its_config_left_short(tmp_path):
     rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
     assert tiny("qwen2").edited(tmp_path, rope_scaling=rope).load().context_length == 32768
+    assert (
+        tiny("gemma3")
+        .edited(tmp_path, ["rope_parameters"], rope_scaling=rope)
+        .load()
+        .context_length
+        == 32768
+    )
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_arguments_must_agree(each_device, op, name, spoil, message):
         call(op, arguments | {name: spoil(arguments.get(name))})
 
 
-@pytest.mark.parametrize("head_dim", [0, 12, 264])
+@pytest.mark.parametrize("head_dim", [0, 12, 520])
 def test_head_sizes_outside_the_limit_are_refused(head_dim):
     pages = torch.zeros(1, 1, 4, head_dim)
     with pytest.raises(ValueError, match=f"head_dim {head_dim}, but .* multiple of 8"):

@@ -18,6 +18,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "granite": llama.granite,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4_unified,
     "gpt_oss": gpt_oss.gpt_oss,
     "lfm2": lfm2.lfm2,
     "qwen2": qwen.qwen2,

@@ -40,7 +40,8 @@ _LAYOUT = Layout(
 )
 
 
-def _rope(config: Settings, is_local: bool, head_dim: int) -> rope.Rope:
+def _rope_config(config: Settings, is_local: bool) -> Settings:
+    """As a model with only that kind of layer would have it."""
     own = config.section("rope_parameters").section(_LOCAL if is_local else _GLOBAL).values
     own = own if is_local else own | config.section("rope_scaling").values
     theta = (
@@ -50,7 +51,11 @@ def _rope(config: Settings, is_local: bool, head_dim: int) -> rope.Rope:
         "rope_parameters": own,
         "max_position_embeddings": config.size("max_position_embeddings"),
     }
-    return rope.read_rope(Settings(values, config.origin), head_dim, theta)
+    return Settings(values | {"rope_theta": theta}, config.origin)
+
+
+def _rope(config: Settings, is_local: bool, head_dim: int) -> rope.Rope:
+    return rope.read_rope(_rope_config(config, is_local), head_dim)
 
 
 def _base(config: Settings, period: int) -> tuple[Architecture, list[bool]]:
@@ -66,6 +71,7 @@ def _base(config: Settings, period: int) -> tuple[Architecture, list[bool]]:
     base = replace(
         with_windows(config, base, usual.__getitem__),
         layout=_LAYOUT,
+        context_length=rope.context_length(_rope_config(config, False)),
         rope=_rope(config, True, base.head_dim),
         biased=biases(config, "attention_bias"),
         activation=config.choice("hidden_activation", "gelu_pytorch_tanh", gelus),
@@ -152,4 +158,12 @@ def gemma4(config: Settings) -> Architecture:
         layer_input_size=input_size,
         layer_input_pad=config.size("pad_token_id", 0, low=0, high=base.vocab_size - 1),
         other_layers=kinds,
+    )
+
+
+def gemma4_unified(config: Settings) -> Architecture:
+    return gemma4(
+        config.with_defaults(
+            hidden_size_per_layer_input=0, sliding_window=1024, max_position_embeddings=262144
+        )
     )
