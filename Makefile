@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
-NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo demo-cuda test older-check lint format bench bench-cuda cuda-report install-check sanitize cross-check gpu-check build
 
@@ -37,7 +37,7 @@ format: .venv/ready
 	$(RUN) ruff format .
 	@$(RUN) clang-format -i $(NATIVE)
 
-bench: build .venv/peers
+bench: build .venv/peers build/openvino/ready
 	$(RUN) python -m benchmarks.generation
 
 install-check: build
@@ -75,6 +75,14 @@ build: .venv/ready
 .venv/peers: .venv/ready
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(RUN) pip install --quiet \
 		--no-binary llama-cpp-python llama-cpp-python==0.3.36
+	$(RUN) pip install --quiet --no-deps openvino==2026.4.1 openvino-tokenizers==2026.4.1.0 openvino-genai==2026.4.1.0
+	touch $@
+
+# OpenVINO's exporter needs other versions than ours. Without its telemetry package it sends nothing.
+build/openvino/ready:
+	$(PYTHON) -m venv build/openvino
+	build/openvino/bin/pip install --quiet torch==2.13.0 'optimum-intel[openvino]==2.4.0'
+	build/openvino/bin/pip uninstall --quiet --yes torchvision openvino-telemetry
 	touch $@
 
 # Editable, and built in build/, so that `make build` compiles only what has changed.

@@ -1,6 +1,7 @@
 """kvext and its peers behind one interface. Each imports only its own library."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +12,7 @@ Tokens = NDArray[np.int32]
 
 
 class Recipe(NamedTuple):
-    library: str  # "kvext", "onnxruntime-genai" or "llama.cpp"
+    library: str  # "kvext", "onnxruntime-genai", "llama.cpp" or "OpenVINO"
     precision: str
     path: Path
     flash: bool = False
@@ -94,6 +95,10 @@ class LlamaCpp:
 def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
     if recipe.library == "llama.cpp":
         return LlamaCpp(recipe, threads, capacity)
+    if recipe.library == "OpenVINO":
+        from benchmarks.openvino_peer import OpenVino
+
+        return OpenVino(recipe.path, threads)
     if recipe.library == "kvext":
         import torch
 
@@ -118,6 +123,14 @@ def peak_megabytes(recipe: Recipe, threads: int, prompt: Tokens, n_steps: int) -
     return peak_resident_bytes() / 1e6
 
 
+def first_token(recipe: Recipe, threads: int, prompt: Tokens) -> float:
+    """For a new process: the time of day at which it has loaded and run the prompt."""
+    engine = load(recipe, threads, len(prompt) + 1)
+    engine.start(len(prompt) + 1)
+    engine.append(prompt)
+    return time.time()
+
+
 def peak_resident_bytes() -> int:
     """Unlike getrusage, this leaves out what the parent held when it started us."""
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
@@ -126,4 +139,5 @@ def peak_resident_bytes() -> int:
 if __name__ == "__main__":
     fields, threads, prompt, n_steps = json.loads(input())
     recipe = Recipe(*fields)._replace(path=Path(fields[2]))
-    print(peak_megabytes(recipe, threads, np.array(prompt, np.int32), n_steps))
+    task = recipe, threads, np.array(prompt, np.int32)
+    print(peak_megabytes(*task, n_steps) if n_steps else first_token(*task))

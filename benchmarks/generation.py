@@ -1,4 +1,4 @@
-"""Prefill, decode, accuracy and memory on the CPU, beside onnxruntime-genai and llama.cpp."""
+"""Speed, accuracy and memory on the CPU, beside onnxruntime-genai, llama.cpp and OpenVINO."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -13,19 +14,27 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import engines, peer, random_models, to_gguf
+from benchmarks import earlier, engines, openvino_peer, peer, random_models, to_gguf
 from benchmarks.engines import Engine, Genai, Recipe, Tokens
-from benchmarks.measure import ReadBandwidth, hardware, medians, new_plot, print_table, seconds
+from benchmarks.measure import (
+    ReadBandwidth,
+    arithmetic_rate,
+    hardware,
+    medians,
+    new_plot,
+    print_table,
+    seconds,
+)
+from benchmarks.openvino_peer import OpenVino
 from benchmarks.workload import SMOL_135M, prose
 
 STEPS, KL_STEPS = 16, 128
 REFERENCE = "onnxruntime-genai fp32"
-# For each of our precisions: the peers in decode, and those in prefill. The fastest counts.
-INT4_PEERS = ["llama.cpp Q4_0", "onnxruntime-genai int4"]
+# For each of our precisions, the peers. The fastest counts.
 RIVALS = {
-    "kvext default": (["llama.cpp F16"], [REFERENCE]),
-    "kvext int8": (["llama.cpp Q8_0"], ["llama.cpp Q8_0"]),
-    "kvext int4": (INT4_PEERS, INT4_PEERS),
+    "kvext default": ["llama.cpp F16", "OpenVINO fp16", REFERENCE],
+    "kvext int8": ["llama.cpp Q8_0", "OpenVINO int8"],
+    "kvext int4": ["llama.cpp Q4_0", "OpenVINO int4", "onnxruntime-genai int4"],
 }
 Figures = dict[str, float]  # by engine
 
@@ -46,6 +55,9 @@ def recipes_for(model: str) -> list[Recipe]:
     for precision in "fp32", "int4":
         export = peer.export(folder, Path(f"{stem}-{precision}"), precision)
         recipes.append(Recipe("onnxruntime-genai", precision, export))
+    for precision in openvino_peer.PRECISIONS:
+        export = openvino_peer.export(folder, Path(f"{stem}-openvino-{precision}"), precision)
+        recipes.append(Recipe("OpenVINO", precision, export))
     for precision, path in to_gguf.files(folder, Path(f"{stem}-gguf")).items():
         recipes += [Recipe("llama.cpp", precision, path, flash) for flash in (False, True)]
     return recipes
@@ -60,13 +72,26 @@ def prefill(loaded: dict[Recipe, Engine], prompt: Tokens, rounds: int) -> Figure
     speeds, contenders = defaultdict(list), list(loaded)
     for _ in range(rounds):
         for recipe in contenders:
+            if recipe.library == "kvext":
+                speeds[recipe.name].append(arithmetic_rate(recipe.precision != "default"))
             loaded[recipe].start(len(prompt) + KL_STEPS + 1)
             speeds[recipe].append(len(prompt) / seconds(partial(loaded[recipe].append, prompt)))
         contenders = best_settings({recipe: speeds[recipe][0] for recipe in contenders})
-    return {recipe.name: statistics.median(speeds[recipe]) for recipe in contenders}
+    rates = {f"rate of {name}": statistics.median(speeds[name]) for name in RIVALS}
+    return rates | {recipe.name: statistics.median(speeds[recipe]) for recipe in contenders}
+
+
+def operations(engine: Genai, context: int) -> float:
+    """For each token of a prompt: what a plain pass has, short of the head."""
+    arch = engine.model._loaded.runtime.architecture
+    q_size, mlp = arch.mixed_size(0), 3 * arch.mlp_size
+    n_weights = arch.hidden_size * (sum(arch.input_sizes(0)) + q_size + mlp)
+    return 2 * arch.n_layers * (n_weights + q_size * context)
 
 
 def decode_speed(engine: Engine, prompt: Tokens) -> float:
+    if isinstance(engine, OpenVino):
+        return engine.decode_speed(prompt, STEPS)
     engine.rewind(prompt.shape[-1] - 1)
     engine.append(prompt[..., -1:].copy())
     engine.step()  # two of the libraries choose this one from logits that they already have
@@ -85,34 +110,69 @@ def decode(
 def divergences(loaded: dict[Recipe, Engine], text: Tokens, context: int) -> Figures:
     found = {}
     for recipe, engine in loaded.items():
-        if not (recipe.flash and recipe._replace(flash=False) in loaded):
+        if isinstance(engine, OpenVino):
+            logits = engine.logits_along(text[: context + KL_STEPS], context)
+        elif recipe.flash and recipe._replace(flash=False) in loaded:
+            continue
+        else:
             engine.rewind(context)
             logits = []
             for token in text[context : context + KL_STEPS, None]:
                 engine.append(token)
                 logits.append(engine.logits().copy())
-            found[recipe.name] = torch.tensor(np.array(logits)).double().log_softmax(1)
+        found[recipe.name] = torch.tensor(np.array(logits)).double().log_softmax(1)
     exact = found[REFERENCE]
     return {name: float((exact.exp() * (exact - own)).sum(1).mean()) for name, own in found.items()}
 
 
-def eight_rows(engine: Genai, text: Tokens, context: int, rounds: int) -> float:
-    """Tokens a second, as a multiple of one row's."""
-    contenders = {}
-    for n_rows in 1, 8:
-        prompts = np.stack([np.roll(text, -row)[:context] for row in range(n_rows)])
+def small_steps(engine: Genai, text: Tokens, context: int, rounds: int) -> list[str]:
+    """A step of 2, 4, 8 and 16 tokens with all their logits, as a multiple of a step of one: in one
+    row, as when a draft is checked, and then in that many rows."""
+
+    def in_one_row(count: int) -> float:
+        tokens = text[context : context + count + 1]  # the first one's logits are known
+        return statistics.median(seconds(partial(engine.generator.score, tokens)) for _ in range(5))
+
+    def in_rows(rows: Genai) -> float:
+        return statistics.median(seconds(rows.step) for _ in range(5))
+
+    engine.start(context + 17)
+    engine.append(text[:context])
+    races = {}
+    for count in 1, 2, 4, 8, 16:
         rows = Genai(engine.library, engine.model)
-        rows.start(context + STEPS + 2, batch_size=n_rows)
-        rows.append(prompts)
-        contenders[n_rows] = partial(decode_speed, rows, prompts)
-    speeds = medians(contenders, rounds)
-    return speeds[8] / speeds[1]
+        rows.start(context + 5 * rounds + 1, batch_size=count)
+        rows.append(np.stack([np.roll(text, -row)[:context] for row in range(count)]))
+        races |= {(0, count): partial(in_one_row, count), (1, count): partial(in_rows, rows)}
+    times = medians(races, rounds)
+    return [
+        ", ".join(f"{times[way, n] / times[way, 1]:.2f}" for n in (2, 4, 8, 16)) for way in (0, 1)
+    ]
 
 
-def peak_megabytes(recipe: Recipe, threads: int, prompt: Tokens) -> float:
-    task = json.dumps([recipe, threads, prompt.tolist(), STEPS], default=str)
+def in_a_new_process(recipe: Recipe, threads: int, prompt: Tokens, n_steps: int) -> float:
+    """With steps, its peak memory in MB; without, the seconds until its first token."""
+    task, start = json.dumps([recipe, threads, prompt.tolist(), n_steps], default=str), time.time()
     command = [sys.executable, "-m", "benchmarks.engines"]
-    return float(subprocess.check_output(command, input=task, text=True).split()[-1])
+    figure = float(subprocess.check_output(command, input=task, text=True).split()[-1])
+    return figure if n_steps else figure - start
+
+
+def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> list[list[str]]:
+    file, rows = Path(__file__).with_name("plain_work.py"), []
+    roots = earlier.HERE, earlier.built(options.beside)
+    for precision in None, "int8", "int4":
+        workers = [earlier.Worker(root, file, folder, options.threads, precision) for root in roots]
+        row = [precision or "default"]
+        for rounds, *call in (
+            (options.decode_rounds, "load"),
+            (options.prefill_rounds, "prefill", text[: max(options.contexts)].tolist()),
+            (options.decode_rounds, "decode", text[: min(options.contexts)].tolist()),
+        ):
+            now, then = medians({w: partial(w, *call) for w in workers}, rounds).values()
+            row.append(f"{then / now:.2f}")
+        rows.append(row)
+    return rows
 
 
 def limit(engine: Genai, context: int, bandwidth: float) -> float:
@@ -125,9 +185,8 @@ def limit(engine: Genai, context: int, bandwidth: float) -> float:
 def plot(path: Path, title: str, speeds: dict[int, Figures], limits: dict[int, Figures]) -> None:
     figure, axes = new_plot("context, tokens", "decode, tokens a second")
     contexts = sorted(speeds)
-    for colour, (ours, (rivals, _)) in enumerate(RIVALS.items()):
-        names = [ours, *rivals, *[REFERENCE] * (ours == "kvext default")]
-        for name, style in zip(names, ["o-", "s--", "^--"], strict=False):
+    for colour, (ours, rivals) in enumerate(RIVALS.items()):
+        for name, style in zip([ours, *rivals], ["o-", "s--", "^--", "v--"], strict=False):
             look = {"linewidth": 2.5} if name == ours else {"linewidth": 1, "markersize": 4}
             line = [speeds[context][name] for context in contexts]
             axes.plot(contexts, line, style, color=f"C{colour}", label=name, **look)
@@ -146,10 +205,18 @@ def main() -> None:
     parser.add_argument("--prefill-rounds", type=int, default=3)
     parser.add_argument("--decode-rounds", type=int, default=7)
     parser.add_argument("--speed-only", action="store_true", help="skip accuracy and memory")
+    parser.add_argument("--beside", metavar="COMMIT", help="in place of the peers: that commit")
     parser.add_argument("--plot", type=Path, default=Path("build/decode.png"))
     options = parser.parse_args()
     threads, rounds = options.threads, options.decode_rounds
     short, long = min(options.contexts), max(options.contexts)
+
+    if options.beside:
+        folder = folder_of(options.model)
+        text = prose(long) % json.loads((folder / "config.json").read_bytes())["vocab_size"]
+        print(f"{options.model} on {hardware()}; speeds as multiples of {options.beside}'s")
+        header = ["weights", "load", f"prefill {long}", f"decode {short}"]
+        return print_table(header, beside_a_commit(folder, text, options))
 
     recipes = recipes_for(options.model)
     loaded = {recipe: engines.load(recipe, threads, long + KL_STEPS + 1) for recipe in recipes}
@@ -160,7 +227,8 @@ def main() -> None:
     prefills, decodes, limits, bandwidth = {}, {}, {}, ReadBandwidth()
     for context in sorted(options.contexts, reverse=True):  # those between come by rewinding
         if context in (short, long):
-            prefills[context] = prefill(loaded, text[:context], options.prefill_rounds)
+            n_rounds = options.prefill_rounds if context == long else rounds
+            prefills[context] = prefill(loaded, text[:context], n_rounds)
         decodes[context] = decode(loaded, text[:context], rounds, bandwidth)
         rate = decodes[context]["memory"]
         limits[context] = {name: limit(engine, context, rate) for name, engine in ours.items()}
@@ -169,10 +237,15 @@ def main() -> None:
     columns |= {f"decode {n}": decodes[n] for n in (short, long)}
     if not options.speed_only:
         columns["KL"] = divergences(loaded, text, short)
-        columns["peak MB"] = {
-            recipe.name: peak_megabytes(recipe, threads, text[:long])
+        columns["first token, s"] = {
+            recipe.name: in_a_new_process(recipe, threads, text[:short], 0)
             for recipe in recipes
-            if recipe.library != "llama.cpp"
+            if not recipe.flash
+        }
+        columns["peak MB"] = {
+            recipe.name: in_a_new_process(recipe, threads, text[:long], STEPS)
+            for recipe in recipes
+            if recipe.name in ("kvext default", "kvext int4", REFERENCE)
         }
     print(f"{options.model} on {hardware()}; tokens/s")
     print_table(
@@ -183,28 +256,32 @@ def main() -> None:
         ],
     )
     rows = []
-    for name, (in_decode, in_prefill) in RIVALS.items():
-        races = [
-            (decodes[short], in_decode),
-            (decodes[long], in_decode),
-            (prefills[long], in_prefill),
+    for name, rivals in RIVALS.items():
+        races = decodes[short], decodes[long], prefills[short], prefills[long]
+        ratios = [f"{speed[name] / max(map(speed.get, rivals)):.2f}" for speed in races]
+        of_memory = [decodes[n][name] / limits[n][name] for n in (short, long)]
+        of_arithmetic = [
+            prefills[n][name] * operations(ours[name], n) / prefills[n][f"rate of {name}"]
+            for n in (short, long)
         ]
-        ratios = [f"{speed[name] / max(map(speed.get, rivals)):.2f}" for speed, rivals in races]
-        shares = ", ".join(f"{decodes[n][name] / limits[n][name]:.0%}" for n in (short, long))
+        shares = (", ".join(f"{share:.0%}" for share in own) for own in (of_memory, of_arithmetic))
+        rate = prefills[long][f"rate of {name}"] / 1e9
         megabytes = ours[name].model._loaded.runtime._decoder.backend.weight_bytes / 1e6
-        rows.append([name, *ratios, shares, f"{megabytes:.0f}"])
-    works = f"decode {short}", f"decode {long}", f"prefill {long}"
+        rows.append([name, *ratios, *shares, f"{rate:.0f}", f"{megabytes:.0f}"])
+    works = [f"{work} {n}" for work in ("decode", "prefill") for n in (short, long)]
     print(
         f"\nBeside the fastest peer, with memory read at {decodes[short]['memory'] / 1e9:.0f} GB/s"
     )
-    print_table(["engine", *works, "share of the limit", "weights, MB"], rows)
-    gain = eight_rows(ours["kvext default"], text, short, rounds)
-    print(f"\nEight rows decode {gain:.2f} times as many tokens a second as one")
+    print_table(["engine", *works, "of memory", "of arithmetic", "G/s", "weights, MB"], rows)
+    print("\nA step of 2, 4, 8 and 16 tokens, beside a step of one")
+    steps = [[name, *small_steps(engine, text, short, rounds)] for name, engine in ours.items()]
+    print_table(["engine", "in one row", "in that many rows"], steps)
     plot(options.plot, f"{options.model.split('/')[-1]}\n{hardware()}", decodes, limits)
 
 
 def _cell(column: str, figure: float | None) -> str:
-    return "" if figure is None else f"{figure:.2g}" if column == "KL" else f"{figure:.0f}"
+    is_small = column in ("KL", "first token, s")
+    return "" if figure is None else f"{figure:.2g}" if is_small else f"{figure:.0f}"
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """Timing side by side, and the machine's limits."""
 
+import ctypes
+import functools
 import platform
 import re
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -46,18 +49,23 @@ class ReadBandwidth:
         return self._memory.nbytes / min(seconds(read) for read in readers)
 
 
-def arithmetic_rate() -> float:
-    """Float32 operations a second on torch's threads: the better of torch's matrix product and
-    ours, on matrices that the caches hold."""
-    x, panels = torch.ones(384, 512), torch.ones(32, 512, native.PANEL_WIDTH)
-    weight, out = (
-        torch.ones(512, 32 * native.PANEL_WIDTH),
-        torch.empty(384, 32 * native.PANEL_WIDTH),
-    )
-    queue = queues.queue(x.device)
-    products = lambda: torch.mm(x, weight, out=out), lambda: queue.linear(out, x, panels, None)
-    best = min(seconds(product) for product in products for _ in range(10))
-    return 2 * len(x) * weight.numel() / best
+@functools.cache
+def _spin() -> Any:
+    root, header = Path(__file__).parents[1], native.instruction_set.removesuffix("vnni")
+    flags = f"-std=c++17 -O2 -march=native -mtune=generic -fopenmp -shared -fPIC -I{root}/csrc".split()
+    flags.append(f'-DKVEXT_SIMD_HEADER="cpu/simd/{header}.h"')
+    built = root / "build" / "peak.so"
+    subprocess.run(["c++", *flags, root / "benchmarks" / "peak.cpp", "-o", built], check=True)
+    spin = ctypes.CDLL(str(built)).spin
+    spin.restype = ctypes.c_double
+    return spin
+
+
+def arithmetic_rate(is_integer: bool = False) -> float:
+    """The most operations a second that torch's threads can do, in float32 or 16-bit integers."""
+    spin, start = _spin(), time.perf_counter()
+    n_operations: float = spin(is_integer, torch.get_num_threads(), 30_000_000)
+    return n_operations / (time.perf_counter() - start)
 
 
 def hardware(device: str = "cpu") -> str:

@@ -63,7 +63,8 @@ struct Attention {
   int window;  // 0: none
   float scale;
   BlockSparsity sparsity;
-  const float* sinks;  // [n_heads], or null: the score of one more key, whose value is zero
+  const float* sinks;   // [n_heads], or null: the score of one more key, whose value is zero
+  bool takes_integers;  // whether the CPU may round many queries' products to 16-bit integers
 
   KVEXT_BOTH int group() const { return n_heads / pool.n_kv_heads; }
   KVEXT_BOTH int64_t capacity() const { return int64_t{table_width} * pool.page_size; }

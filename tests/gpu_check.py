@@ -51,6 +51,7 @@ STAGES = {
     "llama3-8b": on_cuda.command("llama3-8b"),
     "edits": tests(*PATHS["edits"]),
     "rest": tests(*(f"--ignore={path}" for paths in PATHS.values() for path in paths)),
+    "threads": [sys.executable, "-m", "benchmarks.threads"],
     "memcheck": sanitized("memcheck"),
     "racecheck": sanitized("racecheck"),
 }

@@ -1,11 +1,13 @@
 import gc
 from pydoc_data import topics
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
 import kvext
+from kvext.ops.blocks import Role
 from tests.checkpoints import (
     SMOL_135M,
     THRESHOLD,
@@ -81,8 +83,32 @@ def test_quantised_weights_go_to_a_gpu_only_when_it_is_named(cuda):
     assert kvext.Model(folder, cuda, quantize="int8").device_type == "CUDA"
 
 
+def test_a_state_from_the_first_int4_goes_on_as_a_fresh_pass(tmp_path, monkeypatch):
+    checkpoint, tokens, path = tiny("llama"), random_tokens(40), tmp_path / "state"
+    with monkeypatch.context() as patch:
+        patch.setattr("kvext.saving.generators._INT4_METHOD", None)
+        patch.setattr(
+            "kvext.loading.weights.Role",
+            Mock(wraps=Role, **{**Role.__members__, "SENSITIVE": Role.LAYER}),
+        )
+        old = new_generator(checkpoint.load(quantize="int4"), tokens)
+        old.save(path)
+    model = checkpoint.load(quantize="int4", prefix_cache=False)
+    fresh = new_generator(model, tokens).get_logits()
+    assert np.abs(old.get_logits() - fresh).max() > 0.05
+    assert np.array_equal(kvext.Generator.load(model, path).get_logits(), fresh)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_a_prefill_in_integers_stays_near_steps_of_one_token(kind, instruction_set):
+    checkpoint, tokens = tiny("qwen2"), random_tokens(150)
+    model = checkpoint.load(dtype="auto", quantize=kind, prefix_cache=False)
+    fresh, stepped = (new_generator(model, tokens, chunk_size=n).get_logits() for n in (0, 1))
+    assert np.abs(stepped - fresh).max() < np.abs(fresh - checkpoint.logits(tokens)).max() / 10
+
+
 @pytest.mark.hub
-@pytest.mark.parametrize(("kind", "most_kl"), [("int8", 0.002), ("int4", 0.13)])
+@pytest.mark.parametrize(("kind", "most_kl"), [("int8", 0.002), ("int4", 0.08)])
 def test_a_real_model_stays_close_to_float32(kind, most_kl):
     checkpoint = real(SMOL_135M)
     model = checkpoint.load(dtype="auto", quantize=kind)

@@ -28,7 +28,11 @@ void attend(const Attention& a, const Plan& plan, const Scratch& states, int64_t
   const int64_t split = task / a.pool.n_kv_heads;
   const bool has_many = tile.n_tokens > 1 && tile.n_tokens * a.group() >= kManyQueries;
   with_page_type(a.pool.dtype, [&](auto t) {
-    const auto loop = has_many ? attend_tile<decltype(t)> : attend_split<decltype(t)>;
+    using T = decltype(t);
+    auto loop = has_many ? attend_tile<T, FloatProducts> : attend_split<T>;
+    if constexpr (std::is_same_v<T, Half> || std::is_same_v<T, int8_t>) {
+      if (has_many && a.takes_integers) loop = attend_tile<T, IntegerProducts>;
+    }
     loop(a, tile, kv_head, edge(split), edge(split + 1),
          tile.n_splits ? states_of(a, tile, states, task) : nullptr);
   });
@@ -75,6 +79,7 @@ void add_vector_stages<kInstructionSet>(Program& program, const Attention& a) {
   });
   program.add_counted([=] { return plan->n_tasks; },
                       [=](int64_t task) { attend(a, *plan, *states, task); });
+  if (a.n_tokens == 1) return program.add(1, [=](int64_t) { merge(a, *plan, *states, 0); });
   program.add_counted([=] { return int64_t(plan->merged.size()); },
                       [=](int64_t i) { merge(a, *plan, *states, plan->merged[i]); });
 }

@@ -4,7 +4,6 @@
 // A few tokens are bound by memory, and read each weight once; many are bound by arithmetic.
 // A token's result is the same whatever else is in the step.
 #include <array>
-#include <numeric>
 
 #include "cpu/panels.h"
 
@@ -86,8 +85,9 @@ enum class Kind { kGroupsOf32, kAnyGroups, kWithOffsets };
 template <int kTokens, int kVectors, class C, Kind kKind>
 __attribute__((noinline)) void multiply(const Product& l, const Inputs* x, int lane,
                                         int first_token, int panel) {
-  // A run is the fewest pairs that end at the end of a word.
-  constexpr int kRunPairs = 16 / std::gcd(16, C::kBits), kRunBytes = kRunPairs * C::kBits * 8;
+  // A run of pairs ends at the end of a word, and is half a block where that allows.
+  constexpr int kRunPairs = C::kBits % 2 ? kBlockPairs : kBlockPairs / 2,
+                kRunBytes = kRunPairs * C::kBits * 8;
   const Blocks w = l.blocks_of(panel);
   const int halved = kKind != Kind::kGroupsOf32 && w.is_halved, n_steps = l.n_blocks() << halved;
   const int in_record = kKind == Kind::kGroupsOf32 ? 0 : (1 << (w.record_shift + halved)) - 1;
@@ -160,9 +160,7 @@ auto multiply_for(const Blocks& w) {
     return multiply<kTokens, kVectors, C, Kind::kGroupsOf32>;
   } else {
     if (w.offsets_at) return multiply<kTokens, kVectors, C, Kind::kWithOffsets>;
-    if constexpr (C::kBits % 4 == 0) {  // as in our own int4 and int8
-      if (!w.is_halved && !w.record_shift) return multiply<kTokens, kVectors, C, Kind::kGroupsOf32>;
-    }
+    if (!w.is_halved && !w.record_shift) return multiply<kTokens, kVectors, C, Kind::kGroupsOf32>;
     return multiply<kTokens, kVectors, C, Kind::kAnyGroups>;
   }
 }

@@ -24,7 +24,7 @@ struct Pack {
   int n_outputs, n_blocks;
 };
 
-// Only BlockLinear is built for the two with VNNI.
+// Only BlockLinear and Attention are built for the two with VNNI.
 enum class InstructionSet { kPortable, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni };
 
 void add_stages(Program&, const Append&);

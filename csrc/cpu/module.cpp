@@ -47,9 +47,9 @@ Quantize quantize(bind::Target target, py::handle records, py::handle weight,
   const int n_inputs = panels.size(1);
   scales.typed({Dtype::kFloat32}).shaped({n_inputs}, "[n_inputs]");
   const Blocks blocks = bind::blocks(target, records, "blocks", panels.size(0), n_inputs);
-  if (16 % blocks.bits || blocks.record_bytes != blocks.bits * kRowBytes + kPanelWidth * 2 ||
+  if (blocks.record_bytes != blocks.bits * kRowBytes + kPanelWidth * 2 ||
       blocks.scale_type != Dtype::kBFloat16 || blocks.is_float) {
-    bind::refuse("blocks must have 4 or 8 bits, and only a bfloat16 scale for each block");
+    bind::refuse("blocks must have only a bfloat16 scale for each block");
   }
   return {blocks, panels.contiguous().data, panels.dtype, scales.contiguous().as<float>(),
           n_inputs};
@@ -69,7 +69,8 @@ Pack pack(bind::Target target, py::handle records, py::handle words) {
 // Turns kernels into a program's stages, with the builds for one instruction set.
 class Processor {
  public:
-  explicit Processor(const std::string& instruction_set) {
+  Processor(const std::string& instruction_set, bool attends_in_integers)
+      : attends_in_integers_(attends_in_integers) {
     static const std::vector<Set> sets = runnable_sets();
     const auto is_named = [&](Set set) { return kSetNames[int(set)] == instruction_set; };
     const auto found = std::find_if(sets.begin(), sets.end(), is_named);
@@ -97,7 +98,7 @@ class Processor {
   void add(const RopeAppend& r) { check_float32("q", r.q), add_vector(r); }
   void add(const Norm& n) { check_float32("x", n.x), add_vector(n); }
   void add(const Activate& a) { check_float32("out", a.out), add_vector(a); }
-  void add(const Attention& a) { add_vector(a); }
+  void add(Attention a) { a.takes_integers = attends_in_integers_, add_with_vnni(a); }
   void add(const LookUp& l) { check_float32("out", l.out), add_vector(l); }
   void add(const Route& r) { add_vector(r); }
   void add(const Mix& m) { check_float32("x", m.x), add_vector(m); }
@@ -108,15 +109,21 @@ class Processor {
   void add(const Linear& linear) {
     check_float32("x", linear.x);
     if (linear.dense) return add_vector(linear);
-    const BlockLinear l{linear};
-#ifdef KVEXT_X86
-    if (set_ == Set::kAvx512Vnni) return add_vector_stages<Set::kAvx512Vnni>(program_, l);
-    if (set_ == Set::kAvx2Vnni) return add_vector_stages<Set::kAvx2Vnni>(program_, l);
-#endif
-    add_vector(l);
+    add_with_vnni(BlockLinear{linear});
   }
 
+  std::vector<int64_t> task_counts() const { return program_.task_counts(); }
+
  private:
+  template <class Kernel>
+  void add_with_vnni(const Kernel& kernel) {
+#ifdef KVEXT_X86
+    if (set_ == Set::kAvx512Vnni) return add_vector_stages<Set::kAvx512Vnni>(program_, kernel);
+    if (set_ == Set::kAvx2Vnni) return add_vector_stages<Set::kAvx2Vnni>(program_, kernel);
+#endif
+    add_vector(kernel);
+  }
+
   template <class Kernel>
   void add_vector(const Kernel& kernel) {
 #ifdef KVEXT_X86
@@ -127,6 +134,7 @@ class Processor {
   }
 
   Set set_;
+  bool attends_in_integers_;
   Program program_;
 };
 
@@ -136,7 +144,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.attr("BLOCK_INPUTS") = kBlockInputs;
   module.def("instruction_sets", instruction_sets);
-  auto queue = bind::def_queue<Processor, std::string>(module);
+  auto queue = bind::def_queue<Processor, std::string, bool>(module);
+  queue.def("task_counts", [](const bind::Queue<Processor>& q) { return q.device.task_counts(); });
   bind::def_kernel(queue, "quantize", quantize);
   bind::def_kernel(queue, "pack", pack);
 }

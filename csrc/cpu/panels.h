@@ -115,14 +115,13 @@ void add_products(Program& program, const Linear& l, int most_tokens, int64_t to
     return scratch->as<char>() + (p.n_before + token) * token_bytes;
   };
   l.experts ? program.add(1, [=](int64_t) { all->plan(); }) : all->plan();
-  if (packs) {
-    program.add_counted([=] { return all->n_tiles; },
-                        [=](int64_t index) {
-                          const Product& p = all->with(&Product::first_tile, index);
-                          const int token = (index - p.first_tile) * p.tile;
-                          pack(p, tile_at(p, token), token, std::min(p.tile, p.n_tokens - token));
-                        });
-  }
+  const auto pack_tile = [=](int64_t index) {
+    const Product& p = all->with(&Product::first_tile, index);
+    const int token = (index - p.first_tile) * p.tile;
+    pack(p, tile_at(p, token), token, std::min(p.tile, p.n_tokens - token));
+  };
+  if (packs && l.experts) program.add_counted([=] { return all->n_tiles; }, pack_tile);
+  if (packs && !l.experts) program.add(all->n_tiles, pack_tile);
   program.add_counted(
       [=] { return all->n_tasks; },
       [=](int64_t task) {

@@ -43,7 +43,14 @@ void Program::add_counted(std::function<int64_t()> count, Task task) {
 }
 
 void Program::add(int64_t n_tasks, Task task) {
+  // Between two single tasks, no other thread need be waited for.
+  if (n_tasks == 1 && !stages_.empty() && stages_.back().is_single) {
+    Task& last = stages_.back().task;
+    last = [before = std::move(last), task = std::move(task)](int64_t) { before(0), task(0); };
+    return;
+  }
   add_counted([n_tasks] { return n_tasks; }, std::move(task));
+  stages_.back().is_single = n_tasks == 1;
 }
 
 void Program::add_items(int64_t n_items, int64_t item_bytes, Task each) {
@@ -53,6 +60,12 @@ void Program::add_items(int64_t n_items, int64_t item_bytes, Task each) {
     const int64_t end = std::min(n_items, (task + 1) * per_task);
     for (int64_t item = task * per_task; item < end; ++item) each(item);
   });
+}
+
+std::vector<int64_t> Program::task_counts() const {
+  std::vector<int64_t> counts;
+  for (const Stage& stage : stages_) counts.push_back(stage.count());
+  return counts;
 }
 
 // Each thread takes its own run of a stage's tasks, so that it streams through memory, and then
@@ -75,6 +88,7 @@ void Program::run(int n_threads) {
       const int owner = (omp_get_thread_num() + turn) % n_threads;
       const int64_t first = ceil_div(n_tasks * owner, n_threads);
       const int64_t size = ceil_div(n_tasks * (owner + 1), n_threads) - first;
+      if (size == 0) continue;
       std::atomic<int64_t>& next = taken[owner].value;
       for (int64_t task; next.load(std::memory_order_relaxed) < size && (task = next++) < size;) {
         try {

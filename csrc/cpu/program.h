@@ -42,6 +42,8 @@ class Program {
   void add_items(int64_t n_items, int64_t item_bytes, Task each);
 
   void run(int n_threads);
+  // Of each stage, in the last run.
+  std::vector<int64_t> task_counts() const;
   void clear() { stages_.clear(); }
 
   // Passes data between one kernel's stages. It may move until the program runs.
@@ -51,6 +53,7 @@ class Program {
   struct Stage {
     std::function<int64_t()> count;
     Task task;
+    bool is_single = false;
   };
   std::vector<Stage> stages_;
 };

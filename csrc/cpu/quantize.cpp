@@ -26,7 +26,10 @@ void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
     taint += weights[i] * 0.0f;
   }
   // Codes reach one further below zero than above, so the extreme weight goes on that side.
-  constexpr float kStep = R::kBits == 4 ? 0.17f : 0.7f, kWidest = R::kZero + 1.1f;
+  constexpr float kStep = R::kBits == 4   ? 0.17f
+                          : R::kBits == 8 ? 0.7f
+                                          : 0.055f * (R::kBits - 1),
+                  kWidest = R::kZero + 1.1f;
   Vec least = splat(kInfinity), best = extreme / -float(R::kZero);
   for (int attempt = 0; attempt < kTries; ++attempt) {
     store(scales, extreme / (attempt * kStep - kWidest));
@@ -46,15 +49,16 @@ void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
     const Vec shifted = nearest_code<R::kZero>(weights[input], inverse) + (kRounder + R::kZero);
     return Bits(shifted) & (2 * R::kZero - 1);
   };
-  constexpr int kWordPairs = 16 / R::kBits;
-  for (int pair = 0; pair < kBlockPairs; pair += kWordPairs) {
-    Bits word{};
-    for (int j = 0; j < kWordPairs; ++j) {
-      const int input = first_of_pair(pair + j);
-      word |= (code(input) | code(input + 4) << 16) << j * R::kBits;
-    }
-    std::memcpy(words + pair / kWordPairs * kRowBytes, &word, sizeof word);
+  Bits rows[R::kBits] = {};
+  KVEXT_UNROLL
+  for (int pair = 0; pair < kBlockPairs; ++pair) {
+    const int input = first_of_pair(pair), row = pair * R::kBits / 16, shift = pair * R::kBits % 16;
+    const Bits low = code(input) << shift, high = code(input + 4) << shift;
+    rows[row] |= (low & 0xffff) | high << 16;
+    if (shift + R::kBits > 16) rows[row + 1] |= low >> 16 | (high & 0xffff0000);
   }
+  for (int row = 0; row < R::kBits; ++row)
+    std::memcpy(words + row * kRowBytes, rows + row, sizeof(Bits));
 }
 
 void quantize_block(const Quantize& q, int64_t panel, int block) {
@@ -69,8 +73,9 @@ void quantize_block(const Quantize& q, int64_t panel, int block) {
     });
     char* words = q.blocks.panel(panel) + q.blocks.words(block) + lane * sizeof(uint32_t);
     auto* scales = reinterpret_cast<BFloat16*>(q.blocks.panel(panel) + q.blocks.scales(block, 0));
-    (q.blocks.bits == 4 ? quantize_lanes<Codes<4>> : quantize_lanes<Codes<8>>)(weights, words,
-                                                                               scales + lane);
+    q.blocks.with_codes([&](auto codes) {
+      if constexpr (!codes.kIsFloat) quantize_lanes<decltype(codes)>(weights, words, scales + lane);
+    });
   }
 }
 

@@ -4,9 +4,12 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+import torch
+
 from kvext.checks import checked_int
 from kvext.generator import Generator
 from kvext.model import Model
+from kvext.ops import allowance
 from kvext.params import GeneratorParams
 from kvext.text.chat import Message
 
@@ -15,6 +18,11 @@ def load_model(flags: Namespace) -> Model:
     checked_int("--max-new-tokens", flags.max_new_tokens, low=1)
     if flags.max_cache_bytes is not None:
         checked_int("--max-cache-bytes", flags.max_cache_bytes, 1, sys.maxsize)
+    torch.set_num_threads(
+        allowance.threads(torch.get_num_threads())
+        if flags.threads is None
+        else checked_int("--threads", flags.threads, 1, 1024)
+    )
     return Model(
         flags.model,
         flags.device,

@@ -5,7 +5,7 @@ from argparse import Namespace
 import torch
 
 from kvext.errors import InputError
-from kvext.ops import devices, native
+from kvext.ops import allowance, devices, native
 from kvext.version import __version__
 
 
@@ -15,8 +15,9 @@ def run(flags: Namespace) -> int:
         gpu = f"{device}, {torch.cuda.get_device_name(device)}"
     except InputError:
         gpu = "none"
+    n_threads = allowance.threads(torch.get_num_threads())
     print(f"kvext            {__version__}")
-    print(f"torch            {torch.__version__}, {torch.get_num_threads()} threads")
+    print(f"torch            {torch.__version__}, {n_threads} threads")
     print(f"instruction set  {native.instruction_set}")
     print(f"CUDA build       {native.cuda_build() if native.has_cuda_build() else 'none'}")
     print(f"CUDA device      {gpu}")

@@ -25,6 +25,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, temperature: float) ->
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--dtype", default="auto", choices=["auto", "float32"], help="float32: reference precision")
     add("--quantize", choices=["int8", "int4"], help="smaller, faster weights")
+    add("--threads", type=int, metavar="N", help="on the CPU (default: its cores, or their quota)")
     add("--cache-dtype", default="auto", choices=["auto", "int8"], help="int8: half the K/V")
     add("--max-cache-bytes", type=int, metavar="N", help="for K/V (default: what memory allows)")
 

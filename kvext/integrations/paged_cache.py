@@ -63,6 +63,7 @@ class PagedLayer:
         self._device: torch.device | None = None
         self._pages: tuple[RowPages, ...] = ()  # K's and V's, from the first append on
         self._checked: list[Any] = []  # the kinds of tensor that were last found good
+        self._recorded: dense.RecordedStep | None = None
 
     @property
     def seq_len(self) -> int:
@@ -77,14 +78,26 @@ class PagedLayer:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
         """Append, and return q's causal attention over all that is stored, shaped like q."""
+        if (step := self._recorded) and self._pages:
+            keys, values = self._pages
+            if step.serves(q, k, v, scale, keys.block, values.block, keys.length):
+                out = step.run(q, k, v, keys.length)
+                keys.length = values.length = keys.length + 1
+                return out
         self._check(q=q, k=k, v=v)
         scale = None if scale is None else checked_float("scale", scale, -1e30, 1e30)
         length = self.seq_len
         try:
-            return _causal_attention(q, *self._append(k, v), scale)
+            keys, values = self._append(k, v)
+            self._recorded = dense.RecordedStep.of(q, k, v, scale, keys.block, values.block)
+            return _causal_attention(q, keys, values, scale)
         except BaseException:
             truncate(self, length)
             raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A recording holds addresses, so a copy makes its own."""
+        return vars(self) | {"_recorded": None}
 
     def _check(self, **given: Tensor) -> None:
         refuse_autograd(**given)

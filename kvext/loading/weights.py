@@ -162,21 +162,28 @@ class _Loader:
             qkv = self._matrix(
                 "recurrent", named(*layout.recurrent_in), sizes, hidden, sum(sizes[2:])
             )
-            out = self._matrix("recurrent", named(layout.recurrent_out), [hidden], mixed)
+            out = self._matrix(
+                "recurrent", named(layout.recurrent_out), [hidden], mixed, kind=Role.SENSITIVE
+            )
             vectors = kind.recurrent.load(
                 lambda i, shape: vector(layout.recurrent_vectors[i], *shape)
             )
         else:
             names = named(*layout.qkv)[: len(sizes)]
             names = [*names[:2], names[1]] if kind.has_keys_as_values else names
-            # Rounding V to 4 bits costs the most accuracy for its bytes.
-            qkv = self._matrix("qkv", names, sizes, hidden, sum(sizes[2:]))
-            out = self._matrix("attention_out", named(layout.attention_out), [hidden], mixed)
+            # Rounding K and V costs the most accuracy for their bytes.
+            qkv = self._matrix("qkv", names, sizes, hidden, sum(sizes[1:]))
+            out = self._matrix(
+                "attention_out", named(layout.attention_out), [hidden], mixed, kind=Role.SENSITIVE
+            )
             vectors = [vector(layout.sinks, kind.heads.n_heads)] if layout.sinks else []
         attention_norm, mlp_norm, *after_norms = (
             self._norm(name, hidden)
             for name in named(layout.attention_norm, layout.mlp_norm, *layout.after_norms)
         )
+        # Next in cost come what writes the residual stream, and the layers at either end.
+        is_at_an_end = min(index, arch.n_layers - 1 - index) < arch.n_layers // 5
+        up_role = Role.SENSITIVE if is_at_an_end else Role.LAYER
         routing, router, input_mlp = arch.routing if kind.has_experts else None, None, None
         if routing:
             router = self._matrix("router", named(layout.router), [routing.n_experts], hidden)
@@ -195,8 +202,12 @@ class _Loader:
             mlp=self._experts(index, routing)
             if routing
             else Mlp(
-                self._matrix("mlp", named(*layout.up), arch.up_sizes(kind.mlp_size), hidden),
-                self._matrix("mlp", named(layout.down), [hidden], kind.mlp_size),
+                self._matrix(
+                    "mlp", named(*layout.up), arch.up_sizes(kind.mlp_size), hidden, kind=up_role
+                ),
+                self._matrix(
+                    "mlp", named(layout.down), [hidden], kind.mlp_size, kind=Role.SENSITIVE
+                ),
             ),
             router=router,
             after_norms=after_norms,
@@ -215,25 +226,31 @@ class _Loader:
         return norms
 
     def _experts(self, index: int, routing: Routing) -> Mlp:
-        def matrix(names: Sequence[str], sizes: list[int], n_inputs: int) -> Matrix:
+        def matrix(names: Sequence[str], sizes: list[int], n_inputs: int, role: Role) -> Matrix:
             whole = _Parts([], [])
             for expert in range(routing.n_experts):
                 own = [name.format(layer=index, expert=expert) for name in names]
                 weights, biases = self._parts("mlp", own, sizes, n_inputs).in_whole_panels()
                 whole.weights.extend(weights)
                 whole.biases.extend(biases)
-            return self._laid_out(whole)
+            return self._laid_out(whole, role)
 
         layout, hidden, size = self._layout, self._arch.hidden_size, routing.mlp_size
         return Mlp(
-            matrix(layout.expert_up, [size] * 2, hidden),
-            matrix([layout.expert_down], [hidden], size),
+            matrix(layout.expert_up, [size] * 2, hidden, Role.LAYER),
+            matrix([layout.expert_down], [hidden], size, Role.SENSITIVE),
         )
 
     def _matrix(
-        self, role: str, names: Sequence[str], sizes: list[int], n_inputs: int, n_sensitive: int = 0
+        self,
+        role: str,
+        names: Sequence[str],
+        sizes: list[int],
+        n_inputs: int,
+        n_sensitive: int = 0,
+        kind: Role = Role.LAYER,
     ) -> Matrix:
-        kind = Role.ROUTER if role == "router" else Role.LAYER
+        kind = Role.ROUTER if role == "router" else kind
         return self._laid_out(self._parts(role, names, sizes, n_inputs), kind, n_sensitive)
 
     def _laid_out(self, parts: _Parts, role: Role = Role.LAYER, n_sensitive: int = 0) -> Matrix:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,22 @@ from torch import Tensor
 
 from kvext.nn.adapter import AdapterRun, LowRank, Place
 from kvext.nn.architecture import Architecture
-from kvext.nn.layers.attention import HeadViews, attend
+from kvext.nn.layers import attention
+from kvext.nn.layers.attention import HeadViews
 from kvext.nn.layers.experts import Experts
 from kvext.nn.layers.layer_inputs import LayerInputs
 from kvext.nn.weights import Layer, Norm, Weights
 from kvext.ops.backend import Backend, LayerPages, Matrix, States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import uploaded
+
+
+class Stretch(Enum):
+    """Of a pass. Its two parts meet where the last K/V is stored."""
+
+    WHOLE = auto()
+    UP_TO_KV = auto()
+    AFTER_KV = auto()
 
 
 class Activations:
@@ -54,6 +64,17 @@ class Activations:
         ranks = (part.rank for run in runs for part in run.adapter.parts.values())
         self.low_rank = buffer(-(-max(ranks, default=0) // 8) * 8)  # each row on a 16-byte boundary
 
+    def of_tokens(
+        self, decoder: "Decoder", index: Tensor, runs: tuple[AdapterRun, ...]
+    ) -> "Activations":
+        """New buffers, in which only those tokens go on from the last K/V."""
+        rotations = [rotation[index] for rotation in self.rotations.values()]
+        few = Activations(decoder, self.tokens[index], self.positions[index], rotations, runs)
+        few.residual.copy_(self.residual[index])
+        if few.layer_inputs and self.layer_inputs:
+            few.layer_inputs.vectors.copy_(self.layer_inputs.vectors[index])
+        return few
+
 
 class Decoder:
     def __init__(
@@ -67,6 +88,9 @@ class Decoder:
         self.cache_types = cache_types  # for each layer that keeps K/V
         sizes = (kind.recurrent.n_cells if kind.recurrent else 0 for kind in architecture.layers)
         *self._first_cells, self.n_cells = itertools.accumulate(sizes, initial=0)
+        # Past this layer's K/V, a token matters only for its own logits. None: up to the end.
+        last = max(i for i, kind in enumerate(architecture.layers) if kind.reads is None)
+        self.last_kv_layer = None if architecture.layers[last].recurrent else last
         self._unused_ids = torch.tensor(architecture.unused_ids, device=backend.device)
 
     def place_embeddings(self, vectors: Mapping[int, Any], a: Activations) -> None:
@@ -88,14 +112,16 @@ class Decoder:
         groups: Sequence[StepIndices],
         pages: Mapping[int, tuple[int, LayerPages]],
         states: States,
+        stretch: Stretch = Stretch.WHOLE,
     ) -> None:
         """Store the tokens' K/V and checkpoints, and leave their final hidden states in `a.normed`.
         `pages` has the group, and the K and V, of each layer that keeps any."""
-        self._embed(queue, a)
+        if stretch is not Stretch.AFTER_KV:
+            self._embed(queue, a)
+        first = self.last_kv_layer if stretch is Stretch.AFTER_KV else 0
         update, scale = a.positional, 1.0
-        for index, (layer, kind) in enumerate(
-            zip(self.weights.layers, self.architecture.layers, strict=True)
-        ):
+        for index in range(first or 0, self.architecture.n_layers):
+            layer, kind = self.weights.layers[index], self.architecture.layers[index]
             self._norm(queue, layer.attention_norm, a.normed, update, a.residual, scale)
             update, scale = a.update, layer.scale
             mixed = a.named("mixed", self.architecture.mixed_size(index))
@@ -106,7 +132,10 @@ class Decoder:
                 kind.recurrent.run(queue, mixed, x, scratch, layer.vectors, states, first_cell)
             else:
                 group, kv = pages[index if kind.reads is None else kind.reads]
-                self._attention(queue, a, index, mixed, groups[group], kv)
+                stops = stretch is Stretch.UP_TO_KV and index == self.last_kv_layer
+                self._attention(queue, a, index, None if stops else mixed, groups[group], kv)
+                if stops:
+                    return
             self._multiply(queue, a, (index, "attention_out"), update, mixed, layer.attention_out)
             self._after(queue, a, layer, 0)
             self._norm(queue, layer.mlp_norm, a.normed, update, a.residual)
@@ -137,32 +166,25 @@ class Decoder:
         queue: Kernels,
         a: Activations,
         index: int,
-        out: Tensor,
+        out: Tensor | None,
         step: StepIndices,
         kv: LayerPages,
     ) -> None:
+        """Without `out`, it only stores K and V."""
         arch, layer = self.architecture, self.weights.layers[index]
         kind, rule = arch.layers[index], arch.attention[index]
         # A layer that keeps float32 K/V must not round them on the way there.
         kept = self.cache_types[index if kind.reads is None else kind.reads]
-        dtype = kept if kept == torch.float32 else out.dtype
+        dtype = kept if kept == torch.float32 else a.normed.dtype
         qkv = a.named("qkv", sum(kind.heads.qkv_sizes(arch.has_attention_gate)), dtype)
         own = qkv if kind.keeps_kv else qkv[:, : sum(arch.input_sizes(index))]
         self._multiply(queue, a, (index, "qkv"), own, a.normed, layer.qkv)
         heads = HeadViews.of(qkv, kind.heads, arch.has_attention_gate)
-        attend(
-            self.backend,
-            queue,
-            out.unflatten(1, (-1, kind.heads.head_dim)),
-            heads,
-            layer.head_norms,
-            arch.norm_eps,
-            kv,
-            step,
-            step.slots if kind.keeps_kv else a.no_slots,
-            a.rotations[kind.rope],
-            rule._replace(sinks=layer.vectors[0]) if layer.vectors else rule,
-        )
+        slots, rotation = step.slots if kind.keeps_kv else a.no_slots, a.rotations[kind.rope]
+        attention.append(queue, heads, layer.head_norms, arch.norm_eps, kv, slots, rotation)
+        if out is not None:
+            rule = rule._replace(sinks=layer.vectors[0]) if layer.vectors else rule
+            attention.attend(self.backend, queue, out.view(heads.q.shape), heads, kv, step, rule)
 
     def _mlp(self, queue: Kernels, a: Activations, index: int, layer: Layer) -> None:
         if a.experts and layer.router:

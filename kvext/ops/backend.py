@@ -104,7 +104,7 @@ class Backend(Protocol):
         self, weight: Stack, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
     ) -> Matrix:
         """From a CPU weight [n_outputs, n_inputs], which is not kept. If weights are quantised,
-        the last `n_sensitive` outputs keep 8 bits."""
+        the last `n_sensitive` outputs keep 6 bits or more."""
 
     def multiply(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False

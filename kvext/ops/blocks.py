@@ -23,6 +23,7 @@ class Role(Enum):
     """What a matrix is for, which decides how it is quantised."""
 
     LAYER = auto()
+    SENSITIVE = auto()  # a layer's, whose rounding costs more: under int4 it takes 5 bits
     TABLE = auto()  # an embedding or a head: it keeps 8 bits
     ROUTER = auto()  # it is tiny, and stays whole
     ADAPTER = auto()  # it stays whole too
@@ -106,18 +107,25 @@ def stored(
     role: Role,
     n_sensitive: int,
 ) -> Blocks | Tensor:
-    """In blocks on the host, or else the weight as it is. The last `n_sensitive` outputs keep 8
-    bits."""
+    """In blocks on the host, or else the weight as it is. The last `n_sensitive` outputs keep 6
+    bits or more."""
     if isinstance(weight, list):
         return _repacked(queue, allocate, weight)
     if not quantize or role in (Role.ROUTER, Role.ADAPTER):
         return weight
-    n_narrow = len(weight) - n_sensitive if quantize == "int4" and role is Role.LAYER else 0
-    return quantized(queue, allocate, weight, n_narrow, role is Role.TABLE)
+    if quantize == "int8" or role is Role.TABLE:
+        return _quantized(queue, allocate, weight, 0, (8, 8), role is Role.TABLE)
+    bits = 5 if role is Role.SENSITIVE else 4, 6
+    return _quantized(queue, allocate, weight, len(weight) - n_sensitive, bits, is_table=False)
 
 
-def quantized(
-    queue: "Queue", allocate: Allocate, weight: Tensor, n_narrow: int, is_table: bool
+def _quantized(
+    queue: "Queue",
+    allocate: Allocate,
+    weight: Tensor,
+    n_narrow: int,
+    widths: tuple[int, int],
+    is_table: bool,
 ) -> Blocks:
     n_outputs, n_inputs = weight.shape
     if n_narrow < n_outputs:
@@ -138,7 +146,7 @@ def quantized(
             queue.quantize(piece, fill_panels(panels, rows[outputs]), input_scales)
         return found
 
-    narrow, wide = records(weight[:n_narrow], 4), records(weight[n_narrow:], 8)
+    narrow, wide = map(records, (weight[:n_narrow], weight[n_narrow:]), widths)
     return Blocks(narrow, wide, None if is_table else input_scales)
 
 

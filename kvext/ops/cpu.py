@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
-from kvext.ops import blocks, memory, native
+from kvext.ops import allowance, blocks, native
 from kvext.ops.backend import Matrix, Room, attend_in_pages
 from kvext.ops.blocks import Role
 from kvext.ops.native import PANEL_WIDTH, Kernels
@@ -78,6 +78,8 @@ class CpuBackend:
         self._n_threads = n_threads  # 0: as many as torch has at the time
         self.kv_dtype = kv_dtype
         self.weight_bytes = 0
+        # Beside such weights' own error, that of attention in 16-bit integers does not show.
+        self._is_quantized = False
         # Adapters have their own, because they may be unloaded.
         self._arena, self._adapter_arena = _Arena(_ARENA_BYTES), _Arena(_ADAPTER_ARENA_BYTES)
 
@@ -85,10 +87,10 @@ class CpuBackend:
         return contextlib.nullcontext()
 
     def queue(self) -> Kernels:
-        return native.cpu_queue(self._threads())
+        return native.cpu_queue(self._threads(), self._is_quantized)
 
     def recorder(self) -> Kernels:
-        return native.cpu_recorder()
+        return native.cpu_recorder(self._is_quantized)
 
     def replay(self, recorder: Kernels) -> None:
         recorder.replay(self._threads())
@@ -113,6 +115,7 @@ class CpuBackend:
             stored = _narrowed(stored)
             shape = blocks.n_panels_of(len(stored)), stored.shape[1], PANEL_WIDTH
             stored = blocks.fill_panels(allocate(shape, stored.dtype), stored)
+        self._is_quantized |= not isinstance(stored, Tensor)
         self.weight_bytes = self._arena.n_taken
         return Matrix(stored, None if bias is None else bias.to(torch.float32, copy=True))
 
@@ -128,10 +131,10 @@ class CpuBackend:
 
     def room_for_pages(self, asked_bytes: int | None) -> Room:
         """Unless more is asked for, the block leaves half of any limited address space."""
-        n_bytes, limit = memory.physical()
+        n_bytes, limit = allowance.physical()
         rooms = [Room(max(int(n_bytes * _MEMORY_SHARE) - self.weight_bytes, 0), limit)]
         if asked_bytes is None:
-            rooms += [Room(left // 2, limit) for left, limit in memory.address_space()]
+            rooms += [Room(left // 2, limit) for left, limit in allowance.address_space()]
         self._room = min(rooms)
         return self._room
 

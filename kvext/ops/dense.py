@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,3 +74,71 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float | None) -
     )
     out = out.unsqueeze(2) if n_queries == 1 else out.unflatten(0, (batch, -1)).transpose(1, 2)
     return out if out.dtype == q.dtype else out.to(q.dtype)
+
+
+class RecordedStep:
+    """The append and attention of one new token in each row, on the CPU. On a short row, checking
+    the kernels' arguments anew would cost more than running them."""
+
+    @classmethod
+    def of(
+        cls, q: Tensor, k: Tensor, v: Tensor, scale: float | None, keys: Tensor, values: Tensor
+    ) -> "RecordedStep | None":
+        is_plain = q.is_cpu and q.shape[2] == 1 and q.dtype == k.dtype == v.dtype == keys.dtype
+        if not is_plain or torch.compiler.is_compiling() or not are_pages(keys, values):
+            return None
+        with torch.inference_mode(False):  # or its buffers could be written only in inference mode
+            return cls(q, k, v, scale, keys, values) if len(keys) * keys.shape[2] < 2**31 else None
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, keys: Tensor, values: Tensor
+    ) -> None:
+        self._kinds, self._scale = _kinds(q, k, v), scale
+        self._keys, self._values, self._capacity = keys, values, keys.shape[2]
+        self._q, self._k, self._v, self._out = (q.new_empty(x.shape) for x in (q, k, v, q))
+        rows = torch.arange(len(q), dtype=torch.int32, device="cpu")
+        self._held = table, indices = rows[:, None], torch.stack([rows, rows])
+        self._indices, self._firsts = (
+            indices.numpy(),
+            np.array([rows.numpy() * self._capacity, [1] * len(q)], np.int32),
+        )
+        q, k, v, out = (x[:, :, 0] for x in (self._q, self._k, self._v, self._out))
+        self._recorder = native.cpu_recorder()
+        self._recorder.append(keys, values, k, v, indices[0])
+        self._recorder.attention(
+            out, None, q, keys, values, table, indices[1], None, None, scale, 0, None
+        )
+
+    def serves(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None,
+        keys: Tensor,
+        values: Tensor,
+        length: int,
+    ) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and keys is self._keys
+            and values is self._values
+            and length < self._capacity
+            and type(q) is type(k) is type(v) is Tensor
+            and type(scale) is type(self._scale)
+            and scale == self._scale
+            and _kinds(q, k, v) == self._kinds
+        )
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
+        self._q.copy_(q)
+        self._k.copy_(k)
+        self._v.copy_(v)
+        np.add(self._firsts, length, out=self._indices)  # each row's slot, then its new length
+        self._recorder.replay(torch.get_num_threads())
+        return self._out.clone()
+
+
+def _kinds(*tensors: Tensor) -> list[tuple[object, ...]]:
+    wants_grad = torch.is_grad_enabled()
+    return [(x.shape, x.dtype, x.is_cpu, wants_grad and x.requires_grad) for x in tensors]

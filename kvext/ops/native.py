@@ -62,13 +62,13 @@ def require_kernels_for(gpu: torch.device) -> None:
         raise InputError(f"{gpu} has compute capability {major}.{minor}, but kvext needs 8.0")
 
 
-def cpu_queue(n_threads: int) -> _cpu.Queue:
-    return _cpu.Queue(n_threads, instruction_set)
+def cpu_queue(n_threads: int, attends_in_integers: bool = False) -> _cpu.Queue:
+    return _cpu.Queue(n_threads, instruction_set, attends_in_integers)
 
 
-def cpu_recorder() -> _cpu.Queue:
+def cpu_recorder(attends_in_integers: bool = False) -> _cpu.Queue:
     """A queue that keeps its kernels for `replay` instead of running them."""
-    return _cpu.Queue(None, instruction_set)
+    return _cpu.Queue(None, instruction_set, attends_in_integers)
 
 
 class Workspace:

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from kvext.cache.step import Step
 from kvext.nn.adapter import AdapterRun, adapter_runs
-from kvext.nn.decoder import Activations, Decoder
+from kvext.nn.decoder import Activations, Decoder, Stretch
 from kvext.ops.backend import States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.storage import PageStorage
 
 _NARROWEST_TABLE = 64
+_MOST_PARTED = 16  # under the tokens of any step that is not recorded
 # A token that pads a step: any id, position and row, and no keys. It has no slots either.
 _N_COLUMNS = 4
 
@@ -93,8 +94,13 @@ class Frame:
         """The logits that the step wants, if any: float32 [n_wanted, vocab_size]."""
         decoder, backend = self._decoder, self._decoder.backend
         self._load(step)
+        n_wanted, a = len(step.logit_index), self._activations
+        # The wanted tokens attend one at a time, which pays only if they are few.
+        is_parted = (
+            not self._is_replayed and decoder.last_kv_layer is not None and n_wanted <= _MOST_PARTED
+        )
         if not self._is_replayed:
-            self._submit(backend.queue(), storage)
+            self._submit(backend.queue(), storage, Stretch.UP_TO_KV if is_parted else Stretch.WHOLE)
         else:
             if self._recorder is None:
                 self._submit(recorder := backend.recorder(), storage)
@@ -105,19 +111,37 @@ class Frame:
             return None
         if self._logits is not None:
             return decoder.finished(self._logits[: len(step.tokens)].clone())
-        hidden = self._activations.normed[: len(step.tokens)]
-        if len(step.logit_index) < len(hidden):
-            hidden = hidden[uploaded(torch.tensor(step.logit_index, device="cpu"), backend.device)]
+        hidden = a.normed[: len(step.tokens)]
+        runs = adapter_runs([step.adapters[index] for index in step.logit_index])
+        if n_wanted < len(hidden):
+            index = uploaded(torch.tensor(step.logit_index, device="cpu"), backend.device)
+            hidden = self._finish(index, runs, storage) if is_parted else hidden[index]
         if step.wants_hidden:
             return hidden.to(torch.float32, copy=True)
         logits = hidden.new_empty(len(hidden), decoder.architecture.vocab_size, dtype=torch.float32)
-        runs = adapter_runs([step.adapters[index] for index in step.logit_index])
-        decoder.head(backend.queue(), self._activations, logits, hidden, runs)
+        decoder.head(backend.queue(), a, logits, hidden, runs)
         return decoder.finished(logits)
 
-    def _submit(self, queue: Kernels, storage: PageStorage) -> None:
+    def _finish(self, index: Tensor, runs: tuple[AdapterRun, ...], storage: PageStorage) -> Tensor:
+        """The final hidden states of those tokens, whose K/V is stored."""
+        decoder, few = self._decoder, self._activations.of_tokens(self._decoder, index, runs)
+        groups = [
+            StepIndices(few.no_slots, own.rows[index], own.kv_lens[index], own.page_table)
+            for own in self._indices
+        ]
         states = States(storage.cells, *self._recurrence)
-        self._decoder.layers(queue, self._activations, self._indices, storage.layers, states)
+        decoder.layers(
+            decoder.backend.queue(), few, groups, storage.layers, states, Stretch.AFTER_KV
+        )
+        return few.normed
+
+    def _submit(
+        self, queue: Kernels, storage: PageStorage, stretch: Stretch = Stretch.WHOLE
+    ) -> None:
+        states = States(storage.cells, *self._recurrence)
+        self._decoder.layers(
+            queue, self._activations, self._indices, storage.layers, states, stretch
+        )
         if self._logits is not None:
             a = self._activations
             self._decoder.head(queue, a, self._logits, a.normed, a.runs)
@@ -142,7 +166,8 @@ class Frame:
             self._decoder.place_embeddings(step.embeddings, self._activations)
 
     def _load_checkpoints(self, step: Step) -> None:
-        self._checkpoints[: len(step.checkpoints)] = step.checkpoints
+        for table, pages in zip(self._checkpoints, step.checkpoints, strict=False):
+            table[:] = pages
         self._runs[len(step.sources) :] = 0
         self._runs[: len(step.sources)] = [
             (segment.first, segment.size, source)

@@ -21,6 +21,8 @@ from kvext.search.search import Search
 from kvext.search.speculation import Speculation
 from kvext.settings import Settings
 
+_INT4_METHOD = 2  # raise it whenever int4 gives other weights, so that saved K/V is computed again
+
 
 def write(file: BinaryIO, model: LoadedModel, search: Search, notes: dict[str, Any]) -> None:
     """The caller holds the model."""
@@ -33,6 +35,7 @@ def write(file: BinaryIO, model: LoadedModel, search: Search, notes: dict[str, A
         "ngram_size": speculation.ngram_size,
         "max_draft_tokens": speculation.max_draft_tokens,
         "notes": notes,
+        "int4_method": _INT4_METHOD,
     }
     if adapter := search.setup.adapter:
         state["adapter"] = adapter.fingerprint
@@ -72,7 +75,9 @@ def _search(model: LoadedModel, path: str, state: Settings, tensors: dict[str, S
         raise InputError(f"{path} holds options that this model cannot take: {error}") from error
     with model.runtime.exclusive():
         search = Search(setup)
-        Reader(search, state, StoredTensors(tensors, state)).restore()
+        is_older = state.size("int4_method", 1) != _INT4_METHOD
+        is_stale = is_older and model.precision.get("quantize") == "int4"
+        Reader(search, state, StoredTensors(tensors, state), is_stale).restore()
     return search
 
 

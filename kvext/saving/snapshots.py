@@ -77,11 +77,15 @@ class Writer:
 class Reader:
     """Anyone can write a good checksum, so every index is checked before it is used."""
 
-    def __init__(self, search: Search, state: Settings, stored: StoredTensors) -> None:
+    def __init__(
+        self, search: Search, state: Settings, stored: StoredTensors, is_stale: bool
+    ) -> None:
+        """`is_stale`: its K/V and logits came from weights that were rounded in another way."""
         self._search, self._state, self._stored = search, state, stored
         self._runtime = runtime = search.setup.runtime
         self._vocab_size = runtime.architecture.vocab_size
         self._pages = PageReader(runtime, stored)
+        self._is_stale = is_stale or self._pages.is_too_coarse
         vectors = self._stored.floats("embeddings", None, runtime.architecture.hidden_size)
         self._vectors = [] if vectors is None else list(vectors)
         self._embedding_ids = runtime.rows.embedding_ids(len(self._vectors))
@@ -117,8 +121,8 @@ class Reader:
         row.set_positions(self._stored.ascending(f"{name}.positions", len(real), rows.n_positions))
         row.regime = values.size("regime", low=0, high=1)
         n_cached = values.size("n_cached", low=0, high=len(real))
-        # K/V that is coarser than the model's own is computed again, wherever that can be done.
-        is_kept = bool(row.gaps) or not self._pages.is_too_coarse
+        # K/V that is not as the model would give it is computed again, wherever that can be done.
+        is_kept = bool(row.gaps) or not self._is_stale
         if is_kept:
             self._pages.add(name, row, n_cached)
 

@@ -53,7 +53,9 @@ def test_small_inputs_and_sensitive_outputs_keep_their_accuracy():
     weight[:, 5] *= 1e-3
     errors = stood_for(quantized(weight, "int4", n_sensitive=26), 96, 64) - weight
     assert errors[:, 5].abs().max() < 1e-3
-    assert errors[64:].abs().max() < 0.03 < errors[:64].abs().max()
+    assert errors[64:].square().mean() < errors[:64].square().mean() / 12  # two more bits
+    finer = stood_for(quantized(weight, "int4", role=Role.SENSITIVE), 96, 64) - weight
+    assert finer.square().mean() < errors[:64].square().mean() / 3
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

@@ -24,8 +24,11 @@ def decoded(records):
     scales = records[..., :16].contiguous().view(torch.bfloat16)
     codes = []
     for i in range(32):
-        row, place = divmod(i // 8 * 4 + i % 4, 16 // bits)
-        codes.append((words[:, :, row] >> place * bits + i % 8 // 4 * 16) % 2**bits)
+        halves = words >> i % 8 // 4 * 16
+        places = (divmod((i // 8 * 4 + i % 4) * bits + bit, 16) for bit in range(bits))
+        codes.append(
+            sum((halves[:, :, row] >> at & 1) << bit for bit, (row, at) in enumerate(places))
+        )
     weights = (torch.stack(codes, 3) - 2 ** (bits - 1)) * scales.double()[..., None]
     return weights.transpose(1, 2).flatten(2).flatten(0, 1)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvext import ops
-from kvext.ops import queues
+from kvext.ops import native, queues
 from tests.ops.pages import DTYPES, NAN, assert_rounded, attend, ints
 
 
@@ -111,3 +111,23 @@ def test_a_head_that_is_not_finite_shows_in_the_result(device, value):
     queue.rope_append(*pool, q, k, v, zero, torch.empty(1, 2, 0, device=device))
     queue.attention(out, None, q, *pool, zero[None], zero + 1, None, None, None, 0, None)
     assert out.isnan().all(2).tolist() == [[False, True]]
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(8, 0), (72, 0), (64, 45), (512, 0)])
+@pytest.mark.parametrize("size", [1e-3, 1, 1e4])
+def test_integer_products_are_as_fine_as_float16(instruction_set, head_dim, window, size):
+    length, q = 150, torch.randn(37, 3, head_dim) / size
+    k, v = (torch.randn(2, 1, 1, length, head_dim) * size).half()
+    k[0, 0, 0], v[0, 0, 70:140, 1], q[3] = (
+        q[20, 0].sign() * size,
+        size,
+        0,
+    )  # a sink; the largest sum
+    ends, out = list(range(length - 36, length + 1)), torch.full_like(q, NAN)
+    indices = ints([[0]]), ints(ends), None, ints([0] * 37)
+    native.cpu_queue(2, attends_in_integers=True).attention(
+        out, None, q, k, v, *indices, None, window, None
+    )
+    for index, end in enumerate(ends):
+        seen = (x[0, :, max(end - (window or end), 0) : end].transpose(0, 1) for x in (k, v))
+        assert (out[index] - attend(q[index], *seen)[0]).abs().max() < 2**-10 * size

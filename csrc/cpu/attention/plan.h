@@ -11,7 +11,7 @@ namespace {
 
 // Splits depend on a run's length alone, so a result does not change with the thread count. Capping
 // their number keeps the scratch memory from growing with the context.
-constexpr int kSplitKeys = 512, kMaxSplits = 32;
+constexpr int kSplitKeys = 512, kMaxSplits = 32, kLeastTasks = 32;
 constexpr int kTileQueries = 192;
 constexpr int kManyQueries = 2 * kLanes;  // from here on, a lane for each query is faster
 constexpr int kLeastShared = 64;          // keys; a shorter run saves less than its merge costs
@@ -86,7 +86,13 @@ class Plan {
 
   void add(const Attention& a, Tile tile, bool is_split) {
     if (is_split) {
-      tile.n_splits = std::clamp<int>(ceil_div(tile.end - tile.begin, kSplitKeys), 1, kMaxSplits);
+      // With few KV heads, a short row is cut finer, so that many threads still have work.
+      const int n_keys = tile.end - tile.begin;
+      const int finer = tile.tokens ? 0
+                                    : std::min<int>(ceil_div(kLeastTasks, a.pool.n_kv_heads),
+                                                    n_keys / kBlockKeys);
+      tile.n_splits =
+          std::clamp<int>(std::max<int>(ceil_div(n_keys, kSplitKeys), finer), 1, kMaxSplits);
       for (int index = 0; index < tile.n_tokens; ++index) {
         int& first = first_share[tile.token(index)];
         if (first < 0) merged.push_back(tile.token(index));

@@ -26,18 +26,14 @@ class HeadViews(NamedTuple):
         return cls(q, k, v, gates[0] if gates else None)
 
 
-def attend(
-    backend: Backend,
+def append(
     queue: Kernels,
-    out: Tensor,
     heads: HeadViews,
     norms: dict[str, Norm],
     eps: float,
     pages: LayerPages,
-    step: StepIndices,
     slots: Tensor,
     rotation: Tensor,
-    rule: AttentionRule,
 ) -> None:
     """`norms` has those of "q", "k" and "v" that the layer has."""
     for name in "vqk":  # a GPU joins the last two to the rope
@@ -45,6 +41,17 @@ def attend(
             part = getattr(heads, name)
             queue.norm(part, part, None, norms[name].weight, norms[name].bias, eps, False)
     queue.rope_append(*pages, heads.q, heads.k, heads.v, slots, rotation)
+
+
+def attend(
+    backend: Backend,
+    queue: Kernels,
+    out: Tensor,
+    heads: HeadViews,
+    pages: LayerPages,
+    step: StepIndices,
+    rule: AttentionRule,
+) -> None:
     backend.attention(queue, out, heads.q, pages, step, rule)
     if heads.gate is not None:
         queue.activate(out, heads.gate, "gated_sigmoid", 0, out)

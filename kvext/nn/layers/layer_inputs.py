@@ -24,7 +24,7 @@ class LayerInputs:
     ) -> None:
         self._arch, self._backend, self._tables = arch, backend, tables
         shape = arch.n_layers, arch.layer_input_size
-        self._looked_up, self._vectors = buffer(*shape, dtype=torch.float32), buffer(*shape)
+        self._looked_up, self.vectors = buffer(*shape, dtype=torch.float32), buffer(*shape)
         self._gate = buffer(arch.layer_input_size)
 
     def look_up(self, queue: Kernels, tokens: Tensor) -> None:
@@ -34,7 +34,7 @@ class LayerInputs:
 
     def prepare(self, queue: Kernels, tokens: Tensor, embeddings: Tensor) -> None:
         self.look_up(queue, tokens)
-        vectors, arch = self._vectors, self._arch
+        vectors, arch = self.vectors, self._arch
         self._backend.multiply(queue, vectors.flatten(1), embeddings, self._tables.projection)
         # The model divides by sqrt(hidden_size) first, which a norm feels only through its epsilon.
         eps = arch.norm_eps * arch.hidden_size
@@ -43,5 +43,5 @@ class LayerInputs:
 
     def run(self, queue: Kernels, out: Tensor, stream: Tensor, layer: int, mlp: Mlp) -> None:
         self._backend.multiply(queue, self._gate, stream, mlp.up)
-        queue.activate(self._gate, self._gate, self._arch.activation, 0, self._vectors[:, layer])
+        queue.activate(self._gate, self._gate, self._arch.activation, 0, self.vectors[:, layer])
         self._backend.multiply(queue, out, self._gate, mlp.down)
