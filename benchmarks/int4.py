@@ -11,12 +11,13 @@ from benchmarks.measure import print_table
 from benchmarks.workload import SMOL_135M, prose
 
 _GERMAN = (
-    "Am Rand des Dorfes steht eine alte Mühle, die seit vielen Jahren kein Korn mehr mahlt. Im Sommer "
-    "kommen die Kinder dorthin, um im Bach zu spielen, und im Winter friert das Rad fest. Der letzte "
-    "Müller hat erzählt, dass sein Großvater das Haus mit eigenen Händen gebaut habe. Heute überlegt "
-    "die Gemeinde, ob sie daraus ein Museum machen soll. Dafür fehlt allerdings das Geld, denn zuerst "
-    "muss die Schule ein neues Dach bekommen. Einige Nachbarn haben deshalb einen Verein gegründet. "
-    "Sie treffen sich an jedem ersten Samstag im Monat, räumen den Hof auf und streichen die Fenster."
+    "Am Rand des Dorfes steht eine alte Mühle, die seit vielen Jahren kein Korn mehr mahlt. Im "
+    "Sommer kommen die Kinder dorthin, um im Bach zu spielen, und im Winter friert das Rad "
+    "fest. Der letzte Müller hat erzählt, dass sein Großvater das Haus mit eigenen Händen "
+    "gebaut habe. Heute überlegt die Gemeinde, ob sie daraus ein Museum machen soll. Dafür "
+    "fehlt allerdings das Geld, denn zuerst muss die Schule ein neues Dach bekommen. Einige "
+    "Nachbarn haben deshalb einen Verein gegründet. Sie treffen sich an jedem ersten Samstag im "
+    "Monat, räumen den Hof auf und streichen die Fenster."
 )
 
 

@@ -52,7 +52,9 @@ class ReadBandwidth:
 @functools.cache
 def _spin() -> Any:
     root, header = Path(__file__).parents[1], native.instruction_set.removesuffix("vnni")
-    flags = f"-std=c++17 -O2 -march=native -mtune=generic -fopenmp -shared -fPIC -I{root}/csrc".split()
+    flags = (
+        f"-std=c++17 -O2 -march=native -mtune=generic -fopenmp -shared -fPIC -I{root}/csrc".split()
+    )
     flags.append(f'-DKVEXT_SIMD_HEADER="cpu/simd/{header}.h"')
     built = root / "build" / "peak.so"
     subprocess.run(["c++", *flags, root / "benchmarks" / "peak.cpp", "-o", built], check=True)

@@ -83,7 +83,8 @@ def test_quantised_weights_go_to_a_gpu_only_when_it_is_named(cuda):
     assert kvext.Model(folder, cuda, quantize="int8").device_type == "CUDA"
 
 
-def test_a_state_from_the_first_int4_goes_on_as_a_fresh_pass(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_compacted", [False, True])
+def test_a_state_from_the_first_int4_goes_on_as_a_fresh_pass(is_compacted, tmp_path, monkeypatch):
     checkpoint, tokens, path = tiny("llama"), random_tokens(40), tmp_path / "state"
     with monkeypatch.context() as patch:
         patch.setattr("kvext.saving.generators._INT4_METHOD", None)
@@ -92,11 +93,15 @@ def test_a_state_from_the_first_int4_goes_on_as_a_fresh_pass(tmp_path, monkeypat
             Mock(wraps=Role, **{**Role.__members__, "SENSITIVE": Role.LAYER}),
         )
         old = new_generator(checkpoint.load(quantize="int4"), tokens)
-        old.save(path)
+        longer = old.fork()
+        longer.append_tokens([5, 6])
+        longer.compact([*range(40), 41] if is_compacted else range(42))
+        longer.save(path)
     model = checkpoint.load(quantize="int4", prefix_cache=False)
     fresh = new_generator(model, tokens).get_logits()
     assert np.abs(old.get_logits() - fresh).max() > 0.05
-    assert np.array_equal(kvext.Generator.load(model, path).get_logits(), fresh)
+    (loaded := kvext.Generator.load(model, path)).rewind_to(40)
+    assert np.array_equal(loaded.get_logits(), fresh)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

@@ -1,5 +1,6 @@
 """What the flags that commands share mean to the library."""
 
+import json
 import sys
 from argparse import Namespace
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 
 from kvext.checks import checked_int
+from kvext.config import Config
 from kvext.generator import Generator
 from kvext.model import Model
-from kvext.ops import allowance
+from kvext.ops import allowance, devices
 from kvext.params import GeneratorParams
 from kvext.text.chat import Message
 
@@ -18,18 +20,23 @@ def load_model(flags: Namespace) -> Model:
     checked_int("--max-new-tokens", flags.max_new_tokens, low=1)
     if flags.max_cache_bytes is not None:
         checked_int("--max-cache-bytes", flags.max_cache_bytes, 1, sys.maxsize)
+    if flags.device != "auto":
+        devices.choose_device(flags.device)  # before anything is fetched
     torch.set_num_threads(
         allowance.threads(torch.get_num_threads())
         if flags.threads is None
         else checked_int("--threads", flags.threads, 1, 1024)
     )
+    config = Config(flags.model, revision=flags.revision)
+    if flags.threads is not None:  # in place of any number that an exported folder has
+        session = {"session_options": {"intra_op_num_threads": flags.threads}}
+        config.overlay(json.dumps({"model": {"decoder": session}}))
     return Model(
-        flags.model,
+        config,
         flags.device,
         flags.dtype,
         flags.quantize,
         flags.max_cache_bytes,
-        revision=flags.revision,
         cache_dtype=flags.cache_dtype,
     )
 

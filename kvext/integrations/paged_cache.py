@@ -78,6 +78,8 @@ class PagedLayer:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
         """Append, and return q's causal attention over all that is stored, shaped like q."""
+        if scale is not None and type(scale) is not float:
+            scale = checked_float("scale", scale, -1e30, 1e30)
         if (step := self._recorded) and self._pages:
             keys, values = self._pages
             if step.serves(q, k, v, scale, keys.block, values.block, keys.length):
@@ -126,6 +128,7 @@ class PagedLayer:
             raise InputError(f"k has {k.shape[2]} tokens, but v has {v.shape[2]}")
 
     def _append(self, k: Tensor, v: Tensor) -> tuple[RowPages, RowPages]:
+        self._recorded = None  # it would keep blocks alive that these pages outgrow
         if self._pages and k.shape[2] > 1:  # they may be views of trimmed entries, about to go
             k, v = k.clone(), v.clone()
         self._pages = self._pages or (RowPages(k, self._dtype), RowPages(v, self._dtype))

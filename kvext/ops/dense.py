@@ -125,7 +125,6 @@ class RecordedStep:
             and values is self._values
             and length < self._capacity
             and type(q) is type(k) is type(v) is Tensor
-            and type(scale) is type(self._scale)
             and scale == self._scale
             and _kinds(q, k, v) == self._kinds
         )

@@ -15,7 +15,7 @@ from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.storage import PageStorage
 
 _NARROWEST_TABLE = 64
-_MOST_PARTED = 16  # under the tokens of any step that is not recorded
+_MOST_PARTED = 16  # wanted tokens: they attend one at a time, which pays only if they are few
 # A token that pads a step: any id, position and row, and no keys. It has no slots either.
 _N_COLUMNS = 4
 
@@ -95,10 +95,8 @@ class Frame:
         decoder, backend = self._decoder, self._decoder.backend
         self._load(step)
         n_wanted, a = len(step.logit_index), self._activations
-        # The wanted tokens attend one at a time, which pays only if they are few.
-        is_parted = (
-            not self._is_replayed and decoder.last_kv_layer is not None and n_wanted <= _MOST_PARTED
-        )
+        is_few = n_wanted < len(step.tokens) and n_wanted <= _MOST_PARTED
+        is_parted = is_few and not self._is_replayed and decoder.last_kv_layer is not None
         if not self._is_replayed:
             self._submit(backend.queue(), storage, Stretch.UP_TO_KV if is_parted else Stretch.WHOLE)
         else:

@@ -85,7 +85,7 @@ class Reader:
         self._runtime = runtime = search.setup.runtime
         self._vocab_size = runtime.architecture.vocab_size
         self._pages = PageReader(runtime, stored)
-        self._is_stale = is_stale or self._pages.is_too_coarse
+        self._is_stale = is_stale
         vectors = self._stored.floats("embeddings", None, runtime.architecture.hidden_size)
         self._vectors = [] if vectors is None else list(vectors)
         self._embedding_ids = runtime.rows.embedding_ids(len(self._vectors))
@@ -121,8 +121,8 @@ class Reader:
         row.set_positions(self._stored.ascending(f"{name}.positions", len(real), rows.n_positions))
         row.regime = values.size("regime", low=0, high=1)
         n_cached = values.size("n_cached", low=0, high=len(real))
-        # K/V that is not as the model would give it is computed again, wherever that can be done.
-        is_kept = bool(row.gaps) or not self._is_stale
+        # K/V that is only too coarse stays in a compacted row, which could not compute it again.
+        is_kept = not self._is_stale and (bool(row.gaps) or not self._pages.is_too_coarse)
         if is_kept:
             self._pages.add(name, row, n_cached)
 

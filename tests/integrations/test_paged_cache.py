@@ -122,3 +122,19 @@ def test_a_gpu_that_is_too_old_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with pytest.raises(ValueError, match=r"cuda:99 has compute capability 7\.5"):
         queues.queue(torch.device("cuda:99"))
+
+
+@pytest.mark.parametrize("scale", [None, 1, 0.3])
+def test_steps_of_one_token_are_recorded_once_for_each_block(scale, monkeypatch):
+    (q, k, v), [layer], made = torch.randn(3, 2, 2, 90, 8), kvext.PagedCache(1, 2, 8, 2), []
+    monkeypatch.setattr(
+        "kvext.ops.native.cpu_recorder",
+        lambda made_by=native.cpu_recorder: made.append(1) or made_by(),
+    )
+    steps = zip(q.split(1, 2), k.split(1, 2), v.split(1, 2), strict=True)
+    found = torch.cat([layer.attend(*step, scale=scale) for step in steps], 2)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=True, scale=scale
+    )
+    torch.testing.assert_close(found, expected)
+    assert len(made) == 2
