@@ -40,7 +40,8 @@ def test_a_prefill_has_a_mask_only_once_a_window_hides_a_key(calls, name, masked
     checkpoint, tokens = tiny(name, torch.float16), random_tokens(60)
     generator = new_generator(checkpoint.load("cuda", "auto"), tokens[:21])
     generator.append_tokens(tokens[21:])
-    assert calls == [(False, has_mask, not has_mask) for has_mask in masked for _ in range(2)]
+    # Of the two layers, only the first attends with all the tokens.
+    assert calls == [(False, has_mask, not has_mask) for has_mask in masked]
     assert mean_kl([checkpoint.logits(tokens)], generator.get_logits()[0]) < 1e-4
 
 
