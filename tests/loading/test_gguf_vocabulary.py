@@ -99,6 +99,11 @@ def test_phi3s_turns_end_at_their_own_token_which_takes_the_line_break(tmp_path)
     assert tokenizer.encode("<|end|>\n<|assistant|>\n").tolist() == [801, 800]
 
 
+def test_gpt_oss_goes_on_after_its_reasoning(tmp_path):
+    vocabulary = sentencepiece_vocabulary("<|end|>", "<|return|>", "<|call|>", "<|endoftext|>")
+    assert tokenizer_of(tmp_path, vocabulary).eos_token_ids.tolist() == [2, 801, 802, 803]
+
+
 def test_a_template_for_tools_is_used(tmp_path):
     templates = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
     tokenizer = tokenizer_of(tmp_path, characters, lambda w: w.add_chat_template(templates))

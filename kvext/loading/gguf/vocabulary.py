@@ -16,6 +16,8 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _LONGEST_PIECE = 512  # SentencePiece's own limit
 # A file has room for one EOS, so these end a reply by their spelling, as they do in llama.cpp.
 _ENDS = {"<|end|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"}
+# In gpt-oss, <|end|> only closes one message of a reply, such as its reasoning.
+_HARMONY_ENDS = {"<|return|>", "<|call|>", "<|endoftext|>"}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -66,10 +68,11 @@ class GgufTexts:
     def token_ids(self) -> dict[str, Any]:
         """In the shape of genai_config.json's."""
         ends = [index for name in ("eos", "eot", "eom") for index in self._ids(name)]
+        spellings = _HARMONY_ENDS if _HARMONY_ENDS.issubset(self._tokens) else _ENDS
         ends += [
             index
             for index, (token, kind) in enumerate(zip(self._tokens, self._kinds, strict=True))
-            if token in _ENDS and kind in (_CONTROL, _USER_DEFINED)
+            if token in spellings and kind in (_CONTROL, _USER_DEFINED)
         ]
         return {
             "bos_token_id": self._ids("bos"),
