@@ -1,8 +1,8 @@
-"""Writes a Hugging Face folder as GGUF files for llama.cpp. They carry no vocabulary."""
+"""Writes a Hugging Face folder as GGUF files for llama.cpp. By default they carry no vocabulary."""
 
 import ctypes
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import gguf
@@ -12,12 +12,18 @@ import transformers
 from benchmarks import gguf_form
 
 
-def write_f16(folder: Path, out: str) -> None:
+def write_f16(
+    folder: Path,
+    out: str,
+    vocabulary: Callable[[gguf.GGUFWriter], None] = lambda writer: writer.add_tokenizer_model(
+        "none"
+    ),
+) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     writer = gguf.GGUFWriter(out, gguf_form.family_of(model.config))
     gguf_form.write_settings(writer, model.config)
     writer.add_vocab_size(model.config.vocab_size)
-    writer.add_tokenizer_model("none")
+    vocabulary(writer)
     for name, weight, order in gguf_form.tensors(model):
         dtype = torch.float16 if gguf_form.is_matrix(name, weight) else torch.float32
         writer.add_tensor(name, weight[order].to(dtype).contiguous().numpy())

@@ -48,15 +48,17 @@ check git "$cuda"
 for extra in ray transformers; do
   fails_with "pip install \".[$extra]\"" git/bin/python -c "import kvext.integrations.$extra"
 done
+fails_with "pip install \".[serve]\"" git/bin/kvext serve absent --port 0
 "$python" -m pip --python git/bin/python uninstall --quiet --yes kvext
 
 new_environment wheel
 # Beside old versions that other libraries pin. This transformers needs huggingface_hub under 1.0.
-install wheel "$(find cache -name 'kvext-*.whl')[guidance]" transformers==4.57.6 llguidance==1.5.0
+install wheel "$(find cache -name 'kvext-*.whl')[guidance,serve]" transformers==4.57.6 llguidance==1.5.0
 check wheel "$cuda"
 fails_with "needs transformers 5" wheel/bin/python -c "import kvext.integrations.transformers"
 echo 'print(next(model.generate_many(["1 + 1 ="], guidance=("regex", "x{3}"))).text)' |
   cat readme.py - | wheel/bin/python | grep xxx
+wheel/bin/python -c "import kvext.server.running"
 ls wheel/lib/*/site-packages/{kvext/py.typed,kvext/ops/_{cpu,cuda}.pyi,kvext-*/licenses/LICENSE} >/dev/null
 
 "$python" -m build --sdist --no-isolation --outdir dist source >log.txt 2>&1 || { cat log.txt; exit 1; }

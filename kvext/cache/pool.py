@@ -37,7 +37,7 @@ class PagePool:
         self.store = store
         self.capacity = capacity
         self.n_taken = 0  # pages ever handed out
-        self._most_idle, self._limit = most_idle, limit
+        self.most_idle, self._limit = most_idle, limit
         self._owners: list[int] = []  # for each page ever handed out
         self._free: list[int] = []  # a heap: low pages first keeps the touched memory small
         self._idle: dict[int, None] = {}  # least recently used first
@@ -67,7 +67,7 @@ class PagePool:
         """All of `count` pages, or an error and none."""
         self.require(count)
         if (missing := count - len(self._free)) > 0:
-            surplus = max(len(self._idle) - self._most_idle, self.n_pages + missing - self.capacity)
+            surplus = max(len(self._idle) - self.most_idle, self.n_pages + missing - self.capacity)
             self._evict(min(missing, max(surplus, 0)))
         if (missing := count - len(self._free)) > 0:
             self._grow(missing)

@@ -13,7 +13,7 @@ from kvext.adapters import Adapters
 from kvext.checks import checked_path
 from kvext.cli import batch_file
 from kvext.cli.batch_file import Record
-from kvext.cli.flags import load_model, search_options, system_messages
+from kvext.cli.flags import json_schema, load_model, search_options, split_adapters, system_messages
 from kvext.cli.terminal import report
 from kvext.errors import InputError
 from kvext.model import loaded
@@ -26,17 +26,18 @@ def run(flags: Namespace) -> int:
     if flags.resume and flags.overwrite:
         raise InputError("give either --resume or --overwrite")
     _check_files(source, target, flags.resume or flags.overwrite)
+    records, n_done, n_errors = batch_file.read_records(source), 0, 0
+    guidance, (adapter, paths) = json_schema(flags), split_adapters(flags.adapter)
     model, options = load_model(flags), search_options(flags)
     options |= {} if flags.batch_size is None else {"batch_size": flags.batch_size}
-    options |= {"max_new_tokens": flags.max_new_tokens, "stop": flags.stop}
+    options |= {"max_new_tokens": flags.max_new_tokens, "stop": flags.stop, "guidance": guidance}
     adapters = Adapters(model)
-    for name, _, path in (each.partition("=") for each in flags.adapter):
-        if not path:
-            raise InputError(f"--adapter is {name!r}, but must be NAME=PATH")
+    if adapter is not None:
+        paths[adapter], options["adapter"] = adapter, (adapters, adapter)
+    for name, path in paths.items():
         adapters.load(path, name)
     terms = Terms.of_call(loaded(model), options)
     terms = replace(terms, system=tuple(system_messages(flags)), adds_special=True)
-    records, n_done, n_errors = batch_file.read_records(source), 0, 0
     total = sum(1 for _ in batch_file.read_records(source)) if source.is_file() else None
     with target.open("a+b") as file:
         batch_file.lock(file)

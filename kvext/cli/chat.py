@@ -1,11 +1,11 @@
 """`kvext chat`"""
 
-import contextlib
 import io
 import re
 import sys
 from argparse import Namespace
 
+from kvext.cli import reading
 from kvext.cli.conversation import Conversation
 from kvext.cli.flags import load_model, search_options, system_messages
 from kvext.cli.terminal import report, show
@@ -22,20 +22,19 @@ def run(flags: Namespace) -> int:
     conversation = Conversation(load_model(flags), system_messages(flags), search_options(flags))
     if isinstance(sys.stdin, io.TextIOWrapper):  # a bad byte spoils one message, not the chat
         sys.stdin.reconfigure(errors="surrogateescape")
-    if interactive := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (importing it gives input() line editing)
+    if typed := reading.from_terminal() if sys.stdin.isatty() else None:
         report(_HELP)
     while True:
         try:
-            line = input("> " if interactive else "").removeprefix("\ufeff").strip()
+            line = typed() if typed else reading.from_pipe(conversation.max_length)
+            line = line.removeprefix("\ufeff").strip()
             if line == "/quit":
                 return 0
             _obey(conversation, line, flags.max_new_tokens)
         except EOFError:
             return 0
         except KeyboardInterrupt:
-            if not interactive:
+            if not typed:
                 raise
             report("\n(/quit or Ctrl-D leaves)")
         except BrokenPipeError:

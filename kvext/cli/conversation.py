@@ -13,6 +13,7 @@ from kvext.generator import load_with_notes, save_with_notes
 from kvext.model import Model, loaded
 from kvext.saving import state_file
 from kvext.text.chat import Message, checked_messages
+from kvext.text.lengths import check_characters
 
 _LANDMARK = 32  # tokens by which the place of the last slide is found again
 
@@ -30,8 +31,13 @@ class Conversation:
         self._generator = new_generator(model, **options, **slide)
         self._options = defaults.updated(options | slide)
 
+    @property
+    def max_length(self) -> int:
+        return self._options.max_length
+
     def reply(self, messages: list[Message], max_new_tokens: int) -> Iterator[str]:
         """Rewind to where the sequence and the prompt part, append the rest, and stream."""
+        check_characters("the message", len(messages[-1]["content"]), self.max_length)
         held = self._generator.get_sequence(0).tolist()
         prompt = self._window(messages, held)
         self._generator.rewind_to(n_kept := common_prefix(held, prompt))

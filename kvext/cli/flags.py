@@ -1,23 +1,27 @@
 """What the flags that commands share mean to the library."""
 
 import json
+import os
 import sys
 from argparse import Namespace
 from typing import Any
 
 import torch
 
-from kvext.checks import checked_int
+from kvext.checks import checked_int, checked_path
 from kvext.config import Config
+from kvext.errors import InputError
 from kvext.generator import Generator
 from kvext.model import Model
 from kvext.ops import allowance, devices
 from kvext.params import GeneratorParams
+from kvext.settings import parse_object
 from kvext.text.chat import Message
 
 
 def load_model(flags: Namespace) -> Model:
-    checked_int("--max-new-tokens", flags.max_new_tokens, low=1)
+    if flags.max_new_tokens is not None:
+        checked_int("--max-new-tokens", flags.max_new_tokens, low=1)
     if flags.max_cache_bytes is not None:
         checked_int("--max-cache-bytes", flags.max_cache_bytes, 1, sys.maxsize)
     if flags.device != "auto":
@@ -57,6 +61,35 @@ def new_generator(model: Model, **options: Any) -> Generator:
     params = GeneratorParams(model)
     params.set_search_options(**options)
     return Generator(model, params)
+
+
+def json_schema(flags: Namespace) -> tuple[str, Any] | None:
+    """As guidance."""
+    if flags.json_schema is None:
+        return None
+    path = checked_path("--json-schema", flags.json_schema)
+    return "json_schema", parse_object(path.read_bytes(), f"--json-schema {path}")
+
+
+def named_adapters(given: list[str]) -> dict[str, str]:
+    """Their paths, by name."""
+    paths = {}
+    for each in given:
+        name, _, path = each.partition("=")
+        if not (name and path) or name in paths:
+            raise InputError(
+                f"--adapter is {each!r}, but must be NAME=PATH, with a name of its own"
+            )
+        paths[name] = path
+    return paths
+
+
+def split_adapters(given: list[str]) -> tuple[str | None, dict[str, str]]:
+    """The one that has no name, if any, and the others. A folder's own name may hold "="."""
+    bare = [each for each in given if "=" not in each or os.path.isdir(each)]
+    if len(bare) > 1:
+        raise InputError(f"--adapter has {len(bare)} paths without a name, but only one can apply")
+    return next(iter(bare), None), named_adapters([each for each in given if each not in bare])
 
 
 def system_messages(flags: Namespace) -> list[Message]:

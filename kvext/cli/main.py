@@ -11,16 +11,30 @@ from kvext.errors import CacheFullError, InputError
 from kvext.version import __version__
 
 
-def _add_model_arguments(parser: argparse.ArgumentParser, temperature: float) -> None:
+def _add_model_arguments(
+    parser: argparse.ArgumentParser, temperature: float, serves: bool = False
+) -> None:
     add = parser.add_argument
+    # What a server's requests leave out follows OpenAI's defaults.
+    usual = (
+        ("no limit in a chat", "0", "1")
+        if serves
+        else ("512", "the model's, or 50", "the model's, or 1")
+    )
     add("model", help="a folder, a GGUF file, or a Hugging Face hub id: ORG/REPO[/PATH]")
     add("--revision", metavar="NAME", help="of a hub id: a branch, a tag or a commit")
     add("--system", metavar="TEXT", help="a system prompt")
-    add("--max-new-tokens", type=int, default=512, metavar="N", help="in a reply (default: 512)")
+    add(
+        "--max-new-tokens",
+        type=int,
+        default=None if serves else 512,
+        metavar="N",
+        help=f"in a reply (default: {usual[0]})",
+    )
     add("--max-length", type=int, metavar="N", help="tokens in all (default: the model's context)")
     add("--temperature", type=float, default=temperature, help="0 is greedy (default: %(default)g)")
-    add("--top-k", type=int, metavar="K", help="0 is off (default: the model's, or 50)")
-    add("--top-p", type=float, metavar="P", help="1 is off (default: the model's, or 1)")
+    add("--top-k", type=int, metavar="K", help=f"0 is off (default: {usual[1]})")
+    add("--top-p", type=float, metavar="P", help=f"1 is off (default: {usual[2]})")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--dtype", default="auto", choices=["auto", "float32"], help="float32: reference precision")
@@ -36,22 +50,47 @@ def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompt", help="the prompt, or - for standard input; none with --input").required = False
     add("--raw", action="store_true", help="continue the text: no chat template")
     add("--stop", action="append", default=[], metavar="TEXT", help="ends a reply; may be repeated")
+    add("--json-schema", metavar="FILE", help="hold each reply to this schema")
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="[NAME=]PATH",
+        help="a LoRA folder; with a name, for lines of --input to choose",
+    )
     add = parser.add_argument_group("a file of prompts").add_argument
     add("--input", metavar="FILE", help='JSON Lines, each with a "prompt" or "messages"')
     add("--output", metavar="FILE", help="JSON Lines: each input line with its result")
     add("--resume", action="store_true", help="finish an output that was cut short")
     add("--overwrite", action="store_true", help="replace an output that exists")
+    add("--batch-size", type=int, metavar="N", help="prompts that run at once (default: 32)")
+
+
+def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the server").add_argument
+    add("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    add(
+        "--api-key", metavar="KEY", help="that clients must send (default: $KVEXT_API_KEY, or none)"
+    )
     add(
         "--adapter",
         action="append",
         default=[],
         metavar="NAME=PATH",
-        help="a LoRA folder, for lines to name",
+        help="a LoRA folder, which requests choose as their model; may be repeated",
     )
-    add("--batch-size", type=int, metavar="N", help="prompts that run at once (default: 32)")
+    add("--batch-size", type=int, metavar="N", help="replies that run at once (default: 32)")
+    add(
+        "--max-queue",
+        type=int,
+        default=256,
+        metavar="N",
+        help="replies that may be running or waiting (default: %(default)s)",
+    )
 
 
-def _parser() -> argparse.ArgumentParser:
+def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvext", description="Run a local language model.", allow_abbrev=False
     )
@@ -69,12 +108,23 @@ def _parser() -> argparse.ArgumentParser:
     _add_model_arguments(
         command("chat", "chat, with /undo, /retry, /save and /load"), temperature=0.7
     )
+    serve = command("serve", "answer OpenAI clients over HTTP")
+    _add_model_arguments(serve, temperature=1, serves=True)
+    _add_server_arguments(serve)
     command("info", "show the version, instruction set and CUDA build")
     return parser
 
 
+def _open_closed_streams() -> None:
+    """In order, so that each takes its own descriptor, and no file of ours gets one of them."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    _open_closed_streams()
+    options = new_parser().parse_args(arguments)
     try:
         return int(importlib.import_module(f"kvext.cli.{options.command}").run(options))
     except BrokenPipeError:

@@ -83,6 +83,12 @@ class Runtime:
             storage.grow(1)  # takes the address space now, so that the next model sees what is left
         return PagePool(storage, capacity, n_idle if most_bytes is None else capacity, limit)
 
+    def keep_idle(self, n_tokens: int) -> None:
+        """Let the pool keep that many tokens for reuse, within a quarter of its capacity."""
+        pool = self.rows.pool
+        n_pages = self.rows.entries_for(n_tokens) + n_tokens // 256 * self.rows.checkpoint_pages
+        pool.most_idle = max(pool.most_idle, min(n_pages, pool.capacity // 4))
+
     def __reduce__(self) -> NoReturn:
         # A copy would write to every page of the block, which is as large as the machine's memory.
         raise TypeError("a kvext model or generator cannot be copied or pickled: make another")

@@ -64,12 +64,12 @@ def outcomes_in_order(
                 break
             if len(scheduler):
                 moved = scheduler.step()
-                _release(terms, [job for job in moved if job not in scheduler])
+                scheduler.release([job for job in moved if job not in scheduler])
                 on_step(len(moved))
             while due and due[0] not in scheduler:
                 yield _outcome(terms, due.popleft())
     finally:
-        _release(terms, [entry for entry in due if isinstance(entry, Job)])
+        scheduler.release(entry for entry in due if isinstance(entry, Job))
     if failures:
         raise failures[0]
 
@@ -94,18 +94,13 @@ def _entries(
         failures.append(error)
 
 
-def _release(terms: Terms, jobs: list[Job]) -> None:
-    if jobs:
-        terms.setup.runtime.discard([row for job in jobs for row in job.sequence.held_rows()])
-    for job in jobs:
-        job.sequence.logits = job.sequence.ahead = None  # its result may have long to wait
-
-
 def _outcome(terms: Terms, job: Job | Exception) -> Outcome:
     if isinstance(job, Exception):
         return job
     if job.error:
         return job.error
     text = "".join(job.pieces) if terms.model.codec_if_any() else None
-    logprobs = () if job.n_logprobs is None else (job.logprobs, job.top_logprobs)
+    scores = job.scores[: len(job.reply.tokens)]
+    columns = [score.logprob for score in scores], [score.best for score in scores]
+    logprobs = () if job.n_logprobs is None else columns
     return Result(job.reply.tokens, text, job.stop_reason or "", *logprobs)

@@ -21,11 +21,11 @@ from kvext.search.randomness import RandomStream
 from kvext.search.request import Request, Setup
 from kvext.search.sequence import Sequence
 from kvext.text.chat import Message, checked_messages
+from kvext.text.lengths import check_characters
 from kvext.text.reply import Reply
 from kvext.text.stop_strings import checked_stop
 
 DEFAULT_BATCH_SIZE = 32
-_MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer text is refused without being encoded
 _MOST_LOGPROBS = 1024
 OF_THE_WHOLE_BATCH = ("batch_size", "chunk_size")
 # What a line of a file or a row of a dataset may set for itself.
@@ -71,6 +71,7 @@ class Terms:
     n_logprobs: int | None = None
     system: tuple[Message, ...] = ()  # goes before messages that have none of their own
     adds_special: bool = False  # whether a text gets the tokenizer's BOS
+    spelt: frozenset[str] = frozenset()  # special tokens that a reply's text shows
 
     @classmethod
     def of_call(cls, model: LoadedModel, options: Mapping[str, Any]) -> "Terms":
@@ -135,11 +136,12 @@ class Terms:
             raise InputError("messages is empty")
         if not self.model.chat.templates:
             raise InputError('this model has no chat template: give a "prompt"')
-        _check_size(self.model, "the prompt", "".join(message["content"] for message in messages))
+        size = sum(len(message["content"]) for message in messages)
+        check_characters("the prompt", size, self.setup.options.max_length)
         has_system = messages[0]["role"] == "system"
         return self.model.chat.encode(messages if has_system else [*self.system, *messages])
 
-    def job_of_ids(self, tokens: list[int], index: int) -> Job:
+    def check_prompt(self, tokens: list[int]) -> None:
         options = self.setup.options
         if not tokens:
             raise InputError("the prompt is empty")
@@ -148,11 +150,15 @@ class Terms:
                 f"the prompt has {len(tokens)} tokens, but must leave room for more "
                 f"within max_length, which is {options.max_length}"
             )
+
+    def job_of_ids(self, tokens: list[int], index: int) -> Job:
+        self.check_prompt(tokens)
+        options = self.setup.options
         with self.setup.runtime.exclusive():
             sequence = Sequence(self.setup.runtime.rows)
         sequence.extend(tokens)
         request = Request(self.setup, RandomStream.of_row(options.random_seed, index), sequence)
-        reply = Reply(self.model.codec_if_any(), tokens, self.max_new_tokens, self.stop)
+        reply = Reply(self.model.codec_if_any(), tokens, self.max_new_tokens, self.stop, self.spelt)
         return Job(request, reply, self.n_logprobs)
 
 
@@ -166,16 +172,8 @@ def _pair(name: str, value: Any, described: str) -> list[Any]:
 
 def ids_of(model: LoadedModel, name: str, given: Any, add_special: bool = False) -> list[int]:
     if isinstance(given, str):
-        _check_size(model, name, given)
+        check_characters(name, len(given), model.context_length)
         given = model.codec.encode(checked_text(name, given), add_special)
     else:
         checked_items(name, given, "text or ids")
     return checked_row_of_ids(name, given, model.vocab_size)
-
-
-def _check_size(model: LoadedModel, name: str, text: str) -> None:
-    if len(text) > (most := _MOST_CHARACTERS_A_TOKEN * model.context_length):
-        raise InputError(
-            f"{name} has {len(text)} characters, but the limit for a context of "
-            f"{model.context_length} tokens is {most}"
-        )

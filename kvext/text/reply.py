@@ -1,6 +1,6 @@
 """A reply as it grows: its tokens, its text, and whether a stop string or a limit has ended it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from kvext.text.codec import Codec
@@ -10,11 +10,17 @@ from kvext.text.stream import TextStream
 
 class Reply:
     def __init__(
-        self, codec: Codec | None, prompt: Sequence[int], max_new_tokens: int, stop: Sequence[str]
+        self,
+        codec: Codec | None,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        stop: Sequence[str],
+        spelt: Collection[str] = (),
     ) -> None:
-        """Without a codec there is no text."""
+        """Without a codec there is no text. Of special tokens, only the `spelt` have any."""
         self.tokens: list[int] = []
         self.stops = StopStrings(stop, codec.special if codec else {})
+        self._spellings = {codec.special[name]: name for name in spelt} if codec else {}
         self._limit = max_new_tokens
         self._text = codec and TextStream(partial(codec.decode, skip_special=True), prompt[-16:])
 
@@ -27,7 +33,8 @@ class Reply:
         self.tokens.append(token)
         if not self._text:
             return ""
-        return self.stops.add(self._text.add(token) + self.stops.mark_of(token))
+        mark = self._spellings.get(token) or self.stops.mark_of(token)
+        return self.stops.add(self._text.add(token) + mark)
 
     def rest(self, may_go_on: bool = False) -> str:
         """The text that was held back. If another reply may go on from this one, an unfinished

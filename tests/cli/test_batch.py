@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import time
 import pytest
 
 from kvext.cli.main import main
+from tests.adapters import tiny_adapter
 from tests.checkpoints import talker
 
 RECORDS = [
@@ -158,3 +160,66 @@ def test_a_lines_own_options_are_applied_and_its_other_fields_pass_through(files
     assert (len(short["tokens"]), short["mine"]) == (2, 1)
     assert (guided["text"], guided["stop_reason"]) == ("wx", "stop")
     assert "temperature is -1" in bad["error"]
+
+
+def test_an_adapter_or_a_schema_without_a_name_is_for_every_line(files, tmp_path):
+    folder, found = tiny_adapter("phi3_narrow").folder, []
+    (schema := tmp_path / "schema.json").write_text('{"const": 7}')
+    for line, flag in [
+        ({}, "--raw"),
+        ({}, f"--adapter={folder}"),
+        ({"adapter": "a"}, f"--adapter=a={folder}"),
+        ({}, f"--json-schema={schema}"),
+    ]:
+        files[0].write_text(json.dumps({"prompt": "Once"} | line))
+        assert main(command(files, "--overwrite", flag)) == 0
+        found.append(results(files)[0]["text"])
+    assert found[0] != found[1] == found[2]
+    assert found[3].strip() == "7"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(RECORDS).encode(),
+        json.dumps(RECORDS, indent=2).encode(),
+        b'[\n{"prompt": "a"},\n{"prompt": "b"}\n]',
+        json.dumps(RECORDS[0], indent=2).encode(),
+        b"id,prompt\r\n1,Once\r\n",
+        b"Once upon a time\n\nTwice\n",
+        CLEAN.encode("utf-16"),
+    ],
+)
+def test_a_file_of_another_kind_gets_one_message(files, content, capsys):
+    files[0].write_bytes(content)
+    assert main(command(files)) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "must be JSON Lines in UTF-8" in line
+    assert not files[1].exists()
+
+
+def test_values_come_back_as_they_were_written(files):
+    fields = '"v": 1.10, "deep": {"x":[1E5, -0, 1e400]}, "prompt": "a\\u0041"'
+    files[0].write_text(f"{{ {fields} }}")
+    assert main(command(files)) == 0
+    whole = files[1].read_text()
+    assert whole.startswith(f'{{{fields}, "tokens": ')
+    for cut in whole, whole[:9], '{"v": 1.1, "deep": {"x": [1000':  # the last is an older spelling
+        files[1].write_text(cut)
+        assert main(command(files, "--resume")) == 0
+        assert files[1].read_text() == whole
+
+
+def test_a_role_counts_however_it_is_capitalised(files):
+    lines = [{"messages": [{"role": role, "content": "Hi"}]} for role in ("user", "User", "USER ")]
+    files[0].write_text("\n".join(map(json.dumps, lines)))
+    assert main(command(files)) == 0
+    first, *others = (result["tokens"] for result in results(files))
+    assert others == [first, first]
+
+
+def test_a_batch_writes_its_file_with_every_stream_closed(files):
+    files[0].write_text(CLEAN)
+    line = shlex.join([sys.executable, "-m", "kvext", *command(files)])
+    assert subprocess.run(f"{line} <&- >&- 2>&-", shell=True).returncode == 0
+    assert len(results(files)) == 3

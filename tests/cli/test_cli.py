@@ -1,15 +1,21 @@
 import io
+import json
 import subprocess
 import sys
 
 import pytest
 import torch
 import transformers
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 
 import kvext
+from kvext.cli import reading
 from kvext.cli.main import main
 from kvext.ops import native
-from tests.checkpoints import SMOL_135M, hub_folder, real
+from kvext.text import codec
+from tests.adapters import tiny_adapter
+from tests.checkpoints import SMOL_135M, hub_folder, real, talker
 
 FRANCE, ITALY = "What is the capital of France?", "And of Italy?"
 
@@ -109,3 +115,41 @@ def test_info_names_the_build():
     assert lines["kvext"].strip() == kvext.__version__
     assert lines["instruction set"].strip() == native.INSTRUCTION_SETS[-1]
     assert ("nvcc" in lines["CUDA build"]) == native.has_cuda_build()
+
+
+@pytest.mark.parametrize("brackets", [("\x1b[200~", "\x1b[201~"), ("", "")])
+def test_pasted_lines_are_one_message_which_the_history_keeps(brackets):
+    with create_pipe_input() as keyboard, create_app_session(keyboard):
+        read = reading.from_terminal()
+        for keys in "one\r\rtwo".join(brackets) + "\r", "\x1b[A\r":
+            keyboard.send_text(keys)
+            assert read() == "one\n\ntwo"
+
+
+@pytest.mark.parametrize(("command", "status"), [(["generate", "-"], 1), (["chat"], 0)])
+def test_megabytes_are_refused_before_they_are_encoded(command, status, monkeypatch, capsys):
+    sizes, encode = [0], codec._encode
+    monkeypatch.setattr(codec, "_encode", lambda t, x, s: sizes.append(len(x)) or encode(t, x, s))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"word " * 10**6), "utf-8"))
+    assert main([command[0], str(talker().folder), *command[1:], "--max-length=512"]) == status
+    assert capsys.readouterr().err.count("the limit for a context of 512 tokens is 32768") == 1
+    assert max(sizes) < 100
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_generate_keeps_to_a_schema_file(encoding, tmp_path, capsys):
+    (path := tmp_path / "schema.json").write_text('{"enum": [["yes"]]}\r\n', encoding)
+    assert main(["generate", str(talker().folder), "Hi", "--json-schema", str(path)]) == 0
+    assert json.loads(capsys.readouterr().out) == ["yes"]
+
+
+def test_generate_takes_an_adapter(capsys):
+    adapter, ids = tiny_adapter("phi3_narrow"), [3 + ord(letter) for letter in "Once"]
+    for _ in range(8):
+        ids.append(int(adapter.logits(ids).argmax()))
+    command = ["generate", str(talker().folder), "Once", "--raw", "--dtype=float32"]
+    printed = []
+    for more in [], ["--adapter", str(adapter.folder)]:
+        assert main([*command, "--max-new-tokens=8", *more]) == 0
+        printed.append(capsys.readouterr().out)
+    assert printed[0] != printed[1] == "".join(chr(token - 3) for token in ids[4:]) + "\n"

@@ -194,7 +194,8 @@ def batches(seeds, work, draw):
     source.write_bytes(damage_bytes(text, draw) if draw.random() < 0.5 else text)
     flags = ["generate", str(seeds / "folder-talker"), "--device=cpu", "--max-new-tokens=2"]
     flags += [f"--input={source}", f"--output={target}", "--resume", "--max-length=99"]
-    command(flags)
+    if command(flags) and not target.exists():  # it no longer looks like JSON Lines
+        return
     whole, given = target.read_bytes(), source.read_text("utf-8-sig", "replace").split("\n")
     results = [json.loads(line) for line in whole.splitlines()]
     assert len(results) == sum(bool(line.removeprefix("\ufeff").strip()) for line in given)

@@ -1,0 +1,42 @@
+"""Servers in processes of their own, on loopback."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import httpx
+
+
+class Running(NamedTuple):
+    url: str
+    process: subprocess.Popen[bytes]
+
+
+@contextlib.contextmanager
+def running(*command: Any) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(arguments) as process:
+        try:
+            while not _is_healthy(url := f"http://127.0.0.1:{port}"):
+                if process.poll() is not None:
+                    raise RuntimeError(f"{command[0]} did not start")
+                time.sleep(0.2)
+            yield Running(url, process)
+        finally:
+            process.terminate()
+
+
+def kvext_serve(*arguments: Any) -> contextlib.AbstractContextManager[Running]:
+    return running(sys.executable, "-m", "kvext", "serve", "--device=cpu", *arguments)
+
+
+def _is_healthy(url: str) -> bool:
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health").is_success
+    return False

@@ -1,0 +1,1 @@
+"""OpenAI's API, as a front on the scheduler. It needs the extra `serve`."""

@@ -1,0 +1,173 @@
+"""The routes, and the life of one request on them."""
+
+import asyncio
+import hmac
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+import prometheus_client
+from sse_starlette import EventSourceResponse
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvext.errors import InputError
+from kvext.server.answers import Answer, Endpoint, Json
+from kvext.server.bodies import Body, ChatBody, CompletionBody
+from kvext.server.chats import ChatCompletion
+from kvext.server.completions import Completion
+from kvext.server.metrics import Metrics
+from kvext.server.refusals import Refusal
+from kvext.server.service import Service
+from kvext.server.stepper import Progress, Stepper, Ticket
+
+MOST_BODY_BYTES = 4 << 20
+News = asyncio.Queue[Progress | Exception]
+
+
+class Api:
+    def __init__(
+        self, service: Service, stepper: Stepper, metrics: Metrics, key: str | None
+    ) -> None:
+        self._service, self._stepper, self._metrics, self._key = service, stepper, metrics, key
+        self._created = int(time.time())
+
+    def app(self) -> Starlette:
+        chat = partial(self._generate, ChatBody, ChatCompletion)
+        complete = partial(self._generate, CompletionBody, Completion)
+        routes = [
+            Route("/health", self._health),
+            Route("/metrics", self._measures),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/v1/chat/completions", chat, methods=["POST"]),
+            Route("/v1/completions", complete, methods=["POST"]),
+        ]
+        errors = Refusal, InputError, HTTPException, ClientDisconnect, Exception
+        return Starlette(
+            routes=routes,
+            middleware=[Middleware(self._guarded)],
+            exception_handlers=dict.fromkeys(errors, self._refuse),
+        )
+
+    def _guarded(self, app: ASGIApp) -> ASGIApp:
+        async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+            answer = app
+            if self._key and scope["path"] != "/health":
+                request = Request(scope)
+                scheme, _, given = request.headers.get("authorization", "").partition(" ")
+                is_right = hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
+                if not (is_right and scheme.lower() == "bearer"):
+                    refusal = Refusal(401, "the API key is missing or wrong", "invalid_api_key")
+                    answer = await self._refuse(request, refusal)
+            await answer(scope, receive, send)
+
+        return guard
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=499)  # nobody reads it
+        if isinstance(error, HTTPException):
+            asked = f"{request.method} {request.scope['path']:.200}"
+            error = Refusal(error.status_code, f"{error.detail}: {asked}")
+        refusal = Refusal.of(error)
+        self._metrics.note_error(refusal.status)
+        return JSONResponse(refusal.body(), refusal.status)
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _measures(self, request: Request) -> Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def _models(self, request: Request) -> Response:
+        def card(name: str) -> Json:
+            return {"id": name, "object": "model", "created": self._created, "owned_by": "kvext"}
+
+        if name := request.path_params.get("name"):
+            return JSONResponse(card(self._service.name(name)))
+        return JSONResponse({"object": "list", "data": list(map(card, self._service.models))})
+
+    async def _generate(
+        self, kind: type[Body], route: Callable[[Service, Any], Endpoint], request: Request
+    ) -> ASGIApp:
+        def prepare(text: bytes) -> tuple[Endpoint, Answer]:
+            try:
+                endpoint = route(self._service, body := kind.parse(text))
+            except RecursionError:
+                raise InputError("the body is nested too deeply") from None
+            name, options = self._service.name(body.model), body.stream_options
+            return endpoint, Answer(endpoint, name, options.include_usage)
+
+        # Templates, encoding and grammars take long enough to hold up other requests' streams.
+        return partial(self._respond, *await run_in_threadpool(prepare, await _body(request)))
+
+    async def _respond(
+        self, endpoint: Endpoint, answer: Answer, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """News queues up without a limit but the reply's own, so a slow reader stalls no step."""
+        news, loop = News(), asyncio.get_running_loop()
+        ticket = Ticket(
+            endpoint.work, lambda item: loop.call_soon_threadsafe(news.put_nowait, item)
+        )
+        self._stepper.submit(ticket)
+        watcher = asyncio.create_task(_watch(receive, news))
+        try:
+            response: Response
+            if endpoint.work.streams:
+                first = await _next(news)  # until then, an error can still have its status
+                watcher.cancel()
+                response = EventSourceResponse(self._events(answer, first, news), sep="\n")
+            else:
+                while not answer.is_complete:
+                    answer.note(await _next(news))
+                response = await run_in_threadpool(lambda: JSONResponse(answer.whole()))
+            await response(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._stepper.cancel(ticket)
+
+    async def _events(self, answer: Answer, progress: Progress, news: News) -> AsyncIterator[str]:
+        try:
+            while True:
+                for chunk in answer.chunks(progress):
+                    yield json.dumps(chunk)
+                if answer.is_complete:
+                    break
+                progress = await _next(news)
+        except Refusal as refusal:
+            self._metrics.note_error(refusal.status)
+            yield json.dumps(refusal.body())
+        yield "[DONE]"
+
+
+async def _body(request: Request) -> bytes:
+    size, parts = int(request.headers.get("content-length", 0)), bytearray()
+    if size <= MOST_BODY_BYTES:
+        async for part in request.stream():
+            parts += part
+            if len(parts) > MOST_BODY_BYTES:
+                break
+    if max(size, len(parts)) > MOST_BODY_BYTES:
+        raise Refusal(413, f"the body is over the limit of {MOST_BODY_BYTES} bytes")
+    return bytes(parts)
+
+
+async def _watch(receive: Receive, news: News) -> None:
+    await receive()  # once the body has been read, only a disconnect can come
+    news.put_nowait(ClientDisconnect())
+
+
+async def _next(news: News) -> Progress:
+    if isinstance(item := await news.get(), Exception):
+        raise item
+    return item

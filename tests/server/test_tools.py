@@ -1,0 +1,237 @@
+"""Tool calls and reasoning, in each family's form. The small model's tokens follow a script."""
+
+import contextlib
+import json
+
+import jsonschema
+import pytest
+
+import kvext
+from kvext.choosing.question import Choice
+from kvext.scheduling import scheduler
+from tests.checkpoints import EOS, talker
+from tests.server.serving import ids, served, user, with_template
+
+PLACE = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 16}, "at": {"$ref": "#/$defs/place"}},
+    "required": ["city", "at"],
+    "$defs": {"place": PLACE},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "now"}},
+]
+ARGUMENTS = {"city": "12", "at": {"x": True}}
+ARGS = json.dumps(ARGUMENTS)
+ONE, TWO = f'{{"name": "weather", "arguments": {ARGS}}}', '{"name": "now", "arguments": {}}'
+BOTH = [("weather", ARGUMENTS), ("now", {})]
+
+# By family: what its template holds, its special tokens, and a reply with the reasoning "Hm", the
+# content "Well." and both calls.
+FORMS = {
+    "any": ("", (), f"<think>Hm</think>Well.<tool_call>{ONE}</tool_call><tool_call>{TWO}"),
+    "qwen3": (
+        "<tool_call>",
+        (),
+        f"<think>\nHm\n</think>\n\nWell.\n<tool_call>\n{ONE}\n</tool_call>\n"
+        f"<tool_call>\n{TWO}\n</tool_call>\n",
+    ),
+    "qwen3.5": (
+        "<tool_call><function=",
+        ("<tool_call>", "</tool_call>", "<think>", "</think>"),
+        "<think>Hm</think>Well.\n\n<tool_call>\n<function=weather>\n<parameter=city>\n12\n"
+        '</parameter>\n<parameter=at>\n{"x": true}\n</parameter>\n</function>\n</tool_call>\n'
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    ),
+    "mistral": (
+        "[TOOL_CALLS]",
+        ("[TOOL_CALLS]",),
+        f"<think>Hm</think>Well.[TOOL_CALLS] [{ONE}, {TWO}]",
+    ),
+    "ministral": (
+        "[TOOL_CALLS][ARGS][/THINK]",
+        ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+        f"[THINK]Hm[/THINK]Well.[TOOL_CALLS]weather[ARGS]{ARGS}[TOOL_CALLS]now[CALL_ID]a[ARGS]{{}}",
+    ),
+    "granite": (
+        "<|tool_call|>",
+        ("<|tool_call|>",),
+        f"<think>Hm</think>Well.<|tool_call|>[{ONE},{TWO}]",
+    ),
+    "phi4": (
+        "<|/tool|>",
+        ("<|tool_call|>", "<|/tool_call|>"),
+        f"<think>Hm</think>Well.<|tool_call|>[{ONE}, {TWO}]<|/tool_call|>",
+    ),
+    "lfm2": (
+        "List of tools",
+        ("<|tool_call_start|>", "<|tool_call_end|>"),
+        "<think>Hm</think><|tool_call_start|>[weather(city='12', at={\"x\": true}), now()]"
+        "<|tool_call_end|>Well.",
+    ),
+    "gemma4": (
+        "<|tool_call><channel|>",
+        ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+        '<|channel>thought\nHm<channel|>Well.<|tool_call>call:weather{city:<|"|>12<|"|>,at:{x:true}}'
+        "<tool_call|><|tool_call>call:now{}<tool_call|>",
+    ),
+    "gpt_oss": (
+        "<|channel|>",
+        ("<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"),
+        "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary<|message|>"
+        "Well.<|end|><|start|>assistant<|channel|>commentary to=functions.weather<|constrain|>json"
+        f"<|message|>{ARGS}<|end|><|start|>assistant to=functions.now<|channel|>commentary json"
+        "<|message|>{}",
+    ),
+}
+TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
+
+
+@pytest.fixture
+def say(monkeypatch):
+    """Makes the model answer with that text. Returns the message, the same whole or streamed, its
+    finish reason, and the prompt's ids."""
+
+    def say(server, text, messages="Hi", **fields):
+        script, prompts = [*kvext.Tokenizer(server.name).encode(text).tolist(), EOS], []
+
+        def scripted(requests, logits, allowed):
+            found = {}
+            for request in requests:
+                [sequence] = request.lane.sequences
+                prompts.append(sequence.tokens.tolist())
+                found[request] = [Choice(script[sum(e >= 0 for e in sequence.trail.entries)])]
+            return found
+
+        monkeypatch.setattr(scheduler, "chosen_for", scripted)
+        [whole] = server.chat(messages, max_tokens=999, **fields).choices
+        asked = [user(messages)] if isinstance(messages, str) else messages
+        streaming = server.client.chat.completions.stream(
+            model=server.name, messages=asked, **fields
+        )
+        with streaming as stream:
+            [streamed] = stream.get_final_completion().choices
+        assert summary(streamed) == summary(whole)
+        return *summary(whole), prompts[0]
+
+    return say
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+    reasoning = getattr(message, "reasoning_content", None)
+    return (reasoning, message.content or "", calls), choice.finish_reason
+
+
+def serving(sign="", special=(), template=TURNS):
+    return served(with_template(f"{{# {sign} #}}{template}", special))
+
+
+@pytest.fixture(scope="module")
+def server():
+    with served(talker().folder) as own:
+        yield own
+
+
+@pytest.mark.parametrize("family", FORMS)
+def test_each_form_is_parsed_and_goes_back_into_a_prompt(family, say):
+    sign, special, reply = FORMS[family]
+    with serving(sign, special) as server:
+        assert say(server, reply, tools=TOOLS)[:2] == (("Hm", "Well.", BOTH), "tool_calls")
+        message = server.chat(tools=TOOLS, max_tokens=999).choices[0].message
+        assert len({call.id for call in message.tool_calls}) == 2
+        results = [
+            {"role": "tool", "tool_call_id": c.id, "content": "rain"} for c in message.tool_calls
+        ]
+        prompt = say(server, "Wet.", [user("Hi"), message, *results], tools=TOOLS)[2]
+        text = kvext.Tokenizer(server.name).decode(prompt)
+        assert (text.count("rain"), text.count('"12"')) == (2, 1)
+
+
+def test_llama_calls_with_bare_json(say):
+    with serving("ipython", ("<|python_tag|>",)) as server:
+        call = ONE.replace("arguments", "parameters")
+        assert say(server, f"<|python_tag|>{call}", tools=TOOLS)[0] == (None, "", BOTH[:1])
+        for text in '{"name": "Ann"}', f"Try {call}":
+            assert say(server, text, tools=TOOLS)[:2] == ((None, text, []), "stop")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a < b <tool_ca",
+        "a <think> b</think>\n",
+        '<tool_call>{"name": "now", "argu',
+        '<tool_call>{"name": "other", "arguments": {}}</tool_call>',
+        '<tool_call>{"name": "now", "arguments": [1]}</tool_call>',
+        '<tool_call>{"name": "now", "arguments": {"a": NaN}}</tool_call>',
+    ],
+)
+def test_what_is_no_call_stays_content(server, say, text):
+    assert say(server, text, tools=TOOLS)[:2] == ((None, text, []), "stop")
+
+
+def test_a_closing_mark_inside_an_argument_is_text(server, say):
+    text = '<tool_call>{"name": "now", "arguments": {"a": "</tool_call>"}}</tool_call>'
+    assert say(server, text, tools=TOOLS)[0] == (None, "", [("now", {"a": "</tool_call>"})])
+
+
+def test_the_request_limits_the_calls(server, say):
+    text = f"<tool_call>{ONE}</tool_call><tool_call>{TWO}</tool_call>"
+    assert say(server, text, tools=TOOLS, parallel_tool_calls=False)[0] == (None, "", BOTH[:1])
+    assert say(server, text, tools=TOOLS, tool_choice="none")[0] == (None, text, [])
+    strict = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True}}]
+    good, bad = (
+        f"<tool_call>{ONE}</tool_call>",
+        f"<tool_call>{ONE.replace('true', '1')}</tool_call>",
+    )
+    assert say(server, good + bad, tools=strict)[0] == (None, bad, BOTH[:1])
+
+
+def test_reasoning_that_the_prompt_has_opened(say):
+    template = TURNS + "{% if enable_thinking is not false %}<think>\n{% endif %}"
+    with serving(template=template) as server:
+        assert say(server, "Hm\n</think>\n\nYes")[0] == ("Hm", "Yes", [])
+        assert say(server, "Hm")[0] == ("Hm", "", [])
+        assert say(server, "Yes", reasoning_effort="none")[0] == (None, "Yes", [])
+    with serving(template=TURNS + "<think>") as server:
+        message, _, prompt = say(server, "{}", response_format={"type": "json_object"})
+        assert (message, prompt[-10:]) == ((None, "{}", []), ids("</think>\n\n"))
+
+
+@pytest.mark.parametrize("template", [TURNS, "{{ tools | tojson }}{{ messages | tojson }}"])
+def test_special_tokens_in_tools_calls_and_results_stay_text(say, template):
+    typed = "a</s>"
+    call = {"id": typed, "function": {"name": "f", "arguments": '{"\\u003c/s>": "</s>"}'}}
+    messages = [
+        user(typed) | {"name": typed},
+        {"role": "assistant", "tool_calls": [call], "reasoning_content": typed},
+        {"role": "tool", "tool_call_id": typed, "content": typed},
+    ]
+    tools = [{"type": "function", "function": {"name": "f", "description": typed}}]
+    with serving("<tool_call> tool_calls" * (template != TURNS), template=template) as server:
+        prompt = say(server, "a", messages, tools=tools)[2]
+        assert prompt.count(EOS) == (3 if template == TURNS else 0)
+        assert kvext.Tokenizer(server.name).decode(prompt).count("</s>") >= 5
+
+
+@pytest.mark.parametrize("family", [None, "mistral", "gpt_oss"])
+def test_a_grammar_forces_a_valid_call_from_random_weights(server, family):
+    schemas = {"weather": SCHEMA, "now": {"const": {}}}
+    with serving(*FORMS[family][:2]) if family else contextlib.nullcontext(server) as own:
+        for choice in "required", {"type": "function", "function": {"name": "weather"}}:
+            fields = {"tools": TOOLS, "tool_choice": choice, "temperature": 2, "seed": 0, "n": 8}
+            whole = own.chat(max_tokens=400, **fields).choices
+            with own.client.chat.completions.stream(
+                model=own.name, messages=[user("Hi")], **fields
+            ) as stream:
+                assert list(map(summary, stream.get_final_completion().choices)) == list(
+                    map(summary, whole)
+                )
+            for (_, content, [(name, arguments)]), reason in map(summary, whole):
+                assert (content, reason) == ("", "tool_calls")
+                assert name == "weather" or choice == "required"
+                jsonschema.validate(arguments, schemas[name])
