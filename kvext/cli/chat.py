@@ -55,7 +55,7 @@ def _obey(conversation: Conversation, line: str, max_new_tokens: int) -> None:
     elif match := re.fullmatch(r"""/(save|load)\s+(["']?)(.+)\2""", line):
         (conversation.save if match[1] == "save" else conversation.load)(match[3])
         report("(saved)" if match[1] == "save" else "(loaded)")
-    elif re.fullmatch(r"/\w+(\s.*)?", line):
+    elif reading.COMMAND.fullmatch(line):
         report(f"{_HELP}; put a message that looks like a command in quotes")
     elif re.search("[\udc80-\udcff]", line):
         raise InputError(f"the line is not {sys.stdin.encoding} text")

@@ -1,6 +1,7 @@
 """Messages from a terminal, or from a pipe."""
 
 import io
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,8 @@ from prompt_toolkit.output import create_output
 
 from kvext.text.lengths import MOST_CHARACTERS_A_TOKEN, check_characters
 
+COMMAND = re.compile(r"/\w+(\s.*)?")
+
 
 def from_terminal() -> Callable[[], str]:
     """Pasted lines are one message, and the arrow keys bring back earlier ones."""
@@ -21,7 +24,7 @@ def from_terminal() -> Callable[[], str]:
     def send(event: KeyPressEvent) -> None:
         # Where the terminal does not bracket a paste, its lines still arrive all at once.
         is_pasted = any(key.key != Keys.CPRResponse for key in event.app.key_processor.input_queue)
-        if is_pasted and not event.current_buffer.text.startswith("/"):
+        if is_pasted and not COMMAND.fullmatch(event.current_buffer.text):
             event.current_buffer.insert_text("\n")
         else:
             event.current_buffer.validate_and_handle()

@@ -144,9 +144,11 @@ class Api:
                 if answer.is_complete:
                     break
                 progress = await _next(news)
-        except Refusal as refusal:
-            self._metrics.note_error(refusal.status)
+        except Exception as error:
+            self._metrics.note_error((refusal := Refusal.of(error)).status)
             yield json.dumps(refusal.body())
+            if refusal is not error:
+                raise  # for the log
         yield "[DONE]"
 
 

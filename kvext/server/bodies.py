@@ -41,7 +41,8 @@ class Fields(BaseModel):
         except ValidationError as error:
             # Of a union's complaints, the deepest is about the form that was meant.
             worst = max(error.errors(), key=lambda each: len(each["loc"]))
-        name = ".".join(str(key)[:60] for key in worst["loc"] if "[" not in str(key))
+        keys = (str(key)[:60] for key in worst["loc"] if key != NamedTool.__name__)
+        name = ".".join(key for key in keys if "[" not in key)  # the others name a union's forms
         if worst["type"] == "extra_forbidden":
             raise Refusal(400, f"kvext does not support {name}", "unsupported_parameter", name)
         if worst["type"] == "missing":

@@ -1,5 +1,6 @@
 """`/v1/chat/completions`"""
 
+import itertools
 import json
 import secrets
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from kvext.scheduling.prompts import Terms
 from kvext.server.answers import Json, finite, token_bytes, token_text
 from kvext.server.bodies import ChatBody, Message
 from kvext.server.refusals import Refusal
-from kvext.server.service import Service, Work
+from kvext.server.service import Service, Work, checked_prompt
 from kvext.server.stepper import Progress
 from kvext.server.toolbox import Toolbox
 from kvext.settings import parse_object
@@ -34,8 +35,11 @@ class ChatCompletion:
         service.check_count(body.n)
         toolbox = Toolbox(body)
         terms = service.terms(body, INT32_MAX, **_own_options(body, toolbox))
+        terms = _held_to_a_call(terms, toolbox) if toolbox.is_forced else terms
         prompt, spelt, reader = _prompt(terms, body, toolbox)
-        self.work = Work(replace(terms, spelt=spelt), [prompt], body.n, body.stream)
+        self.work = Work(
+            replace(terms, spelt=spelt), [checked_prompt(terms, prompt)], body.n, body.stream
+        )
         self._bytes = token_bytes(terms.model) if body.logprobs else None
         most_calls = INT32_MAX if body.parallel_tool_calls else 1
         self._messages = [_Message(Splitter(reader), most_calls) for _ in range(body.n)]
@@ -109,13 +113,32 @@ def _own_options(body: ChatBody, toolbox: Toolbox) -> dict[str, Any]:
                 f"max_tokens is {body.max_tokens}, but max_completion_tokens is {limit}"
             )
         options["max_new_tokens"] = limit
-    if toolbox.is_forced:  # there is then no content, for a format or a stop string to apply to
-        options |= {"guidance": ("lark_grammar", toolbox.grammar()), "stop": ()}
-    elif toolbox.schemas and body.response_format.type != "text":
+    if not toolbox.is_forced and toolbox.schemas and body.response_format.type != "text":
         raise InputError(
             "response_format would rule out every tool call: set tool_choice, or leave out one"
         )
     return options
+
+
+def _held_to_a_call(terms: Terms, toolbox: Toolbox) -> Terms:
+    """There is then no content, for a format or a stop string to apply to."""
+    try:
+        return terms.updated({"guidance": ("lark_grammar", toolbox.grammar()), "stop": ()})
+    except InputError as error:
+        cause = str(error).partition("\n")[0].removeprefix("the lark_grammar is not valid: ")
+        raise InputError(f"the parameters in tools are not valid: {cause}") from None
+
+
+def _conversation(terms: Terms, body: ChatBody) -> list[dict[str, Any]]:
+    """Most templates take one system message, at the start, and drop any other without a word."""
+    messages = [_for_template(index, message) for index, message in enumerate(body.messages)]
+    first = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    rest = messages[len(first) :]
+    if any(m["role"] == "system" for m in rest) and not terms.model.chat.shows_later_system:
+        raise InputError("this model's chat template takes system messages only at the start")
+    if not first:
+        return [*terms.system, *rest]
+    return [first[0] | {"content": "\n\n".join(message["content"] for message in first)}, *rest]
 
 
 def _prompt(
@@ -127,8 +150,7 @@ def _prompt(
         raise InputError("this model has no chat template: use /v1/completions")
     template, is_guided = chat.template(bool(toolbox.definitions)), bool(terms.setup.grammar)
     form, thought = call_form(template) or TAGGED, thought_marks(template)
-    messages = [_for_template(index, message) for index, message in enumerate(body.messages)]
-    messages = messages if messages[0]["role"] == "system" else [*terms.system, *messages]
+    messages = _conversation(terms, body)
     try:
         size = len(json.dumps([messages, toolbox.definitions], ensure_ascii=False))
         check_characters("the conversation", size, terms.setup.options.max_length)
@@ -153,15 +175,24 @@ def _prompt(
     if form is HARMONY:
         return prompt, spelt, partial(reply_parts.harmony, find_calls=find_calls)
     own = form if reads_calls else None
+    space = " " * codec.decode(codec.encode("a"), True).startswith(" ")  # SentencePiece adds one
     return (
         prompt,
         spelt,
-        lambda text: reply_parts.marked(text, thought, is_thinking, own, find_calls),
+        lambda text: reply_parts.marked(text, thought, is_thinking, space, own, find_calls),
     )
 
 
 def _variables(body: ChatBody, template: str, is_guided: bool) -> dict[str, Any]:
     variables: dict[str, Any] = {"enable_thinking": False} if is_guided else {}
+    for name, is_on in body.chat_template_kwargs.items():
+        if name in ("messages", "tools", "add_generation_prompt") or (
+            is_on and name not in template
+        ):
+            raise InputError(f"chat_template_kwargs holds {name!r:.60}, which cannot be set here")
+    wants_reasoning = body.reasoning_effort not in (None, "none")
+    if is_guided and (wants_reasoning or body.chat_template_kwargs.get("enable_thinking")):
+        raise InputError("a reply that response_format or tool_choice holds can have no reasoning")
     if effort := body.reasoning_effort:
         if "reasoning_effort" in template and effort != "none":
             variables["reasoning_effort"] = effort

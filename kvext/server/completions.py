@@ -7,7 +7,7 @@ from kvext.scheduling.logprobs import Scored
 from kvext.scheduling.prompts import ids_of
 from kvext.server.answers import Json, finite, token_bytes, token_text
 from kvext.server.bodies import CompletionBody
-from kvext.server.service import Service, Work
+from kvext.server.service import Service, Work, checked_prompt
 from kvext.server.stepper import Progress
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's
@@ -20,7 +20,7 @@ class Completion:
         terms = service.terms(body, _USUAL_MAX_TOKENS, logprobs=body.logprobs)
         given, model = _prompts(body.prompt), terms.model
         service.check_count(len(given) * body.n)
-        prompts = [ids_of(model, "prompt", each, add_special=True) for each in given]
+        prompts = [checked_prompt(terms, ids_of(model, "prompt", each, True)) for each in given]
         has_scores = body.logprobs is not None
         self.work = Work(terms, prompts, body.n, body.stream, body.echo and has_scores)
         self._echoes, self._bytes = body.echo, token_bytes(model) if has_scores else None

@@ -23,15 +23,6 @@ class Work:
     streams: bool
     scores_prompts: bool = False
 
-    def __post_init__(self) -> None:
-        for prompt in self.prompts:
-            try:
-                self.terms.check_prompt(prompt)
-            except InputError as error:
-                raise Refusal(
-                    400, str(error), "context_length_exceeded" if prompt else None
-                ) from None
-
     @property
     def n_replies(self) -> int:
         return len(self.prompts) * self.n
@@ -69,6 +60,14 @@ class Service:
                 f"n times the number of prompts is {n_replies}, "
                 f"but --max-queue is {self.most_replies}"
             )
+
+
+def checked_prompt(terms: Terms, prompt: list[int]) -> list[int]:
+    try:
+        terms.check_prompt(prompt)
+    except InputError as error:
+        raise Refusal(400, str(error), "context_length_exceeded" if prompt else None) from None
+    return prompt
 
 
 def _guidance(form: ResponseFormat) -> tuple[str, Any] | None:

@@ -130,7 +130,7 @@ class Stepper:
             ticket = entry.ticket
             if entry.n_cached is None:
                 n_prompt = len(ticket.work.prompts[entry.index // ticket.work.n])
-                n_computed = job.sequence.row.n_computed
+                n_computed = n_prompt if ticket.work.scores_prompts else job.sequence.row.n_computed
                 entry.n_cached = max(n_prompt - n_computed, 0) if n_computed else 0
                 self._metrics.note_start(n_prompt, entry.n_cached, time.monotonic() - ticket.start)
             if job.has_ended:

@@ -3,12 +3,9 @@
 import json
 from typing import Any
 
-import jsonschema
-import referencing
-from referencing.exceptions import Unresolvable
-
 from kvext.errors import InputError
 from kvext.server.bodies import ChatBody, Function, NamedTool
+from kvext.server.strictness import judge
 from kvext.text.call_forms import Call, CallForm
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -32,7 +29,7 @@ class Toolbox:
         elif choice == "none":  # a model that saw them would call them all the same
             functions, self.definitions = {}, []
         self.schemas = {name: _schema(function) for name, function in functions.items()}
-        self._judges = {name: _judge(own) for name, own in functions.items() if own.strict}
+        self._judges = {n: judge(n, self.schemas[n]) for n, own in functions.items() if own.strict}
 
     def grammar(self) -> str:
         """Of one call. Each schema is a rule of its own, so that its references still hold."""
@@ -40,7 +37,10 @@ class Toolbox:
         for index, (name, schema) in enumerate(self.schemas.items()):
             heads.append(json.dumps(f'{{"name": "{name}", "arguments": ') + f" tool{index}")
             # Left free, a small model invents arguments until its limit.
-            closed = {} if _COMBINERS & schema.keys() else {"additionalProperties": False}
+            is_open = _COMBINERS & schema.keys() or (
+                "required" in schema and "properties" not in schema
+            )
+            closed = {} if is_open else {"additionalProperties": False}
             rules.append(
                 f"tool{index}: %json {json.dumps(closed | schema | {'x-guidance': _SPACING})}"
             )
@@ -51,10 +51,7 @@ class Toolbox:
         return calls if all(map(self._is_valid, calls)) else []
 
     def _is_valid(self, call: Call) -> bool:
-        try:
-            return call.name not in self._judges or self._judges[call.name].is_valid(call.arguments)
-        except (Unresolvable, RecursionError):
-            return False
+        return call.name not in self._judges or self._judges[call.name](call.arguments)
 
 
 def _schema(function: Function) -> dict[str, Any]:
@@ -70,15 +67,3 @@ def _definition(function: Function) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}} | function.parameters
     own = {"name": function.name, "description": function.description, "parameters": parameters}
     return {"type": "function", "function": own}
-
-
-def _judge(function: Function) -> Any:
-    validator = jsonschema.Draft202012Validator
-    try:
-        validator.check_schema(function.parameters)
-    except jsonschema.SchemaError as error:
-        raise InputError(
-            f"the parameters of {function.name} are not valid: {error.message:.200}"
-        ) from None
-    # With a registry of its own, it fetches no schema that a reference names.
-    return validator(function.parameters, registry=referencing.Registry())

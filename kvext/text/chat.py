@@ -85,6 +85,15 @@ class Chat:
             return name in self._rendered(self.template(True), [asked], tools, {})
         return False
 
+    @functools.cached_property
+    def shows_later_system(self) -> bool:
+        """Whether a system message in the middle of a conversation reaches the prompt."""
+        roles, mark = ("user", "assistant", "system", "user"), secrets.token_hex(8)
+        messages = [{"role": role, "content": mark if role == "system" else "a"} for role in roles]
+        with contextlib.suppress(InputError):
+            return mark in self._rendered(self.template(), messages, None, {})
+        return False
+
     def _rendered(
         self, template: str, messages: list[Message], tools: Any, variables: Mapping[str, Any]
     ) -> str:

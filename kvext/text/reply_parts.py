@@ -96,17 +96,19 @@ def marked(
     text: Splitter,
     thought: tuple[str, str],
     is_thinking: bool,
+    space: str,
     form: CallForm | None,
     find_calls: FindCalls,
 ) -> Waiting[None]:
-    """Reasoning can only come first. `is_thinking` says that the prompt has already opened it."""
+    """Reasoning can only come first. `is_thinking` says that the prompt has already opened it.
+    `space` is what the vocabulary puts before a text."""
     if (yield from text.starts_with(thought[0])):
         yield from text.take(thought[0])
         is_thinking = True
     if is_thinking:
         yield from text.skip(r"\s+")
         yield from text.pass_on("reasoning", thought[1])
-    yield from text.skip(r"\s+" if is_thinking else " ")  # SentencePiece starts with a space
+    yield from text.skip(r"\s+" if is_thinking else space)
     if form and form.opening:
         while (yield from text.pass_on("content", form.opening)):
             yield from _calls(text, form, find_calls)
@@ -121,7 +123,12 @@ def _calls(text: Splitter, form: CallForm, find_calls: FindCalls) -> Waiting[Non
     written = ""
     while True:
         more, found = yield from text.take(form.closing)
-        if calls := find_calls(written + more):
+        body, malformed = written + more, ""
+        if not (calls := find_calls(body)) and written and form.opening in more:
+            malformed, _, body = (form.opening + body).rpartition(form.opening)
+            calls = find_calls(body)
+        if calls:
+            text.emit("content", malformed.rstrip())
             text.emit_calls(calls)
             return (yield from text.skip(r"\s+"))
         written += more + found

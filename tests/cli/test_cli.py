@@ -121,9 +121,9 @@ def test_info_names_the_build():
 def test_pasted_lines_are_one_message_which_the_history_keeps(brackets):
     with create_pipe_input() as keyboard, create_app_session(keyboard):
         read = reading.from_terminal()
-        for keys in "one\r\rtwo".join(brackets) + "\r", "\x1b[A\r":
+        for keys in "/a/b\r\rtwo".join(brackets) + "\r", "\x1b[A\r":
             keyboard.send_text(keys)
-            assert read() == "one\n\ntwo"
+            assert read() == "/a/b\n\ntwo"
 
 
 @pytest.mark.parametrize(("command", "status"), [(["generate", "-"], 1), (["chat"], 0)])

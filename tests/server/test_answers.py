@@ -140,6 +140,7 @@ def test_a_completion_takes_text_or_ids_one_or_many(server, prompt):
 def test_an_echo_scores_the_prompt_across_the_rope_switch(server, length):
     prompts = [random_tokens(length, seed) for seed in range(2)]
     answer = server.complete(prompts, echo=True, logprobs=1, max_tokens=1, **NO_END)
+    assert answer.usage.prompt_tokens_details.cached_tokens == 0
     for prompt, choice in zip(prompts, answer.choices, strict=True):
         found, tokens = choice.logprobs, ids(choice.text)
         assert (tokens[:-1], "".join(found.tokens)) == (prompt, choice.text)

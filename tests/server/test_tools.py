@@ -4,6 +4,7 @@ import contextlib
 import json
 
 import jsonschema
+import openai
 import pytest
 
 import kvext
@@ -177,6 +178,41 @@ def test_what_is_no_call_stays_content(server, say, text):
 def test_a_closing_mark_inside_an_argument_is_text(server, say):
     text = '<tool_call>{"name": "now", "arguments": {"a": "</tool_call>"}}</tool_call>'
     assert say(server, text, tools=TOOLS)[0] == (None, "", [("now", {"a": "</tool_call>"})])
+
+
+def test_a_call_counts_after_a_malformed_one(server, say):
+    bad = "<tool_call>{bad}</tool_call>"
+    text = f"{bad}\n<tool_call>{TWO}</tool_call>"
+    assert say(server, text, tools=TOOLS)[0] == (None, bad, BOTH[1:])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "is_call"),
+    [
+        ({"pattern": r"^\p{L}+$"}, "word", True),
+        ({"pattern": "^([a-z]+ ?)+$"}, "a" * 99 + ".", False),  # backtracking would never end
+        ({"$ref": "#/required"}, "a", False),
+        ({"$ref": "other.json"}, "a", False),
+    ],
+)
+def test_a_strict_tool_is_judged_whatever_its_schema(server, say, schema, text, is_call):
+    function = {"name": "f", "parameters": {"properties": {"a": schema}, "required": ["a"]}}
+    tools = [{"type": "function", "function": function | {"strict": True}}]
+    reply = f'<tool_call>{{"name": "f", "arguments": {{"a": "{text}"}}}}'
+    expected = (None, "", [("f", {"a": text})]) if is_call else (None, reply, [])
+    assert say(server, reply, tools=tools)[0] == expected
+
+
+def test_no_system_message_is_dropped(say):
+    template = "{% for m in messages if m == messages[0] or m.role != 'system' %}"
+    system, developer = ({"role": role, "content": role} for role in ("system", "developer"))
+    with serving(template=template + "{{ m.content }}{% endfor %}") as server:
+        assert say(server, " a", [system, developer, user("!")])[::2] == (
+            (None, " a", []),
+            ids("system\n\ndeveloper!"),
+        )
+        with pytest.raises(openai.BadRequestError, match="only at the start"):
+            server.chat([user("a"), developer, user("b")])
 
 
 def test_the_request_limits_the_calls(server, say):
