@@ -117,15 +117,17 @@ class LoadedModel:
         key = kind, text, skips_forced
         if (grammar := self._grammars.get(key)) is None:
             ends = frozenset([*self.codec.special.values(), *self.token_ids.eos])
-            grammar = compile_grammar(*key, self.guidance_vocabulary, self.vocab_size, ends)
+            grammar = compile_grammar(
+                *key, self.guidance_vocabulary, self.vocab_size, ends, self.token_ids.eos
+            )
             self._grammars = dict([*self._grammars.items(), (key, grammar)][-_GRAMMARS_KEPT:])
         return grammar
 
     @functools.cached_property
     def guidance_vocabulary(self) -> Any:
-        if not (eos := list(self.token_ids.eos)):
+        if not (eos := self.token_ids.eos):
             raise InputError("guidance needs an end-of-sequence token, and this model has none")
-        return self.codec.for_guidance(self.vocab_size, eos)
+        return self.codec.for_guidance(self.vocab_size, eos[0])
 
 
 def _search_defaults(search: Settings, context_length: int) -> SearchOptions:

@@ -37,6 +37,7 @@ class Grammar:
     n_words: int  # in the matcher's mask, whose vocabulary may be larger than the model's
     turn_marks: frozenset[int]  # special tokens: appending one leaves an unfinished reply behind
     skips_forced: bool  # a token that the grammar forces needs no logits
+    eos: tuple[int, ...]  # the matcher knows only the first, because llguidance 1.5 takes one
 
 
 def compile_grammar(
@@ -46,6 +47,7 @@ def compile_grammar(
     vocabulary: Any,
     vocab_size: int,
     turn_marks: frozenset[int],
+    eos: tuple[int, ...],
 ) -> Grammar:
     checked_choice("the guidance type", kind, tuple(_COMPILERS))
     matcher_class = import_extra("llguidance", "guidance").LLMatcher
@@ -58,7 +60,14 @@ def compile_grammar(
     if matcher.is_error():
         raise InputError(f"the {kind} is not valid: {matcher.get_error()}")
     return Grammar(
-        kind, text, matcher, vocab_size, -(-vocabulary.vocab_size // 32), turn_marks, skips_forced
+        kind,
+        text,
+        matcher,
+        vocab_size,
+        -(-vocabulary.vocab_size // 32),
+        turn_marks,
+        skips_forced,
+        eos,
     )
 
 
@@ -144,8 +153,9 @@ def masks(asked: list[tuple[Guide, Sequence]]) -> list[Mask | InputError]:
                 found[i] = InputError(f"guidance failed: {matcher.get_error()}")
                 guide.forget()
             else:
-                size = guide.grammar.vocab_size
-                found[i] = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+                size, eos = guide.grammar.vocab_size, list(guide.grammar.eos)
+                found[i] = mask = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+                mask[eos] |= mask[eos[0]]
     return [found[i] for i in range(len(asked))]
 
 

@@ -20,7 +20,7 @@ class Codec(Protocol):
 
     def decode(self, ids: list[int], skip_special: bool) -> str: ...
     def token_id(self, token: str) -> int | None: ...
-    def for_guidance(self, vocab_size: int, eos: list[int]) -> Any:
+    def for_guidance(self, vocab_size: int, eos: int) -> Any:
         """The same vocabulary, as llguidance takes it."""
 
 
@@ -67,7 +67,7 @@ class JsonCodec:
             found = self._tokenizer.token_to_id(f"<0x{ord(token):02X}>")  # SentencePiece's byte
         return found
 
-    def for_guidance(self, vocab_size: int, eos: list[int]) -> Any:
+    def for_guidance(self, vocab_size: int, eos: int) -> Any:
         library = import_extra("llguidance", "guidance")
         size = max(vocab_size, self.size)
         try:

@@ -48,6 +48,6 @@ class TiktokenCodec:
     def token_id(self, token: str) -> int | None:
         return _SPECIAL.get(token, self._ranks.get(token.encode()))
 
-    def for_guidance(self, vocab_size: int, eos: list[int]) -> Any:
+    def for_guidance(self, vocab_size: int, eos: int) -> Any:
         adapter = import_extra("llguidance.tiktoken", "guidance")
         return adapter.lltokenizer_from_encoding(self._encoding, n_vocab=vocab_size, eos_token=eos)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import kvext
-from tests.checkpoints import SMOL_135M, finish, generate, hub_folder
+from tests.checkpoints import SMOL_135M, finish, generate, hub_folder, talker
 
 pytestmark = pytest.mark.hub
 
@@ -122,3 +122,12 @@ def test_a_fork_and_a_loaded_state_each_follow_the_grammar(model, tokenizer, tmp
     texts = [tokenizer.decode(finish(generator)[2:]) for generator in family]
     assert all(re.fullmatch(PATTERN, text) for text in texts)
     assert texts[0] != texts[1] == texts[2]
+
+
+@pytest.mark.parametrize("end", [1, 2])
+def test_any_stop_id_ends_a_grammar_but_only_once_it_is_satisfied(end):
+    config = kvext.Config(talker().folder)
+    config.overlay('{"model": {"eos_token_id": [2, 1]}}')
+    many = kvext.Model(config, "cpu").generate_many
+    [result] = many(["a"], guidance=("regex", "x{3,}"), logit_bias={end: 100, 3 - end: -100})
+    assert (result.text, result.stop_reason) == ("xxx", "eos")
