@@ -83,13 +83,11 @@ def lock(file: BinaryIO) -> None:
 
 
 def write_result(file: BinaryIO, record: Record, outcome: Outcome) -> None:
-    is_error = not isinstance(outcome, Result)
-    added = (
-        outcome.as_fields()
-        if isinstance(outcome, Result)
-        else {"error": str(outcome), "line": record.line}
-    )
-    file.write(_encoded(added, _own(_as_written(record.text), is_error)) + b"\n")
+    if isinstance(outcome, Result):
+        added = outcome.as_fields()
+    else:
+        added = {"error": str(outcome), "line": record.line}
+    file.write(_encoded(added, _own(_as_written(record.text), "error" in added)) + b"\n")
     file.flush()
 
 

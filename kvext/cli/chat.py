@@ -5,7 +5,7 @@ import re
 import sys
 from argparse import Namespace
 
-from kvext.cli import reading
+from kvext.cli import pipes, reading
 from kvext.cli.conversation import Conversation
 from kvext.cli.flags import load_model, search_options, system_messages
 from kvext.cli.terminal import report, show
@@ -26,7 +26,7 @@ def run(flags: Namespace) -> int:
         report(_HELP)
     while True:
         try:
-            line = typed() if typed else reading.from_pipe(conversation.max_length)
+            line = typed() if typed else pipes.read_line(conversation.max_length)
             line = line.removeprefix("\ufeff").strip()
             if line == "/quit":
                 return 0

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from kvext.adapters import Adapters
 from kvext.checks import checked_text
-from kvext.cli import batch, reading, terminal
+from kvext.cli import batch, pipes, terminal
 from kvext.cli.flags import (
     json_schema,
     load_model,
@@ -38,7 +38,7 @@ def run(flags: Namespace) -> int:
         (adapters := Adapters(model)).load(adapter, adapter)
         generator.set_active_adapter(adapters, adapter)
     limit = flags.max_length or loaded(model).search_defaults.max_length
-    text = reading.all_of_pipe(limit) if flags.prompt == "-" else flags.prompt
+    text = pipes.read_all(limit) if flags.prompt == "-" else flags.prompt
     check_characters("the prompt", len(text), limit)
     if not checked_text("the prompt", text):
         raise InputError("the prompt is empty")

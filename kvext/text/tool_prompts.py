@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kvext.text.call_forms import PHI, TAGGED, Call, call_form
+from kvext.text.call_forms import PHI, TAGGED, Call, CallForm, call_form
 from kvext.text.tools import as_template_takes
 
 Objects = list[dict[str, Any]]
@@ -19,7 +19,7 @@ def fitted(template: str, messages: Objects, tools: Objects, shows_tools: bool) 
     """The messages, with whatever the template would leave out written into their content."""
     form = call_form(template)
     if "tool_calls" not in template or not form:
-        messages = [_with_calls_as_text(message, template) for message in messages]
+        messages = [_with_calls_as_text(message, form or TAGGED) for message in messages]
     if not form:
         messages = _with_results_from_the_user(messages)
     if shows_tools or not tools:
@@ -35,13 +35,10 @@ def fitted(template: str, messages: Objects, tools: Objects, shows_tools: bool) 
     return [messages[0] | added, *messages[1:]]
 
 
-def _with_calls_as_text(message: dict[str, Any], template: str) -> dict[str, Any]:
+def _with_calls_as_text(message: dict[str, Any], form: CallForm) -> dict[str, Any]:
     if "tool_calls" not in message:
         return message
-    form, calls = (
-        call_form(template) or TAGGED,
-        [Call(**c["function"]) for c in message["tool_calls"]],
-    )
+    calls = [Call(**call["function"]) for call in message["tool_calls"]]
     written = form.opening + form.write(calls) + form.closing
     return {"role": message["role"], "content": f"{message['content']}\n{written}".lstrip()}
 
