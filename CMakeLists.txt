@@ -1,17 +1,21 @@
 # Builds kvext.ops._cpu and, if KVEXT_NVCC names a compiler, kvext.ops._cuda. setup.py drives it.
 cmake_minimum_required(VERSION 3.24)
 project(kvext LANGUAGES CXX)
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+# Microsoft's compiler has no vector types, and GCC on Windows misaligns them on the stack.
+if(WIN32 AND NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is ${compiler}, but must be Clang")
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
   message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is GCC ${CMAKE_CXX_COMPILER_VERSION}, which is too old")
 endif()
 
 include(csrc/shared.cmake)
-find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
 
 pybind11_add_module(_cpu NO_EXTRAS
-  csrc/cpu/module.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp
+  csrc/cpu/module.cpp csrc/cpu/indices.cpp csrc/cpu/program.cpp csrc/cpu/system.cpp
   csrc/cpu/append.cpp csrc/cpu/compact.cpp csrc/cpu/pack.cpp)
-target_link_libraries(_cpu PRIVATE bind OpenMP::OpenMP_CXX)
+target_link_libraries(_cpu PRIVATE bind Threads::Threads)
 set_target_properties(_cpu PROPERTIES UNITY_BUILD ON)
 
 # Keep these in order from the plainest. Of a standard-library function that several builds emit,
@@ -20,14 +24,20 @@ function(add_instruction_set name header kernels)
   list(TRANSFORM kernels REPLACE "(.+)" "csrc/cpu/\\1.cpp")
   add_library(${name} OBJECT ${kernels})
   target_compile_definitions(${name} PRIVATE KVEXT_SIMD_HEADER="cpu/simd/${header}.h")
-  target_compile_options(${name} PRIVATE -fno-math-errno ${ARGN})
+  target_compile_options(${name} PRIVATE $<$<NOT:$<BOOL:${MSVC}>>:-fno-math-errno> ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
 set(kernels activate attention block_linear experts linear look_up norm quantize recurrent rope_append)
 add_instruction_set(portable portable "${kernels}")
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_compile_definitions(_cpu PRIVATE KVEXT_X86)
+# The compiler is asked, because the system's own processor may not be the one that it builds for.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__aarch64__ "" KVEXT_ARM)
+check_cxx_symbol_exists(__x86_64__ "" KVEXT_X86)
+if(KVEXT_ARM)
+  # GCC orders instructions before it gives out registers, and then has too few for the tiles.
+  add_instruction_set(neon neon "${kernels}" $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+elseif(KVEXT_X86)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_instruction_set(avx2 avx2 "${kernels}" ${avx2})

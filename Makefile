@@ -2,9 +2,10 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
-NATIVE = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE = $(shell find csrc tests benchmarks -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo demo-cuda test older-check lint format bench bench-cuda cuda-report install-check sanitize cross-check gpu-check build
+.PHONY: demo demo-cuda test older-check lint format bench bench-cuda cuda-report install-check sanitize gpu-check build
+.PHONY: arm-check windows-check macos-check clang-check wheel-check
 
 demo: build
 	@$(RUN) python examples/demo.py
@@ -46,14 +47,12 @@ install-check: build
 sanitize: build
 	$(RUN) python -m tests.sanitizers
 
-# All of the CPU module but the parts that need Python's or OpenMP's headers.
-cross-check: .venv/ready
-	mkdir -p build/aarch64
-	for kernel in $(filter-out indices module program,$(basename $(notdir $(wildcard csrc/cpu/*.cpp)))); do \
-		$(RUN) python -m ziglang c++ -target aarch64-linux-gnu -std=c++17 -O2 -Wall -Wextra -Werror \
-			-Icsrc -DKVEXT_SIMD_HEADER='"cpu/simd/portable.h"' \
-			-c csrc/cpu/$$kernel.cpp -o build/aarch64/$$kernel.o || exit 1; \
-	done
+# PARTS=kernels leaves out the real weights.
+arm-check: build
+	$(RUN) bash tests/platforms/arm.sh $(PARTS)
+
+windows-check macos-check clang-check wheel-check: %-check: build
+	$(RUN) bash tests/platforms/$*.sh
 
 cuda-report: build
 	$(RUN) python -m tests.machine_code

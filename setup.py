@@ -13,17 +13,24 @@ from setuptools.errors import CompileError
 
 
 def find_nvcc() -> str | None:
-    if os.environ.get("KVEXT_CUDA") == "0":
+    if os.environ.get("KVEXT_CUDA") == "0" or sys.platform != "linux":
         return None
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     return shutil.which("nvcc") or shutil.which(str(toolkit / "bin" / "nvcc"))
 
 
 NVCC = find_nvcc()
+TOOLS = {
+    "win32": "It needs clang-cl: in the Visual Studio Installer, add 'Desktop development with "
+    "C++' and its 'C++ Clang tools for Windows'.",
+    "darwin": "It needs Apple's compiler: run xcode-select --install.",
+}.get(
+    sys.platform,
+    "It needs GCC 11 or later, or Clang 14 or later, and Python's headers. On Debian or Ubuntu: "
+    "apt install g++ python3-dev.",
+)
 NEEDS_COMPILER = (
-    "kvext could not be compiled: see the messages above. It needs GCC 11 or later with OpenMP, "
-    "and Python's headers. On Debian or Ubuntu: apt install g++ python3-dev. "
-    "To choose a compiler, set CXX."
+    f"kvext could not be compiled: see the messages above. {TOOLS} To choose a compiler, set CXX."
 )
 NEEDS_NVCC = (
     f"{NVCC} could not compile kvext's CUDA kernels: see the messages above. They need CUDA 12 or "
@@ -36,6 +43,14 @@ def run(command: list[str | Path], remedy: str, quiet: bool = False) -> None:
         raise CompileError(remedy)
 
 
+def generator() -> list[str]:
+    if sys.platform == "win32" and "CXX" not in os.environ:
+        # Visual Studio finds its own clang-cl, headers and linker, with no developer prompt.
+        return ["-T", "ClangCL"]
+    # An isolated build's tools move each time, so the cached path must not be used.
+    return ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}"]
+
+
 class CMakeBuild(build_ext):
     def build_extensions(self) -> None:
         # One folder for every kind of build, so that each compiles only what has changed.
@@ -43,14 +58,14 @@ class CMakeBuild(build_ext):
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_COMPILE_WARNING_AS_ERROR": os.environ.get("KVEXT_WERROR", "0"),
-            # An isolated build's tools move each time, so the cached paths must not be used.
-            "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
+            # Or Visual Studio would put the modules in a folder of their own.
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE": folder.absolute().as_posix(),
         }
         defines = [f"-D{name}={value}" for name, value in settings.items()]
-        configure = ["cmake", "-S", ".", "-B", folder, "-G", "Ninja", "--log-level=WARNING"]
-        build = ["cmake", "--build", folder]
+        configure = ["cmake", "-S", ".", "-B", folder, *generator(), "--log-level=WARNING"]
+        build = ["cmake", "--build", folder, "--config", "Release"]
         # CUDA comes last and alone, so that a failure is laid at the right door.
         run([*configure, *defines, "-DKVEXT_NVCC="], NEEDS_COMPILER, quiet=True)
         if NVCC:
@@ -59,12 +74,12 @@ class CMakeBuild(build_ext):
         if NVCC:
             run(build, NEEDS_NVCC)
 
-        package = Path(self.get_ext_fullpath("kvext.ops._cpu")).parent
-        package.mkdir(parents=True, exist_ok=True)
-        for stale in package.glob("_*.so"):
+        cpu = Path(self.get_ext_fullpath("kvext.ops._cpu"))
+        cpu.parent.mkdir(parents=True, exist_ok=True)
+        for stale in cpu.parent.glob(f"_*{cpu.suffix}"):
             stale.unlink()
-        for module in folder.glob("_*.so"):
-            shutil.copy(module, package)
+        for module in folder.glob(f"_*{cpu.suffix}"):
+            shutil.copy(module, cpu.parent)
 
 
 setup(

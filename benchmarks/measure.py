@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvext.ops import native, queues
-from kvext.ops.cpu import reserve
+from kvext.system.memory import reserve
 
 
 def seconds(work: Callable[[], object]) -> float:

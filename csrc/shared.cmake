@@ -1,9 +1,13 @@
-#What the product 's build and the tests' host build of the CUDA kernels have in common.
+# What the product's build and the tests' host build of the CUDA kernels have in common.
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(MSVC)  # clang-cl, to which -Wall means every warning that there is
+  add_compile_options(/W4)
+else()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+endif()
 include_directories(${CMAKE_CURRENT_LIST_DIR})
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -64,7 +64,7 @@ def use_build(name, monkeypatch):
     return "cpu"
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512", CUDA])
+@pytest.fixture(params=["portable", "neon", "avx2", "avx512", CUDA])
 def build(request):
     return request.param
 
@@ -75,7 +75,7 @@ def device(build, monkeypatch):
     return use_build(build, monkeypatch)
 
 
-@pytest.fixture(params=["portable", "avx2", "avx2vnni", "avx512", "avx512vnni"])
+@pytest.fixture(params=["portable", "neon", "avx2", "avx2vnni", "avx512", "avx512vnni"])
 def instruction_set(request, monkeypatch):
     use_build(request.param, monkeypatch)
 

@@ -7,7 +7,7 @@ import torch
 from benchmarks import random_models
 from kvext import Model
 from kvext.cli.main import main
-from kvext.ops import allowance
+from kvext.system import allowance
 from tests.checkpoints import generate, new_generator, random_tokens, talker, tiny
 
 

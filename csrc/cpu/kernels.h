@@ -4,6 +4,7 @@
 
 #include "../kernels.h"
 #include "cpu/program.h"
+#include "cpu/system.h"
 
 namespace kvext::cpu {
 
@@ -23,9 +24,6 @@ struct Pack {
   const uint8_t* codes;
   int n_outputs, n_blocks;
 };
-
-// Only BlockLinear and Attention are built for the two with VNNI.
-enum class InstructionSet { kPortable, kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni };
 
 void add_stages(Program&, const Append&);
 void add_stages(Program&, const Compact&);

@@ -10,22 +10,8 @@ namespace {
 namespace py = pybind11;
 
 using Set = InstructionSet;
-constexpr const char* kSetNames[] = {"portable", "avx2", "avx2vnni", "avx512", "avx512vnni"};
-
-// The builds that this processor can run, from the plainest.
-std::vector<Set> runnable_sets() {
-  std::vector<Set> sets{Set::kPortable};
-#ifdef KVEXT_X86
-#define HAS __builtin_cpu_supports
-  if (!HAS("avx2") || !HAS("fma") || !HAS("f16c")) return sets;
-  sets.push_back(Set::kAvx2);
-  if (HAS("avxvnni")) sets.push_back(Set::kAvx2Vnni);
-  if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl")) return sets;
-  sets.push_back(Set::kAvx512);
-  if (HAS("avx512vnni")) sets.push_back(Set::kAvx512Vnni);
-#endif
-  return sets;
-}
+constexpr const char* kSetNames[] = {"portable", "neon",   "avx2",
+                                     "avx2vnni", "avx512", "avx512vnni"};
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
@@ -117,7 +103,7 @@ class Processor {
  private:
   template <class Kernel>
   void add_with_vnni(const Kernel& kernel) {
-#ifdef KVEXT_X86
+#ifdef __x86_64__
     if (set_ == Set::kAvx512Vnni) return add_vector_stages<Set::kAvx512Vnni>(program_, kernel);
     if (set_ == Set::kAvx2Vnni) return add_vector_stages<Set::kAvx2Vnni>(program_, kernel);
 #endif
@@ -126,7 +112,9 @@ class Processor {
 
   template <class Kernel>
   void add_vector(const Kernel& kernel) {
-#ifdef KVEXT_X86
+#if defined(__aarch64__)
+    if (set_ == Set::kNeon) return add_vector_stages<Set::kNeon>(program_, kernel);
+#elif defined(__x86_64__)
     if (set_ >= Set::kAvx512) return add_vector_stages<Set::kAvx512>(program_, kernel);
     if (set_ >= Set::kAvx2) return add_vector_stages<Set::kAvx2>(program_, kernel);
 #endif
@@ -144,6 +132,9 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.attr("BLOCK_INPUTS") = kBlockInputs;
   module.def("instruction_sets", instruction_sets);
+  module.def("use_openmp", [](py::function address_of) {
+    return use_openmp([&](const char* name) { return address_of(name).cast<std::uintptr_t>(); });
+  });
   auto queue = bind::def_queue<Processor, std::string, bool>(module);
   queue.def("task_counts", [](const bind::Queue<Processor>& q) { return q.device.task_counts(); });
   bind::def_kernel(queue, "quantize", quantize);

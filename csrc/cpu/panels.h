@@ -142,7 +142,8 @@ void add_products(Program& program, const Linear& l, int most_tokens, int64_t to
 template <int kMostTokens, class Body>
 inline void across_panel(int n_tokens, Body body) {
   with_count<kMostTokens>(n_tokens, [&](auto count) {
-    constexpr int kVectors = std::min(kPanelWidth / kLanes, count <= kMostTokens / 3 ? 4 : 2);
+    constexpr int kMostVectors = count <= kMostTokens / 12 ? 8 : count <= kMostTokens / 3 ? 4 : 2;
+    constexpr int kVectors = std::min(kPanelWidth / kLanes, kMostVectors);
     for (int lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {
       body(count, std::integral_constant<int, kVectors>{}, lane);
     }

@@ -1,11 +1,11 @@
 #include "cpu/program.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <exception>
 #include <thread>
+
+#include "cpu/system.h"
 
 namespace kvext::cpu {
 namespace {
@@ -18,9 +18,7 @@ struct alignas(64) Counter {
 void wait_until(const Counter& counter, int64_t value) {
   for (int spins = 0; counter.value.load(std::memory_order_acquire) < value; ++spins) {
     if (spins > 2000) std::this_thread::yield();
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#endif
+    spin_once();
   }
 }
 
@@ -77,15 +75,14 @@ void Program::run(int n_threads) {
   std::atomic<bool> failed{false};
   std::exception_ptr error;
 
-#pragma omp parallel num_threads(n_threads)
-  for (size_t index = 0; index < stages_.size(); ++index) {
+  const auto run_stage = [&](size_t index, int thread) {
     const Stage& stage = stages_[index];
     Counter* taken = &counters[index * (n_threads + 1)];
     Counter& finished = taken[n_threads];
     const int64_t n_tasks = stage.count();
     int64_t n_done = 0;
     for (int turn = 0; turn < n_threads; ++turn) {
-      const int owner = (omp_get_thread_num() + turn) % n_threads;
+      const int owner = (thread + turn) % n_threads;
       const int64_t first = ceil_div(n_tasks * owner, n_threads);
       const int64_t size = ceil_div(n_tasks * (owner + 1), n_threads) - first;
       if (size == 0) continue;
@@ -101,7 +98,10 @@ void Program::run(int n_threads) {
     }
     if (n_done) finished.value.fetch_add(n_done, std::memory_order_release);
     wait_until(finished, n_tasks);
-  }
+  };
+  run_team(n_threads, [&](int thread) {
+    for (size_t index = 0; index < stages_.size(); ++index) run_stage(index, thread);
+  });
   if (error) std::rethrow_exception(error);
 }
 

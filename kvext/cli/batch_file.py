@@ -1,6 +1,5 @@
 """Reading a JSON Lines file of prompts, and writing one of results that can be resumed."""
 
-import fcntl
 import itertools
 import json
 import re
@@ -11,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 from kvext.errors import InputError
 from kvext.scheduling.in_order import Outcome, Result, clear_of
 from kvext.settings import parse_object
+from kvext.system import files
 
 _RESULT_FIELDS = ("text", "tokens", "stop_reason", "error")
 # JSON allows these in a string, but some readers end a line at them.
@@ -77,7 +77,7 @@ def _as_written(text: str) -> dict[str, str]:
 
 def lock(file: BinaryIO) -> None:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        files.lock(file)
     except BlockingIOError:
         raise InputError(f"another run is writing to {file.name}") from None
 

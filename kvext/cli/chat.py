@@ -10,6 +10,7 @@ from kvext.cli.conversation import Conversation
 from kvext.cli.flags import load_model, search_options, system_messages
 from kvext.cli.terminal import report, show
 from kvext.errors import CacheFullError, InputError
+from kvext.system import console
 from kvext.text.chat import Message
 
 _HELP = (
@@ -37,9 +38,9 @@ def run(flags: Namespace) -> int:
             if not typed:
                 raise
             report("\n(/quit or Ctrl-D leaves)")
-        except BrokenPipeError:
-            raise
         except (InputError, CacheFullError, OSError) as error:
+            if console.has_lost_reader(error):
+                raise
             report(f"{error}; the conversation is unchanged")
 
 

@@ -13,9 +13,10 @@ from kvext.config import Config
 from kvext.errors import InputError
 from kvext.generator import Generator
 from kvext.model import Model
-from kvext.ops import allowance, devices
+from kvext.ops import devices
 from kvext.params import GeneratorParams
 from kvext.settings import parse_object
+from kvext.system import allowance
 from kvext.text.chat import Message
 
 

@@ -5,7 +5,8 @@ from argparse import Namespace
 import torch
 
 from kvext.errors import InputError
-from kvext.ops import allowance, devices, native
+from kvext.ops import devices, native
+from kvext.system import allowance
 from kvext.version import __version__
 
 
@@ -19,6 +20,7 @@ def run(flags: Namespace) -> int:
     print(f"kvext            {__version__}")
     print(f"torch            {torch.__version__}, {n_threads} threads")
     print(f"instruction set  {native.instruction_set}")
+    print(f"thread pool      {'shared with torch' if native.SHARES_THREADS else 'none'}")
     print(f"CUDA build       {native.cuda_build() if native.has_cuda_build() else 'none'}")
     print(f"CUDA device      {gpu}")
     return 0

@@ -2,12 +2,11 @@
 
 import argparse
 import importlib
-import os
-import sys
 from collections.abc import Sequence
 
 from kvext.cli.terminal import report
 from kvext.errors import CacheFullError, InputError
+from kvext.system import console
 from kvext.version import __version__
 
 
@@ -115,23 +114,15 @@ def new_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _open_closed_streams() -> None:
-    """In order, so that each takes its own descriptor, and no file of ours gets one of them."""
-    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
-        if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
-    _open_closed_streams()
+    console.prepare_streams()
     options = new_parser().parse_args(arguments)
     try:
         return int(importlib.import_module(f"kvext.cli.{options.command}").run(options))
-    except BrokenPipeError:
-        # Whoever read our output has gone; keep Python's last flush from complaining too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except (InputError, CacheFullError, ImportError, OSError, UnicodeError) as error:
+        if console.has_lost_reader(error):
+            console.discard_output()  # or Python's last flush would complain
+            return 141
         report(f"kvext: {error}")
         return 1
     except KeyboardInterrupt:

@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import signal
 import socket
 from argparse import Namespace
 from dataclasses import replace
@@ -16,6 +15,7 @@ from kvext.errors import InputError, import_extra
 from kvext.loading.loaded import LoadedModel
 from kvext.model import loaded
 from kvext.scheduling.prompts import Terms
+from kvext.system import console
 
 if TYPE_CHECKING:
     from kvext.server.running import Server
@@ -27,8 +27,7 @@ _NEEDED = "jsonschema llguidance prometheus_client pydantic sse_starlette starle
 def run(flags: Namespace) -> int:
     with listen(flags) as listener:  # first, so that a port in use is reported before a download
         server = new_server(flags, listener)
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: server.stop())
+        console.on_stop_signals(server.stop)
         server.run()
     return 0
 

@@ -11,8 +11,8 @@ from kvext import ops
 from kvext.checks import INT32_MAX, checked_float, checked_int, checked_type
 from kvext.errors import InputError, shown
 from kvext.ops import dense, sdpa
-from kvext.ops.cpu import reserve
 from kvext.ops.kernels import refuse_autograd
+from kvext.system.memory import reserve
 
 _FIRST_CAPACITY = 64
 _HUGE_PAGE = 2 << 20

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from kvext.checks import checked_type
@@ -61,7 +61,8 @@ class Source:
 
     def file(self, name: str) -> Path:
         # By name, not by where links lead: the hub's cache is made of links out of the folder.
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        # Read as Windows would, which also has drives and backslashes.
+        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
             raise InputError(
                 f"{self.name} refers to {name!r}, which lies outside the model's folder"
             )

@@ -1,7 +1,5 @@
 """Checks a checkpoint's tensors against its architecture, and lays them out for a device."""
 
-import contextlib
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ from kvext.ops.backend import Backend, Matrix
 from kvext.ops.blocks import Role, n_panels_of
 from kvext.ops.native import PANEL_WIDTH
 from kvext.ops.quantized import Weight, dense, stacked
+from kvext.system.memory import trim_heap
 
 _STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -28,9 +27,7 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 def load_weights(checkpoint: Checkpoint, backend: Backend) -> Weights:
     weights = _Loader(checkpoint, backend).weights()
-    # glibc would keep the freed scratch memory, which for a small model is as much as its weights.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()  # for a small model, the freed scratch memory is as much as its weights
     return weights
 
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import TypeAlias
 
 from torch import Tensor, dtype
@@ -11,6 +12,7 @@ BLOCK_INPUTS: int
 PANEL_WIDTH: int
 
 def instruction_sets() -> list[str]: ...
+def use_openmp(address_of: Callable[[str], int], /) -> bool: ...
 
 class Kernels:
     """Not a run-time name: the methods that both modules' queues have."""

@@ -12,6 +12,7 @@ from kvext.cache.step import Segment
 from kvext.ops.blocks import Blocks, Role
 from kvext.ops.native import Kernels
 from kvext.ops.quantized import Stack
+from kvext.system.allowance import Room
 
 CELL = 16  # floats
 
@@ -49,11 +50,6 @@ class States(NamedTuple):
         Tensor  # [n_rows, 3]: its first token, its count of them, and the checkpoint that it reads
     )
     targets: Tensor  # [n_tokens]
-
-
-class Room(NamedTuple):
-    n_bytes: int
-    limit: str  # what sets it, in the words of an error
 
 
 @dataclass
@@ -124,10 +120,10 @@ class Backend(Protocol):
         """A block of `n_pages` to `most_pages` pages that starts with the contents of `block`."""
 
     def shrink_block(self, block: Tensor, n_pages: int) -> Tensor:
-        """A block with the first `n_pages` pages, and no memory behind any others."""
+        """A block with the first `n_pages` pages."""
 
-    def release_memory(self) -> None:
-        """Hand the memory of blocks that are gone back to the system."""
+    def release_memory(self, block: Tensor) -> None:
+        """Hand the memory of all pages but this block's back to the system."""
 
     def attention(
         self,

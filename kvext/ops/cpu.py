@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import mmap
 from collections.abc import Sequence
 
 import torch
@@ -10,28 +9,17 @@ from torch import Tensor
 
 from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
-from kvext.ops import allowance, blocks, native
-from kvext.ops.backend import Matrix, Room, attend_in_pages
+from kvext.ops import blocks, native
+from kvext.ops.backend import Matrix, attend_in_pages
 from kvext.ops.blocks import Role
 from kvext.ops.native import PANEL_WIDTH, Kernels
 from kvext.ops.quantized import Stack
+from kvext.system import allowance
+from kvext.system.allowance import Room
+from kvext.system.memory import Reservation, reserve
 
-_MAP_NORESERVE = 0x4000  # or a fork would need as much memory again as we have reserved
 _ARENA_BYTES, _ADAPTER_ARENA_BYTES = 256 << 20, 32 << 20
 _MEMORY_SHARE = 0.9  # for weights and pages; the rest is for a step, Python and the system
-
-
-def _map(n_bytes: int) -> mmap.mmap:
-    mapped = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    # Streaming through small pages loses much of the read bandwidth to TLB misses.
-    with contextlib.suppress(AttributeError, OSError):
-        mapped.madvise(mmap.MADV_HUGEPAGE)
-    return mapped
-
-
-def reserve(n_bytes: int) -> Tensor:
-    """Zeroed bytes that cost memory only once they are written."""
-    return torch.frombuffer(_map(n_bytes), dtype=torch.uint8)
 
 
 def _narrowed(weight: Tensor) -> Tensor:
@@ -82,6 +70,7 @@ class CpuBackend:
         self._is_quantized = False
         # Adapters have their own, because they may be unloaded.
         self._arena, self._adapter_arena = _Arena(_ARENA_BYTES), _Arena(_ADAPTER_ARENA_BYTES)
+        self._pages: Reservation | None = None
 
     def in_order(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -143,19 +132,23 @@ class CpuBackend:
         page_bytes = block.shape[1]
         n_bytes = min(self._room.n_bytes // page_bytes, most_pages) * page_bytes
         try:
-            self._pages = _map(n_bytes)
+            self._pages = self._pages or Reservation(n_bytes)
         except OSError as error:  # as under `ulimit -v`
             raise CacheFullError(
                 f"cannot reserve {n_bytes} bytes of address space for the cache "
                 f"({error.strerror}): load the model with a smaller max_cache_bytes"
             ) from error
-        return torch.frombuffer(self._pages, dtype=block.dtype).view(-1, page_bytes)
+        try:
+            usable = self._pages.usable(n_pages * page_bytes)
+        except OSError as error:
+            raise CacheFullError(
+                f"the cache cannot grow from {len(block)} to {n_pages} pages: {error.strerror}"
+            ) from error
+        return usable[: len(usable) // page_bytes * page_bytes].view(-1, page_bytes)
 
     def shrink_block(self, block: Tensor, n_pages: int) -> Tensor:
-        start = -(-block[:n_pages].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        if start < block.nbytes:
-            self._pages.madvise(mmap.MADV_DONTNEED, start)
-        return block
+        return block[:n_pages]
 
-    def release_memory(self) -> None:
-        """`shrink_block` has done it."""
+    def release_memory(self, block: Tensor) -> None:
+        if self._pages:
+            self._pages.release_behind(block.nbytes)

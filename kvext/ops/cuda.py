@@ -11,10 +11,11 @@ from torch import Tensor
 from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
 from kvext.ops import blocks, native, prefill, sdpa, self_check
-from kvext.ops.backend import AttentionRule, LayerPages, Matrix, Room, StepIndices, attend_in_pages
+from kvext.ops.backend import AttentionRule, LayerPages, Matrix, StepIndices, attend_in_pages
 from kvext.ops.blocks import Role
 from kvext.ops.native import Kernels
 from kvext.ops.quantized import Stack
+from kvext.system.allowance import Room
 
 _MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened in parts
 
@@ -162,7 +163,7 @@ class CudaBackend:
         except torch.OutOfMemoryError:
             return block
 
-    def release_memory(self) -> None:
+    def release_memory(self, block: Tensor) -> None:
         torch.cuda.empty_cache()
 
 

@@ -4,11 +4,11 @@ import functools
 import importlib.util
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-# Torch comes first, so that our OpenMP calls bind to the runtime that it has loaded.
 import torch
 
 from kvext.errors import InputError
 from kvext.ops import _cpu
+from kvext.system import openmp
 
 if TYPE_CHECKING:
     from kvext.ops import _cuda
@@ -22,6 +22,7 @@ BLOCK_INPUTS = _cpu.BLOCK_INPUTS
 PANEL_WIDTH = _cpu.PANEL_WIDTH
 INSTRUCTION_SETS = _cpu.instruction_sets()
 instruction_set = INSTRUCTION_SETS[-1]
+SHARES_THREADS = _cpu.use_openmp(openmp.address_of)  # with torch
 
 
 class FastPaths(NamedTuple):
@@ -44,7 +45,9 @@ def has_cuda_build() -> bool:
 def cuda_build() -> str:
     """Loads the CUDA module, and describes it."""
     if not has_cuda_build():
-        raise InputError("this kvext was built without CUDA: reinstall it with nvcc on the PATH")
+        raise InputError(
+            "this kvext was built without CUDA: reinstall it with nvcc on the PATH, under Linux"
+        )
     from kvext.ops import _cuda
 
     return _cuda.BUILD

@@ -14,12 +14,12 @@ from kvext.cache.rows import Rows
 from kvext.cache.step import Step
 from kvext.errors import CacheFullError, InputError
 from kvext.nn.decoder import Decoder
-from kvext.runtime import forking
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.layout import PAGE_SIZE, LayerCache
 from kvext.runtime.logits import Logits, RowLogits, split_rows
 from kvext.runtime.storage import PageStorage
 from kvext.runtime.turns import Turns
+from kvext.system import forking
 
 _MOST_FRAMES = 16
 _FILL_STEPS, _SHORTEST_FILL = 12, 16

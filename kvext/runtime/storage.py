@@ -43,7 +43,7 @@ class PageStorage:
 
     def shrink(self, n_pages: int) -> None:
         self._hold(self._backend.shrink_block(self.block, n_pages))
-        self._backend.release_memory()
+        self._backend.release_memory(self.block)
 
     @torch.inference_mode()  # a block made in that mode can be written in no other
     def copy(self, source: int, target: int) -> None:

@@ -1,16 +1,15 @@
 """Replacing a file whole or not at all, through a draft beside it."""
 
 import contextlib
-import fcntl
 import os
 import secrets
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from kvext.checks import checked_path
 from kvext.errors import InputError
+from kvext.system import files
 
 _DRAFT = ".kvext-{}.tmp"
 
@@ -19,7 +18,7 @@ _DRAFT = ".kvext-{}.tmp"
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A draft is locked while its writer lives, so one that can be locked was left by a crash."""
     target = checked_path("path", path).resolve()
-    if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
+    if os.fspath(path).endswith(("/", os.sep)) or (target.exists() and not target.is_file()):
         raise InputError(f"cannot save to {path}: it is not a regular file")
     if not target.parent.is_dir():
         raise InputError(f"cannot save to {path}: there is no folder {target.parent}")
@@ -27,15 +26,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     while True:
         draft = target.with_name(_DRAFT.format(secrets.token_hex(8)))
         try:
-            with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+            with files.open_movable(draft, is_new=True) as file:
                 with contextlib.suppress(OSError):  # some file systems have no locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                    files.lock(file, waits=True)
                 if not draft.exists():  # another save removed it just before it was locked
                     continue
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                draft.replace(target)
+                files.replace(draft, target)
                 return
         except OSError as error:
             raise OSError(f"cannot save to {path}: {error.strerror or error}") from error
@@ -45,6 +44,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def _remove_abandoned(folder: Path) -> None:
     for draft in folder.glob(_DRAFT.format("[0-9a-f]" * 16)):
-        with contextlib.suppress(OSError), draft.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with contextlib.suppress(OSError), files.open_movable(draft, is_new=False) as file:
+            files.lock(file)
             draft.unlink()

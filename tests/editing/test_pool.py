@@ -121,8 +121,8 @@ def test_a_containers_limit_caps_the_pool(checkpoint, tmp_path, monkeypatch, lin
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text(f"{100 * PAGE_BYTES}\n")
-    monkeypatch.setattr("kvext.ops.allowance._PROCESS", tmp_path)
-    monkeypatch.setattr("kvext.ops.allowance._CGROUPS", tmp_path)
+    monkeypatch.setattr("kvext.system.allowance._PROCESS", tmp_path)
+    monkeypatch.setattr("kvext.system.allowance._CGROUPS", tmp_path)
     generator = new_generator(model := checkpoint.load(), [5])
     with pytest.raises(kvext.CacheFullError, match="that the container's memory limit allows"):
         generator.append_tokens(random_tokens(1600))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
+import sys
 import threading
 from functools import partial
 from weakref import WeakSet
 
 import torch
+
+from kvext.system import openmp
 
 _OMP_PAUSE_SOFT = 1
 _locks: WeakSet[threading.RLock] = WeakSet()
@@ -44,11 +46,11 @@ def _release_all() -> None:
         _held.pop().release()
 
 
-os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_release_all)
-
-# A child has none of OpenMP's worker threads, and would wait for them forever. So end them first;
-# both sides start new ones. Older torch wheels bundle an OpenMP that cannot.
-if _end_workers := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-    os.register_at_fork(before=partial(_end_workers, _OMP_PAUSE_SOFT))
-else:
-    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+if sys.platform != "win32":  # which has no fork
+    os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_release_all)
+    # A child has none of OpenMP's worker threads, and would wait for them forever. So end them
+    # first; both sides start new ones. Older torch wheels bundle an OpenMP that cannot.
+    if _end_workers := openmp.function("omp_pause_resource_all"):
+        os.register_at_fork(before=partial(_end_workers, _OMP_PAUSE_SOFT))
+    else:
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))

@@ -3,17 +3,37 @@
 import contextlib
 import mmap
 import os
-import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from kvext.ops.backend import Room
+if sys.platform == "win32":
+    import ctypes
 
+    from kvext.system import windows
+else:
+    import resource
+
+# Where these are absent, as outside Linux, there is no container's limit to find.
 _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 
 
+class Room(NamedTuple):
+    n_bytes: int
+    limit: str  # what sets it, in the words of an error
+
+
+def _machine_bytes() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # its own size comes first, and then the memory's
+        windows.memory_status(status)
+        return int(status[1])
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
 def physical() -> Room:
-    machine = Room(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, "the machine's memory")
+    machine = Room(_machine_bytes(), "the machine's memory")
     limits = _cgroup_numbers("memory", ["memory.max"], ["memory.limit_in_bytes"])
     return min([machine, *(Room(n, "the container's memory limit") for [n] in limits)])
 
@@ -44,6 +64,8 @@ def _cgroup_numbers(
 
 def address_space() -> Iterator[Room]:
     """What each limit that is set still leaves."""
+    if sys.platform == "win32":
+        return
     in_use = _text(_PROCESS / "statm").split()
     for kind, field, name in (resource.RLIMIT_AS, 0, "-v"), (resource.RLIMIT_DATA, 5, "-d"):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
