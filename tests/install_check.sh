@@ -5,6 +5,7 @@ set -euo pipefail
 root=$PWD python=$(command -v python)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+export CCACHE_BASEDIR=$(dirname "$work") # so that ccache, if it is in use, knows these copies
 mkdir "$work/source"
 git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t "$work/source"
 awk '/^```python/ { on = 1; next } /^```/ && on { exit } on' README.md >"$work/readme.py"

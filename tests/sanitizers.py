@@ -54,8 +54,6 @@ def run_under_sanitizers(variables, *arguments):
 
 
 def pytest_load_initial_conftests():
-    import torch  # noqa: F401  (first, as in kvext.ops.native)
-
     [path] = CPU_BUILD.glob("_cpu*.so")
     spec = importlib.util.spec_from_file_location("kvext.ops._cpu", path)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)

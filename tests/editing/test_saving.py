@@ -149,7 +149,8 @@ kvext.Generator(m, kvext.GeneratorParams(m)).save(sys.argv[2])"""
         other.wait()
     generator.save(path)
     assert list(path.parent.iterdir()) == [path]
-    assert path.stat().st_mode & 0o777 == 0o600
+    if sys.platform != "win32":  # where a file takes its folder's permissions
+        assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_another_model_or_precision_is_refused(checkpoint, path, tmp_path):

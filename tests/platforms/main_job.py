@@ -1,5 +1,5 @@
-"""What kvext is for, on real weights, with nothing but kvext installed. It prints the greedy tokens,
-which must be the same on every platform.
+"""What kvext is for, on real weights, with nothing but kvext installed. It prints the greedy
+tokens, which must be the same on every platform.
 
 usage: main_job.py MODEL
 """

@@ -2,18 +2,11 @@
 set -euo pipefail
 root=$PWD
 mkdir -p "$rig"
-
-need_debian() {
-  if ! dpkg --status "$@" >/dev/null 2>&1; then
-    local as_root=$( ((EUID)) && echo sudo)
-    $as_root apt-get -qq update
-    $as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@" >/dev/null
-  fi
-}
+source tests/debian.sh
 
 conda_forge() {
   command -v micromamba >/dev/null || { echo "this check needs micromamba" >&2 && exit 1; }
-  micromamba create --quiet --yes --override-channels --channel conda-forge "$@"
+  micromamba create --log-level error --yes --override-channels --channel conda-forge "$@" >/dev/null
 }
 
 # Calls that function, unless it has finished before as it is written now.

@@ -10,7 +10,7 @@ set_up() {
   conda_forge --prefix "$rig/tools" actionlint shellcheck patchelf
   uv pip install --quiet --target "$rig/tools/site" auditwheel cibuildwheel==4.4.0
   for pair in "${pairs[@]}"; do
-    conda_forge --prefix "$rig/python${pair%:*}" "python=${pair%:*}" "python_abi=*=*_cp3??"
+    conda_forge --prefix "$rig/python${pair%:*}" "python=${pair%:*}"
   done
 }
 
