@@ -17,7 +17,7 @@ demo-cuda: build
 test: build
 	$(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile
 
-# The GPU tests on the oldest versions that the README names. They go in front of .venv's own,
+# The GPU tests on older versions. They go in front of .venv's own,
 # which hides pytest plugins that only the newer packages have.
 OLDER ?= torch==2.11.0 transformers==5.17.0
 older-check: build

@@ -1,7 +1,6 @@
 """Prefix reuse, eviction and the cap."""
 
 import gc
-import mmap
 
 import numpy as np
 import psutil
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 import kvext
+from kvext.system import allowance
 from tests.checkpoints import NO_EOS, PAGE_BYTES, generate, new_generator, random_tokens, tiny
 from tests.checkpoints import THRESHOLD as T
 from tests.editing.faults import assert_pool_is_sound
@@ -131,7 +131,7 @@ def test_a_containers_limit_caps_the_pool(checkpoint, tmp_path, monkeypatch, lin
 
 
 def test_a_prompt_past_the_machines_memory_is_refused_before_it_runs(checkpoint, monkeypatch):
-    monkeypatch.setattr("os.sysconf", lambda _: 100 * PAGE_BYTES // mmap.PAGESIZE)
+    monkeypatch.setattr(allowance, "_machine_bytes", lambda: 100 * PAGE_BYTES)
     model = checkpoint.load(max_cache_bytes=1 << 40)
     with pytest.raises(kvext.CacheFullError, match="that the machine's memory allows"):
         new_generator(model, random_tokens(200 * 16))

@@ -156,7 +156,7 @@ kvext.Generator(m, kvext.GeneratorParams(m)).save(sys.argv[2])"""
 def test_another_model_or_precision_is_refused(checkpoint, path, tmp_path):
     new_generator(checkpoint.load(), [5]).save(path)
     tuned = checkpoint.edited(tmp_path / "tuned")
-    weights = safetensors.torch.load_file(tuned.folder / "model.safetensors")
+    weights = safetensors.torch.load((tuned.folder / "model.safetensors").read_bytes())
     weights["model.layers.1.mlp.down_proj.weight"][3, 5] += 1e-3
     safetensors.torch.save_file(weights, tuned.folder / "model.safetensors")
     rope = longrope(8, rope_theta=5e4, original_max_position_embeddings=T)

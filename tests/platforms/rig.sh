@@ -11,7 +11,7 @@ conda_forge() {
 
 # Calls that function, unless it has finished before as it is written now.
 once() {
-  local inputs=$(declare -f "$1"; cat "$root/pyproject.toml" "$root/requirements-dev.txt")
+  local inputs=$(declare -f "$1"; sed '/^\[tool/,$d' "$root/pyproject.toml"; cat "$root/requirements-dev.txt")
   if [[ $(cat "$rig/$1.done" 2>/dev/null) != "$inputs" ]]; then
     "$1"
     echo "$inputs" >"$rig/$1.done"

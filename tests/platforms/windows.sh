@@ -51,7 +51,8 @@ rm -rf "$site/kvext"
 cp -r "$rig/source/kvext" "$site"
 cp "$rig"/module/_cpu.*.so "$site/kvext/ops/_cpu.pyd"
 
-(cd "$rig/checks" && windows -m pytest -q -m 'not gpu' tests/ops tests/test_system.py \
-  tests/editing/test_{faults,saving,pool}.py)
+# torch.compile would need Microsoft's compiler.
+(cd "$rig/checks" && windows -m pytest -q -m 'not gpu' -k 'not compile_into' tests/ops \
+  tests/test_system.py tests/editing/test_{faults,saving,pool}.py)
 compare_main_job windows
 mypy --platform win32 --cache-dir "$rig/mypy"
