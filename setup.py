@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import zlib
 from pathlib import Path
 
 import pybind11
@@ -46,30 +48,40 @@ def run(command: list[str | Path], remedy: str, quiet: bool = False) -> None:
 def generator() -> list[str]:
     if sys.platform == "win32" and "CXX" not in os.environ:
         # Visual Studio finds its own clang-cl, headers and linker, with no developer prompt.
-        return ["-T", "ClangCL"]
+        os.environ.pop("CMAKE_GENERATOR", None)  # no other takes a toolset
+        # By default it builds for the machine, but an Arm laptop may run an x86-64 Python.
+        return ["-T", "ClangCL", "-A", "ARM64" if "arm" in sysconfig.get_platform() else "x64"]
     # An isolated build's tools move each time, so the cached path must not be used.
     return ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}"]
 
 
 class CMakeBuild(build_ext):
     def build_extensions(self) -> None:
-        # One folder for every kind of build, so that each compiles only what has changed.
-        folder = Path("build", f"{sys.implementation.cache_tag}-{'cuda' if NVCC else 'cpu'}")
+        # Every kind of install shares it, so that each compiles only what has changed.
+        name = f"{sys.implementation.cache_tag}-{'cuda' if NVCC else 'cpu'}"
+        if compiler := os.environ.get("CXX"):  # CMake never changes a folder's compiler
+            name += f"-{zlib.crc32(os.fsencode(compiler)):08x}"
+        folder = Path("build", name)
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_COMPILE_WARNING_AS_ERROR": os.environ.get("KVEXT_WERROR", "0"),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
-            # Or Visual Studio would put the modules in a folder of their own.
+            # Without this, Visual Studio would put the modules in a folder of their own.
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE": folder.absolute().as_posix(),
         }
         defines = [f"-D{name}={value}" for name, value in settings.items()]
         configure = ["cmake", "-S", ".", "-B", folder, *generator(), "--log-level=WARNING"]
         build = ["cmake", "--build", folder, "--config", "Release"]
-        # CUDA comes last and alone, so that a failure is laid at the right door.
-        run([*configure, *defines, "-DKVEXT_NVCC="], NEEDS_COMPILER, quiet=True)
-        if NVCC:
-            run([*configure, f"-DKVEXT_NVCC={NVCC}"], NEEDS_NVCC, quiet=True)
+        try:
+            # CUDA comes last and alone, so that a failure names the right compiler.
+            run([*configure, *defines, "-DKVEXT_NVCC="], NEEDS_COMPILER, quiet=True)
+            if NVCC:
+                run([*configure, f"-DKVEXT_NVCC={NVCC}"], NEEDS_NVCC, quiet=True)
+        except CompileError:
+            # CMake would keep to these tools even once the user has installed better ones.
+            (folder / "CMakeCache.txt").unlink(missing_ok=True)
+            raise
         run([*build, "--target", "_cpu"], NEEDS_COMPILER)
         if NVCC:
             run(build, NEEDS_NVCC)

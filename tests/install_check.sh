@@ -67,12 +67,15 @@ new_environment sdist
 PATH="$work/tools" CUDA_HOME="$work/absent" install sdist --no-cache-dir dist/*.tar.gz
 check sdist none
 
-printf '#!/bin/sh\nexec c++ -U__GNUC__ -D__GNUC__=9 "$@"\n' >tools/old-c++
+# Each attempt finds what the one before it left, as a user's would.
+mkdir old
+printf '#!/bin/sh\nexec %s -U__GNUC__ -D__GNUC__=9 "$@"\n' "$(command -v c++)" >old/c++
 printf '#!/bin/sh\nexit 1\n' >tools/nvcc
-chmod +x tools/old-c++ tools/nvcc
-compile() { (cd source && rm -rf build && env "$@" "$python" setup.py build_ext); }
+chmod +x old/c++ tools/nvcc
+compile() { (cd source && env "$@" "$python" setup.py build_ext); }
 fails_with "It needs GCC 11 or later" compile CXX="$work/absent"
-fails_with "is GCC 9" compile CXX="$work/tools/old-c++"
+fails_with "is GCC 9" compile PATH="$work/old:$work/tools" KVEXT_CUDA=0
 fails_with "KVEXT_CUDA=0 pip install ." compile PATH="$work/tools"
 compile PATH="$work/tools" KVEXT_CUDA=0 >log.txt 2>&1 || { cat log.txt; exit 1; } # as it advises
+fails_with "is GCC 9" compile CXX="$work/old/c++" KVEXT_CUDA=0
 echo "kvext installs and runs"

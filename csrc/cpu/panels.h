@@ -142,6 +142,7 @@ void add_products(Program& program, const Linear& l, int most_tokens, int64_t to
 template <int kMostTokens, class Body>
 inline void across_panel(int n_tokens, Body body) {
   with_count<kMostTokens>(n_tokens, [&](auto count) {
+    // Only NEON has the registers, and the short vectors, for one token to take eight.
     constexpr int kMostVectors = count <= kMostTokens / 12 ? 8 : count <= kMostTokens / 3 ? 4 : 2;
     constexpr int kVectors = std::min(kPanelWidth / kLanes, kMostVectors);
     for (int lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {

@@ -8,10 +8,10 @@ namespace {
 
 using Member = std::function<void(int)>;
 
-// What a compiler calls for `#pragma omp parallel`. GCC's runtime has the first of the two ways,
-// Intel's and LLVM's have the second, and outside Windows those have both.
+// What a compiler calls for `#pragma omp parallel`. GCC's runtime has GOMP_parallel. Intel's and
+// LLVM's have __kmpc_fork_call, and outside Windows GOMP_parallel too.
 struct OpenMp {
-  // Where a region is in the source, as the second way wants to be told.
+  // Where a region is in the source, which __kmpc_fork_call wants to be told.
   struct Location {
     int32_t reserved, flags, unused[2];
     const char* source;

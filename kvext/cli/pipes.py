@@ -3,6 +3,7 @@
 import io
 import sys
 
+from kvext.errors import InputError
 from kvext.text.lengths import MOST_CHARACTERS_A_TOKEN, check_characters
 
 
@@ -18,9 +19,11 @@ def read_line(n_tokens: int) -> str:
 
 
 def read_all(n_tokens: int) -> str:
-    text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", newline="")
+    text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig")
     try:
         read = text.read(MOST_CHARACTERS_A_TOKEN * n_tokens + 1)
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input must be UTF-8: {error}") from None
     finally:
         text.detach()
     check_characters("the prompt", len(read), n_tokens, is_whole=False)

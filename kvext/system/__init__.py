@@ -1,1 +1,1 @@
-"""All that differs between Linux, macOS and Windows."""
+"""The calls that differ between Linux, macOS and Windows."""

@@ -1,4 +1,8 @@
-"""Locking a file, and moving or removing one while it is open."""
+"""Locking a file, and moving or removing one while it is open.
+
+A lock lasts until its file is closed. One that another holds, and that we do not wait for, raises
+BlockingIOError. A file is replaced in one step.
+"""
 
 import os
 import sys
@@ -51,13 +55,12 @@ else:
     from functools import partial
 
     def open_movable(path: Path, is_new: bool) -> BinaryIO:
-        """For writing. Only its owner can read a new one."""
+        """Opens a file for writing. Only its owner can read a new one."""
         return open(path, "xb" if is_new else "r+b", opener=partial(os.open, mode=0o600))
 
     def lock(file: BinaryIO, waits: bool = False) -> None:
-        """Until the file is closed. Raises BlockingIOError if another has it and we do not wait."""
         fcntl.flock(file, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def replace(source: Path, target: Path) -> None:
-        """In one step. Whoever has the target open goes on reading the old file."""
+        """Whoever has the target open goes on reading the old file."""
         os.replace(source, target)

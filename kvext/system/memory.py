@@ -22,7 +22,7 @@ if sys.platform == "win32":
     _COMMIT_BYTES = 64 << 20
 
     class Reservation:
-        """Windows charges for memory when it is committed, used or not, so that goes by steps."""
+        """Windows charges for committed memory, used or not, so we commit 64 MiB at a time."""
 
         def __init__(self, n_bytes: int) -> None:
             self._address = windows.virtual_alloc(0, n_bytes, _RESERVE, _READ_WRITE)
@@ -64,7 +64,7 @@ else:
             return torch.frombuffer(self._mapped, dtype=torch.uint8)
 
         def release_behind(self, n_bytes: int) -> None:
-            """The bytes behind those lose their contents, and need `usable` before any use."""
+            """Bytes after the first `n_bytes` become undefined, and need `usable` again."""
             if (start := _rounded_up(n_bytes, mmap.PAGESIZE)) < len(self._mapped):
                 self._mapped.madvise(_RELEASE, start)
 

@@ -10,7 +10,7 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 
 import kvext
-from kvext.cli import reading
+from kvext.cli import pipes, reading
 from kvext.cli.main import main
 from kvext.ops import native
 from kvext.text import codec
@@ -124,6 +124,16 @@ def test_pasted_lines_are_one_message_which_the_history_keeps(brackets):
         for keys in "/a/b\r\rtwo".join(brackets) + "\r", "\x1b[A\r":
             keyboard.send_text(keys)
             assert read() == "/a/b\n\ntwo"
+
+
+def test_a_piped_prompt_reads_the_same_as_windows_saves_it(monkeypatch):
+    def read(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "cp1252"))
+        return pipes.read_all(8)
+
+    assert read("café\r\nthé\r\n".encode("utf-8-sig")) == "café\nthé\n"
+    with pytest.raises(ValueError, match="standard input must be UTF-8"):
+        read("café au lait".encode("cp1252"))
 
 
 @pytest.mark.parametrize(("command", "status"), [(["generate", "-"], 1), (["chat"], 0)])

@@ -9,7 +9,7 @@ conda_forge() {
   micromamba create --log-level error --yes --override-channels --channel conda-forge "$@" >/dev/null
 }
 
-# Calls that function, unless it has finished before as it is written now.
+# Calls that function, unless it has run before and neither it nor the requirements have changed.
 once() {
   local inputs=$(declare -f "$1"; sed '/^\[tool/,$d' "$root/pyproject.toml"; cat "$root/requirements-dev.txt")
   if [[ $(cat "$rig/$1.done" 2>/dev/null) != "$inputs" ]]; then

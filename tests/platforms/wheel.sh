@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks the wheel workflow and its settings. Then builds this machine's wheel, audits it and runs
-# the main job from it, with the oldest Python and torch and with the newest. That takes 12 GB.
+# the main job from it, with the oldest Python and torch and with the newest. That takes 12 GB of disk.
 rig=$PWD/build/wheel
 source tests/platforms/rig.sh
 pairs=(3.11:torch==2.6.0 3.14:torch)
@@ -37,3 +37,9 @@ for pair in "${pairs[@]}"; do
   grep -q 'CUDA build *nvcc' "$rig/info.txt"
   compare_main_job env PATH="$rig/env/bin" python
 done
+
+# The workflow's tests must find all that they import.
+uv pip install --quiet --python "$rig/env" $(python -c 'import tomllib
+print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["cibuildwheel"]["test-requires"])')
+cd "$rig/checks"
+"$rig/env/bin/python" -m pytest -q tests/ops tests/test_system.py -m "not (gpu or large)"
