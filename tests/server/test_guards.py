@@ -99,12 +99,19 @@ def refusal(response, status):
         ({"tools": tool(parameters={"type": "array"})}, "must be an object"),
         ({"tools": tool(parameters={"required": 1}, strict=True)}, "not valid"),
         ({"tools": tool(parameters={"$ref": "a.json"}), "tool_choice": "required"}, "not valid"),
-        ({"tools": tool(parameters={"a": json.loads("[" * 600 + "]" * 600)})}, "nested"),
     ],
 )
 def test_a_bad_chat_is_refused_by_name(server, fields, message):
     body = json.dumps({"messages": [user("a")]} | fields)
     assert message in refusal(server.http.post(CHAT, content=body), 400)
+
+
+def test_a_body_that_parses_but_is_too_deep_to_walk_is_refused(server):
+    # torch.compile raises the recursion limit for the rest of the process.
+    depth = sys.getrecursionlimit() * 3 // 5
+    tools = tool(parameters={"a": json.loads("[" * depth + "]" * depth)})
+    body = json.dumps({"messages": [user("a")], "tools": tools})
+    assert "nested" in refusal(server.http.post(CHAT, content=body), 400)
 
 
 @pytest.mark.parametrize(
