@@ -62,14 +62,16 @@ def _cgroup_numbers(
                 yield list(map(int, words))
 
 
-def address_space() -> Iterator[Room]:
+def address_space() -> list[Room]:
     """What each limit that is set still leaves."""
+    rooms: list[Room] = []
     if sys.platform != "win32":
         in_use = _text(_PROCESS / "statm").split()
         for kind, field, name in (resource.RLIMIT_AS, 0, "-v"), (resource.RLIMIT_DATA, 5, "-d"):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 used = int(in_use[field]) * mmap.PAGESIZE if in_use else 0
-                yield Room(max(limit - used, 0), f"ulimit {name}")
+                rooms.append(Room(max(limit - used, 0), f"ulimit {name}"))
+    return rooms
 
 
 def _text(path: Path) -> str:
