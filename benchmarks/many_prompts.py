@@ -1,7 +1,7 @@
 """Continuous batching beside a loop and padded batches, on prompts whose outputs differ in length.
 
 Every contender is greedy and makes the same number of tokens for each prompt, so the lengths come
-from a table and not from end-of-sequence. That takes the batch's private interface.
+from a table and not from end-of-sequence.
 """
 
 import argparse

@@ -48,7 +48,7 @@ def resident_bytes(path: Path) -> int:
 
 def bytes_of_a_step(engine: Genai) -> int:
     decoder = engine.model._loaded.runtime._decoder
-    weights = decoder._weights
+    weights = decoder.weights
     unread = 0 if weights.embedding is weights.head else weights.embedding.weights.nbytes
     return decoder.backend.weight_bytes - unread
 

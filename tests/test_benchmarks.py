@@ -3,9 +3,14 @@
 import json
 
 import pytest
+import torch
 
+import kvext
+from benchmarks.engines import Genai
 from benchmarks.micro.__main__ import main
+from benchmarks.quantized_files import bytes_of_a_step
 from kvext import ops
+from tests.checkpoints import tiny
 
 
 def test_they_check_time_and_report_every_contender(each_device, tmp_path):
@@ -25,6 +30,13 @@ def test_a_quantised_step_is_timed_and_counts_its_own_bytes(each_device, tmp_pat
     assert step["case"]["weights"] == rows["case"]["weights"] == "int4"
     assert step["n_bytes"] < step["peer_bytes"]["transformers"]
     assert step["microseconds"].keys() == {"kvext", "transformers"}
+
+
+@pytest.mark.parametrize("name", ["llama_wide", "qwen3_wide"], ids=["tied", "untied"])
+def test_a_step_counts_each_matrix_in_whole_panels_and_no_embedding(name):
+    matrices = [m for m in tiny(name).reference.modules() if isinstance(m, torch.nn.Linear)]
+    n_weights = sum(-(-m.out_features // 32) * 32 * m.in_features for m in matrices)
+    assert bytes_of_a_step(Genai(kvext, kvext.Model(tiny(name).folder, "cpu"))) == 4 * n_weights
 
 
 def test_results_before_a_failure_are_kept(monkeypatch, tmp_path, capsys):
