@@ -48,14 +48,13 @@ endif()
 
 if(KVEXT_NVCC)
   set(CMAKE_CUDA_COMPILER ${KVEXT_NVCC})
-  # Machine code serves its whole major version; newer GPUs compile the PTX.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
   pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp csrc/cuda/program.cpp ${KVEXT_CUDA_KERNELS})
   target_include_directories(_cuda PRIVATE csrc/cuda/platform)
-  target_compile_definitions(_cuda PRIVATE
-    KVEXT_CUDA_BUILD="nvcc ${CMAKE_CUDA_COMPILER_VERSION} for sm_80 and up")
+  list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+  set_source_files_properties(csrc/cuda/module.cpp PROPERTIES COMPILE_DEFINITIONS
+    "KVEXT_CUDA_BUILD=\"nvcc ${CMAKE_CUDA_COMPILER_VERSION} for ${architectures}\"")
   target_link_libraries(_cuda PRIVATE bind)
 endif()

@@ -45,6 +45,29 @@ def run(command: list[str | Path], remedy: str, quiet: bool = False) -> None:
         raise CompileError(remedy)
 
 
+def words_printed_by(*command: str) -> list[str]:
+    if not shutil.which(command[0]):
+        return []
+    return subprocess.run(command, capture_output=True, text=True).stdout.split()
+
+
+def cuda_architectures(nvcc: str) -> str:
+    """Return the GPUs to compile for, as CMake spells them.
+
+    Machine code ("-real") serves its whole major version. PTX ("-virtual") serves every later GPU
+    too, but the driver must compile it at first use. A bare number gives both.
+    """
+    if chosen := os.environ.get("CUDAARCHS"):
+        return chosen
+    versions = words_printed_by("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    known = words_printed_by(nvcc, "--list-gpu-code")
+    present = {version.replace(".", "") for version in versions}
+    usable = sorted(each for each in present if f"sm_{each}" in known and int(each) >= 80)
+    if not usable:
+        return "80-real;90"
+    return ";".join([*(f"{each}-real" for each in usable), "80-virtual"])
+
+
 def generator() -> list[str]:
     if sys.platform == "win32" and "CXX" not in os.environ:
         # Visual Studio finds its own clang-cl, headers and linker, with no developer prompt.
@@ -74,17 +97,21 @@ class CMakeBuild(build_ext):
         configure = ["cmake", "-S", ".", "-B", folder, *generator(), "--log-level=WARNING"]
         build = ["cmake", "--build", folder, "--config", "Release"]
         try:
-            # CUDA comes last and alone, so that a failure names the right compiler.
+            # CUDA is configured last and alone, so that a failure names the right compiler.
             run([*configure, *defines, "-DKVEXT_NVCC="], NEEDS_COMPILER, quiet=True)
             if NVCC:
-                run([*configure, f"-DKVEXT_NVCC={NVCC}"], NEEDS_NVCC, quiet=True)
+                targets = f"-DCMAKE_CUDA_ARCHITECTURES={cuda_architectures(NVCC)}"
+                run([*configure, f"-DKVEXT_NVCC={NVCC}", targets], NEEDS_NVCC, quiet=True)
         except CompileError:
             # CMake would keep to these tools even once the user has installed better ones.
             (folder / "CMakeCache.txt").unlink(missing_ok=True)
             raise
-        run([*build, "--target", "_cpu"], NEEDS_COMPILER)
-        if NVCC:
-            run(build, NEEDS_NVCC)
+        try:
+            run(build, NEEDS_NVCC if NVCC else NEEDS_COMPILER)
+        except CompileError:
+            # Both modules build at once, so find out whether it is the CPU's that has failed.
+            run([*build, "--target", "_cpu"], NEEDS_COMPILER, quiet=True)
+            raise
 
         cpu = Path(self.get_ext_fullpath("kvext.ops._cpu"))
         cpu.parent.mkdir(parents=True, exist_ok=True)

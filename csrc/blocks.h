@@ -73,7 +73,8 @@ struct Blocks {
   KVEXT_BOTH int zero() const { return is_float ? FloatCodes::kZero : 1 << (bits - 1); }
   KVEXT_BOTH char* panel(int64_t index) const { return data + index * panel_bytes; }
 
-  // These three are counted in bytes from the panel's start. `half` is 0 or 1, of the block.
+  // These four are counted in bytes from the panel's start. `half` is 0 or 1, of the block.
+  KVEXT_BOTH int record(int block) const { return (block >> record_shift) * record_bytes; }
   KVEXT_BOTH int words(int block) const {
     return record(block) + words_at + (block & ((1 << record_shift) - 1)) * bits * kRowBytes;
   }
@@ -92,9 +93,6 @@ struct Blocks {
     if (bits == 6) return body(Codes<6>{});
     body(Codes<8>{});
   }
-
- private:
-  KVEXT_BOTH int record(int block) const { return (block >> record_shift) * record_bytes; }
 };
 
 // A matrix [n_outputs, n_inputs], dense or in blocks. Dense, it is [n_panels, n_inputs, 32] on the

@@ -80,7 +80,7 @@ struct Attention {
 };
 
 struct Norm {
-  Heads out, x;
+  Heads out, x;                // on CUDA, x has no data if it is in the residual stream already
   float* residual;             // [n_tokens, n_heads, width], or null
   const float *weight, *bias;  // without a weight, the sum is passed on as it is
   int n_tokens, n_heads, width;
@@ -109,6 +109,9 @@ struct Linear : Weights {
   // Token t takes the one that experts[t] names, and row t / x_repeats of x.
   const int32_t* experts = nullptr;
   int n_experts = 1, x_repeats = 1;
+  int n_chosen = 1;  // how many neighbouring rows of `out` are the choices of one token
+  // [n_tokens], or null. Where it is 0, the token's product is left out of the sum that `adds`.
+  const int32_t* mask = nullptr;
 
   KVEXT_BOTH int n_panels() const { return (n_outputs + kPanelWidth - 1) / kPanelWidth; }
   KVEXT_BOTH int expert_of(int token) const {

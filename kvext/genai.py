@@ -8,12 +8,17 @@ import torch
 from kvext.checks import checked_int, checked_type
 from kvext.config import checked_provider
 from kvext.errors import InputError, shown
+from kvext.loading.device_check import usable_device
 from kvext.ops import devices
 
 
 def is_cuda_available() -> bool:
     """Whether kvext was built with CUDA and has a GPU to run on."""
-    return devices.choose_device("auto").type == "cuda"
+    try:
+        usable_device("cuda")
+    except InputError:
+        return False
+    return True
 
 
 def is_dml_available() -> bool:

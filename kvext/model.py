@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvext.checks import as_array, checked_flag, checked_int, checked_items, checked_type
 from kvext.config import Config, config_for, description_of, device_of
+from kvext.loading.device_check import usable_device
 from kvext.loading.loaded import LoadedModel
 from kvext.ops import devices
 from kvext.runtime.runtime import CacheStats
@@ -56,10 +57,10 @@ class Model:
         devices.check_cache_dtype(cache_dtype)
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
-            device = devices.choose_device(device)  # before anything is fetched
+            device = usable_device(device)  # before anything is fetched
         config = config_for(source, revision)
         device = device_of(config) if device == "auto" else device
-        place = devices.choose_device("cpu" if quantize and device == "auto" else device)
+        place = usable_device("cpu" if quantize and device == "auto" else device)
         self._loaded = LoadedModel(
             description_of(config),
             place,

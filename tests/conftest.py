@@ -6,6 +6,7 @@ import huggingface_hub
 import pytest
 import torch
 
+from kvext.loading import device_check
 from kvext.ops import native, self_check
 from tests.pretend import device as pretend
 from tests.pretend.limits import NEED_A_REAL_GPU
@@ -56,6 +57,7 @@ def use_build(name, monkeypatch):
         # Set, not found: the self-check would hide a broken fast path from its tests.
         paths = native.FastPaths() if name == "cuda" else native.PLAIN
         monkeypatch.setattr(self_check, "_found", {GPU: paths})
+        monkeypatch.setattr(device_check, "_checked", {GPU})
         return "cuda"
     if name != "cpu":
         if name not in native.INSTRUCTION_SETS:

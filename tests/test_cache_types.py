@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import kvext
 from kvext.nn import cache_types
@@ -20,6 +21,7 @@ from tests.checkpoints import (
     new_folder,
     new_generator,
     random_tokens,
+    randomise,
     tiny,
 )
 from tests.editing.faults import assert_pool_is_sound
@@ -92,9 +94,42 @@ def test_large_keys_cost_a_16_bit_model_no_accuracy_on_cuda(cuda):
     assert divergence(checkpoint, checkpoint.load(cuda, "auto")) < 1e-4
 
 
-def test_values_that_a_gpus_activations_cannot_hold_are_reported(cuda):
-    with pytest.warns(RuntimeWarning, match="layer 0's values .* float16.*dtype='float32'"):
-        qwen(v_scale=2**15, stored=torch.float16).load(cuda, "auto")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_values_that_float16_cannot_hold_give_the_right_logits_on_cuda(cuda):
+    checkpoint = qwen(v_scale=2**15, stored=torch.float16)
+    # The output matrix has lost bits to float16, so the oracle must have the stored weights.
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    checkpoint = Checkpoint(checkpoint.folder, load(checkpoint.folder, dtype=torch.float32))
+    assert divergence(checkpoint, checkpoint.load(cuda, "auto")) < 1e-4
+
+
+@functools.cache
+@torch.no_grad()
+def loud_gemma():
+    """Return a float16 Gemma 3 whose MLPs and updates pass 65504, as the real ones' do."""
+    config = copy.deepcopy(tiny("gemma3").reference.config)
+    config.hidden_size, config.intermediate_size, config.num_attention_heads = 64, 96, 4
+    reference = transformers.AutoModelForCausalLM.from_config(config).eval()
+    randomise(reference, torch.float16)
+    for layer in reference.model.layers:
+        for matrix in layer.mlp.gate_proj, layer.mlp.up_proj:
+            matrix.weight *= 512
+        for norm in layer.post_attention_layernorm, layer.post_feedforward_layernorm:
+            norm.weight.copy_((norm.weight * 2**13 + 2**15).half())
+    copy.deepcopy(reference).half().save_pretrained(folder := new_folder())
+    return Checkpoint(folder, reference)
+
+
+def assert_right_at_each_size_of_step(checkpoint, model):
+    tokens, generator = random_tokens(3 + 40 + 260), new_generator(model)
+    expected = checkpoint.all_logits(tokens)
+    for end in 3, 43, len(tokens):
+        generator.append_tokens(tokens[generator.token_count() : end])
+        assert mean_kl([expected[end - 1]], generator.get_logits()[0]) < 1e-4
+
+
+def test_activations_beyond_float16s_range_give_the_right_logits(each_device):
+    assert_right_at_each_size_of_step(loud_gemma(), loud_gemma().load(each_device, "auto"))
 
 
 @pytest.mark.parametrize(

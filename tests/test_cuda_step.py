@@ -3,11 +3,14 @@
 import gc
 import threading
 
+import numpy as np
 import pytest
 import torch
 
 import kvext
 from kvext.ops import native
+from kvext.ops.cuda import CudaBackend
+from tests.adapters import tiny_adapter
 from tests.checkpoints import (
     NO_EOS,
     THRESHOLD,
@@ -19,6 +22,7 @@ from tests.checkpoints import (
     talker,
     tiny,
 )
+from tests.test_adapters import loaded
 from tests.traffic import watched
 
 SAMPLED = {"do_sample": True, "random_seed": 3}
@@ -89,31 +93,115 @@ def test_graphs_share_a_workspace_and_follow_it_when_it_grows(recorders, monkeyp
     checkpoint = tiny("llama")
     model = checkpoint.load("cuda")
     new_generator(model, random_tokens(200))
-    small, large = new_generator(model, random_tokens(20), **NO_EOS), batch(model, 8)
+    small = new_generator(model, random_tokens(20), **NO_EOS)
+    large = new_generator(model, [random_tokens(17, s) for s in range(8)], batch_size=8, **NO_EOS)
     monkeypatch.setattr(native.Workspace, "__call__", noting)
     for generator in (small, large, small):
         generate(generator, 4)
         checkpoint.assert_exact(
             generator, list(map(generator.get_sequence, range(len(generator.get_next_tokens()))))
         )
-    [used] = addresses.values()
+    used = max(addresses.values(), key=len)  # A prefill has a workspace of its own.
     assert used[0] != used[-1]
     assert n_graphs(recorders) == 2
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3", "gpt2", "llama_biased"])
-@pytest.mark.parametrize(("n_rows", "quantize"), [(1, None), (16, None), (2, "int4")])
-def test_a_step_is_one_graph_of_seven_launches_a_layer(recorders, name, n_rows, quantize):
-    generator = batch(tiny(name, torch.float16).load("cuda", "auto", quantize=quantize), n_rows)
+@pytest.mark.parametrize(
+    ("n_rows", "dtype", "quantize", "least", "most"),
+    [
+        (1, torch.bfloat16, None, 7, 7),
+        (8, torch.bfloat16, None, 9, 9),  # Each norm has a launch of its own.
+        (2, torch.float16, None, 11, 11),  # So has the conversion of each product's inputs.
+        (2, torch.bfloat16, "int4", 11, 11),
+        (40, torch.bfloat16, None, 11, 13),  # A product may have a launch that adds up its slices.
+        (40, torch.bfloat16, "int4", 13, 15),
+    ],
+    ids=str,
+)
+def test_a_step_is_one_graph_of_few_launches(recorders, name, n_rows, dtype, quantize, least, most):
+    generator = batch(tiny(name, dtype).load("cuda", "auto", quantize=quantize), n_rows)
     generate(generator, 3)
     with watched() as traffic:
         generator.generate_next_token()
-    n_tables = 1 + (name == "gpt2")
-    assert recorders[-1].n_launches == 7 * 2 + n_tables + 2  # and the first norm, and the head
+    # Outside the two layers are the tables, the first norm, the list of splits and the head.
+    n_outside = 1 + (name == "gpt2") + 3
+    assert least <= (recorders[-1].n_launches - n_outside) / 2 <= most
     assert recorders[-1].has_graph
     called = [call[0] for call in traffic.calls]
     assert not {"mm", "addmm", "linear", "index_select"} & set(called)
     assert called.count("stride") == 4  # only the choice's tensors are checked again
+
+
+def test_a_batch_whose_size_keeps_changing_records_each_size_once(recorders):
+    model = tiny("llama").load("cuda")
+    adapters = loaded(model, a=tiny_adapter("llama"), b=tiny_adapter("llama", ("q_proj",), 1))
+    names = ["a", "b", None]
+    prompts = [
+        {"prompt": [3 + i], "max_new_tokens": 2 + i // 2, "adapter": (adapters, names[i % 3])}
+        for i in range(24)
+    ]
+    new_generator(model, random_tokens(16 * 50))  # so that the pool need not grow
+    counts = []
+    for _ in range(2):
+        list(model.generate_many(prompts, **NO_EOS))
+        counts.append(len(recorders))
+    assert counts == [5, 5]  # of 32, 16, 8, 4 and 2 tokens
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "gpt_oss", "qwen3_5"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_a_request_has_the_same_logits_alone_and_among_others(cuda, name, quantize):
+    model = tiny(name, torch.bfloat16).load(cuda, "auto", quantize=quantize, prefix_cache=False)
+    tokens, found = np.array([random_tokens(3, seed) for seed in range(64)]), []
+    for n_rows in 1, 32, 64:
+        generator = new_generator(model, batch_size=n_rows)
+        for column in tokens[:n_rows].T:
+            generator.append_tokens(column[:, None])
+        found.append(torch.from_numpy(generator.get_logits()[0, 0]))
+    assert torch.equal(found[0], found[1])
+    assert torch.equal(found[0], found[2])
+
+
+@pytest.mark.parametrize("n_rows", [65, 260])
+def test_logits_are_float32_in_a_step_too_large_to_record(cuda, n_rows):
+    model = tiny("llama", torch.bfloat16).load(cuda, "auto")
+    logits = torch.from_numpy(batch(model, n_rows).get_logits())
+    assert (logits.bfloat16().float() == logits).float().mean() < 0.01
+
+
+@pytest.mark.parametrize(("n_rows", "is_recorded"), [(64, True), (150, False)])
+def test_experts_adapters_and_quantised_weights_take_no_torch_product_or_wait(
+    recorders, n_rows, is_recorded
+):
+    model = tiny("qwen3_moe", torch.bfloat16).load("cuda", "auto", quantize="int4")
+    generator = new_generator(model, batch_size=n_rows, **NO_EOS)
+    if is_recorded:
+        adapter = tiny_adapter("qwen3_moe", ("q_proj", "o_proj"))
+        generator.set_active_adapter(loaded(model, a=adapter), "a")
+    generator.append_tokens([[3 + row % 100] for row in range(n_rows)])
+    generate(generator, 3)
+    with watched() as traffic:
+        generator.generate_next_token()
+    called = [call[0] for call in traffic.calls]
+    assert traffic.n_waits == 1
+    assert n_graphs(recorders) == is_recorded
+    # Without a recording, each layer's router is a dense matrix, and goes to cuBLAS.
+    assert sum(map(called.count, ("mm", "addmm", "linear"))) == (0 if is_recorded else 2)
+
+
+def test_an_adapters_weights_are_made_on_the_models_stream(cuda, monkeypatch):
+    model, used, lay_out = tiny("llama").load(cuda), set(), CudaBackend.matrix
+
+    def noting(*arguments):
+        used.add(torch.cuda.current_stream().cuda_stream)
+        return lay_out(*arguments)
+
+    adapter = tiny_adapter("llama")
+    monkeypatch.setattr(CudaBackend, "matrix", noting)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loaded(model, a=adapter)
+    assert used == {torch.cuda.current_stream().cuda_stream}
 
 
 def test_a_sixteen_bit_model_decodes_rightly_on_either_path(each_cuda_path):
@@ -174,7 +262,6 @@ def test_a_step_waits_once_and_reads_back_no_logits(cuda, n_rows, options):
 
 
 def test_a_grammars_mask_is_applied_on_the_device(cuda):
-    pytest.importorskip("llguidance")
     model = talker().load(cuda)
     params = kvext.GeneratorParams(model)
     params.set_search_options(batch_size=3, **SAMPLED)

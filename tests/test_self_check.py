@@ -1,6 +1,7 @@
-"""The fast paths are the default, unless they disagree with torch on the device."""
+"""The fast paths are the default, and CUDA is used at all, only if they agree with the CPU."""
 
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -9,8 +10,11 @@ from functools import partial
 import pytest
 import torch
 
+import kvext
 from kvext import ops
-from kvext.ops import native, self_check
+from kvext.cli.main import main
+from kvext.loading import device_check
+from kvext.ops import cublas, native, sdpa, self_check
 from kvext.ops.native import FastPaths
 from tests.checkpoints import NO_EOS, generate, mean_kl, new_generator, random_tokens, tiny
 from tests.ops.pages import NAN, Rows
@@ -22,6 +26,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def _unchecked(monkeypatch):
     monkeypatch.setattr(self_check, "_found", {})
+    monkeypatch.setattr(device_check, "_checked", set())
 
 
 def break_path(path, spoil, monkeypatch):
@@ -86,6 +91,105 @@ def test_a_path_that_disagrees_is_named_once_and_not_taken(path, spoil, message,
     [warning] = [each for each in caught if each.category is RuntimeWarning]
     assert f"on cuda:0 ({torch.cuda.get_device_name(0)})" in str(warning.message)
     assert self_check._found == {GPU: FastPaths()._replace(**{path: False})}
+
+
+def break_kernel(kernel, spoil, monkeypatch, is_broken=lambda fast: True):
+    """Make that kernel spoil its first argument, in the queues whose paths make it `is_broken`."""
+
+    class Faulty:
+        def __init__(self, queue):
+            self._queue = queue
+
+        def __getattr__(self, name):
+            def call(*arguments):
+                getattr(self._queue, name)(*arguments)
+                if name == kernel:
+                    spoil(arguments[0])
+
+            return call
+
+    def faulty(gpu, fast):
+        return Faulty(make(gpu, fast)) if is_broken(fast) else make(gpu, fast)
+
+    make = native.cuda_queue
+    monkeypatch.setattr(native, "cuda_queue", faulty)
+
+
+def assert_is_ruled_out(message):
+    checkpoint = tiny("llama")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = checkpoint.load("auto")
+        assert not kvext.is_cuda_available()
+    [warning] = caught
+    assert warning.category is RuntimeWarning
+    assert re.search(rf"cannot use cuda:0 .*{message}.*runs on the CPU", str(warning.message))
+    assert model.device_type == "CPU"
+    checkpoint.assert_exact(new_generator(model, random_tokens(5)))
+    with pytest.raises(ValueError, match=message):
+        checkpoint.load("cuda")
+    with pytest.raises(ValueError, match=message):
+        kvext.sample(torch.ones(1, 4, device="cuda"))
+
+
+def test_a_driver_too_old_for_the_build_leaves_auto_on_the_cpu(monkeypatch, capsys):
+    from kvext.ops import _cuda
+
+    monkeypatch.setattr(_cuda, "driver_version", lambda: 11040)
+    assert_is_ruled_out(r"driver supports CUDA 11\.4, but kvext was built with CUDA 1\d; update")
+    main(["info"])
+    assert re.search("CUDA device +none, because .*driver", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        ("attention", "plain attention kernel"),
+        ("linear", "plain linear kernel"),
+        ("expert_linear", "plain linear kernel"),
+        ("look_up", "plain linear kernel"),
+        ("rope_append", "writing of pages"),
+        ("compact", "writing of pages"),
+        ("mix", "routing of experts"),
+        ("delta_rule", "recurrent layer"),
+    ],
+)
+def test_a_wrong_plain_kernel_rules_the_device_out(kernel, message, monkeypatch):
+    break_kernel(kernel, lambda out: out.mul_(1.1), monkeypatch)
+    assert_is_ruled_out(f"its {message} differs")
+
+
+def test_wrong_sampling_rules_the_device_out(monkeypatch):
+    break_kernel("choose", lambda results: results[-1, 0, :1].add_(1), monkeypatch)
+    assert_is_ruled_out("its sampling differs")
+
+
+@pytest.mark.parametrize("part", ["attention", "products"])
+def test_a_wrong_prefill_rules_the_device_out(part, monkeypatch):
+    if part == "attention":
+        monkeypatch.setattr(sdpa, "attend", lambda q, *_: q)
+    else:
+        monkeypatch.setattr(cublas, "multiply", lambda out, *_: out.zero_())
+    assert_is_ruled_out("its test model differs")
+
+
+def test_an_illegal_address_is_not_taken_for_a_slower_path(monkeypatch):
+    def fail(_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nand some advice")
+
+    def break_the_context(out):
+        break_kernel("route", fail, monkeypatch)
+        fail(out)
+
+    break_kernel("linear", break_the_context, monkeypatch, lambda fast: fast.linear)
+    assert_is_ruled_out(r"tensor-core linear kernel failed \(.*illegal memory access")
+
+
+def test_fast_paths_that_spoil_only_a_whole_model_give_way_to_the_plain_ones(monkeypatch):
+    break_kernel("activate", lambda out: out.zero_(), monkeypatch, lambda fast: fast.graphs)
+    with pytest.warns(RuntimeWarning, match="test model differs.*slower path"):
+        assert_decodes_rightly()
+    assert self_check._found == {GPU: native.PLAIN}
 
 
 def test_the_kernels_alone_are_checked_too_but_not_inside_a_capture(monkeypatch):

@@ -39,7 +39,8 @@ Norm norm(Target, py::handle out, py::handle x, py::handle residual, py::handle 
 Activate activate(Target, py::handle out, py::handle x, const std::string& kind, float limit,
                   py::handle up);
 Linear linear(Target, py::handle out, py::handle x, py::handle weights, py::handle bias);
-Linear add_linear(Target, py::handle out, py::handle x, py::handle weights, py::handle bias);
+Linear add_linear(Target, py::handle out, py::handle x, py::handle weights, py::handle bias,
+                  py::handle mask);
 Linear expert_linear(Target, py::handle out, py::handle x, py::handle weights, py::handle bias,
                      py::handle experts, int n_experts);
 LookUp look_up(Target, py::handle out, py::handle weights, py::handle ids, float scale);

@@ -74,32 +74,38 @@ Linear linear(Target target, py::handle result, py::handle input, py::handle wei
   x.floating().shaped({kAny, kAny}, "[n_tokens, n_inputs]").last_axis_contiguous();
   out.typed({x.dtype, Dtype::kFloat32}).shaped({x.size(0), kAny}, "[n_tokens, n_outputs]");
   const Weights w = weights_of(target, weights, out.size(1), x.size(1));
-  if (w.dense && target.device != kHost) x.typed({w.dtype});
+  if (w.dense && target.device != kHost) x.typed({w.dtype, Dtype::kFloat32});
   return {w, out.last_axis_contiguous().writable().heads(), x.heads(),
           floats_or_null(target, bias, "bias", {out.size(1)}, "[n_outputs]"), x.size(0)};
 }
 
-Linear add_linear(Target target, py::handle out, py::handle x, py::handle weights,
-                  py::handle bias) {
+Linear add_linear(Target target, py::handle out, py::handle x, py::handle weights, py::handle bias,
+                  py::handle mask) {
   Linear l = linear(target, out, x, weights, bias);
   l.adds = true;
+  if (mask.is_none()) return l;
+  const Tensor flags(mask, "mask", target);
+  l.mask =
+      flags.typed({Dtype::kInt32}).shaped({l.n_tokens}, "[n_tokens]").contiguous().as<int32_t>();
   return l;
 }
 
-// x has a row for each of out's, or one for each token's run of them.
+// `chosen` is [n_tokens, n_chosen]. Out has a row for each choice, and x for each choice or token.
 Linear expert_linear(Target target, py::handle result, py::handle input, py::handle weights,
                      py::handle bias, py::handle chosen, int n_experts) {
   const Tensor out(result, "out", target), x(input, "x", target),
       experts(chosen, "experts", target);
   x.floating().shaped({kAny, kAny}, "[n_tokens, n_inputs]").last_axis_contiguous();
-  out.typed({x.dtype}).shaped({kAny, kAny}, "[n_choices, n_outputs]").last_axis_contiguous();
-  experts.typed({Dtype::kInt32}).shaped({out.size(0)}, "[n_choices]").contiguous();
+  experts.typed({Dtype::kInt32}).shaped({kAny, kAny}, "[n_tokens, n_chosen]").contiguous();
+  const int64_t n_choices = experts.shape[0] * experts.shape[1];
+  out.typed({x.dtype}).shaped({n_choices, kAny}, "[n_choices, n_outputs]").last_axis_contiguous();
   const int64_t n_stored = ceil_div(out.size(1), kPanelWidth) * kPanelWidth * n_experts;
-  if (n_experts < 1 || n_stored > INT32_MAX || !x.size(0) || out.size(0) % x.size(0)) {
+  if (n_experts < 1 || n_stored > INT32_MAX || !n_choices || !x.size(0) ||
+      out.size(0) % x.size(0)) {
     refuse("out must have as many rows for each of x's, and there must be experts");
   }
   Weights w = weights_of(target, weights, n_stored, x.size(1));
-  if (w.dense && target.device != kHost) x.typed({w.dtype});
+  if (w.dense && target.device != kHost) x.typed({w.dtype, Dtype::kFloat32});
   w.n_outputs = out.size(1);
   const float* biases = floats_or_null(target, bias, "bias", {n_stored}, "[n_stored]");
   return {w,
@@ -110,7 +116,8 @@ Linear expert_linear(Target target, py::handle result, py::handle input, py::han
           false,
           experts.as<int32_t>(),
           n_experts,
-          out.size(0) / x.size(0)};
+          out.size(0) / x.size(0),
+          experts.size(1)};
 }
 
 LookUp look_up(Target target, py::handle result, py::handle weights, py::handle indices,

@@ -158,6 +158,7 @@ inline void store_outputs(const Product& p, const Vec* sums, int n_tokens, int n
     const int n = p.n_outputs - output;
     const Vec bias = p.bias ? load(p.bias + output, n) : Vec{};
     for (int t = 0; t < n_tokens; ++t) {
+      if (p.mask && !p.mask[first_token + t]) continue;
       float* out = p.out_of(first_token + t) + output;
       store(out, sums[t * n_vectors + v] + (p.adds ? bias + load(out, n) : bias), n);
     }

@@ -1,10 +1,11 @@
 // softmax(scale * q . K) V over pages, where each query token names its row and its keys.
 //   q, out      [n_tokens, n_heads, head_dim]
 //   page_table  [n_rows, table_width]; a bad row, length or page gives NaN and is never followed
-// Split-KV: one launch attends to a split of the keys a block, and a second merges the splits by
-// log-sum-exp. The grid is sized by the table's capacity and lengths are read on the device, so
-// nothing waits for the host, a graph can replay it, and a row's result is independent of its
-// batch.
+// Split-KV in three launches. The first lists the splits that the rows really have, and a recorded
+// step needs it only once for all layers that share a page table. In the second, as many blocks as
+// the device can run at once work through that list. The third merges each query's splits by
+// log-sum-exp. Lengths are read on the device, so nothing waits for the host, a graph can replay
+// it, and a row's result is independent of its batch.
 #include "cuda/attention.cuh"
 
 namespace kvext::cuda {
@@ -12,6 +13,65 @@ namespace {
 
 constexpr int kPerLane = kPiece / kWarpSize;
 constexpr int64_t kMostWorkspaceBytes = 64 << 20;  // a batch that would need more goes in parts
+
+constexpr int kMostListingThreads = 1024;
+
+// Returns that split of the token's keys, for the token alone. It has no keys if the row ends
+// first.
+__device__ Split split_of(const Attention& a, int token, int index) {
+  const KeySpan span = a.span(token);
+  const int n_keys = span.end - span.begin, shift = split_shift(n_keys);
+  const int64_t n_before = min(int64_t{index} << shift, int64_t{n_keys});
+  const int n_own = min(int64_t{1} << shift, n_keys - n_before);
+  return {token, index, a.rows ? a.rows[token] : token, int(span.begin + n_before), n_own, 1, 0};
+}
+
+__device__ bool have_the_same_keys(const SplitAttention& a, const Split& one, const Split& other) {
+  if (one.begin != other.begin || one.n_keys != other.n_keys) return false;
+  const int32_t* ours = a.page_table + one.row * a.table_stride;
+  const int32_t* theirs = a.page_table + other.row * a.table_stride;
+  const int last = a.page_size.quotient(one.begin + one.n_keys - 1);
+  if (ours[last] != theirs[last]) return false;
+  // The other pages have no early exit, so that their loads are in flight together.
+  bool differs = false;
+#pragma unroll 4
+  for (int i = a.page_size.quotient(one.begin); i < last; ++i) differs |= ours[i] != theirs[i];
+  return !differs;
+}
+
+// Joins the later tokens of an aligned run of `n_together` that have the same split. Returns false
+// if an earlier one has it, because that one then lists it.
+__device__ bool join_neighbours(const SplitAttention& a, int n_together, Split& split) {
+  const int first = split.token - split.token % n_together;
+#pragma unroll 1
+  for (int other = first; other < min(first + n_together, a.n_tokens); ++other) {
+    if (other == split.token || !have_the_same_keys(a, split, split_of(a, other, split.index))) {
+      continue;
+    }
+    if (other < split.token) return false;
+    split.distances |= uint64_t(other - split.token) << 4 * split.n_tokens++;
+  }
+  return true;
+}
+
+// One block, which is bound by latency. Each token has 2^lanes_shift threads for its splits.
+__global__ void __launch_bounds__(kMostListingThreads)
+    list_splits(SplitAttention a, int n_together, int lanes_shift) {
+  int& count = shared_memory<int>();
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+  const int n_lanes = 1 << lanes_shift;
+  for (int token = threadIdx.x >> lanes_shift; token < a.n_tokens;
+       token += blockDim.x >> lanes_shift) {
+    for (int index = threadIdx.x & (n_lanes - 1);; index += n_lanes) {
+      Split split = split_of(a, token, index);
+      if (split.n_keys == 0) break;
+      if (join_neighbours(a, n_together, split)) a.list->splits()[atomicAdd(&count, 1)] = split;
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) a.list->count = count;
+}
 
 struct Shared {
   float values[kWarps][kPiece];
@@ -26,7 +86,7 @@ __global__ void merge_splits(Attention a, States states) {
   const int token = query / a.n_heads, head = query % a.n_heads, width = min(kPiece, dim - first);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const KeySpan span = a.span(token);
-  const int n_splits = ceil_div(span.end - span.begin, split_size(span.end - span.begin));
+  const int n_splits = count_splits(span.end - span.begin);
   float top = a.sinks ? a.sinks[head] : kLowest;
   for (int split = lane; split < n_splits; split += kWarpSize) {
     top = fmaxf(top, states.at(query, split)[dim]);
@@ -37,11 +97,11 @@ __global__ void merge_splits(Attention a, States states) {
 #pragma unroll 4
   for (int split = warp; split < n_splits; split += kWarps) {
     const float* state = states.at(query, split);
-    const float fade = expf(state[dim] - top);
-    total += fade * state[dim + 1];
+    const float rescale = expf(state[dim] - top);
+    total += rescale * state[dim + 1];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (i * kWarpSize + lane < width) sums[i] += fade * state[first + i * kWarpSize + lane];
+      if (i * kWarpSize + lane < width) sums[i] += rescale * state[first + i * kWarpSize + lane];
     }
   }
   Shared& shared = shared_memory<Shared>();
@@ -58,12 +118,13 @@ __global__ void merge_splits(Attention a, States states) {
   }
 }
 
-// Of any row that the table has room for. One just short enough for the next smaller size of split
-// can have more than the longest.
+// Returns the most splits of any row that the table has room for. A row that is just short enough
+// for the next smaller size of split can have more than the longest.
 int most_splits(const Attention& a) {
   const int64_t limit = a.window > 0 ? a.window : std::numeric_limits<int>::max();
-  const int64_t n_keys = std::min(a.capacity(), limit), size = split_size(n_keys);
-  return std::max(ceil_div(n_keys, size), size > split_size(0) ? size / 16 : 1);
+  const int64_t n_keys = std::min(a.capacity(), limit);
+  const int shift = split_shift(n_keys);
+  return std::max(count_splits(n_keys), shift > split_shift(0) ? 1 << (shift - 4) : 1);
 }
 
 int64_t token_bytes(const Attention& a) {
@@ -88,22 +149,66 @@ Attention part_of(Attention a, int64_t first, int n_tokens) {
   return a;
 }
 
+// Returns whether the two have the same splits.
+bool have_the_same_rows(const Attention& a, const Attention& b) {
+  const auto rows = [](const Attention& x) {
+    return std::tie(x.page_table, x.kv_lens, x.kv_starts, x.rows, x.table_stride, x.n_tokens,
+                    x.n_rows, x.table_width, x.window, x.pool.page_size);
+  };
+  return rows(a) == rows(b);
+}
+
+// Finds the list that an earlier launch of the plan has made, or else adds a launch that makes it.
+void find_list(Plan& plan, SplitAttention& a, int n_together) {
+  for (const ListedSplits& listed : plan.listed_splits) {
+    if (listed.n_together == n_together && have_the_same_rows(listed.of, a)) {
+      a.list = listed.list;
+      return;
+    }
+  }
+  const int most = a.states.n_splits;
+  a.list = reinterpret_cast<SplitList*>(plan.scratch<Split>(1 + int64_t{a.n_tokens} * most));
+  plan.keep_scratch();
+  plan.listed_splits.push_back({a, n_together, a.list});
+  int shift = 0;
+  while (1 << shift < most && int64_t{a.n_tokens} << (shift + 1) <= kMostListingThreads) ++shift;
+  const int n_threads = threads_for(int64_t{a.n_tokens} << shift, kMostListingThreads);
+  add_launch(plan, {1, sizeof(int), n_threads}, list_splits, a, n_together, shift);
+}
+
+void add_part(Plan& plan, const Attention& part) {
+  const bool is_fast = plan.fast.attention && fits_tensor_cores(part);
+  const int n_queries = is_fast ? kTensorCoreQueries : kPlainQueries;
+  SplitAttention a{part};
+  a.states = {nullptr, most_splits(a), a.pool.head_dim};
+  a.page_size = Divisor(a.pool.page_size);
+  a.group_size = Divisor(a.group());
+  a.parts_of_group = Divisor(ceil_div(a.group(), n_queries));
+  a.parts_of_split = Divisor(a.parts_of_group.value() * a.pool.n_kv_heads);
+  a.most_tasks = int64_t{a.n_tokens} * a.states.n_splits * a.parts_of_split.value();
+  if (a.sparsity.block_size) {
+    const int stride = a.sparsity.stride;
+    a.sparse_block = Divisor(a.sparsity.block_size);
+    a.sparse_stride = Divisor(stride);
+    a.sparsity.head_step = (a.sparsity.head_step % stride + int64_t{stride}) % stride;
+  }
+  // With block sparsity, each token has a rule of its own, so tokens do not share a split.
+  find_list(plan, a, a.sparsity.block_size ? 1 : std::max(1, n_queries / a.group()));
+  a.states.data = plan.scratch<float>(a.n_tokens * token_bytes(a) / sizeof(float));
+  is_fast ? add_tensor_core_splits(plan, a) : add_plain_splits(plan, a);
+  with_type(a.out.dtype, [&](auto out) {
+    add_launch(plan, {ceil_div(a.pool.head_dim, kPiece) * a.n_tokens * a.n_heads, sizeof(Shared)},
+               merge_splits<decltype(out)>, part, a.states);
+  });
+  plan.free_scratch();
+}
+
 }  // namespace
 
-int64_t workspace_bytes(const Attention& a) { return tokens_at_once(a) * token_bytes(a); }
-
 void add_launches(Plan& plan, const Attention& whole) {
-  const States states{static_cast<float*>(plan.workspace), most_splits(whole), whole.pool.head_dim};
   const int n_at_once = tokens_at_once(whole);
   for (int64_t first = 0; first < whole.n_tokens; first += n_at_once) {
-    const Attention a = part_of(whole, first, n_at_once);
-    if (!plan.fast.attention || !add_tensor_core_splits(plan, a, states)) {
-      add_plain_splits(plan, a, states);
-    }
-    with_type(a.out.dtype, [&](auto out) {
-      add_launch(plan, {ceil_div(a.pool.head_dim, kPiece) * a.n_tokens * a.n_heads, sizeof(Shared)},
-                 merge_splits<decltype(out)>, a, states);
-    });
+    add_part(plan, part_of(whole, first, n_at_once));
   }
 }
 

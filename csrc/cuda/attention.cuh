@@ -1,21 +1,42 @@
-// What the two attention kernels share: how the work is split, and what a split leaves to merge.
+// What the two attention kernels share: the list of work, and what a split leaves to be merged.
 #pragma once
 
 #include "cuda/device.cuh"
 
 namespace kvext::cuda {
 
-constexpr int kChunkKeys = 256;        // a block finds where this many keys are, then reads them
-constexpr int kPiece = kWarpSize * 8;  // the most of a head that one block sums
+constexpr int kPiece = kWarpSize * 8;                      // the most of a head that one block sums
+constexpr int kPlainQueries = 4, kTensorCoreQueries = 16;  // that each kernel takes at once
 
-// A short row takes short splits, so that enough blocks share it. A long one takes long splits, so
-// that few are left to merge. Nothing but its own length counts, so its batch cannot change its
-// sums.
-KVEXT_BOTH inline int split_size(int64_t n_keys) {
-  int size = 64;
-  while (int64_t{size} * size < 8 * n_keys) size *= 2;
-  return size;
+// Returns the log2 of the keys in each of a row's splits. A short row takes short splits, so that
+// enough blocks share it. A long one takes long splits, so that few are left to merge. Nothing but
+// its own length counts, so its batch cannot change its sums.
+KVEXT_BOTH inline int split_shift(int64_t n_keys) {
+  int shift = 7;
+  while (int64_t{1} << 2 * shift < 8 * n_keys) ++shift;
+  return shift;
 }
+
+KVEXT_BOTH inline int count_splits(int64_t n_keys) {
+  const int shift = split_shift(n_keys);
+  return (n_keys + (int64_t{1} << shift) - 1) >> shift;
+}
+
+// A range of one row's keys. Neighbouring tokens whose splits have the same keys in the same pages
+// share one Split, and so read those keys once.
+struct alignas(16) Split {
+  int token, index;  // the first token, and which of its splits this is
+  int row, begin, n_keys;
+  int n_tokens;
+  uint64_t distances;  // four bits for each token: how far it lies after the first
+};
+
+// The splits that a step's rows really have, in any order.
+struct alignas(Split) SplitList {
+  __device__ Split* splits() { return reinterpret_cast<Split*>(this + 1); }
+
+  int count;
+};
 
 // [n_tokens, n_heads, n_splits] softmaxes in progress.
 struct States {
@@ -28,104 +49,90 @@ struct States {
   }
 };
 
-// A block's work: one split of one KV head's keys, for up to kQueries of its queries. Where several
-// tokens' query groups fit, neighbouring tokens whose splits lie in the same pages go together: the
-// first one's block reads the split for them all, and the others' blocks do nothing.
+// An Attention as the two kernels take it. Each split gives a task for each part of each KV head's
+// query group, and a fixed number of blocks take the tasks in turn.
+struct SplitAttention : Attention {
+  SplitList* list = nullptr;
+  States states{};
+  int64_t most_tasks = 0;  // if every row were as long as the table allows
+  Divisor page_size{}, group_size{}, parts_of_group{}, parts_of_split{};
+  Divisor sparse_block{}, sparse_stride{};
+
+  __device__ int n_tasks() const { return list->count * parts_of_split.value(); }
+};
+
+// Where a key lies in the pool.
+struct Slot {
+  int page, offset;
+  bool exists;  // false past the split's end, and in a page that is outside the pool
+};
+
+// One split of one KV head's keys, for up to kQueries of its queries.
 template <int kQueries>
-struct Split {
-  static int64_t count(const Attention& a, const States& states) {
-    return ceil_div(a.group(), kQueries) * a.pool.n_kv_heads * states.n_splits * a.n_tokens;
+struct Task {
+  // Tasks that read the same keys are neighbours, so all but one find them in L2.
+  __device__ Task(const SplitAttention& a, int index)
+      : split(a.list->splits()[a.parts_of_split.quotient(index)]),
+        pages(a.page_table + split.row * a.table_stride) {
+    const int part = a.parts_of_split.remainder(index), group = a.group_size.value();
+    const int n_before = a.parts_of_group.remainder(part) * kQueries;
+    kv_head = a.parts_of_group.quotient(part);
+    first_head = kv_head * group + n_before;
+    n_queries = split.n_tokens * min(kQueries, group - n_before);
   }
 
-  // Blocks that read the same keys are neighbours, so all but one find them in L2.
-  __device__ Split(const Attention& a, const States& states, unsigned block) {
-    const int group = a.group(), n_parts = ceil_div(group, kQueries), n_kv = a.pool.n_kv_heads;
-    const int part = block % n_parts;
-    kv_head = block / n_parts % n_kv;
-    index = block / n_parts / n_kv % states.n_splits;
-    token = block / n_parts / n_kv / states.n_splits;
-    span = a.span(token);
-    place(span, begin, n_keys);
-    first_head = kv_head * group + part * kQueries;
-    n_heads = n_queries = min(kQueries, group - part * kQueries);
-    const int n_together = a.sparsity.block_size ? 1 : kQueries / group;
-    if (n_together < 2 || a.n_tokens < 2 || n_keys <= 0) return;
-
-    const int first = token - token % n_together;
-    const unsigned alike = alike_among(a, first, n_together);
-    if (alike & ((1u << (token - first)) - 1)) n_keys = 0;
-    n_queries = 0;
-    for (int i = n_together - 1; first + i >= token; --i) {
-      if (alike >> i & 1) distances = distances << 4 | (first + i - token), n_queries += group;
-    }
+  __device__ int token_of(const SplitAttention& a, int query) const {
+    return split.token + int(split.distances >> a.group_size.quotient(query) * 4 & 15);
   }
 
-  __device__ int token_of(int query) const {
-    return token + int(distances >> query / n_heads * 4 & 15);
+  __device__ int head_of(const SplitAttention& a, int query) const {
+    return first_head + a.group_size.remainder(query);
   }
 
-  __device__ int head_of(int query) const { return first_head + query % n_heads; }
-
-  __device__ float* state(const Attention& a, const States& states, int query) const {
-    return states.at(int64_t{token_of(query)} * a.n_heads + head_of(query), index);
+  __device__ float* state(const SplitAttention& a, int query) const {
+    return a.states.at(int64_t{token_of(a, query)} * a.n_heads + head_of(a, query), split.index);
   }
 
-  // This block's split of that span.
-  __device__ void place(KeySpan of, int& first_key, int& count) const {
-    const int size = split_size(of.end - of.begin);
-    count = min(int64_t{size}, of.end - of.begin - int64_t{index} * size);
-    first_key = count > 0 ? of.begin + index * size : 0;
+  // `key` is counted from the split's start.
+  __device__ Slot slot(const SplitAttention& a, int key) const {
+    const int position = split.begin + min(key, split.n_keys - 1);
+    const int page = pages[a.page_size.quotient(position)];
+    return {page, a.page_size.remainder(position), key < split.n_keys && a.pool.has_page(page)};
   }
 
-  // A bit for each of `count` tokens from `first` on whose split has the same keys in the same
-  // pages. Every warp finds it for itself, with a few lanes for each token.
-  __device__ unsigned alike_among(const Attention& a, int first, int count) const {
-    const int lane = threadIdx.x % kWarpSize, other = first + lane % count;
-    const KeySpan theirs = other < a.n_tokens ? a.span(other) : KeySpan{nullptr, 0, 0};
-    int their_begin, their_count;
-    place(theirs, their_begin, their_count);
-    unsigned differs = their_begin != begin || their_count != n_keys;
-    const int last = differs ? -1 : (begin + n_keys - 1) / a.pool.page_size;
-#pragma unroll 4
-    for (int i = begin / a.pool.page_size + lane / count; i <= last; i += kWarpSize / count) {
-      differs |= theirs.pages[i] != span.pages[i];
-    }
-    differs <<= lane % count;
-    for (int step = kWarpSize / 2; step > 0; step /= 2) {
-      differs |= __shfl_xor_sync(kWholeWarp, differs, step);
-    }
-    return ~differs;
-  }
-
-  KeySpan span;
-  uint64_t distances = 0;  // four bits for each of its tokens: how far it lies after `token`
-  int token, kv_head, index, first_head, n_heads, n_queries;
-  int begin;   // its first key's position
-  int n_keys;  // not positive if the row ends before this split
+  Split split;
+  const int32_t* pages;
+  int kv_head, first_head, n_queries;
 };
 
-// Where each key of a chunk is, in bytes from the start of K and of V. Negative if it is past the
-// split's end or its page is outside the pool.
-struct KeyOffsets {
-  int64_t k[kChunkKeys], v[kChunkKeys];
-
-  // The whole block calls this, between two barriers.
-  template <int kQueries>
-  __device__ void locate(const Pool& pool, const Split<kQueries>& split, int first_key) {
-    for (int key = threadIdx.x; key < kChunkKeys; key += kThreads) {
-      const bool in_split = first_key + key < split.n_keys;
-      const int position = in_split ? split.begin + first_key + key : 0;
-      const int page = in_split ? split.span.pages[position / pool.page_size] : -1;
-      const bool exists = pool.has_page(page);
-      const int offset = position % pool.page_size;
-      k[key] = exists ? pool.k.byte_offset(page, split.kv_head, offset) : -1;
-      v[key] = exists ? pool.v.byte_offset(page, split.kv_head, offset) : -1;
+// BlockSparsity's rule for one query, with its divisions made before the loop over the keys.
+class SparseQuery {
+ public:
+  __device__ SparseQuery(const SplitAttention& a, int token, int head) {
+    if (!a.sparsity.block_size) return;
+    first_local_ = a.sparse_block.quotient(a.kv_lens[token] - 1) - a.sparsity.local_blocks + 1;
+    // The head step is already under the stride. Sums of it cannot overflow, as a product might.
+    int64_t shift = 0;
+#pragma unroll 1
+    for (int i = 0; i < head; ++i) {
+      shift += a.sparsity.head_step;
+      if (shift >= a.sparsity.stride) shift -= a.sparsity.stride;
     }
+    strided_ = a.sparsity.stride - 1 - shift;
   }
+
+  __device__ bool sees(const SplitAttention& a, int position) const {
+    const int block = a.sparse_block.quotient(position);
+    return block >= first_local_ || a.sparse_stride.remainder(block) == strided_;
+  }
+
+ private:
+  int first_local_ = 0;  // It sees every block from this one on.
+  int strided_ = 0;      // It also sees the blocks that leave this remainder of the stride.
 };
 
-void add_plain_splits(Plan&, const Attention&, const States&);
-// Returns false, having added nothing, unless it has a kernel for these types and this size.
-bool add_tensor_core_splits(Plan&, const Attention&, const States&);
+bool fits_tensor_cores(const Attention&);
+void add_tensor_core_splits(Plan&, const SplitAttention&);
+void add_plain_splits(Plan&, const SplitAttention&);
 
 }  // namespace kvext::cuda

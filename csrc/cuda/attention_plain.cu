@@ -1,34 +1,54 @@
-// One split of attention without tensor cores, for any type and head size.
+// Splits of attention without tensor cores, for any type and head size.
 // Bound by memory for small query groups, and by arithmetic for large ones.
 #include "cuda/attention.cuh"
 
 namespace kvext::cuda {
 namespace {
 
-constexpr int kQueries = kWarps;  // a warp takes one query's softmax
-constexpr int kLoads = 4;         // keys that a team has in flight
+constexpr int kQueries = kPlainQueries;
+static_assert(kQueries == kWarps, "a warp takes one query's softmax");
+constexpr int kLoads = 4;        // keys that a team has in flight
+constexpr int kChunkKeys = 256;  // a block finds where this many keys are, then reads them
+constexpr int kBlocksPerMultiprocessor = 3;
+
+// Where each key of a chunk is, in bytes from the start of K and of V. Negative if it is past the
+// split's end or its page is outside the pool.
+struct KeyOffsets {
+  int64_t k[kChunkKeys], v[kChunkKeys];
+
+  // The whole block calls this, between two barriers.
+  __device__ void locate(const SplitAttention& a, const Task<kQueries>& task, int first_key) {
+    for (int key = threadIdx.x; key < kChunkKeys; key += kThreads) {
+      const Slot slot = task.slot(a, first_key + key);
+      k[key] = slot.exists ? a.pool.k.byte_offset(slot.page, task.kv_head, slot.offset) : -1;
+      v[key] = slot.exists ? a.pool.v.byte_offset(slot.page, task.kv_head, slot.offset) : -1;
+    }
+  }
+};
 
 struct Shared {
   KeyOffsets offsets;
   float weights[kQueries][kChunkKeys];
-  float fades[kQueries];  // what this chunk's top score does to the sums of those before
+  float rescales[kQueries];  // what this chunk's top score does to the sums of those before
   float values[kQueries][kThreads * 8];
 };
 
-// A team of lanes takes one key at a time, each lane eight elements of the head.
-__device__ int team_size(int head_dim) {
-  int size = 1;
-  while (size * 8 < min(head_dim, kPiece)) size *= 2;
-  return size;
+// A team of lanes takes one key at a time, each lane eight elements of the head. Returns the log2
+// of its size.
+__device__ int team_shift(int head_dim) {
+  int shift = 0;
+  while (8 << shift < min(head_dim, kPiece)) ++shift;
+  return shift;
 }
 
-// Of the split's key or value at that index: 1 unless it is int8, and NaN for a missing key.
+// Returns the scale of the split's key or value at that index: 1 unless it is int8, and NaN for a
+// missing key.
 template <class T>
-__device__ float scale_of(const Pool& pool, const Split<kQueries>& split, bool is_v, int key) {
+__device__ float scale_of(const SplitAttention& a, const Task<kQueries>& task, bool is_v, int key) {
   if constexpr (!std::is_same_v<T, int8_t>) return 1;
-  const int position = split.begin + key, page = split.span.pages[position / pool.page_size];
-  if (!pool.has_page(page)) return kNan;
-  return *pool.scale_at(is_v, pool.scale_offset(page, split.kv_head, position % pool.page_size));
+  const Slot slot = task.slot(a, key);
+  if (!slot.exists) return kNan;
+  return *a.pool.scale_at(is_v, a.pool.scale_offset(slot.page, task.kv_head, slot.offset));
 }
 
 // This lane's part of the keys or values `first`, `first + step` and so on; zeros for a missing
@@ -45,36 +65,39 @@ __device__ void load_heads(Eight<T> (&to)[kLoads], const Pool& pool, const char*
   }
 }
 
-// A wide head has a block for each piece of V, and each of those goes over all the pieces of K.
-template <class Q, class T>
-__global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, States states) {
+// Sums the piece of V from element `own` on. That takes the scores of all the pieces of K.
+template <class T>
+__device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task, int own) {
   const Pool& pool = a.pool;
-  const int n_pieces = (pool.head_dim + kPiece - 1) / kPiece, own = blockIdx.x % n_pieces * kPiece;
-  const Split<kQueries> split(a, states, blockIdx.x / n_pieces);
-  const int n_queries = split.n_queries;
-  if (split.n_keys <= 0) return;
-
+  const Split& split = task.split;
+  const int n_queries = task.n_queries;
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int n_lanes = team_size(pool.head_dim), n_teams = kThreads / n_lanes;
-  const int team = threadIdx.x / n_lanes, element = threadIdx.x % n_lanes * 8;
+  const int shift = team_shift(pool.head_dim), n_lanes = 1 << shift, n_teams = kThreads >> shift;
+  const int team = threadIdx.x >> shift, element = (threadIdx.x & (n_lanes - 1)) * 8;
+  const SparseQuery sparse(a, split.token, task.first_head + warp);
   float sums[kQueries][8] = {}, top = kLowest, total = 0;
   Eight<T> heads[kLoads];
   for (int chunk = 0; chunk < split.n_keys; chunk += kChunkKeys) {
     if (chunk) __syncthreads();
-    shared.offsets.locate(pool, split, chunk);
+    shared.offsets.locate(a, task, chunk);
     __syncthreads();
     const int n_keys = min(kChunkKeys, split.n_keys - chunk);
 
     // Every thread makes the same number of turns, because the shuffles need whole warps.
     for (int at = element; at - element < pool.head_dim; at += kPiece) {
-      Eight<Q> q[kQueries] = {};
+      float q[kQueries][8] = {};
+      with_device_type(a.q.dtype, [&](auto type) {
+        using Q = decltype(type);
 #pragma unroll
-      for (int r = 0; r < kQueries; ++r) {
-        if (r < n_queries && at < pool.head_dim) {
-          q[r] = Eight<Q>::load(a.q.at<Q>(split.token_of(r), split.head_of(r)) + at);
+        for (int r = 0; r < kQueries; ++r) {
+          if (r >= n_queries || at >= pool.head_dim) break;
+          const auto x = Eight<Q>::load(a.q.at<Q>(task.token_of(a, r), task.head_of(a, r)) + at);
+#pragma unroll
+          for (int i = 0; i < 8; ++i) q[r][i] = x[i];
         }
-      }
+      });
+#pragma unroll 1
       for (int first = 0; first < n_keys; first += kLoads * n_teams) {
         load_heads(heads, pool, pool.k.data, shared.offsets.k, first + team, n_teams, at);
 #pragma unroll
@@ -106,30 +129,30 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
     if (warp < n_queries) {
       float* scores = shared.weights[warp];
       const float old_top = top;
+#pragma unroll 1
       for (int key = lane; key < n_keys; key += kWarpSize) {
-        scores[key] *= scale_of<T>(pool, split, false, chunk + key);
-        if (!a.sparsity.sees(split.first_head + warp, split.span.end - 1,
-                             split.begin + chunk + key)) {
-          scores[key] = -kInfinity;
-        }
+        scores[key] *= scale_of<T>(a, task, false, chunk + key);
+        if (!sparse.sees(a, split.begin + chunk + key)) scores[key] = -kInfinity;
         top = fmaxf(top, scores[key]);
       }
       top = lane_max(top);
-      const float fade = expf(old_top - top);
-      total *= fade;
+      const float rescale = expf(old_top - top);
+      total *= rescale;
+#pragma unroll 1
       for (int key = lane; key < n_keys; key += kWarpSize) {
         total += scores[key] = expf(scores[key] - top);
-        scores[key] *= scale_of<T>(pool, split, true, chunk + key);
+        scores[key] *= scale_of<T>(a, task, true, chunk + key);
       }
-      if (lane == 0) shared.fades[warp] = fade;
+      if (lane == 0) shared.rescales[warp] = rescale;
     }
     __syncthreads();
 
 #pragma unroll
     for (int r = 0; r < kQueries; ++r) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[r][i] *= r < n_queries ? shared.fades[r] : 0;
+      for (int i = 0; i < 8; ++i) sums[r][i] *= r < n_queries ? shared.rescales[r] : 0;
     }
+#pragma unroll 1
     for (int first = team; first < n_keys; first += kLoads * n_teams) {
       load_heads(heads, pool, pool.v.data, shared.offsets.v, first, n_teams, own + element);
 #pragma unroll
@@ -148,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
 
   if (warp < n_queries && own == 0) {
     total = lane_sum(total);
-    float* state = split.state(a, states, warp);
+    float* state = task.state(a, warp);
     if (lane == 0) state[pool.head_dim] = top, state[pool.head_dim + 1] = total;
   }
 #pragma unroll
@@ -159,23 +182,33 @@ __global__ void __launch_bounds__(kThreads, 3) attend_plainly(Attention a, State
   __syncthreads();
 
   const int width = min(kPiece, pool.head_dim - own);
-  for (int index = threadIdx.x; index < n_queries * width; index += kThreads) {
-    const int r = index / width, i = index % width;
+#pragma unroll 1
+  for (int i = lane; warp < n_queries && i < width; i += kWarpSize) {
     float sum = 0;
-    for (int t = 0; t < n_teams; ++t) sum += shared.values[r][t * n_lanes * 8 + i];
-    split.state(a, states, r)[own + i] = sum;
+#pragma unroll 4
+    for (int t = 0; t < n_teams; ++t) sum += shared.values[warp][t * n_lanes * 8 + i];
+    task.state(a, warp)[own + i] = sum;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    attend_plainly(SplitAttention a) {
+#pragma unroll 1
+  for (int index = blockIdx.x; index < a.n_tasks(); index += gridDim.x) {
+    const Task<kQueries> task(a, index);
+#pragma unroll 1
+    for (int own = 0; own < a.pool.head_dim; own += kPiece) attend_piece<T>(a, task, own);
   }
 }
 
 }  // namespace
 
-void add_plain_splits(Plan& plan, const Attention& a, const States& states) {
-  with_types(a.q.dtype, a.pool.dtype, [&](auto q, auto t) {
-    add_launch(
-        plan,
-        {Split<kQueries>::count(a, states) * ceil_div(a.pool.head_dim, kPiece), sizeof(Shared)},
-        attend_plainly<decltype(q), decltype(t)>, a, states);
-  });
+void add_plain_splits(Plan& plan, const SplitAttention& a) {
+  const int64_t n_resident = resident_blocks(plan.device, sizeof(Shared), kBlocksPerMultiprocessor);
+  const Grid grid{std::min(a.most_tasks, n_resident), sizeof(Shared)};
+  if (a.pool.dtype == Dtype::kInt8) return add_launch(plan, grid, attend_plainly<int8_t>, a);
+  with_type(a.pool.dtype, [&](auto t) { add_launch(plan, grid, attend_plainly<decltype(t)>, a); });
 }
 
 }  // namespace kvext::cuda

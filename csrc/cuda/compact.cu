@@ -127,16 +127,7 @@ __global__ void __launch_bounds__(kThreads, 6) move_ranges(Compact c, Schedule s
 
 int n_planes(const Pool& pool) { return pool.n_layers * 2 * pool.n_kv_heads; }
 
-int64_t staged_bytes(const Compact& c) {
-  return int64_t{n_planes(c.pool)} * c.n_moves * c.pool.head_bytes();
-}
-
 }  // namespace
-
-int64_t workspace_bytes(const Compact& c) {
-  const int64_t n_slots = std::min<int64_t>(c.pool.n_slots(), int64_t{1} << 31);
-  return staged_bytes(c) + 2 * sizeof(Route) * c.n_moves + n_slots * sizeof(int);
-}
 
 void add_launches(Plan& plan, const Compact& c) {
   Schedule s;
@@ -146,9 +137,9 @@ void add_launches(Plan& plan, const Compact& c) {
   s.turn_moves = kThreads / s.n_pieces, s.batch_moves = kLoads * s.turn_moves;
   const int ranges_wanted = std::max(1, kBlocksWanted / s.n_planes);
   s.range_moves = ceil_div(ceil_div(c.n_moves, s.batch_moves), ranges_wanted) * s.batch_moves;
-  s.staged = static_cast<uint4*>(plan.workspace);
-  s.routes = reinterpret_cast<Route*>(s.staged + staged_bytes(c) / sizeof(uint4));
-  s.writers = reinterpret_cast<int*>(s.routes + int64_t{2} * c.n_moves);
+  s.staged = plan.scratch<uint4>(int64_t{s.n_planes} * c.n_moves * s.n_pieces);
+  s.routes = plan.scratch<Route>(int64_t{2} * c.n_moves);
+  s.writers = plan.scratch<int>(std::min<int64_t>(c.pool.n_slots(), int64_t{1} << 31));
 
   const int64_t n_groups = 2 * ceil_div(s.n_planes / 2, kLoads);
   add_launch(plan, {ceil_div(c.n_moves, kThreads)}, note_writers, c, s);

@@ -13,6 +13,7 @@
 namespace kvext::cuda {
 
 constexpr int kWarpSize = 32, kThreads = 128, kWarps = kThreads / kWarpSize;
+constexpr int kMostSharedBytes = 99 << 10;  // that every supported GPU gives one block
 constexpr unsigned kWholeWarp = 0xffffffff;
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -22,7 +23,8 @@ __device__ inline float widen(float x) { return x; }
 __device__ inline float widen(__half x) { return __half2float(x); }
 __device__ inline float widen(__nv_bfloat16 x) { return __bfloat162float(x); }
 
-// float16 saturates: one infinite key would turn its whole row into NaN.
+// Float16 saturates, because one infinite key would turn its whole row into NaN. A model never has
+// float16 activations, so only its K and V are rounded in this way.
 template <class T>
 __device__ inline T narrow(float x) {
   if constexpr (std::is_same_v<T, __half>) {
@@ -72,6 +74,17 @@ struct Eight {
     }
   }
 
+  // To a multiple of 16 bytes. An infinite value stays infinite, even in float16.
+  __device__ static void store_unclamped(T* to, const float (&x)[8]) {
+    if constexpr (std::is_same_v<T, float>) {
+      reinterpret_cast<float4*>(to)[0] = {x[0], x[1], x[2], x[3]};
+      reinterpret_cast<float4*>(to)[1] = {x[4], x[5], x[6], x[7]};
+    } else {
+      *reinterpret_cast<uint4*>(to) = {round_to_pair<T>(x[0], x[1]), round_to_pair<T>(x[2], x[3]),
+                                       round_to_pair<T>(x[4], x[5]), round_to_pair<T>(x[6], x[7])};
+    }
+  }
+
   __device__ float operator[](int index) const {
     T elements[8];
     memcpy(static_cast<void*>(elements), pieces, sizeof pieces);
@@ -101,6 +114,47 @@ struct Eight<int8_t> {
   __device__ float operator[](int index) const { return int8_t(codes >> 8 * index); }
 
   uint64_t codes;
+};
+
+// Calls `body` with a value of the element type, for code that is too rarely run to be worth a
+// kernel for each type.
+template <class Body>
+__device__ inline void with_device_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::kFloat16) return body(__half{});
+  if (dtype == Dtype::kBFloat16) return body(__nv_bfloat16{});
+  body(float{});
+}
+
+// A power of two that brings values of up to `largest` into float16's range. It leaves the largest
+// just under 2^15, so float16 keeps all its 11 bits for values down to 2^-28 of that.
+struct HalfRange {
+  __device__ explicit HalfRange(float largest) {
+    const unsigned exponent = max(__float_as_uint(largest) >> 23, 15u) - 14;
+    unit = __uint_as_float(exponent << 23);
+    inverse = __uint_as_float((254 - exponent) << 23);
+  }
+
+  float unit, inverse;
+};
+
+// Divides numbers from 0 to 2^31 - 1 by a positive constant, with one product and one shift. A GPU
+// has no instruction for integer division, and takes about 25 for it.
+class Divisor {
+ public:
+  Divisor() : Divisor(1) {}
+
+  explicit Divisor(int value) : value_(value) {
+    while (int64_t{1} << shift_ < value) ++shift_;
+    multiplier_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
+  }
+
+  KVEXT_BOTH int value() const { return value_; }
+  __device__ int quotient(int x) const { return (__umulhi(x, multiplier_) + x) >> shift_; }
+  __device__ int remainder(int x) const { return x - quotient(x) * value_; }
+
+ private:
+  int value_, shift_ = 0;
+  unsigned multiplier_;
 };
 
 // The sum over each aligned run of `n_lanes` lanes, a power of two. The whole warp must call it.

@@ -2,31 +2,31 @@
 #pragma once
 
 #include "../kernels.h"
-#include "cuda/launches.h"
+#include "cuda/plan.h"
 
 namespace kvext::cuda {
 
-constexpr int kMostFusedTokens = 16;
+// A norm of up to this many tokens is done by the last block of the linear kernel before it. That
+// block takes the tokens in turn, so more of them are quicker in a launch of their own.
+constexpr int kMostFusedTokens = 2;
 
-// Each can be turned off, if it fails the self-check on a device.
-struct FastPaths {
-  bool attention, linear;  // on tensor cores
-  bool fusion, graphs;
-};
-
-struct Plan {
-  FastPaths fast;
-  void* workspace;  // as many bytes as any kernel asked for, holding anything
-  std::vector<Launch> launches;
-};
-
-// A Linear, and the kernel that reads its result, in one launch.
+// A Linear, together with the neighbouring kernels that its launches can do as well.
 struct FusedLinear : Linear {
-  enum class Then { kNothing, kActivate, kNorm } then = Then::kNothing;
+  // If this has a weight, it is the norm that writes x. It joins the launch that converts x.
+  Norm input_norm{};
+
+  bool activates = false;  // whether `activate` is applied to the result
   Activate activate{};
+
+  float* residual = nullptr;  // [n_tokens, n_outputs], to which the result is added; or null
+  // If there is a counter, the block that finishes last applies `norm` to the residual stream. The
+  // counter is 0 between launches.
+  unsigned* n_finished = nullptr;
   Norm norm{};
-  unsigned* n_finished = nullptr;  // for a norm: a counter that is 0 between launches
 };
+
+// Returns whether x must pass through a launch that converts it, before it can be multiplied.
+bool converts_inputs(const Linear&, FastPaths);
 
 // A RopeAppend, after the norms of q's and k's heads if those have weights.
 struct FusedRopeAppend : RopeAppend {
@@ -72,14 +72,5 @@ void add_launches(Plan&, const Route&);
 void add_launches(Plan&, const Mix&);
 void add_launches(Plan&, const Convolve&);
 void add_launches(Plan&, const DeltaRule&);
-
-int64_t workspace_bytes(const Compact&);
-int64_t workspace_bytes(const Attention&);
-int64_t workspace_bytes(const FusedLinear&);
-
-template <class Kernel>
-int64_t workspace_bytes(const Kernel&) {
-  return 0;
-}
 
 }  // namespace kvext::cuda

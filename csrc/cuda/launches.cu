@@ -25,16 +25,35 @@ class OnDevice {
   int device_, previous_;
 };
 
+// The limit belongs to the kernel, whose launches differ in size. So it is always raised all the
+// way, or else a smaller launch would lower it under one that a graph already holds.
 void allow_shared_memory(const Launch& launch) {
   if (launch.shared_bytes > 48 << 10) {  // the most that a block gets without asking
     check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               launch.shared_bytes));
+                               kMostSharedBytes));
   }
 }
 
 void** arguments_of(const Launch& launch) { return const_cast<void**>(launch.arguments.data()); }
 
 }  // namespace
+
+int driver_version() {
+  int version;
+  check(cudaDriverGetVersion(&version));
+  return version;
+}
+
+int runtime_version() { return CUDART_VERSION; }
+
+int resident_blocks(int device, int shared_bytes, int most_per_multiprocessor) {
+  constexpr int kSystemBytes = 1024;  // CUDA keeps this much shared memory for each block.
+  int n_multiprocessors, capacity;
+  check(cudaDeviceGetAttribute(&n_multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaDeviceGetAttribute(&capacity, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
+  const int n_fitting = capacity / (shared_bytes + kSystemBytes);
+  return n_multiprocessors * std::clamp(n_fitting, 1, most_per_multiprocessor);
+}
 
 void launch_plainly(const std::vector<Launch>& launches, int device, void* stream) {
   const OnDevice current(device);

@@ -13,6 +13,15 @@ struct Launch {
   std::shared_ptr<void> values;
 };
 
+// The CUDA versions that the installed driver supports and that this module was built with, each
+// as 1000 times the major version plus 10 times the minor one.
+int driver_version();
+int runtime_version();
+
+// Returns how many blocks with that much shared memory the device can run at once, given that
+// their threads and registers allow `most_per_multiprocessor`.
+int resident_blocks(int device, int shared_bytes, int most_per_multiprocessor);
+
 // One after another. It returns without waiting for them.
 void launch_plainly(const std::vector<Launch>&, int device, void* stream);
 

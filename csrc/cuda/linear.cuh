@@ -1,185 +1,170 @@
-// What the two linear kernels share: how the work is split, and what becomes of the sums.
+// What the linear kernels share: how the work is cut up, and what becomes of the sums.
 //
-// A block takes 32 outputs of up to kTokens tokens, and its warps take the inputs in turn. So each
-// weight is read once, and each sum has the same order whatever else is in the step. With a gated
-// activation, the 32 are 16 gates and the 16 outputs that they gate.
+// A warp multiplies one panel of 32 outputs by one tile of tokens, over one slice of the inputs.
+// The slices depend on the matrix alone and are added in order, so a token's result has the same
+// bits whatever else is in the step. With a gated activation, a panel is 16 gates and the 16
+// outputs that they gate.
 #pragma once
 
 #include "cuda/activate.cuh"
 #include "cuda/norm.cuh"
-#include "cuda/weights.cuh"
 
 namespace kvext::cuda {
 
-constexpr int kMostLinearThreads = 512;
+constexpr int kFewTokens = 8, kManyTokens = 64;  // the most in a small tile, and in a large one
 
-using Then = FusedLinear::Then;
-
-struct LinearShared {
-  Moments moments[kMostFusedTokens];
-  bool is_last;
-  // Then come the warps' sums: [n_warps, kTokens, kPanelWidth].
+// The tokens that a warp multiplies together. They all have the same expert.
+struct alignas(16) Tile {
+  int first;  // a token, or with experts a place in the sorted order
+  int n_tokens, expert;
 };
 
-// What one block leaves of one token for a fused norm.
-struct alignas(8) PanelMoments {
-  float sum, squares;  // the squares are about the panel's own mean, if the norm is centered
+// A Linear as its kernels take it. `x` may be a converted copy of the caller's.
+struct Product : FusedLinear {
+  const float* units = nullptr;  // what each row of x has been divided by, or null
+  int tile_size = 0, n_tiles = 0;
+  // With experts: [n_tiles], of which the last may be empty; and the tokens, sorted by expert. Both
+  // are null if each token is a tile of its own.
+  const Tile* tiles = nullptr;
+  const int32_t* order = nullptr;
+  Divisor repeats{};  // of `x_repeats`
+
+  KVEXT_BOTH bool is_gated() const { return activates && cuda::is_gated(activate); }
+
+  __device__ Tile tile(int index) const {
+    if (tiles) return tiles[index];
+    const int first = index * tile_size;
+    return {first, min(tile_size, n_tokens - first), expert_of(first)};
+  }
+
+  __device__ int token(const Tile& tile, int index) const {
+    return order ? order[tile.first + index] : tile.first + index;
+  }
+
+  __device__ int x_row(int token) const { return repeats.quotient(token); }
+
+  // Returns how many stored outputs belong to the experts before the tile's.
+  __device__ int n_skipped(const Tile& tile) const {
+    return tile.expert * n_panels() * kPanelWidth;
+  }
+
+  // Returns the output at one of a panel's 32 places.
+  __device__ int output(int panel, int place) const {
+    if (!is_gated()) return panel * kPanelWidth + place;
+    return place / 16 * activate.width + panel * 16 + place % 16;
+  }
 };
 
-KVEXT_BOTH inline bool is_gated(const FusedLinear& l) {
-  return l.then == Then::kActivate && is_gated(l.activate);
+// The sums of one token and one panel, with a row of 32 floats for each slice.
+struct SliceSums {
+  const float* rows;
+  int64_t stride;  // in floats
+  int n_slices;
+};
+
+// Adds up a token's slices, and stores the result and whatever is joined to it. The whole warp
+// calls this, with a lane for each place in the panel.
+__device__ inline void finish_token(const Product& p, const Tile& tile, int index, int panel,
+                                    SliceSums sums) {
+  const int lane = threadIdx.x % kWarpSize, token = p.token(tile, index);
+  const int output = p.output(panel, lane);
+  const bool exists =
+      p.is_gated() ? p.output(panel, lane % 16) < p.activate.width : output < p.n_outputs;
+  float y = 0;
+#pragma unroll 4
+  for (int slice = 0; slice < sums.n_slices; ++slice) y += sums.rows[slice * sums.stride + lane];
+  const float unit = p.units ? p.units[p.x_row(token)] : 1;
+  y = fmaf(y, unit, p.bias && exists ? p.bias[p.n_skipped(tile) + output] : 0);
+  if (p.mask && !p.mask[token]) y = 0;
+  if (exists) {
+    with_device_type(p.out.dtype, [&](auto t) {
+      auto& out = p.out.at<decltype(t)>(token)[output];
+      if (p.adds) y += widen(out);
+      out = narrow<decltype(t)>(y);
+    });
+    if (p.residual) p.residual[int64_t{token} * p.n_outputs + output] += y;
+  }
+  if (!p.activates) return;
+  y = activated(p.activate, y, __shfl_xor_sync(kWholeWarp, y, 16));
+  if (output >= p.activate.width) return;
+  with_device_type(p.activate.out.dtype, [&](auto t) {
+    p.activate.out.at<decltype(t)>(token)[output] = narrow<decltype(t)>(y);
+  });
 }
 
-template <int kTokens>
-struct Tile {
-  // Neighbouring tokens seldom have the same expert, so each then has its own tile.
-  KVEXT_BOTH static int size(const Linear& l) { return l.experts ? 1 : kTokens; }
-
-  static Grid grid(const FusedLinear& l) {
-    // With few panels, only large blocks keep enough loads in flight.
-    const int most = l.n_panels() < 256 ? kMostLinearThreads : kMostLinearThreads / 2;
-    const int n_threads =
-        threads_for(ceil_div(l.n_inputs, (l.dense ? 2 : 4) * kBlockInputs) * kWarpSize, most);
-    const int shared_bytes = sizeof(LinearShared) + n_threads * kTokens * sizeof(float);
-    return {l.n_panels() * ceil_div(l.n_tokens, size(l)), shared_bytes, n_threads};
+// The shared memory of a block whose warps take the slices of one panel and one small tile.
+struct PanelShared {
+  // Returns the bytes for a block of that many warps.
+  static int bytes(const Product& p, int n_warps) {
+    const int n_for_norms = p.n_finished ? p.n_tokens * norm_floats(p.n_outputs) : 0;
+    return sizeof(PanelShared) + (n_warps * kFewTokens * kPanelWidth + n_for_norms) * sizeof(float);
   }
 
-  // Blocks that read the same weights are neighbours, so all but one find them in L2.
-  __device__ explicit Tile(const FusedLinear& l) {
-    const unsigned n_tiles = (l.n_tokens + size(l) - 1) / size(l);
-    panel = blockIdx.x / n_tiles, first_token = blockIdx.x % n_tiles * size(l);
-    n_tokens = min(size(l), l.n_tokens - first_token);
+  // The header is followed by [n_warps, kFewTokens, kPanelWidth] sums, and then the norms' floats.
+  __device__ float* sums(int warp, int token) {
+    return reinterpret_cast<float*>(this + 1) + (warp * kFewTokens + token) * kPanelWidth;
   }
 
-  __device__ int first_x(const Linear& l) const { return first_token / l.x_repeats; }
-  __device__ int n_skipped(const Linear& l) const {
-    return l.expert_of(first_token) * l.n_panels() * kPanelWidth;
-  }
-
-  // Of one of the block's 32 places.
-  __device__ int output(const FusedLinear& l, int place) const {
-    if (!is_gated(l)) return panel * kPanelWidth + place;
-    return place / 16 * l.activate.width + panel * 16 + place % 16;
-  }
-
-  __device__ float* sums(int warp, int token) const {
-    float* all = reinterpret_cast<float*>(&shared_memory<LinearShared>() + 1);
-    return all + (warp * kTokens + token) * kPanelWidth;
-  }
-
-  int panel, first_token, n_tokens;
+  alignas(16) bool is_last;
 };
 
-// Calls `load` for a run of this warp's blocks of inputs, and only then `multiply` for each.
-template <int kRun, int kInFlight, class Load, class Multiply>
-__device__ void stream_blocks(const Linear& l, Load load, Multiply multiply) {
-  const int n_blocks = ceil_div(l.n_inputs, kBlockInputs), step = blockDim.x / kWarpSize * kRun;
-  for (int run = threadIdx.x / kWarpSize * kRun; run < n_blocks; run += step) {
-#pragma unroll 1
-    for (int first = run; first < run + kRun; first += kInFlight) {
-      decltype(load(0)) loaded[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) loaded[i] = load(first + i);
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < n_blocks) multiply(first + i, loaded[i]);
-      }
-    }
-  }
-}
-
-// Adds a token's outputs to the residual stream. Returns, to one lane, whether that made it whole.
-__device__ inline bool add_to_residual(const FusedLinear& l, PanelMoments* all, int token,
-                                       int panel, float y) {
-  const int lane = threadIdx.x % kWarpSize, n = min(kPanelWidth, l.n_outputs - panel * kPanelWidth);
-  float* stream = l.norm.residual + int64_t{token} * l.n_outputs + panel * kPanelWidth;
-  const float x = lane < n ? stream[lane] += y : 0, sum = l.norm.centered ? lane_sum(x) : 0;
-  const float squares = lane_sum(lane < n ? (x - sum / n) * (x - sum / n) : 0);
-  if (lane == 0) all[token * l.n_panels() + panel] = {sum, squares};
-  // The fences order these writes before the count, and the count before the last block's reads.
+// Counts one token of one panel as added to the residual stream. Returns, to one lane, whether that
+// was the last. The whole warp calls this.
+__device__ inline bool count_as_finished(const Product& p) {
+  // The fences order the warp's writes before the count, and the count before the norm's reads.
   __threadfence();
   __syncwarp();
-  const unsigned last = l.n_tokens * l.n_panels() - 1;
-  if (lane != 0 || atomicInc(l.n_finished, last) != last) return false;
+  const unsigned last = p.n_tokens * p.n_panels() - 1;
+  if (threadIdx.x % kWarpSize != 0 || atomicInc(p.n_finished, last) != last) return false;
   __threadfence();
   return true;
 }
 
-template <class T>
-__device__ void normalise_residual(const FusedLinear& l, const PanelMoments* all) {
-  const Norm& norm = l.norm;
-  Moments* moments = shared_memory<LinearShared>().moments;
-  const int lane = threadIdx.x % kWarpSize;
-  for (int token = threadIdx.x / kWarpSize; token < l.n_tokens; token += blockDim.x / kWarpSize) {
-    const PanelMoments* panels = all + token * l.n_panels();
-    float sum = 0, squares = 0;
-    for (int p = lane; norm.centered && p < l.n_panels(); p += kWarpSize) sum += panels[p].sum;
-    const float mean = lane_sum(sum) / norm.width;
-#pragma unroll 4
-    for (int p = lane; p < l.n_panels(); p += kWarpSize) {
-      const PanelMoments own = panels[p];
-      const float n = min(kPanelWidth, norm.width - p * kPanelWidth), gap = own.sum - n * mean;
-      squares += own.squares + __fdividef(gap * gap, n);
-    }
-    squares = lane_sum(squares);
-    if (lane == 0) moments[token] = Moments::of(norm, mean, squares);
-  }
-  __syncthreads();
-
-  constexpr int kInFlight = 4;
-  for (int first = threadIdx.x * 8; first < norm.width; first += blockDim.x * 8) {
-    const NormPiece piece(norm, first);
-    for (int token = 0; token < l.n_tokens; token += kInFlight) {
-      Eight<float> x[kInFlight] = {};
+__device__ inline void normalise_residual(const Product& p) {
+  PanelShared& shared = shared_memory<PanelShared>();
+  const Norm& norm = p.norm;
+#pragma unroll 1
+  for (int token = 0; token < p.n_tokens; ++token) {
+    const auto read = [&](int first, float (&values)[8]) {
+      const float* stream = p.residual + int64_t{token} * norm.width;
+      const auto x = Eight<float>::load(stream + first, norm.width - first);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const float* stream = norm.residual + int64_t{token + i} * norm.width;
-        if (token + i < l.n_tokens) x[i] = Eight<float>::load(stream + first, piece.n);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (token + i < l.n_tokens)
-          piece.store(norm.out.at<T>(token + i), x[i], moments[token + i]);
-      }
-    }
+      for (int i = 0; i < 8; ++i) values[i] = x[i];
+    };
+    const auto write = [&](int first, const float (&)[8], const float (&normed)[8]) {
+      with_device_type(norm.out.dtype, [&](auto t) {
+        using T = decltype(t);
+        Eight<T>::store(norm.out.at<T>(token) + first, norm.width - first, normed);
+      });
+    };
+    float* floats = shared.sums(blockDim.x / kWarpSize, 0) + token * norm_floats(norm.width);
+    normalise(norm, floats, read, write);
   }
 }
 
-// The whole block calls this once each warp has stored its sums. A norm needs every output, so the
-// block that finishes last does it.
-template <class T, int kTokens>
-__device__ void finish(const FusedLinear& l, const Tile<kTokens>& tile, PanelMoments* moments) {
-  LinearShared& shared = shared_memory<LinearShared>();
+// The whole block calls this once each warp has stored its slice's sums in PanelShared. A norm
+// needs every output, so the block that finishes last does it.
+__device__ inline void finish_panel(const Product& p, const Tile& tile, int panel) {
+  PanelShared& shared = shared_memory<PanelShared>();
+  const int n_warps = blockDim.x / kWarpSize;
   if (threadIdx.x == 0) shared.is_last = false;
   __syncthreads();
-  const int lane = threadIdx.x % kWarpSize, n_warps = blockDim.x / kWarpSize;
-  const int output = tile.output(l, lane);
-  const bool exists =
-      is_gated(l) ? tile.output(l, lane % 16) < l.activate.width : output < l.n_outputs;
-  for (int t = threadIdx.x / kWarpSize; t < tile.n_tokens; t += n_warps) {
-    const int token = tile.first_token + t;
-    float y = l.bias && exists ? l.bias[tile.n_skipped(l) + output] : 0;
-    for (int warp = 0; warp < n_warps; ++warp) y += tile.sums(warp, t)[lane];
-    if (exists && l.out.dtype == Dtype::kFloat32) {
-      if (l.adds) y += l.out.at<float>(token)[output];
-      l.out.at<float>(token)[output] = y;
-    } else if (exists) {
-      if (l.adds) y += widen(l.out.at<T>(token)[output]);
-      l.out.at<T>(token)[output] = narrow<T>(y);
-    }
-    if (l.then == Then::kActivate) {
-      y = activated(l.activate, y, __shfl_xor_sync(kWholeWarp, y, 16));
-      if (output < l.activate.width) l.activate.out.at<T>(token)[output] = narrow<T>(y);
-    } else if (l.then == Then::kNorm && add_to_residual(l, moments, token, tile.panel, y)) {
-      shared.is_last = true;
-    }
+#pragma unroll 1
+  for (int index = threadIdx.x / kWarpSize; index < tile.n_tokens; index += n_warps) {
+    finish_token(p, tile, index, panel, {shared.sums(0, index), kFewTokens * kPanelWidth, n_warps});
+    if (p.n_finished && count_as_finished(p)) shared.is_last = true;
   }
-  if (l.then != Then::kNorm) return;
+  if (!p.n_finished) return;
   __syncthreads();
-  if (shared.is_last) normalise_residual<T>(l, moments);
+  if (shared.is_last) normalise_residual(p);
 }
 
-// Returns false, having added nothing, unless it has a kernel for this type and alignment.
-bool add_tensor_core_linear(Plan&, const FusedLinear&);
+// The tensor-core kernel takes converted inputs in whole multiples of this.
+constexpr int kMostStageInputs = 128;
+
+// x must be float32, and already multiplied by any input scales.
+void add_plain_product(Plan&, const Product&);
+// x must be aligned and of the dense weights' type, or converted for codes.
+void add_tensor_core_product(Plan&, const Product&);
 
 }  // namespace kvext::cuda

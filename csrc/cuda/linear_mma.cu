@@ -1,168 +1,351 @@
-// out = x W^T + bias for a few tokens of float16 or bfloat16, on tensor cores. Bound by memory.
+// out = x W^T + bias on tensor cores, for 16-bit or quantised weights. Bound by memory.
 //
-// Weights go from memory straight into the 16 rows of a product, and tokens are its 8 columns. The
-// order of a product's inputs and rows is free, so each lane feeds it the piece that it has loaded,
-// and nothing passes through shared memory. Codes go in as the whole numbers that they are, and a
-// group's scale is applied to its sums in float32.
-#include "cuda/linear.cuh"
+// A panel's weights are the 16 rows of two products, and each group of eight tokens is their
+// columns. Codes go in as the whole numbers that they are, and their scale is applied to the sums
+// in float32. Weights and x pass through a ring of stages in shared memory: while one stage is
+// multiplied, the copies into all the others are in flight.
+//
+// There are two shapes of block, which give the same bits:
+// - For up to 8 tokens, the warps take the slices of one panel, and add them up in shared memory.
+// - For more, x would take more bandwidth than the weights. So four warps take the same slice of
+//   four panels, a strip, and share one copy of x. A second launch adds up the slices.
+#include "cuda/weight_streams.cuh"
 
 namespace kvext::cuda {
 namespace {
 
-constexpr int kColumns = 8;
+constexpr int kColumns = 8;         // of one product
+constexpr int kStripPanels = 4;     // in a block for many tokens
+constexpr int kMostSlices = 8;      // which is also the most warps in a block for few tokens
+constexpr int kWarpsWanted = 1024;  // This many keep enough loads in flight for an H100.
+constexpr int kMostDepth = 4;
+constexpr int kFewBlocks = 2, kManyBlocks = 3;  // of the largest size, that an SM has registers for
 
-// The codes in the low bits of a word's halves, less their zero. In the low bits of a power of two,
-// a code adds to it exactly.
-template <class T, class C>
-__device__ unsigned pair_of(unsigned word) {
-  constexpr unsigned kBoth = 0x10001;
-  if constexpr (std::is_same_v<T, __half> || C::kBits < 8) {
-    constexpr unsigned kPower = std::is_same_v<T, __half> ? 0x6400 : 0x4300;  // 1024, or 128
-    return subtract_pairs<T>(mask_and_flip(word, C::kMask * kBoth, kPower * kBoth),
-                             (kPower + C::kZero) * kBoth);
-  } else {
-    // bfloat16 has room for seven bits. The eighth chooses between subtracting 256 and 128.
-    return subtract_pairs<T>(mask_and_flip(word, 0x7f * kBoth, 0x4300 * kBoth),
-                             mask_and_flip(word, 0x80 * kBoth, 0x4380 * kBoth));
-  }
-}
-
-template <class T, class Reader, int kGroups>
-struct Loaded {
-  typename Reader::Piece piece;
-  Eight<T> x[kGroups];
-  Eight<float> input_scales;
+struct Schedule {
+  int n_stages, n_slices, slice_stages;
+  Divisor tiles, slices;      // of their counts
+  int depth;                  // how many stages the ring has
+  int weight_bytes, x_bytes;  // in a stage: of one warp's weights, and of one copy of x
+  int ring_stage_bytes;       // of the whole block
+  // [n_slices, n_tokens, n_panels, kPanelWidth]; or null if a block finishes its own sums.
+  float* partial_sums;
 };
 
-// `sums` is [kGroups] of columns, by the piece's two pairs of outputs.
-template <class T, class Reader, int kGroups>
-__device__ void multiply(const Reader& reader, const Loaded<T, Reader, kGroups>& in, bool is_scaled,
-                         float (&sums)[kGroups][2][4]) {
-  const auto weights = [&](int output, int pair) {
-    if constexpr (Reader::kIsDense) {
-      return word_of(in.piece.outputs[output].pieces[0], pair);
-    } else {
-      return pair_of<T, typename Reader::Codes>(reader.shifted(in.piece, output, pair));
-    }
-  };
-  unsigned x[kGroups][4];
+// Lane l has the sums of the four outputs from 4 (l / 4) on, for tokens 2 (l % 4) and the next in
+// each group. They are [group][output / 2][output % 2 * 2 + token], as the products leave them.
+template <int kGroups>
+using Sums = float[kGroups][2][4];
+
+// The rows of x that a team of kTeam threads copies into each stage. Odd tokens have each two
+// neighbouring blocks swapped, so that the eight lanes that read together use different banks.
+template <int kGroups, int kTeam, int kBlocks>
+class InputStream {
+ public:
+  __device__ InputStream(const Product& p, const Tile& tile) : n_tokens_(tile.n_tokens) {
 #pragma unroll
-  for (int g = 0; g < kGroups; ++g) {
-    const auto scaled = [&](int i) {
-      return is_scaled ? in.x[g][i] * in.input_scales[i] : in.x[g][i];
-    };
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      x[g][pair] = Reader::kIsDense ? word_of(in.x[g].pieces[0], pair)
-                                    : round_to_pair<T>(scaled(pair), scaled(pair + 4));
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = p.x_row(p.token(tile, min(token(pass), n_tokens_ - 1)));
+      rows_[pass] = row * unsigned(p.x.token_stride / kCopyBytes);
     }
   }
+
+  template <bool kIsPadded>
+  __device__ void fetch(const Product& p, char* stage, int index) const {
+    const int piece = threadIdx.x % kLanes, at = index * kTokenBytes + piece * kCopyBytes;
+    const uint4* pieces = reinterpret_cast<const uint4*>(p.x.data + unsigned(at));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (token(pass) >= n_tokens_) continue;
+      char* to = stage + offset(token(0), piece) + pass * kPassTokens * kTokenBytes;
+      const char* from = reinterpret_cast<const char*>(pieces + rows_[pass]);
+      if constexpr (kIsPadded) {
+#pragma unroll
+        for (int run = 0; run < kTokenBytes; run += kRunBytes) {
+          copy_async(to + run, from + run, true);
+        }
+      } else {
+        static_assert(kTokenBytes == kRunBytes);
+        copy_first_async(to, from, min(max(2 * p.n_inputs - at, 0), kCopyBytes));
+      }
+    }
+  }
+
+  // A column past the tile's last token gets anything. No other column depends on it.
+  __device__ uint4 read(const char* stage, int block, int group) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const int column = kGroups == 1 ? min(lane / 4, n_tokens_ - 1) : lane / 4;
+    const int at = offset(column, block * 4 + lane % 4) + group * kColumns * kTokenBytes;
+    return *reinterpret_cast<const uint4*>(stage + at);
+  }
+
+ private:
+  // Eight lanes copy each token, so a pass of the team covers kPassTokens of them.
+  static constexpr int kLanes = 8, kRunBytes = kLanes * kCopyBytes, kPassTokens = kTeam / kLanes;
+  static constexpr int kTokenBytes = kBlocks * kBlockInputs * 2;
+  static constexpr int kPasses = kGroups * kColumns / kPassTokens;
+
+  __device__ static int token(int pass) {
+    return pass * kPassTokens + threadIdx.x % kTeam / kLanes;
+  }
+  __device__ static int offset(int token, int piece) {
+    return token * kTokenBytes + (piece ^ token % 2 * 4) * kCopyBytes;
+  }
+
+  unsigned rows_[kPasses];  // where each starts, in pieces of 16 bytes
+  int n_tokens_;
+};
+
+template <class Stream>
+__device__ void multiply_group(const Operands& w, const uint4& x, float (&sums)[2][4]) {
 #pragma unroll
   for (int two = 0; two < 2; ++two) {
-    unsigned rows[2][4];
+    float dots[4] = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) rows[i / 4][i % 4] = weights(2 * two + i % 2, i / 2);
-    const auto add = [&](bool takes_part, float even_scale, float odd_scale) {
+    for (int half = 0; half < 2; ++half) {
+      const unsigned (&even)[2] = w.pairs[half][2 * two], (&odd)[2] = w.pairs[half][2 * two + 1];
+      const unsigned rows[4] = {even[0], odd[0], even[1], odd[1]};
+      multiply_add<typename Stream::Element>(dots, rows, word_of(x, 2 * half),
+                                             word_of(x, 2 * half + 1));
+      if (half == 0 && !Stream::kIsHalved) continue;
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) {
-        float dots[4] = {};
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          multiply_add<T>(dots, rows[i], takes_part ? x[g][2 * i] : 0,
-                          takes_part ? x[g][2 * i + 1] : 0);
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (Stream::kIsDense) {
+          sums[two][i] += dots[i];
+        } else {
+          const float4& scales = w.scales[half];
+          const float scale = two ? (i < 2 ? scales.z : scales.w) : (i < 2 ? scales.x : scales.y);
+          sums[two][i] = fmaf(dots[i], scale, sums[two][i]);
         }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[g][two][i] += dots[i] * (i < 2 ? even_scale : odd_scale);
-      }
-    };
-    const float even = reader.scale(in.piece, 2 * two), odd = reader.scale(in.piece, 2 * two + 1);
-    if constexpr (!Reader::kIsDense) {
-      if (reader.blocks.offsets_at) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const float offset = reader.offset(in.piece, 2 * two + i % 2);
-          rows[i / 4][i % 4] =
-              subtract_pairs<T>(rows[i / 4][i % 4], round_to_pair<T>(offset, offset));
-        }
-      }
-      // A product sums over four lanes, of which two hold each group. So it is taken once for each
-      // group, with zeros in place of the other's inputs.
-      if (reader.blocks.is_halved) {
-        const float other_even = __shfl_xor_sync(kWholeWarp, even, 2);
-        const float other_odd = __shfl_xor_sync(kWholeWarp, odd, 2);
-#pragma unroll
-        for (unsigned half = 0; half < 2; ++half) {
-          const bool is_own = threadIdx.x % 4 / 2 == half;
-          add(is_own, is_own ? even : other_even, is_own ? odd : other_odd);
-        }
-        continue;
+        dots[i] = 0;
       }
     }
-    add(true, even, odd);
   }
 }
 
-template <class T, bool kIsDense, int kGroups>
-__global__ void __launch_bounds__(kMostLinearThreads)
-    multiply_on_tensor_cores(FusedLinear l, PanelMoments* moments) {
-  const Tile<kGroups * kColumns> tile(l);
-  const int lane = threadIdx.x % kWarpSize, column = lane / 4, place = lane / 4 * kPieceOutputs;
-  const bool is_scaled = !kIsDense && l.input_scales;
-  float sums[kGroups][2][4] = {};
-  with_reader<T, kIsDense>(
-      l, tile.n_skipped(l), tile.panel, tile.output(l, place), [&](const auto& reader) {
-        using Reader = std::decay_t<decltype(reader)>;
-        const auto load = [&](int block) {
-          Loaded<T, Reader, kGroups> loaded{reader.load(block), {}, {}};
-          const int first = first_input(block);
+// Waits for this thread's copies into the oldest stage.
+__device__ void wait_for_stage(int depth) {
+  static_assert(kMostDepth == 4);
+  wait_for_copies<2>();
+  if (depth <= 3) wait_for_copies<1>();
+  if (depth == 2) wait_for_copies<0>();
+}
+
+template <int kGroups, class Stream>
+__device__ void multiply_slice(const Product& p, const Schedule& s, const Tile& tile, int slice,
+                               const Stream& weights, Sums<kGroups>& sums) {
+  constexpr bool kSharesX = kGroups > 1;
+  constexpr int kTeam = kSharesX ? kStripPanels * kWarpSize : kWarpSize;
+  const InputStream<kGroups, kTeam, Stream::kBlocks> inputs(p, tile);
+  const int warp = threadIdx.x / kWarpSize, n_warps = blockDim.x / kWarpSize;
+  char* const weight_ring = &shared_memory<char>() + warp * s.weight_bytes;
+  char* const x_ring =
+      &shared_memory<char>() + n_warps * s.weight_bytes + (kSharesX ? 0 : warp * s.x_bytes);
+  const int begin = slice * s.slice_stages, end = min(begin + s.slice_stages, s.n_stages);
+
+  // Each turn refills the stage that the last turn used, and multiplies the oldest one. The first
+  // few turns only fill the ring.
+  int refilled = 0;
+#pragma unroll 1
+  for (int stage = begin + 1 - s.depth; stage < end; ++stage) {
+    int oldest = refilled + s.ring_stage_bytes;
+    if (oldest == s.depth * s.ring_stage_bytes) oldest = 0;
+    if (stage >= begin) {
+      wait_for_stage(s.depth);
+      weights.settle(weight_ring + oldest);
+    }
+    if constexpr (kSharesX) {
+      __syncthreads();
+    } else {
+      __syncwarp();
+    }
+    if (const int next = stage + s.depth - 1; next < end) {
+      weights.fetch(weight_ring + refilled, next);
+      inputs.template fetch<!Stream::kIsDense>(p, x_ring + refilled, next);
+    }
+    commit_copies();
+    refilled = oldest;
+    if (stage < begin) continue;
+
+#pragma unroll(kSharesX ? 1 : Stream::kBlocks)
+    for (int block = 0; block < Stream::kBlocks; ++block) {
+      const Operands operands = weights.read(weight_ring + oldest, block);
 #pragma unroll
-          for (int g = 0; g < kGroups; ++g) {
-            const int token = g * kColumns + column;
-            if (first < l.n_inputs && token < tile.n_tokens) {
-              loaded.x[g] = Eight<T>::load(l.x.at<T>(tile.first_x(l) + token) + first);
-            }
-          }
-          if (is_scaled && first < l.n_inputs)
-            loaded.input_scales = Eight<float>::load(l.input_scales + first);
-          return loaded;
-        };
-        // Sixteen tokens' inputs leave registers for fewer pieces.
-        constexpr int kRun = Reader::kInFlight, kInFlight = kGroups == 1 ? kRun : 2;
-        stream_blocks<kRun, kInFlight>(
-            l, load, [&](int, const auto& loaded) { multiply(reader, loaded, is_scaled, sums); });
-      });
-#pragma unroll
-  for (int g = 0; g < kGroups; ++g) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float* of_token = tile.sums(threadIdx.x / kWarpSize, g * kColumns + lane % 4 * 2 + i % 2);
-      of_token[place + i / 2] = sums[g][i / 4][i % 4];
+      for (int group = 0; group < kGroups; ++group) {
+        // Groups go two at a time, so that each two have their products in flight together.
+        if (group % 2 == 0 && group > 0 && group * kColumns >= tile.n_tokens) break;
+        multiply_group<Stream>(operands, inputs.read(x_ring + oldest, block, group), sums[group]);
+      }
     }
   }
-  finish<T>(l, tile, moments);
 }
 
-template <class T, int kGroups>
-void add_groups(Plan& plan, const FusedLinear& l) {
-  add_launch(plan, Tile<kGroups * kColumns>::grid(l),
-             l.dense ? multiply_on_tensor_cores<T, true, kGroups>
-                     : multiply_on_tensor_cores<T, false, kGroups>,
-             l, static_cast<PanelMoments*>(plan.workspace));
+// `rows` gets 32 floats for each of the tile's tokens, `stride` floats apart.
+template <int kGroups>
+__device__ void store_sums(const Sums<kGroups>& sums, const Tile& tile, float* rows,
+                           int64_t stride) {
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int i = 0; i < 2 * kGroups; ++i) {
+    const int odd = i % 2, token = i / 2 * kColumns + lane % 4 * 2 + odd;
+    const float (&own)[2][4] = sums[i / 2];
+    if (token >= tile.n_tokens) continue;
+    reinterpret_cast<float4*>(rows + token * stride)[lane / 4] = {own[0][odd], own[0][2 + odd],
+                                                                  own[1][odd], own[1][2 + odd]};
+  }
 }
 
-template <class T>
-void add_for_type(Plan& plan, const FusedLinear& l) {
-  l.experts || l.n_tokens <= kColumns ? add_groups<T, 1>(plan, l) : add_groups<T, 2>(plan, l);
+// Blocks that read the same weights are neighbours, and so find them in L2. Both kernels work out
+// their tile again after the loop, which then has those registers to use.
+__device__ Tile tile_of_block(const Product& p, const Schedule& s) {
+  return p.tile(s.tiles.remainder(blockIdx.x));
+}
+
+template <bool kIsDense>
+__global__ void __launch_bounds__(kMostSlices* kWarpSize, kFewBlocks)
+    multiply_few(Product p, Schedule s) {
+  const int panel = s.tiles.quotient(blockIdx.x), slice = threadIdx.x / kWarpSize;
+  Tile tile = tile_of_block(p, s);
+  if (tile.n_tokens == 0) return;
+  Sums<1> sums = {};
+  with_stream<kIsDense>(p, tile, panel, panel, [&](const auto& weights) {
+    multiply_slice<1>(p, s, tile, slice, weights, sums);
+  });
+  tile = tile_of_block(p, s);
+  __syncthreads();  // The sums take the ring's place.
+  store_sums<1>(sums, tile, shared_memory<PanelShared>().sums(slice, 0), kPanelWidth);
+  finish_panel(p, tile, panel);
+}
+
+// A warp's work in a block for many tokens. A strip's warps meet at barriers, so they must all have
+// one format. Where a matrix changes its format, a new strip starts.
+struct Strip {
+  static int most(const Product& p) {
+    const bool has_two_formats = p.first.n_panels && p.rest.n_panels;
+    return ceil_div(p.n_panels(), kStripPanels) + has_two_formats;
+  }
+
+  __device__ Strip(const Product& p, const Schedule& s)
+      : tile(tile_of_block(p, s)), slice(s.slices.remainder(s.tiles.quotient(blockIdx.x))) {
+    const int index = s.slices.quotient(s.tiles.quotient(blockIdx.x));
+    const int n_before_change = p.first.n_panels - p.n_skipped(tile) / kPanelWidth;
+    const int change = min(max(n_before_change, 0), p.n_panels());
+    // The last strip before the change may be short, which moves each later one back.
+    const bool is_earlier = index * kStripPanels < change;
+    first = index * kStripPanels - (is_earlier ? 0 : -change & (kStripPanels - 1));
+    const int end = is_earlier ? change : p.n_panels(), own = first + threadIdx.x / kWarpSize;
+    is_empty = tile.n_tokens == 0 || first >= end;
+    has_panel = own < end;
+    panel = min(own, end - 1);
+  }
+
+  Tile tile;
+  int slice, first, panel;  // `first` is the first warp's panel
+  bool is_empty;
+  bool has_panel;  // A warp that has none helps to copy x, repeats the last, and stores nothing.
+};
+
+template <bool kIsDense>
+__global__ void __launch_bounds__(kStripPanels* kWarpSize, kManyBlocks)
+    multiply_many(Product p, Schedule s) {
+  constexpr int kGroups = kManyTokens / kColumns;
+  Strip strip(p, s);
+  const Tile& tile = strip.tile;
+  if (strip.is_empty) return;
+  Sums<kGroups> sums = {};
+  with_stream<kIsDense>(p, tile, strip.first, strip.panel, [&](const auto& weights) {
+    multiply_slice<kGroups>(p, s, tile, strip.slice, weights, sums);
+  });
+  strip = Strip(p, s);
+  if (s.partial_sums) {
+    const int64_t stride = int64_t{p.n_panels()} * kPanelWidth;
+    float* rows = s.partial_sums + (int64_t{strip.slice} * p.n_tokens + tile.first) * stride;
+    if (strip.has_panel) store_sums<kGroups>(sums, tile, rows + strip.panel * kPanelWidth, stride);
+    return;
+  }
+  __syncthreads();  // The sums take the ring's place.
+  if (!strip.has_panel) return;
+  float* rows = &shared_memory<float>() + threadIdx.x / kWarpSize * p.tile_size * kPanelWidth;
+  store_sums<kGroups>(sums, tile, rows, kPanelWidth);
+  __syncwarp();
+#pragma unroll 1
+  for (int index = 0; index < tile.n_tokens; ++index) {
+    finish_token(p, tile, index, strip.panel, {rows + index * kPanelWidth, 0, 1});
+  }
+}
+
+// A warp takes one token of one panel. Bound by latency.
+__global__ void add_up_slices(Product p, Schedule s) {
+  const int64_t warp = thread_index() / kWarpSize, n_warps = int64_t{p.n_tokens} * p.n_panels();
+  if (warp >= n_warps) return;
+  const Tile tile{int(warp / p.n_panels()), 1, 0};
+  const SliceSums sums{s.partial_sums + warp * kPanelWidth, n_warps * kPanelWidth, s.n_slices};
+  finish_token(p, tile, 0, warp % p.n_panels(), sums);
+}
+
+// Up to 64 tokens, the slices depend on the matrix alone. Experts have one, because a step's
+// choices give them warps enough.
+Schedule sliced(const Product& p) {
+  Schedule s{};
+  s.tiles = Divisor(p.n_tiles);
+  s.n_stages = ceil_div(p.n_inputs, stage_inputs(p));
+  s.weight_bytes = stage_bytes(p);
+  const int most_warp_bytes = s.weight_bytes + kFewTokens * stage_inputs(p) * 2;
+  const int64_t n_wanted = p.experts ? 1 : kWarpsWanted / (int64_t{p.n_panels()} * p.n_tiles);
+  const int n_fitting = kMostSharedBytes / (2 * most_warp_bytes);
+  const int most = std::min({kMostSlices, n_fitting, int(ceil_div(s.n_stages, 2))});
+  s.slice_stages = ceil_div(s.n_stages, std::clamp<int64_t>(n_wanted, 1, most));
+  s.n_slices = ceil_div(s.n_stages, s.slice_stages);
+  s.slices = Divisor(s.n_slices);
+  return s;
+}
+
+// Sizes the ring, and returns the shared memory of a block that has it. It is as deep as still lets
+// the device run the whole grid at once, because a second wave of few blocks would leave memory
+// idle.
+int fit_ring(const Plan& plan, Schedule& s, const Grid& grid, int n_copies_of_x, int most_warps) {
+  const int n_warps = grid.n_threads / kWarpSize;
+  s.ring_stage_bytes = n_warps * s.weight_bytes + n_copies_of_x * s.x_bytes;
+  const auto is_one_wave = [&](int depth) {
+    return grid.n_blocks <=
+           resident_blocks(plan.device, depth * s.ring_stage_bytes, most_warps / n_warps);
+  };
+  s.depth = std::min(kMostDepth, kMostSharedBytes / s.ring_stage_bytes);
+  if (is_one_wave(2)) {
+    while (!is_one_wave(s.depth)) --s.depth;
+  } else {
+    // A grid that takes several waves anyway gains more from warps than from a last stage.
+    s.depth = std::min(s.depth, kMostDepth - 1);
+  }
+  return s.depth * s.ring_stage_bytes;
+}
+
+void add_few(Plan& plan, const Product& p, Schedule s) {
+  s.x_bytes = p.tile_size * stage_inputs(p) * 2;
+  Grid grid{int64_t{p.n_panels()} * p.n_tiles, 0, s.n_slices * kWarpSize};
+  const int ring_bytes = fit_ring(plan, s, grid, s.n_slices, kFewBlocks * kMostSlices);
+  grid.shared_bytes = std::max(ring_bytes, PanelShared::bytes(p, s.n_slices));
+  add_launch(plan, grid, p.dense ? multiply_few<true> : multiply_few<false>, p, s);
+}
+
+void add_many(Plan& plan, const Product& p, Schedule s) {
+  s.x_bytes = ceil_div(p.tile_size, 2 * kColumns) * 2 * kColumns * stage_inputs(p) * 2;
+  Grid grid{int64_t{Strip::most(p)} * s.n_slices * p.n_tiles, 0, kStripPanels * kWarpSize};
+  const int ring_bytes = fit_ring(plan, s, grid, 1, kManyBlocks * kStripPanels);
+  const int sums_bytes = kStripPanels * p.tile_size * kPanelWidth * sizeof(float);
+  grid.shared_bytes = std::max(ring_bytes, sums_bytes);
+  // A warp finishes its tokens in turn, which is too slow if each must first read what it adds to.
+  const bool has_second_launch = s.n_slices > 1 || p.adds || p.residual;
+  const int64_t n_rows = int64_t{p.n_tokens} * p.n_panels();
+  if (has_second_launch) s.partial_sums = plan.scratch<float>(s.n_slices * n_rows * kPanelWidth);
+  add_launch(plan, grid, p.dense ? multiply_many<true> : multiply_many<false>, p, s);
+  if (has_second_launch) add_launch(plan, {ceil_div(n_rows, kWarps)}, add_up_slices, p, s);
 }
 
 }  // namespace
 
-bool add_tensor_core_linear(Plan& plan, const FusedLinear& l) {
-  const bool is_aligned = (reinterpret_cast<std::intptr_t>(l.x.data) | l.x.token_stride) % 16 == 0;
-  if (l.x.dtype == Dtype::kFloat32 || l.n_inputs % 8 || !is_aligned) return false;
-  l.x.dtype == Dtype::kFloat16 ? add_for_type<__half>(plan, l)
-                               : add_for_type<__nv_bfloat16>(plan, l);
-  return true;
+void add_tensor_core_product(Plan& plan, const Product& p) {
+  if (p.n_outputs == 0) return;
+  p.tile_size <= kFewTokens ? add_few(plan, p, sliced(p)) : add_many(plan, p, sliced(p));
 }
 
 }  // namespace kvext::cuda

@@ -51,6 +51,8 @@ Choose choose(bind::Target target, py::handle out, py::handle scores, py::handle
 PYBIND11_MODULE(_cuda, module) {
   using Queue = bind::Queue<Gpu>;
   module.attr("BUILD") = KVEXT_CUDA_BUILD;
+  module.def("driver_version", driver_version);
+  module.def("runtime_version", runtime_version);
   auto queue = bind::def_queue<Gpu, int, Flags, Program::Workspace, std::uintptr_t>(module);
   bind::def_kernel(queue, "choose", choose);
   queue.def_property_readonly("n_launches", [](const Queue& q) { return q.device.n_launches(); });

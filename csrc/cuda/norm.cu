@@ -1,5 +1,7 @@
 // RMSNorm, or LayerNorm if `centered`, over the last axis of x. With a float32 residual stream,
 // x is first added to it and the sum is normalised. `out` may be x.
+// The same kernel converts a linear kernel's inputs, after a norm or without one, because both need
+// a pass over the whole vector before they can write any of it.
 // Bound by memory, or for one token by latency. So a block takes one vector, and each thread holds
 // eight elements in registers: up to a width of 8192, all is read in one round of loads.
 #include "cuda/norm.cuh"
@@ -10,63 +12,97 @@ namespace {
 constexpr int kMostThreads = 1024;
 
 struct Shared {
-  float sums[kWarpSize], squares[kWarpSize];
+  float largest[kWarpSize];  // of each warp's inputs
+  // Then come the floats that `normalise` needs.
 };
 
-__device__ float block_sum(float x, float (&of_warp)[kWarpSize]) {
-  const unsigned lane = threadIdx.x % kWarpSize;
-  x = lane_sum(x);
-  if (blockDim.x == kWarpSize) return x;
-  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = x;
-  __syncthreads();
-  return lane_sum(lane < blockDim.x / kWarpSize ? of_warp[lane] : 0);
-}
-
 template <class T>
-__global__ void __launch_bounds__(kMostThreads) norm(Norm a) {
-  Shared& shared = shared_memory<Shared>();
+__device__ void normalise_vector(const Norm& a) {
   const int token = blockIdx.x / a.n_heads, head = blockIdx.x % a.n_heads;
-  const T* x = a.x.at<T>(token, head);
   float* stream = a.residual ? a.residual + int64_t{blockIdx.x} * a.width : nullptr;
   const auto read = [&](int first, float (&values)[8]) {
     const int n = a.width - first;
-    const auto own = Eight<T>::load(x + first, n);
+    const auto own = a.x.data ? Eight<T>::load(a.x.at<T>(token, head) + first, n) : Eight<T>{};
     const auto earlier = stream ? Eight<float>::load(stream + first, n) : Eight<float>{};
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = (own[i] + earlier[i]) * a.residual_scale;
   };
+  const auto write = [&](int first, const float (&values)[8], const float (&normed)[8]) {
+    if (stream && a.x.data) Eight<float>::store(stream + first, a.width - first, values);
+    Eight<T>::store(a.out.at<T>(token, head) + first, a.width - first, normed);
+  };
+  normalise(a, reinterpret_cast<float*>(&shared_memory<Shared>() + 1), read, write);
+}
 
-  const NormPiece piece(a, threadIdx.x * 8);
-  float held[8];
-  read(piece.first, held);
-  // What a wider vector has beyond the held elements is read again in each pass.
-  const auto each_piece = [&](auto body) {
-    body(piece.first, held);
-    for (int first = piece.first + blockDim.x * 8; first < a.width; first += blockDim.x * 8) {
+// Stores eight inputs as a lane of the tensor-core kernel reads them beside quantised weights.
+// Inputs i and i + 4 are a pair, as their codes are. Each lane's 16 bytes are two pairs from the
+// first half of a block of 32 inputs, and two from the second.
+__device__ void store_for_codes(__half* row, int first, const float (&x)[8]) {
+  const int eight = first % kBlockInputs / 8;
+  uint2* block = reinterpret_cast<uint2*>(row + first / kBlockInputs * kBlockInputs);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int lane = eight % 2 * 2 + i;
+    block[2 * lane + eight / 2] = {round_to_pair<__half>(x[2 * i], x[2 * i + 4]),
+                                   round_to_pair<__half>(x[2 * i + 1], x[2 * i + 5])};
+  }
+}
+
+// A thread reads the very elements that it wrote in `normalise_vector`, so it needs no barrier.
+template <class T>
+__device__ void convert_row(const ConvertedInputs& c) {
+  const int row = blockIdx.x;
+  const auto each_eight = [&](auto body) {
+#pragma unroll 1
+    for (int first = threadIdx.x * 8; first < c.n_padded; first += blockDim.x * 8) {
+      const int n = c.n_inputs - first;
+      const auto x = Eight<T>::load(c.x.at<T>(row) + first, n);
+      const auto scales =
+          c.input_scales ? Eight<float>::load(c.input_scales + first, n) : Eight<float>{};
       float values[8];
-      read(first, values);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = c.input_scales ? x[i] * scales[i] : x[i];
       body(first, values);
     }
   };
 
-  float sum = 0, squares = 0;
-  each_piece([&](int, const float (&values)[8]) {
+  float inverse = 1;
+  if (c.units) {
+    float largest = 0;
+    each_eight([&](int, const float (&values)[8]) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sum += values[i];
-  });
-  const float mean = a.centered ? block_sum(sum, shared.sums) / a.width : 0;
-  each_piece([&](int first, const float (&values)[8]) {
+      for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i]));
+    });
+    float (&of_warp)[kWarpSize] = shared_memory<Shared>().largest;
+    const unsigned lane = threadIdx.x % kWarpSize;
+    largest = lane_max(largest);
+    if (lane == 0) of_warp[threadIdx.x / kWarpSize] = largest;
+    __syncthreads();
+    const HalfRange range(lane_max(lane < blockDim.x / kWarpSize ? of_warp[lane] : 0));
+    if (threadIdx.x == 0) c.units[row] = range.unit;
+    inverse = range.inverse;
+  }
+  each_eight([&](int first, float (&values)[8]) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (first + i < a.width) squares += (values[i] - mean) * (values[i] - mean);
-    }
+    for (int i = 0; i < 8; ++i) values[i] *= inverse;
+    if (c.is_for_codes) return store_for_codes(c.out.at<__half>(row), first, values);
+    with_device_type(c.out.dtype, [&](auto t) {
+      Eight<decltype(t)>::store_unclamped(c.out.at<decltype(t)>(row) + first, values);
+    });
   });
-  const Moments moments = Moments::of(a, mean, block_sum(squares, shared.squares));
-  each_piece([&](int first, const float (&values)[8]) {
-    if (stream) Eight<float>::store(stream + first, a.width - first, values);
-    (first == piece.first ? piece : NormPiece(a, first))
-        .store(a.out.at<T>(token, head), values, moments);
-  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMostThreads) norm(Norm a, ConvertedInputs c) {
+  if (a.weight) normalise_vector<T>(a);
+  if (c.n_rows) convert_row<T>(c);
+}
+
+void add_vectors(Plan& plan, int64_t n_vectors, int width, Dtype dtype, const Norm& a,
+                 const ConvertedInputs& c) {
+  const int shared_bytes = sizeof(Shared) + norm_floats(a.width) * sizeof(float);
+  const Grid grid{n_vectors, shared_bytes, threads_for(ceil_div(width, 8), kMostThreads)};
+  with_type(dtype, [&](auto t) { add_launch(plan, grid, norm<decltype(t)>, a, c); });
 }
 
 // Without a weight: a thread adds one element to the stream, and passes it on.
@@ -88,9 +124,11 @@ void add_launches(Plan& plan, const Norm& a) {
     return with_type(a.x.dtype,
                      [&](auto t) { add_launch(plan, grid, add_to_stream<decltype(t)>, a); });
   }
-  const Grid grid{int64_t{a.n_tokens} * a.n_heads, sizeof(Shared),
-                  threads_for(ceil_div(a.width, 8), kMostThreads)};
-  with_type(a.x.dtype, [&](auto t) { add_launch(plan, grid, norm<decltype(t)>, a); });
+  add_vectors(plan, int64_t{a.n_tokens} * a.n_heads, a.width, a.x.dtype, a, {});
+}
+
+void add_conversion(Plan& plan, const Norm& a, const ConvertedInputs& c) {
+  add_vectors(plan, c.n_rows, c.n_padded, c.x.dtype, a, c);
 }
 
 }  // namespace kvext::cuda

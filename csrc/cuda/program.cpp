@@ -30,19 +30,27 @@ const Kind* Program::joinable(size_t back) const {
                                                  : nullptr;
 }
 
-const Linear* Program::writer_of(const Heads& x, int n_tokens, int width) const {
+const FusedLinear* Program::writer_of(const Heads& x, int n_tokens, int width) const {
   const FusedLinear* l = joinable<FusedLinear>();
-  const bool is_writer = l && l->then == FusedLinear::Then::kNothing && !l->experts &&
-                         same(l->out, x) && l->n_tokens == n_tokens && l->n_outputs == width &&
-                         l->x.dtype == x.dtype;
+  const bool is_writer = l && !l->activates && !l->residual && same(l->out, x) &&
+                         l->n_tokens == n_tokens && l->n_outputs == width;
   return is_writer ? l : nullptr;
 }
 
-void Program::add(const Linear& linear) { keep(FusedLinear{linear}); }
+void Program::add(const Linear& linear) {
+  FusedLinear fused{linear};
+  const Norm* norm = joinable<Norm>();
+  const bool norm_writes_x = norm && norm->weight && norm->n_heads == 1 &&
+                             same(norm->out, linear.x) && norm->width == linear.n_inputs &&
+                             norm->n_tokens == linear.n_tokens / linear.x_repeats;
+  if (!norm_writes_x || !converts_inputs(linear, fast_)) return keep(fused);
+  fused.input_norm = *norm;
+  keep(fused, 1);
+}
 
 void Program::add(const Activate& a) {
   const bool is_gated = a.kind != Activation::kGeluTanh;
-  const Linear* l = writer_of(a.x, a.n_tokens, a.width * (1 + is_gated));
+  const FusedLinear* l = writer_of(a.x, a.n_tokens, a.width * (1 + is_gated));
   const bool is_joined =
       a.up.data == a.x.data + a.width * size_of(a.x.dtype) && a.up.token_stride == a.x.token_stride;
   if (!l || !is_joined || a.n_heads != 1 || a.out.data == l->x.data) return keep(a);
@@ -50,17 +58,30 @@ void Program::add(const Activate& a) {
   if (is_gated && !l->dense && (a.width % 4 || (l->first.n_panels && l->rest.n_panels))) {
     return keep(a);
   }
-  keep(FusedLinear{*l, FusedLinear::Then::kActivate, a}, 1);
+  FusedLinear fused = *l;
+  fused.activates = true;
+  fused.activate = a;
+  keep(fused, 1);
 }
 
 void Program::add(const Norm& n) {
-  const Linear* l = writer_of(n.x, n.n_tokens, n.width);
+  const FusedLinear* l = writer_of(n.x, n.n_tokens, n.width);
   const bool adds_to_residual = n.residual && n.n_heads == 1 && n.weight && n.residual_scale == 1;
-  if (!l || !counter_ || !adds_to_residual || n.n_tokens > kMostFusedTokens ||
-      l->x.at<float>(0) == n.residual) {
-    return keep(n);
+  if (!l || l->experts || !adds_to_residual || l->x.at<float>(0) == n.residual) return keep(n);
+  FusedLinear fused = *l;
+  fused.residual = n.residual;
+  Norm of_residual = n;
+  of_residual.x.data = nullptr;
+  // If this product converts its inputs, the next one is likely to, and the norm can join that
+  // launch for nothing. An adapter's product, which adds, has blocks too small for a norm.
+  const bool is_in_last_block =
+      counter_ && n.n_tokens <= kMostFusedTokens && !converts_inputs(fused, fast_) && !fused.adds;
+  if (is_in_last_block) {
+    fused.n_finished = counter_;
+    fused.norm = of_residual;
   }
-  keep(FusedLinear{*l, FusedLinear::Then::kNorm, {}, n, counter_}, 1);
+  keep(fused, 1);
+  if (!is_in_last_block) keep(of_residual);
 }
 
 void Program::add(const RopeAppend& r) {
@@ -76,25 +97,33 @@ void Program::keep(const Kernel& kernel, int n_joined) {
   plan_.reset(), graph_.reset();
   kernels_.erase(kernels_.end() - n_joined, kernels_.end());
   kernels_.push_back(kernel);
-  const int64_t bytes = std::visit([](const auto& k) { return workspace_bytes(k); }, kernel);
-  workspace_bytes_ = std::max(workspace_bytes_, bytes);
 }
 
 void Program::clear() {
   plan_.reset(), graph_.reset();
-  kernels_.clear(), workspace_bytes_ = 0;
+  kernels_.clear();
+}
+
+Plan Program::planned() const {
+  Plan plan(device_, fast_, workspace_address_);
+  for (const Kernel& kernel : kernels_) {
+    std::visit([&](const auto& k) { add_launches(plan, k); }, kernel);
+    plan.free_scratch();
+  }
+  return plan;
 }
 
 void Program::run(std::uintptr_t stream) {
-  // Programs share a workspace, so another one may have made it grow and move.
-  void* workspace = reinterpret_cast<void*>(workspace_bytes_ ? workspace_(workspace_bytes_) : 0);
-  if (!plan_ || plan_->workspace != workspace) {
-    Plan plan{fast_, workspace, {}};
-    for (const Kernel& kernel : kernels_) {
-      std::visit([&](const auto& k) { add_launches(plan, k); }, kernel);
-    }
-    graph_.reset(), plan_ = std::move(plan);
-  } else if (fast_.graphs && !graph_) {  // so a program that runs once pays for no graph
+  const bool is_first_run = !plan_;
+  if (is_first_run) plan_ = planned();
+  // Programs share a workspace, so this one or another may have made it grow and move.
+  const int64_t n_bytes = plan_->workspace_bytes();
+  const std::uintptr_t address = n_bytes ? workspace_(n_bytes) : workspace_address_;
+  if (address != workspace_address_) {
+    graph_.reset(), plan_.reset();
+    workspace_address_ = address;
+    plan_ = planned();
+  } else if (fast_.graphs && !graph_ && !is_first_run) {  // One run would not pay for a graph.
     graph_.emplace(plan_->launches, device_);
   }
   void* handle = reinterpret_cast<void*>(stream);

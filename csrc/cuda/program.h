@@ -15,7 +15,7 @@ class Program {
   // The address of device memory that the program may use while it runs. It may differ each time.
   using Workspace = std::function<std::uintptr_t(int64_t bytes)>;
 
-  // `counter` is the address of four zero bytes on the device, or 0: then no norm is fused.
+  // `counter` is the address of four zero bytes on the device, or 0: then each norm has a launch.
   Program(int device, FastPaths fast, Workspace workspace, std::uintptr_t counter);
 
   // These join the kernel to those before it, if one launch can leave the same results.
@@ -45,14 +45,16 @@ class Program {
   // The kernel that many from the end, if it is of that kind and kernels may be joined.
   template <class Kind>
   const Kind* joinable(size_t back = 1) const;
-  const Linear* writer_of(const Heads& x, int n_tokens, int width) const;
+  // Returns the last kernel, if it is a product with that result and nothing is joined to its end.
+  const FusedLinear* writer_of(const Heads& x, int n_tokens, int width) const;
+  Plan planned() const;
 
   int device_;
   FastPaths fast_;
   Workspace workspace_;
   unsigned* counter_;
   std::vector<Kernel> kernels_;
-  int64_t workspace_bytes_ = 0;
+  std::uintptr_t workspace_address_ = 0;  // where the last run found it
   std::optional<Plan> plan_;
   std::optional<Graph> graph_;
 };

@@ -102,7 +102,7 @@ __device__ void turn_and_keep(const FusedRopeAppend& r) {
 }
 
 template <class Q, class T>
-__global__ void __launch_bounds__(kThreads, 8) rope_append(FusedRopeAppend r) {
+__global__ void rope_append(FusedRopeAppend r) {
   turn_and_keep<Q, T, kNarrowHead / kWarpSize>(r);
 }
 

@@ -1,6 +1,7 @@
-// How a lane reads a matrix, dense or in blocks. A warp covers 32 outputs by a block of 32 inputs,
-// and lane l takes a piece of that: four neighbouring outputs, by the eight inputs from 8 (l % 4)
-// on. In either layout a piece is a few 16-byte loads, and a warp's loads fill whole sectors.
+// How a lane reads a matrix straight into registers, dense or in blocks. A warp covers 32 outputs
+// by a block of 32 inputs, and lane l takes a piece of that: four neighbouring outputs, by the
+// eight inputs from 8 (l % 4) on. In either layout a piece is a few 16-byte loads, and a warp's
+// loads fill whole sectors.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -35,9 +36,6 @@ __device__ inline float code_value(unsigned code) {
 
 template <class T>
 struct DenseReader {
-  static constexpr bool kIsDense = true;
-  static constexpr int kInFlight = 4 / sizeof(T);  // pieces, which makes eight loads
-
   struct Piece {
     Eight<T> outputs[kPieceOutputs];
   };
@@ -76,10 +74,8 @@ struct DenseReader {
 
 template <class C>
 struct BlockReader {
-  using Codes = C;
-  static constexpr bool kIsDense = false;
   // A piece's four pairs lie in one row of words, or in two.
-  static constexpr int kRows = C::kBits == 4 ? 1 : 2, kInFlight = 4 / kRows;
+  static constexpr int kRows = C::kBits == 4 ? 1 : 2;
 
   struct Piece {
     uint4 rows[kRows];
@@ -145,23 +141,28 @@ struct BlockReader {
   int lane, n_blocks;  // `lane` is the first output's place in the panel
 };
 
+// Returns the first of four stored outputs that a lane reads in blocks. Those past the matrix's end
+// repeat its last four.
+__device__ inline int stored_piece(const Weights& w, int n_skipped, int first_output) {
+  return n_skipped + min(first_output, (w.n_outputs - 1) / kPieceOutputs * kPieceOutputs);
+}
+
 // Calls `body` with a reader of the four outputs from `first_output` on, a multiple of 4 in blocks.
 // They must have the format of `panel`, which is the same for a whole block of threads. Both are
 // counted from the end of `n_skipped` outputs, which are other experts'.
-template <class T, bool kIsDense, class Body>
+template <class Body>
 __device__ void with_reader(const Weights& w, int n_skipped, int panel, int first_output,
                             Body body) {
-  if constexpr (kIsDense) {
-    body(DenseReader<T>(w, n_skipped, first_output));
-  } else {
-    const int output =
-        n_skipped + min(first_output, (w.n_outputs - 1) / kPieceOutputs * kPieceOutputs);
-    const Blocks blocks = w.blocks_of(n_skipped / kPanelWidth + panel);
-    const char* records = w.records_of(output / kPanelWidth);
-    blocks.with_codes([&](auto codes) {
-      body(BlockReader<decltype(codes)>{blocks, records, output % kPanelWidth, w.n_blocks()});
-    });
+  if (w.dense) {
+    return with_device_type(
+        w.dtype, [&](auto t) { body(DenseReader<decltype(t)>(w, n_skipped, first_output)); });
   }
+  const int output = stored_piece(w, n_skipped, first_output);
+  const Blocks blocks = w.blocks_of(n_skipped / kPanelWidth + panel);
+  const char* records = w.records_of(output / kPanelWidth);
+  blocks.with_codes([&](auto codes) {
+    body(BlockReader<decltype(codes)>{blocks, records, output % kPanelWidth, w.n_blocks()});
+  });
 }
 
 }  // namespace kvext::cuda

@@ -43,6 +43,7 @@ class PagePool:
         self._idle: dict[int, None] = {}  # least recently used first
         self._digests: dict[int, bytes] = {}
         self._pages: dict[bytes, int] = {}
+        self._is_out_of_memory = False  # whether the store refused its last growth
 
     @property
     def n_pages(self) -> int:
@@ -144,6 +145,7 @@ class PagePool:
     def shrink(self) -> None:
         """Hand back the free pages, once all of them lie behind the used ones."""
         self._owners, self._free = self._owners[: self.n_used], []
+        self._is_out_of_memory = False
         self.store.shrink(self.n_pages)
 
     def _evict(self, count: int) -> None:
@@ -153,12 +155,18 @@ class PagePool:
             heapq.heappush(self._free, page)
 
     def _grow(self, count: int) -> None:
+        # A failed allocation is slow, so after one the store is asked again only as a last resort.
+        if self._is_out_of_memory and len(self._idle) >= count:
+            self._evict(count)
+            return
         try:
             self.store.grow(self.n_pages + count)
         except CacheFullError:
+            self._is_out_of_memory = True
             if len(self._idle) < count:
                 raise
             self._evict(count)
             return
+        self._is_out_of_memory = False
         self._free += range(self.n_pages, self.n_pages + count)
         self._owners += [0] * count

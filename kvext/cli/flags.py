@@ -12,8 +12,8 @@ from kvext.checks import checked_int, checked_path
 from kvext.config import Config
 from kvext.errors import InputError
 from kvext.generator import Generator
+from kvext.loading.device_check import usable_device
 from kvext.model import Model
-from kvext.ops import devices
 from kvext.params import GeneratorParams
 from kvext.settings import parse_object
 from kvext.system import allowance
@@ -26,7 +26,7 @@ def load_model(flags: Namespace) -> Model:
     if flags.max_cache_bytes is not None:
         checked_int("--max-cache-bytes", flags.max_cache_bytes, 1, sys.maxsize)
     if flags.device != "auto":
-        devices.choose_device(flags.device)  # before anything is fetched
+        usable_device(flags.device)  # before anything is fetched
     torch.set_num_threads(
         allowance.threads(torch.get_num_threads())
         if flags.threads is None

@@ -5,15 +5,19 @@ from argparse import Namespace
 import torch
 
 from kvext.errors import InputError
-from kvext.ops import devices, native
+from kvext.loading.device_check import usable_device
+from kvext.ops import native
+from kvext.ops.self_check import UnusableDeviceError
 from kvext.system import allowance
 from kvext.version import __version__
 
 
 def run(flags: Namespace) -> int:
     try:
-        device = devices.choose_device("cuda")
+        device = usable_device("cuda")
         gpu = f"{device}, {torch.cuda.get_device_name(device)}"
+    except UnusableDeviceError as error:
+        gpu = f"none, because {error}"
     except InputError:
         gpu = "none"
     n_threads = allowance.threads(torch.get_num_threads())

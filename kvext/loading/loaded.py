@@ -79,8 +79,9 @@ class LoadedModel:
 
     def read_adapter(self, source: Source) -> Adapter:
         base = functools.cache(lambda: read_checkpoint(self.description).tensors)
-        adapter = read_adapter(source, self.runtime.architecture, self._backend, base)
+        # Its weights must be allocated and copied on the stream that will read them.
         with self._backend.in_order():
+            adapter = read_adapter(source, self.runtime.architecture, self._backend, base)
             self._cache_types.check(adapter, source.name)
         return adapter
 

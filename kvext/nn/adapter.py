@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from kvext.ops.backend import Matrix
 
 Place = tuple[int, str]  # a layer's index and a matrix's role; the tables' index is -1
@@ -37,6 +39,8 @@ class AdapterRun(NamedTuple):
     adapter: Adapter
     first: int
     end: int
+    # If only some of the tokens have it: int32 [end - first], which is 0 for the others.
+    mask: Tensor | None = None
 
 
 def adapter_runs(adapters: Sequence[Adapter | None]) -> tuple[AdapterRun, ...]:

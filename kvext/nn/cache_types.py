@@ -56,8 +56,6 @@ class CacheTypes:
         for index in self.chosen:
             samples = self._samples(index)
             self.chosen[index] = next(t for t in choices if self._holds(index, t, samples))
-            if not self._is_in_range(backend.activation_dtype, samples.v):
-                _warn(f"layer {index}'s values", backend.activation_dtype)
         n_wider = sum(dtype != torch.int8 for dtype in self.chosen.values())
         if asks_int8 and 2 * n_wider > len(self.chosen):
             message = (
@@ -104,9 +102,9 @@ class CacheTypes:
         if dtype == torch.float32:
             return True
         q, k, v = samples
-        if dtype != torch.int8 and not (
-            self._is_in_range(dtype, k) and self._is_in_range(dtype, v)
-        ):
+        # A GPU's prefill also rounds the queries to the type of the keys.
+        rounded = [k, v] if self._backend.is_host else [k, v, q / self._arch.attention[index].scale]
+        if dtype != torch.int8 and not all(self._is_in_range(dtype, part) for part in rounded):
             return False
         in_scores = (q * _noise(dtype, k)).square().sum(3).mean(0).sqrt().max()
         most = slack * _MOST_NOISE[dtype]

@@ -150,11 +150,11 @@ class Decoder:
     def _embed(self, queue: Kernels, a: Activations) -> None:
         arch, weights = self.architecture, self.weights
         queue.look_up(a.residual, weights.embedding.weights, a.tokens, arch.embedding_scale)
-        for adapter, first, end in a.runs:
+        for adapter, first, end, mask in a.runs:
             if part := adapter.parts.get((-1, "embedding")):
                 low = a.low_rank[first:end, : part.rank]
                 queue.look_up(low, part.down.weights, a.tokens[first:end], 1)
-                self._add_ups(queue, a.residual[first:end], low, part)
+                self._add_ups(queue, a.residual[first:end], low, part, mask)
         if weights.positions:
             queue.look_up(a.positional, weights.positions.weights, a.positions, 1)
         if a.layer_inputs:
@@ -218,15 +218,19 @@ class Decoder:
     ) -> None:
         """`runs` is for an x that has only some of the step's tokens."""
         self.backend.multiply(queue, out, x, matrix)
-        for adapter, first, end in a.runs if runs is None else runs:
+        for adapter, first, end, mask in a.runs if runs is None else runs:
             if part := adapter.parts.get(place):
                 low = a.low_rank[first:end, : part.rank]
                 self.backend.multiply(queue, low, x[first:end], part.down)
-                self._add_ups(queue, out[first:end], low, part)
+                self._add_ups(queue, out[first:end], low, part, mask)
 
-    def _add_ups(self, queue: Kernels, out: Tensor, low: Tensor, part: LowRank) -> None:
+    def _add_ups(
+        self, queue: Kernels, out: Tensor, low: Tensor, part: LowRank, mask: Tensor | None
+    ) -> None:
         for matrix, ranks, outputs in part.ups:
-            self.backend.multiply(queue, out[:, outputs], low[:, ranks], matrix, adds=True)
+            self.backend.multiply(
+                queue, out[:, outputs], low[:, ranks], matrix, adds=True, mask=mask
+            )
 
     def finished(self, logits: Tensor) -> Tensor:
         arch = self.architecture

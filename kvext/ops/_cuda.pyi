@@ -6,6 +6,9 @@ from kvext.ops._cpu import Kernels
 
 BUILD: str
 
+def driver_version() -> int: ...
+def runtime_version() -> int: ...
+
 class Queue(Kernels):
     def __init__(
         self,

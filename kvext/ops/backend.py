@@ -76,6 +76,7 @@ class Backend(Protocol):
     kv_dtype: torch.dtype  # of a layer that needs no wider one
     chunk_size: int  # the most tokens in a step, which bounds scratch memory
     most_replayed_tokens: int
+    most_recordings: int  # of different shapes of step; the least recently used gives way
     weight_bytes: int
     is_host: bool  # whether its memory is the host's, where unwritten pages cost nothing
 
@@ -103,9 +104,16 @@ class Backend(Protocol):
         the last `n_sensitive` outputs keep 6 bits or more."""
 
     def multiply(
-        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False
+        self,
+        queue: Kernels,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        adds: bool = False,
+        mask: Tensor | None = None,
     ) -> None:
-        """out [n, n_outputs] = x [n, n_inputs] @ weight.T + bias; or += if it `adds`."""
+        """Set out [n, n_outputs] to x [n, n_inputs] @ weight.T + bias. If it `adds`, add that to
+        out instead, except for the tokens where the int32 `mask` is 0."""
 
     def multiply_experts(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, chosen: Tensor, n_experts: int

@@ -56,6 +56,7 @@ class CpuBackend:
     chunk_size = 512
     # Beyond this a step's arithmetic hides Python's dispatch, and its buffers are too big to keep.
     most_replayed_tokens = 32
+    most_recordings = 16
     is_host = True
     attention = staticmethod(attend_in_pages)
 
@@ -109,14 +110,23 @@ class CpuBackend:
         return Matrix(stored, None if bias is None else bias.to(torch.float32, copy=True))
 
     def multiply(
-        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False
+        self,
+        queue: Kernels,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        adds: bool = False,
+        mask: Tensor | None = None,
     ) -> None:
-        (queue.add_linear if adds else queue.linear)(out, x, *matrix)
+        if adds:
+            queue.add_linear(out, x, *matrix, mask)
+        else:
+            queue.linear(out, x, *matrix)
 
     def multiply_experts(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, chosen: Tensor, n_experts: int
     ) -> None:
-        queue.expert_linear(out, x, *matrix, chosen.flatten(), n_experts)
+        queue.expert_linear(out, x, *matrix, chosen, n_experts)
 
     def room_for_pages(self, asked_bytes: int | None) -> Room:
         """Unless more is asked for, the block leaves half of any limited address space."""

@@ -1,5 +1,5 @@
-"""The CUDA back end: a step of a few tokens is all our kernels, and a longer one takes its matrix
-products and its rows' long attention from torch."""
+"""The CUDA back end. A decode step is all kvext's own kernels, and is recorded. A longer step takes
+its matrix products, and its rows' long attention, from torch."""
 
 import contextlib
 import itertools
@@ -10,32 +10,50 @@ from torch import Tensor
 
 from kvext.cache.step import Segment
 from kvext.errors import CacheFullError
-from kvext.ops import blocks, native, prefill, sdpa, self_check
+from kvext.ops import blocks, cublas, native, prefill, sdpa, self_check
 from kvext.ops.backend import AttentionRule, LayerPages, Matrix, StepIndices, attend_in_pages
-from kvext.ops.blocks import Role
-from kvext.ops.native import Kernels
+from kvext.ops.blocks import Blocks, Role
+from kvext.ops.native import FastPaths, Kernels
 from kvext.ops.quantized import Stack
 from kvext.system.allowance import Room
 
+_REPLAYED_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)  # A recorded step is padded to one of these.
+# Up to this many tokens through one matrix, reading its codes beats widening them for cuBLAS. An
+# expert's dense matrix has the same limit, because cuBLAS would take a call for each expert.
+_MOST_KERNEL_TOKENS = 256
 _MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened in parts
 
 
 class CudaBackend:
-    """Activations and dense weights share one type; the residual stream is float32."""
+    """Runs a model whose products and K/V have one type. The residual stream is float32.
+
+    Float16 cannot hold every model's activations. So beside it they are float32, and each token is
+    scaled into float16's range on its way into a product.
+    """
 
     chunk_size = 2048
-    most_replayed_tokens = 16  # and the most that our linear kernel is given
+    most_replayed_tokens = _REPLAYED_SIZES[-1]
+    most_recordings = 48
     is_host = False
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, quantize: str | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantize: str | None = None,
+        *,
+        fast: FastPaths | None = None,
     ) -> None:
+        """By default, `fast` is what the self-check has found."""
         self.device = device
-        self.activation_dtype = self.kv_dtype = dtype
+        self.kv_dtype = dtype
+        self.activation_dtype = torch.float32 if dtype == torch.float16 else dtype
         self.weight_bytes = 0
         self._quantize = quantize
         self._stream = torch.cuda.current_stream(device)
-        self._fast = self_check.fast_paths(device)
+        self._fast = fast or self_check.fast_paths(device)
+        if dtype == torch.float32:  # Tensor cores would round the inputs of quantised matrices.
+            self._fast = self._fast._replace(linear=False)
         # Recorded steps run one at a time, so they all share these two.
         self._workspace = native.Workspace(device)
         self._counter = torch.zeros(1, dtype=torch.int32, device=device)
@@ -57,9 +75,11 @@ class CudaBackend:
         recorder.replay(native.current_stream(self.device))
 
     def replay_size(self, segments: Sequence[Segment]) -> int | None:
-        """A power of two, so that a batch whose rows come and go needs few graphs."""
+        """Pad to one of a few sizes, so that a batch whose rows come and go needs few graphs."""
+        if any(map(prefill.is_prefill, segments)):  # SDPA cannot be part of a recording.
+            return None
         n_tokens = sum(segment.size for segment in segments)
-        return 1 << (n_tokens - 1).bit_length() if n_tokens <= self.most_replayed_tokens else None
+        return next((size for size in _REPLAYED_SIZES if size >= n_tokens), None)
 
     def wait(self) -> None:
         self._stream.synchronize()
@@ -72,25 +92,38 @@ class CudaBackend:
         if isinstance(stored, Tensor):
             if padding := -stored.shape[1] % 8:  # the kernel loads 16 bytes at a time
                 stored = torch.nn.functional.pad(stored, (0, padding))
-            stored = stored.contiguous().to(self.device, self.activation_dtype)
+            # A file of float16 may have some wider tensors, which float16 might not hold.
+            dtype = stored.dtype if self.kv_dtype == torch.float16 else self.kv_dtype
+            stored = stored.contiguous().to(self.device, dtype)
         else:
             stored = stored.to(self.device)
         self.weight_bytes += stored.nbytes
         return Matrix(stored, None if bias is None else bias.to(self.device, torch.float32))
 
     def multiply(
-        self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool = False
+        self,
+        queue: Kernels,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        adds: bool = False,
+        mask: Tensor | None = None,
     ) -> None:
-        if len(x) <= self.most_replayed_tokens:
-            (queue.add_linear if adds else queue.linear)(out, x, *matrix)
-        else:
+        is_quantised = isinstance(matrix.weights, Blocks)
+        most = _MOST_KERNEL_TOKENS if is_quantised else self.most_replayed_tokens
+        if len(x) > most and mask is None and self._cublas_gives(out.dtype, matrix):
             self._multiply_many(queue, out, x, matrix, adds)
+        elif adds:
+            queue.add_linear(out, x, *matrix, mask)
+        else:
+            queue.linear(out, x, *matrix)
 
     def multiply_experts(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, chosen: Tensor, n_experts: int
     ) -> None:
-        if len(chosen) <= self.most_replayed_tokens:
-            return queue.expert_linear(out, x, *matrix, chosen.flatten(), n_experts)
+        is_few = chosen.numel() <= _MOST_KERNEL_TOKENS * n_experts
+        if is_few or not self._cublas_gives(out.dtype, matrix):
+            return queue.expert_linear(out, x, *matrix, chosen, n_experts)
         experts, order = chosen.flatten().sort()
         edges = torch.arange(n_experts + 1, dtype=torch.int32, device=self.device)
         starts = torch.searchsorted(experts, edges).tolist()
@@ -102,24 +135,31 @@ class CudaBackend:
                 self._multiply_many(queue, *own, matrix, adds=False, n_skipped=expert * n_stored)
         out[order] = results
 
+    def _cublas_gives(self, dtype: torch.dtype, matrix: Matrix) -> bool:
+        """Return whether cuBLAS can give this matrix's results in that type, rounded only to it."""
+        weights = matrix.weights
+        product_dtype = weights.dtype if isinstance(weights, Tensor) else self.kv_dtype
+        return dtype == product_dtype or cublas.GIVES_FLOAT32
+
     def _multiply_many(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool, n_skipped: int = 0
     ) -> None:
         """With the matrix's outputs from `n_skipped` on."""
         (weights, bias), n_inputs, n_outputs = matrix, x.shape[1], out.shape[1]
-        size = min(n_outputs, max(1, _MOST_WIDENED_BYTES // x[0].nbytes // 64) * 64)
         if isinstance(weights, Tensor):
             own = slice(n_skipped, n_skipped + n_outputs)
             offsets = None if bias is None else bias[own]
-            return _multiply_with_cublas(out, x, weights[own, :n_inputs], offsets, adds)
-        widened = x.new_empty(size, n_inputs)
+            return cublas.multiply(out, x, weights[own, :n_inputs], offsets, adds)
+        n_fitting = _MOST_WIDENED_BYTES // (n_inputs * self.kv_dtype.itemsize)
+        size = min(n_outputs, max(1, n_fitting // 64) * 64)
+        widened = x.new_empty(size, n_inputs, dtype=self.kv_dtype)
         for first in range(0, n_outputs, size):
             end = min(first + size, n_outputs)
             own = slice(n_skipped + first, n_skipped + end)
             ids = torch.arange(own.start, own.stop, dtype=torch.int32, device=self.device)
             queue.look_up(part := widened[: end - first], weights, ids, 1)
             offsets = None if bias is None else bias[own]
-            _multiply_with_cublas(out[:, first:end], x, part, offsets, adds)
+            cublas.multiply(out[:, first:end], x, part, offsets, adds)
 
     def attention(
         self,
@@ -165,21 +205,3 @@ class CudaBackend:
 
     def release_memory(self, block: Tensor) -> None:
         torch.cuda.empty_cache()
-
-
-def _multiply_with_cublas(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: bool
-) -> None:
-    if out.dtype != x.dtype and bias is not None:  # a large bias would swallow the low bits
-        _multiply_with_cublas(out, x, weight, None, adds)
-        out += bias
-        return
-    bias = None if bias is None else bias.to(x.dtype)
-    if adds:
-        out += torch.nn.functional.linear(x, weight, bias)
-    elif out.dtype != x.dtype or not out.is_contiguous():
-        out.copy_(torch.nn.functional.linear(x, weight, bias))
-    elif bias is None:
-        torch.mm(x, weight.T, out=out)
-    else:
-        torch.addmm(bias, x, weight.T, out=out)

@@ -53,6 +53,21 @@ def cuda_build() -> str:
     return _cuda.BUILD
 
 
+def old_driver() -> str | None:
+    """Return what to tell the user, if NVIDIA's driver is too old for this build's CUDA runtime."""
+    from kvext.ops import _cuda
+
+    # A driver runs any runtime of its own major version, and all earlier ones.
+    major, minor = divmod(_cuda.driver_version() // 10, 100)
+    needed = _cuda.runtime_version() // 1000
+    if major >= needed:
+        return None
+    return (
+        f"NVIDIA's driver supports CUDA {major}.{minor}, but kvext was built with CUDA {needed}; "
+        f"update the driver, or reinstall kvext with the nvcc of CUDA {major}"
+    )
+
+
 @functools.cache
 def has_kernels_for(gpu: torch.device) -> bool:
     return has_cuda_build() and torch.cuda.get_device_capability(gpu) >= _OLDEST_GPU

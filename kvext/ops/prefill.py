@@ -70,7 +70,8 @@ def _attend_gathered(
 
     k, v = map(gathered, pages)
     seen = _mask(q, first_key, segment, rule)
-    q, head_dim = q.transpose(0, 1), q.shape[2]
+    head_dim = q.shape[2]
+    q = q.transpose(0, 1).to(k.dtype)
     if rule.sinks is not None:
         # SDPA has no sinks. So a head gets more elements, where a first key meets the sink's score.
         q, k, v = pad(q, (0, 8)), pad(k, (0, 8, 1, 0)), pad(v, (0, 8, 1, 0))

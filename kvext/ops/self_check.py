@@ -1,161 +1,115 @@
-"""Compares CUDA's fast paths with torch, once for each device, and turns off any that disagrees.
+"""Compares CUDA's kernels with the CPU's, once for each device.
 
-The references are products and sums of small tensors, so cuBLAS need not start, and neither TF32
-nor torch's random state comes into it.
+A fast path that disagrees is turned off. If the plain kernels disagree, the device is not used.
 """
 
-import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kvext.ops import blocks, native
-from kvext.ops.blocks import Role
+from kvext.errors import CacheFullError, InputError
+from kvext.ops import check_cases, native
+from kvext.ops.check_cases import Results, Side
 from kvext.ops.native import FastPaths
-from kvext.ops.quantized import Format, Groups, QuantizedWeight
 
-Comparisons = Iterator[tuple[Tensor, Tensor]]  # each result, and what torch gives
+_MOST_ERROR = 0.02  # of the largest value, which allows several roundings to bfloat16
 
-_NARROW_TYPES = (torch.float16, torch.bfloat16)
-_SCALE = 0.25
-_MOST_ERROR = 0.02  # of the largest value: several roundings to bfloat16
+_Case = Callable[[Side], Results]
+_PLAIN_CASES: dict[str, _Case] = {
+    "plain attention kernel": check_cases.attention,
+    "plain linear kernel": check_cases.linear,
+    "plain decode step": check_cases.recorded_step,
+    "writing of pages": check_cases.page_writes,
+    "routing of experts": check_cases.routing,
+    "recurrent layer": check_cases.recurrence,
+}
+_FAST_CASES: dict[str, tuple[str, _Case]] = {
+    "attention": ("tensor-core attention kernel", check_cases.attention),
+    "linear": ("tensor-core linear kernel", check_cases.linear),
+    "fusion": ("fused linear kernel", check_cases.recorded_step),
+    "graphs": ("CUDA graph", check_cases.recorded_step),
+}
 
-_found: dict[torch.device, FastPaths] = {}
+# For each device that has been checked: the paths that it may take, or why it cannot be used.
+_found: dict[torch.device, FastPaths | str] = {}
 _lock = threading.Lock()
 
 
+class UnusableDeviceError(InputError):
+    """There is a GPU, but kvext cannot give right results on it."""
+
+
 def fast_paths(gpu: torch.device) -> FastPaths:
-    if gpu in _found:
-        return _found[gpu]
-    if torch.cuda.is_current_stream_capturing():  # the check would break the caller's capture
-        return native.PLAIN
-    with _lock, torch.inference_mode():
-        if gpu not in _found:
-            # Each path is tried together with those that have passed, as a model will run them.
-            fast, failures = native.PLAIN, []
-            for path, (name, compare) in _CHECKS.items():
-                tried = fast._replace(**{path: True})
-                if problem := _problem(compare(_Inputs(gpu), tried)):
-                    failures.append(
-                        f"{name} {problem} on {gpu} ({torch.cuda.get_device_name(gpu)})"
-                    )
-                else:
-                    fast = tried
-            _found[gpu] = fast
-            for failure in failures:
-                message = f"kvext's {failure}, so a slower path is taken in its place"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return _found[gpu]
+    """Return the paths that the device may take. The first call checks them."""
+    if gpu not in _found:
+        if torch.cuda.is_current_stream_capturing():  # The check would break the caller's capture.
+            return native.PLAIN
+        with _lock, torch.inference_mode():
+            if gpu not in _found:
+                _check(gpu)
+    if isinstance(found := _found[gpu], str):
+        raise UnusableDeviceError(
+            f"kvext cannot use {gpu} ({torch.cuda.get_device_name(gpu)}): {found}"
+        )
+    return found
 
 
-def _problem(comparisons: Comparisons) -> str | None:
+def keep_to(gpu: torch.device, fast: FastPaths, problems: Sequence[str]) -> None:
+    """Let the device take only these paths, and warn of each problem that has led to that."""
+    _found[gpu] = fast
+    for problem in problems:
+        place = f"{gpu} ({torch.cuda.get_device_name(gpu)})"
+        message = f"kvext's {problem} on {place}, so a slower path is taken in its place"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def rule_out(gpu: torch.device, reason: str) -> None:
+    """Make every later use of the device raise."""
+    _found[gpu] = reason
+
+
+def disagreement(on_gpu: Iterable[Tensor], on_cpu: Iterable[Tensor]) -> str | None:
+    """Return how the GPU's results go wrong, or None if they are the CPU's."""
+    expected = [result.float() for result in on_cpu]
     try:
-        errors = [(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in comparisons]
-        error = torch.stack(errors).max().item()
-    except torch.OutOfMemoryError:
+        found = [result.float().cpu() for result in on_gpu]
+    except (torch.OutOfMemoryError, CacheFullError):  # The next use will check again.
         raise
     except RuntimeError as raised:
-        return f"failed ({raised})"
-    return (
-        None if error <= _MOST_ERROR else f"differs from torch by {error:.2g} of the largest value"
-    )
+        return f"failed ({str(raised).splitlines()[0]})"
+    pairs = zip(found, expected, strict=True)
+    errors = [(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in pairs]
+    if (error := torch.stack(errors).max().item()) <= _MOST_ERROR:
+        return None
+    return f"differs from the CPU's by {error:.2g} of the largest value"
 
 
-class _Inputs:
-    def __init__(self, gpu: torch.device) -> None:
-        self.gpu = gpu
-        self._random = np.random.default_rng(0)
+def _check(gpu: torch.device) -> None:
+    def problem_of(case: _Case, fast: FastPaths) -> str | None:
+        def on_gpu() -> Results:  # Making the inputs can fail too.
+            yield from case(Side(gpu, fast))
 
-    def on_host(self, *shape: int) -> Tensor:
-        return torch.from_numpy(self._random.standard_normal(shape, np.float32))
+        return disagreement(on_gpu(), case(Side(torch.device("cpu"))))
 
-    def __call__(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.on_host(*shape).to(self.gpu, dtype)
+    if advice := native.old_driver():
+        return rule_out(gpu, advice)
+    for name, case in _PLAIN_CASES.items():
+        if problem := problem_of(case, native.PLAIN):
+            return rule_out(gpu, f"its {name} {problem}")
 
-    def ints(self, *values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.gpu)
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    return (x.float()[..., None, :] * weight.float()).sum(-1)
-
-
-def _attended(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Over the one page that k and v hold."""
-    return _product((_product(q, k[0, 0]) * _SCALE).softmax(2), v[0, 0].T)
-
-
-def _attention(random: _Inputs, fast: FastPaths) -> Comparisons:
-    length = 600  # enough for each warp to use both of its stages
-    queue, table, lengths = (
-        native.cuda_queue(random.gpu, fast),
-        random.ints(0)[None],
-        random.ints(length),
-    )
-    longest = random(2, 1, 1, length, 128)
-    for dtype in _NARROW_TYPES:
-        for head_dim in (64, 96, 128):
-            q, (k, v) = random(1, 9, head_dim, dtype=dtype), longest[..., :head_dim].to(dtype)
-            out = torch.empty_like(q)
-            queue.attention(out, None, q, k, v, table, lengths, None, None, _SCALE, 0, None)
-            yield out, _attended(q, k, v)
-
-
-def _linear(random: _Inputs, fast: FastPaths) -> Comparisons:
-    queue, weight = native.cuda_queue(random.gpu, fast), random.on_host(64, 160)
-    cases: list[tuple[Tensor | blocks.Blocks, Tensor]] = []
-    noise = weight.view(torch.uint8)[:, ::4].contiguous()
-
-    def from_a_file(kind: Format) -> QuantizedWeight:
-        codes = (noise[:32] % (2 * kind.zero)).unflatten(1, (-1, kind.group))
-        scales, offsets = random.on_host(2, *codes.shape[:2])
-        return QuantizedWeight(kind, 160, (codes, scales / kind.zero, offsets.round()), Groups)
-
-    # Each has panels of two formats.
-    formats = Format(5, 32, torch.float16, True), Format(6, 16, torch.float32, True)
-    for source in (weight, list(map(from_a_file, formats))):
-        stored = blocks.stored(native.cpu_queue(1), blocks.zeros, source, "int4", Role.LAYER, 32)
-        on_gpu, widened = stored.to(random.gpu), random(64, 160)
-        queue.look_up(widened, on_gpu, random.ints(*range(64)), 1)
-        cases.append((on_gpu, widened))
-    for dtype in _NARROW_TYPES:
-        x = random(11, 160, dtype=dtype)
-        for weights, values in [*cases, (widened.to(dtype), widened)]:
-            expected = _product(x, values)
-            for n_tokens in (3, 11):
-                out = torch.full_like(expected[:n_tokens], torch.nan)
-                queue.linear(out, x[:n_tokens], weights, None)
-                yield out, expected[:n_tokens]
-
-
-def _recorded_step(random: _Inputs, fast: FastPaths) -> Comparisons:
-    """Attention, then an MLP and a norm."""
-    narrow = functools.partial(random, dtype=torch.bfloat16)
-    (q, attended), (k, v) = narrow(2, 3, 1, 128), narrow(2, 1, 1, 20, 128)
-    up, down, residual, gain = narrow(64, 128), narrow(96, 32), random(3, 96), random(96)
-    gates, activated, update, normed = (narrow(3, width) for width in (64, 32, 96, 96))
-    table, lengths, counter = random.ints(0, 0, 0)[:, None], random.ints(20, 20, 20), random.ints(0)
-    recorder = native.cuda_recorder(random.gpu, fast, native.Workspace(random.gpu), counter)
-    recorder.attention(attended, None, q, k, v, table, lengths, None, None, _SCALE, 0, None)
-    recorder.linear(gates, attended[:, 0], up, None)
-    recorder.activate(activated, gates, "gated_silu", 0)
-    recorder.linear(update, activated, down, None)
-    recorder.norm(normed, update, residual, gain, None, 0, False)
-    for _ in range(3):  # the second run builds the graph, and the third takes it again
-        q.copy_(narrow(3, 1, 128))
-        gate, gated = _product(_attended(q, k, v)[:, 0], up).chunk(2, 1)
-        total = residual + _product(torch.nn.functional.silu(gate) * gated, down)
-        recorder.replay(native.current_stream(random.gpu))
-        yield normed, total * total.square().mean(1, keepdim=True).rsqrt() * gain
-
-
-_CHECKS: dict[str, tuple[str, Callable[[_Inputs, FastPaths], Comparisons]]] = {
-    "attention": ("tensor-core attention kernel", _attention),
-    "linear": ("tensor-core linear kernel", _linear),
-    "fusion": ("fused linear kernel", _recorded_step),
-    "graphs": ("CUDA graph", _recorded_step),
-}
+    # Each path is tried together with those that have passed, as a model will run them.
+    fast = native.PLAIN
+    problems = []
+    for path, (name, case) in _FAST_CASES.items():
+        tried = fast._replace(**{path: True})
+        if not (problem := problem_of(case, tried)):
+            fast = tried
+        elif problem_of(check_cases.routing, native.PLAIN):
+            # After an illegal address, every later CUDA call of the process fails.
+            return rule_out(gpu, f"its {name} {problem}, and nothing has run on it since")
+        else:
+            problems.append(f"{name} {problem}")
+    keep_to(gpu, fast, problems)

@@ -27,16 +27,24 @@ class Shape(NamedTuple):
     n_checkpoints: int  # the same
     wants_all_logits: bool
     runs: tuple[AdapterRun, ...]
+    masks_adapters: bool  # whether each run spans the step, with a mask that is one of its inputs
 
     @classmethod
-    def of(cls, step: Step, n_tokens: int) -> "Shape":
-        """`n_tokens` may pad the step. Rows are padded alike."""
+    def of(cls, step: Step, n_tokens: int, masks_adapters: bool) -> "Shape":
+        """`n_tokens` may pad the step. Rows are padded alike. With `masks_adapters`, the shape
+        depends on which adapters the step has, but not on which tokens have them."""
         n_rows = min(n_tokens, _power_of_two(len(step.page_tables)))
         n_pages = max(_NARROWEST_TABLE, max(map(len, step.page_tables)) // len(step.slots))
         wants_all_logits = len(step.logit_index) == len(step.tokens) and not step.wants_hidden
-        runs = adapter_runs(step.adapters + step.adapters[-1:] * (n_tokens - len(step.tokens)))
+        if masks_adapters:
+            present = {each for each in step.adapters if each}
+            adapters = sorted(present, key=lambda each: (each.fingerprint, id(each)))
+            runs = tuple(AdapterRun(adapter, 0, n_tokens) for adapter in adapters)
+        else:
+            runs = adapter_runs(step.adapters)
         n_checkpoints = _power_of_two(max(len(step.checkpoints), 4 * n_rows)) if step.sources else 0
-        return cls(n_tokens, n_rows, _power_of_two(n_pages), n_checkpoints, wants_all_logits, runs)
+        width = _power_of_two(n_pages)
+        return cls(n_tokens, n_rows, width, n_checkpoints, wants_all_logits, runs, masks_adapters)
 
 
 def _power_of_two(least: int) -> int:
@@ -58,12 +66,14 @@ class Frame:
 
         # Inputs are filled on the host, and go up in one copy. On the CPU they are already there.
         n_groups, self._ropes = len(storage.groups), decoder.architecture.ropes
+        self._masked = [run.adapter for run in shape.runs] if shape.masks_adapters else []
         shapes: list[tuple[int, ...]] = [
             (_N_COLUMNS + n_groups, n_tokens),
             (n_groups, shape.n_rows, shape.table_width),
             (shape.n_checkpoints, storage.checkpoint_pages),
             (shape.n_rows, 3),
             (n_tokens,),
+            (len(self._masked), n_tokens),
             *((n_tokens, 2, rope.n_pairs) for rope in self._ropes),
         ]
         sizes = list(map(math.prod, shapes))
@@ -72,7 +82,7 @@ class Frame:
 
         def parts(whole: Tensor) -> list[Tensor]:
             views = [part.view(own) for part, own in zip(whole.split(sizes), shapes, strict=True)]
-            return views[:5] + [view.view(torch.float32) for view in views[5:]]
+            return views[:6] + [view.view(torch.float32) for view in views[6:]]
 
         (
             self._per_token,
@@ -80,15 +90,19 @@ class Frame:
             self._checkpoints,
             self._runs,
             self._targets,
+            self._masks,
             *self._rotations,
         ) = (part.numpy() for part in parts(self._host))
-        per_token, table, checkpoints, runs, targets, *rotations = parts(self._device)
+        per_token, table, checkpoints, runs, targets, masks, *rotations = parts(self._device)
         tokens, positions, rows, kv_lens, *slots = per_token
         self._indices = [
             StepIndices(own, rows, kv_lens, pages) for own, pages in zip(slots, table, strict=True)
         ]
         self._recurrence = checkpoints, runs, targets
-        self._activations = Activations(decoder, tokens, positions, rotations, shape.runs)
+        adapted = shape.runs
+        if self._masked:
+            adapted = tuple(r._replace(mask=mask) for r, mask in zip(adapted, masks, strict=True))
+        self._activations = Activations(decoder, tokens, positions, rotations, adapted)
 
     def run(self, step: Step, storage: PageStorage) -> Tensor | None:
         """The logits that the step wants, if any: float32 [n_wanted, vocab_size]."""
@@ -157,6 +171,8 @@ class Frame:
                 table[: len(pages) // n_groups] = pages[group::n_groups]
         for rope, rotation in zip(self._ropes, self._rotations, strict=True):
             rope.rotate(rotation[:n_tokens], step.positions, step.regimes)
+        for index, adapter in enumerate(self._masked):
+            self._masks[index, :n_tokens] = [own is adapter for own in step.adapters]
         if step.sources:
             self._load_checkpoints(step)
         upload(self._device, self._host)

@@ -21,7 +21,6 @@ from kvext.runtime.storage import PageStorage
 from kvext.runtime.turns import Turns
 from kvext.system import forking
 
-_MOST_FRAMES = 16
 _FILL_STEPS, _SHORTEST_FILL = 12, 16
 # Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
 _MOST_IDLE_TOKENS, _MOST_IDLE_BYTES = 4096, 256 << 20
@@ -243,15 +242,19 @@ class Runtime:
         if self._n_pages_recorded != len(self.storage.block):  # the pages have moved
             self._frames.clear()
             self._n_pages_recorded = len(self.storage.block)
-        size = self._decoder.backend.replay_size(step.segments)
-        shape, replayed = Shape.of(step, size or len(step.tokens)), size is not None
+        backend = self._decoder.backend
+        size = backend.replay_size(step.segments)
+        replayed = size is not None
+        # On a GPU, a few tokens' products cost no more than one's, but a new recording costs much.
+        masks_adapters = replayed and not backend.is_host
+        shape = Shape.of(step, size or len(step.tokens), masks_adapters)
         frame = self._frames.pop(shape, None) if replayed else None
         shared_logits = self._replay_logits if replayed else None
         frame = frame or Frame(self._decoder, shape, self.storage, shared_logits)
         logits = frame.run(step, self.storage)
         if replayed:
             self._frames[shape] = frame
-            if len(self._frames) > _MOST_FRAMES:
+            if len(self._frames) > backend.most_recordings:
                 del self._frames[next(iter(self._frames))]
         self._computed_tokens += len(step.tokens)
         return logits

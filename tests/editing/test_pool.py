@@ -209,3 +209,24 @@ def test_a_small_cap_or_one_past_the_device_reserves_only_what_is_used(cuda, cap
     model = tiny("llama").load(cuda, max_cache_bytes=cap)
     new_generator(model, random_tokens(20))
     assert model.cache_stats().reserved_bytes == 2 * PAGE_BYTES
+
+
+def test_a_pool_at_the_ceiling_of_memory_evicts_without_asking_for_more_each_time(
+    cuda, monkeypatch
+):
+    checkpoint, attempts = tiny("llama"), []
+    model = checkpoint.load(cuda)
+    cost(model, random_tokens(8 * 16))
+
+    def refuse(*_):
+        attempts.append(None)
+        raise kvext.CacheFullError("out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model._loaded._backend, "grow_block", refuse)
+        for seed in range(1, 9):
+            cost(model, random_tokens(20, seed), checkpoint)
+    assert len(attempts) == 1
+    # It asks again once there is nothing left to evict.
+    cost(model, random_tokens(12 * 16, 9), checkpoint)
+    assert_pool_is_sound(model)

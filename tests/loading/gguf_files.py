@@ -63,9 +63,9 @@ def blocks_of(weight, kind):
 
 
 def write_gguf(path, name, kinds="F32", more=None, **options):
-    """`kinds` is a type, or a dict of them by the end of a tensor's name. `more` changes the
-    writer. Returns the checkpoint that the file holds."""
-    source = tiny(name)
+    """`name` is a recipe's, or a checkpoint. `kinds` is a type, or a dict of them by the end of a
+    tensor's name. `more` changes the writer. Returns the checkpoint that the file holds."""
+    source = tiny(name) if isinstance(name, str) else name
     reference = copy.deepcopy(source.reference)
     config, kinds = reference.config, {"": kinds} if isinstance(kinds, str) else kinds
     writer = gguf.GGUFWriter(path, gguf_form.family_of(config), **options)

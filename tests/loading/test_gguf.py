@@ -12,6 +12,7 @@ from kvext.model import loaded
 from kvext.ops.quantized import FLOAT_VALUES
 from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens
 from tests.loading.gguf_files import blocks_of, characters, write_gguf
+from tests.test_cache_types import assert_right_at_each_size_of_step, loud_gemma
 
 Q4_K_M = {"": "Q4_K", "attn_v": "Q6_K", "0.ffn_down": "Q6_K", "token_embd": "Q6_K"}
 
@@ -57,6 +58,12 @@ def test_blocks_keep_their_values(name, kinds, path, each_device):
     generator.append_tokens(tokens[-1:])
     found.append(generator.get_logits()[0, 0])
     assert mean_kl(checkpoint.all_logits(tokens)[-2:], found) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "F16"])
+def test_activations_beyond_float16s_range_give_the_right_logits(kind, path, each_device):
+    checkpoint = write_gguf(path, loud_gemma(), kind)
+    assert_right_at_each_size_of_step(checkpoint, checkpoint.load(each_device, "auto"))
 
 
 @pytest.mark.parametrize("kind", KEPT)

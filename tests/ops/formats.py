@@ -1,8 +1,10 @@
 """Random weights in each format that a file can have, with their values in float64."""
 
+import itertools
+
 import torch
 
-from kvext.ops.quantized import Format, Groups, QuantizedWeight
+from kvext.ops.quantized import MXFP4, Format, Groups, QuantizedWeight
 
 HALF, SINGLE = torch.float16, torch.float32
 FORMATS = [
@@ -15,6 +17,12 @@ FORMATS = [
     Format(8, 16, SINGLE, True),
     Format(8, 64, HALF),
 ]
+# CUDA's tensor-core kernel has a loop for each of these.
+EVERY_LOOP = [MXFP4] + [
+    Format(bits, group, HALF, has_offsets)
+    for bits, group, has_offsets in itertools.product((4, 5, 6, 8), (16, 32), (False, True))
+    if (bits, group) != (5, 16)
+]
 # As q, k and v may be: the parts after the first must share a format.
 STACKS = [
     [Format(4, 32, HALF, True), Format(6, 16, HALF)],
@@ -24,11 +32,14 @@ STACKS = [
 
 def _random_weight(kind, n_outputs, n_inputs):
     shape = n_outputs, -(-n_inputs // kind.group)
-    codes = torch.randint(2 * kind.zero, (*shape, kind.group), dtype=torch.uint8)
-    codes[:1], codes[1:2] = 0, 2 * kind.zero - 1
+    numbers = torch.arange(-kind.zero, kind.zero)
+    if kind.is_float:  # These are the values of E2M1, doubled.
+        numbers = torch.tensor([-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12])
+    codes = torch.randint(len(numbers), (*shape, kind.group), dtype=torch.uint8)
+    codes[:1], codes[1:2] = 0, len(numbers) - 1
     scales = (torch.randn(shape) / kind.zero / n_inputs**0.5).to(kind.scale_type)
     offsets = torch.randint(-kind.zero, kind.zero, shape).half() * kind.has_offsets
-    values = (codes.double() - kind.zero - offsets[..., None]) * scales[..., None]
+    values = (numbers[codes.long()].double() - offsets[..., None]) * scales[..., None]
     stored = (codes, scales, offsets)[: 2 + kind.has_offsets]
     return QuantizedWeight(kind, n_inputs, stored, Groups), values.flatten(1)[:, :n_inputs]
 

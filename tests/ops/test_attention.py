@@ -54,6 +54,11 @@ def test_small_attention_over_several_splits(device):
     check(rows, queries(rows, 5))
 
 
+def test_small_attention_of_many_rows(device):
+    rows = Rows([600, 5, 130, 1] * 6, 1, 8, torch.float32, device)
+    check(rows, queries(rows, 2))
+
+
 def test_splits_of_several_chunks(device):
     rows = Rows([8500], 1, 16, torch.float32, device)
     check(rows, queries(rows, 4))
@@ -91,7 +96,7 @@ def test_a_batch_with_a_wide_table_goes_in_parts_within_a_bounded_workspace(
         0,
         None,
     )
-    assert queue.n_launches == 4
+    assert queue.n_launches == 2 * 3
     assert max(asked) <= 64 << 20
     for row, start in enumerate(starts):
         for actual, expected in zip((out, lse), rows.attend(q[row], row, start), strict=True):

@@ -8,6 +8,11 @@ from tests.ops.pages import DTYPES, NAN, assert_rounded, ints
 from tests.ops.test_cuda_linear import KINDS, new_matrix, rounding_slack
 
 
+def converts_inputs(kind, dtype):
+    """Return whether such a product has a launch before it, which converts x."""
+    return kind.startswith("int") or (kind == "exported" and dtype != torch.float32)
+
+
 def check_norm(kind, dtype, n_tokens, width, centered, n_inputs=72):
     backend, matrix, weight, bias = new_matrix(kind, dtype, width, n_inputs)
     gain, offset, total = torch.randn(width), torch.randn(width), torch.randn(n_tokens, width) + 5
@@ -29,34 +34,58 @@ def check_norm(kind, dtype, n_tokens, width, centered, n_inputs=72):
         else:
             expected = functional.rms_norm(total, [width], eps=0.01) * gain
         assert_rounded(normed, expected, slack)
-    assert (recorder.n_launches, recorder.has_graph) == (1, True)
+    assert recorder.has_graph
+    return recorder.n_launches
 
 
 @KINDS
 @DTYPES
-@pytest.mark.parametrize(("n_tokens", "width", "centered"), [(1, 96, False), (11, 77, True)])
+@pytest.mark.parametrize(
+    ("n_tokens", "width", "centered"), [(1, 96, False), (2, 77, True), (11, 77, True)]
+)
 def test_a_linear_adds_to_the_residual_and_normalises_it(
     cuda, kind, dtype, n_tokens, width, centered
 ):
-    check_norm(kind, dtype, n_tokens, width, centered)
+    n_launches = check_norm(kind, dtype, n_tokens, width, centered)
+    assert (n_launches == 1) == (n_tokens <= 2 and not converts_inputs(kind, dtype))
 
 
-def test_a_fused_norm_of_more_panels_than_lanes(cuda):
-    check_norm("dense", torch.bfloat16, 16, 1100, True)
+def test_a_fused_norm_of_more_chunks_than_lanes(cuda):
+    assert check_norm("dense", torch.bfloat16, 2, 8300, True, n_inputs=8) == 1
 
 
-def check_activation(kind, dtype, activation, width):
+@pytest.mark.parametrize("kind", ["dense", "int4"])
+def test_small_norm_joins_the_conversion_of_the_next_products_inputs(cuda, kind):
+    backend, matrix, weight, bias = new_matrix(kind, torch.float16, 40, 600)
+    x, total, gain = torch.randn(3, 600), torch.randn(3, 600), torch.randn(600)
+    gain[500] = 1e6  # Only one warp sees the largest input.
+    held = [tensor.clone().to(cuda) for tensor in (x, total, gain)]
+    normed, out = torch.empty(3, 600, device=cuda), torch.empty(3, 40, device=cuda)
+    recorder = backend.recorder()
+    recorder.norm(normed, *held, None, 0.01, False)
+    recorder.linear(out, normed, *matrix)
+    backend.replay(recorder)
+    assert recorder.n_launches == 2
+    assert_rounded(held[1], x.double() + total)
+    assert_rounded(normed, functional.rms_norm(x.double() + total, [600], eps=0.01) * gain)
+    expected = normed.cpu().double() @ weight.T + bias
+    assert_rounded(out / 1e5, expected / 1e5, 2 * torch.finfo(torch.float16).eps)
+
+
+def check_activation(kind, dtype, activation, width, n_tokens=9):
+    """Return whether the activation was joined to the product."""
     n_outputs = width * (1 if activation == "gelu_tanh" else 2)
-    backend, matrix, weight, bias = new_matrix(kind, dtype, n_outputs, 136)
-    x = torch.randn(9, 136).to("cuda", dtype)
-    up, out = x.new_full((9, n_outputs), NAN), x.new_full((9, width), NAN)
+    backend, matrix, weight, bias = new_matrix(kind, dtype, n_outputs, 120)
+    x = torch.randn(n_tokens, 120).to("cuda", dtype)
+    up, out = x.new_full((n_tokens, n_outputs), NAN), x.new_full((n_tokens, width), NAN)
     recorder, slack = backend.recorder(), 5 * rounding_slack(kind, dtype)
     recorder.linear(up, x, *matrix)
     recorder.activate(out, up, activation, 1.5)
     backend.replay(recorder)
     y = x.cpu().double() @ weight.T + bias
     assert_rounded(up, y, slack)
-    if recorder.n_launches > 1:  # then the activation reads what the product has rounded
+    is_joined = recorder.n_launches == 1 + converts_inputs(kind, dtype)
+    if not is_joined:  # then the activation reads what the product has rounded
         y = up.cpu().double()
     gate, gated = y[:, :width], y[:, -width:]
     capped = gate.clamp(max=1.5)
@@ -66,24 +95,25 @@ def check_activation(kind, dtype, activation, width):
         "gegelu": capped * torch.sigmoid(1.702 * capped) * (gated.clamp(-1.5, 1.5) + 1),
     }[activation]
     assert_rounded(out, expected, slack)
-    return recorder.n_launches
+    return is_joined
 
 
 @KINDS
 @DTYPES
 @pytest.mark.parametrize("activation", ["gated_silu", "gelu_tanh", "gegelu"])
-def test_a_linear_applies_the_activation(cuda, kind, dtype, activation):
+@pytest.mark.parametrize("n_tokens", [3, 9])
+def test_a_linear_applies_the_activation(cuda, kind, dtype, activation, n_tokens):
     has_gates_of_two_formats = kind == "exported" and activation != "gelu_tanh"
-    assert check_activation(kind, dtype, activation, 44) == 1 + has_gates_of_two_formats
+    assert check_activation(kind, dtype, activation, 44, n_tokens) != has_gates_of_two_formats
 
 
 @KINDS
 def test_gates_that_end_inside_a_lanes_codes_take_a_launch_of_their_own(cuda, kind):
-    assert check_activation(kind, torch.float32, "gated_silu", 37) == 1 + (kind != "dense")
+    assert check_activation(kind, torch.float32, "gated_silu", 37) == (kind == "dense")
 
 
 def test_small_fused_step(cuda):
-    check_norm("dense", torch.float32, 8, 300, True, n_inputs=512)
+    assert check_norm("dense", torch.float32, 2, 600, True, n_inputs=512) == 1
     backend, matrix, weight, bias = new_matrix("dense", torch.float32, 16, 16)
     x = torch.randn(3, 1, 16).to(cuda)
     recorder = backend.recorder()
@@ -131,3 +161,16 @@ def test_a_kernel_that_reads_something_else_is_not_joined(cuda):
     backend.replay(recorder)
     assert recorder.n_launches == 2
     assert_rounded(out, functional.gelu(other.cpu().double(), approximate="tanh"))
+
+
+def test_a_graph_launches_one_kernel_with_two_large_sizes_of_shared_memory(cuda):
+    backend, matrix, weight, bias = new_matrix("dense", torch.bfloat16, 32, 1024)
+    x = torch.randn(8, 1024).to(cuda, torch.bfloat16)
+    outs, recorder = [x.new_empty(n_tokens, 32) for n_tokens in (1, 8)], backend.recorder()
+    for out in outs:
+        recorder.linear(out, x[: len(out)], *matrix)
+    for _ in range(2):
+        backend.replay(recorder)
+    assert recorder.has_graph
+    for out in outs:
+        assert_rounded(out, x[: len(out)].cpu().double() @ weight.T + bias)

@@ -5,6 +5,7 @@ import contextvars
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from tests.shim import build
 
 NAME = "pretend device"
 IS_NEEDED = not torch.cuda.is_available()
+# Transformers reads these to choose how it runs experts. The clock is in kHz, and the bus in bits.
+_PROPERTIES = SimpleNamespace(major=9, minor=0, memory_clock_rate=2619000, memory_bus_width=5120)
 
 
 class _Event:
@@ -59,6 +62,7 @@ _TORCH_CUDA = {
     "current_device": lambda: 0,
     "get_device_name": lambda device=None: NAME,
     "get_device_capability": lambda device=None: (9, 0),
+    "get_device_properties": lambda device=None: _PROPERTIES,
     "current_stream": lambda device=None: _current_stream.get(),
     "Stream": _Stream,
     "stream": _on_stream,

@@ -140,6 +140,14 @@ class PretendTensors(TorchFunctionMode):
 
     _on_new_empty = _on_empty_like = _on_empty
 
+    def _on_mm(self, function, x, y, out_dtype=None, **keywords):
+        """Torch takes `out_dtype` only on CUDA, and only for float32 sums of one 16-bit type."""
+        if out_dtype and _is_on_gpu(x):
+            if x.dtype != y.dtype or x.itemsize != 2 or out_dtype != torch.float32:
+                raise RuntimeError(f"mm cannot give {out_dtype} from {x.dtype} and {y.dtype}")
+            x, y = _placed([x.float(), y.float()]) if _is_on_gpu(y) else (x, y)
+        return self._compute(function, x, y, **keywords)
+
     def _on_get_device(self, function, tensor):
         return 0 if _is_on_gpu(tensor) else -1
 

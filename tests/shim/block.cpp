@@ -15,9 +15,14 @@
 #include <stdexcept>
 #include <vector>
 
+// Running totals that tests read: the blocks launched, and the bytes read by asynchronous copies.
+extern "C" {
+__attribute__((visibility("default"))) int64_t shim_blocks = 0, shim_copied = 0;
+}
+
 namespace shim {
 
-Index threadIdx, blockIdx, blockDim;
+Index threadIdx, blockIdx, blockDim, gridDim;
 
 const std::array<float, 1 << 16> kHalves = [] {
   std::array<float, 1 << 16> all;
@@ -36,7 +41,7 @@ enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 struct Copy {
   void* to;
   const void* from;
-  int group;
+  int size, n_read, group;
 };
 
 struct Fiber {
@@ -141,6 +146,8 @@ void run_grid(int n_blocks, int n_threads, int shared_bytes, const std::function
   if (posix_memalign(&memory, 16, shared_bytes)) throw std::bad_alloc();
   const std::unique_ptr<void, void (*)(void*)> owner(memory, std::free);
   shared = memory, running_kernel = &kernel, blockDim.x = n_threads, failure.clear();
+  gridDim.x = n_blocks;
+  shim_blocks += n_blocks;
   while (n_fibers < n_threads) start_fiber(n_fibers++);
   try {
     for (int block : shuffled(n_blocks)) {
@@ -168,23 +175,25 @@ const void* gather(const void* value, int n_bytes, Combine combine) {
   return gathered;
 }
 
-void copy_async(void* to, const void* from) {
-  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16) {
+void copy_async(void* to, const void* from, int size, int n_read) {
+  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % size) {
     fail("an asynchronous copy is not aligned");
   }
-  std::memset(to, 0xff, 16);
+  if (n_read < 0 || n_read > size) fail("an asynchronous copy reads more than its size");
+  std::memset(to, 0xff, size);
+  shim_copied += n_read;
   Fiber& fiber = fibers[threadIdx.x];
-  fiber.copies.push_back({to, from, fiber.n_groups});
+  fiber.copies.push_back({to, from, size, n_read, fiber.n_groups});
 }
 
 void commit_copies() { ++fibers[threadIdx.x].n_groups; }
 
 void wait_for_copies(int n_pending_groups) {
-  static const char zeros[16] = {};
   Fiber& fiber = fibers[threadIdx.x];
   auto copy = fiber.copies.begin();
   for (; copy != fiber.copies.end() && copy->group < fiber.n_groups - n_pending_groups; ++copy) {
-    std::memmove(copy->to, copy->from ? copy->from : zeros, size_t(16));
+    std::memset(copy->to, 0, copy->size);
+    if (copy->n_read) std::memmove(copy->to, copy->from, copy->n_read);
   }
   fiber.copies.erase(fiber.copies.begin(), copy);
 }

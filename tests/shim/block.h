@@ -11,7 +11,7 @@ struct Index {
   unsigned x;
 };
 
-extern Index threadIdx, blockIdx, blockDim;
+extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 extern const std::array<float, 1 << 16> kHalves;  // every float16, widened
 
@@ -27,8 +27,9 @@ constexpr int kGatherBytes = 24;
 using Combine = void (*)(const void* given, void* result);
 const void* gather(const void* value, int n_bytes, Combine combine = nullptr);
 
-// The destination turns to NaN at once, and gets its 16 bytes only when they are waited for.
-void copy_async(void* to, const void* from);  // zeros if `from` is null
+// The destination turns to NaN at once. Only when it is waited for does it get `n_read` bytes of
+// the source, and zeros up to `size`.
+void copy_async(void* to, const void* from, int size, int n_read);
 void commit_copies();
 void wait_for_copies(int n_pending_groups);
 

@@ -22,6 +22,7 @@
 
 using shim::blockDim;
 using shim::blockIdx;
+using shim::gridDim;
 using shim::threadIdx;
 using std::max;
 using std::min;
@@ -35,6 +36,15 @@ struct __attribute__((aligned(8), may_alias)) uint2 {
   unsigned x, y;
 };
 
+struct __attribute__((aligned(16), may_alias)) float4 {
+  float x, y, z, w;
+};
+
+struct __attribute__((aligned(8), may_alias)) float2 {
+  float x, y;
+};
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fdividef(float x, float y) { return x / y; }
@@ -86,6 +96,7 @@ inline void __syncwarp() { from_each_lane(0); }
 // One thread runs at a time, and sees every earlier write. So a missing fence cannot show here.
 inline void __threadfence() {}
 inline unsigned atomicAdd(unsigned* at, unsigned x) { return std::exchange(*at, *at + x); }
+inline int atomicAdd(int* at, int x) { return std::exchange(*at, *at + x); }
 inline unsigned atomicInc(unsigned* at, unsigned last) {
   return std::exchange(*at, *at >= last ? 0 : *at + 1);
 }
@@ -122,13 +133,22 @@ unsigned subtract_pairs(unsigned a, unsigned b) {
   return round_to_pair<T>(half_of<T>(a, 0) - half_of<T>(b, 0), half_of<T>(a, 1) - half_of<T>(b, 1));
 }
 
+inline unsigned subtract_half(unsigned a, unsigned b, bool is_high) {
+  return subtract_pairs<__half>(a, (is_high ? b >> 16 : b & 0xffff) * 0x10001);
+}
+
 template <class T>
 T& shared_memory() {
   return *static_cast<T*>(shim::shared_memory());
 }
 
-inline void copy_async(void* to, const void* from, bool exists) {
-  shim::copy_async(to, exists ? from : nullptr);
+template <int kBytes = 16>
+void copy_async(void* to, const void* from, bool exists) {
+  shim::copy_async(to, from, kBytes, exists ? kBytes : 0);
+}
+
+inline void copy_first_async(void* to, const void* from, int n_bytes) {
+  shim::copy_async(to, from, 16, n_bytes);
 }
 
 using shim::commit_copies;

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <stdexcept>
 #include <vector>
 
 #include "block.h"
@@ -31,7 +32,12 @@ std::map<const void*, Kernel> kernels;
 Call prepared(const void* function, dim3 grid, dim3 block, void** arguments, size_t shared_bytes) {
   const Kernel& kernel = kernels.at(function);
   if (shared_bytes > kernel.most_shared_bytes) return {};
-  return [=, call = kernel.bind(arguments)] { run_grid(grid.x, block.x, shared_bytes, call); };
+  return [=, &kernel, call = kernel.bind(arguments)] {
+    if (shared_bytes > kernel.most_shared_bytes) {
+      throw std::runtime_error("a kernel's limit on shared memory fell under a graph's need");
+    }
+    run_grid(grid.x, block.x, shared_bytes, call);
+  };
 }
 
 void run(const Node* node, std::set<const Node*>& started) {
@@ -51,6 +57,14 @@ const void* register_kernel(const void* kernel, std::function<Call(void**)> bind
 
 const char* cudaGetErrorString(cudaError_t status) {
   return status == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid argument";
+}
+
+cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
+
+// The device is tiny, so that small tests have more work than its resident blocks take at once.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrMultiProcessorCount ? 1 : 100 << 10;
+  return cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }

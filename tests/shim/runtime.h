@@ -17,8 +17,11 @@ struct Node;
 
 }  // namespace shim
 
+#define CUDART_VERSION 13000
+
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorInvalidDevice };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerMultiprocessor };
 using cudaStream_t = struct Stream*;
 using cudaGraph_t = shim::Graph*;
 using cudaGraphExec_t = shim::Graph*;
@@ -37,6 +40,8 @@ struct cudaKernelNodeParams {
 };
 
 const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaDriverGetVersion(int*);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device);
 cudaError_t cudaGetDevice(int*);
 cudaError_t cudaSetDevice(int);
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int value);

@@ -59,10 +59,36 @@ __device__ inline unsigned subtract_pairs(unsigned a, unsigned b) {
   return a;
 }
 
-// Starts copying 16 bytes into shared memory; or zeros, without reading, unless `exists`.
+// Subtracts the low or the high half of `b` from both halves of `a`. All are float16.
+__device__ inline unsigned subtract_half(unsigned a, unsigned b, bool is_high) {
+  __half2 x, y;
+  memcpy(static_cast<void*>(&x), &a, sizeof a), memcpy(static_cast<void*>(&y), &b, sizeof b);
+  x = __hsub2(x, is_high ? __high2half2(y) : __low2half2(y));
+  memcpy(&a, &x, sizeof a);
+  return a;
+}
+
+// Starts copying 4, 8 or 16 bytes into shared memory. Unless `exists`, it reads nothing and fills
+// them with zeros.
+template <int kBytes = 16>
 __device__ inline void copy_async(void* to, const void* from, bool exists) {
+#define KVEXT_COPY(level)                                                               \
+  asm volatile("{ .reg .pred is_absent; setp.eq.u32 is_absent, %3, 0; cp.async." level  \
+               ".shared.global [%0], [%1], %2, is_absent; }" ::"r"(shared_address(to)), \
+               "l"(__cvta_generic_to_global(from)), "n"(kBytes), "r"(int{exists})       \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    KVEXT_COPY("cg");  // Only copies of this size can bypass L1.
+  } else {
+    KVEXT_COPY("ca");
+  }
+#undef KVEXT_COPY
+}
+
+// Starts filling 16 bytes of shared memory with the first `n_bytes` of `from`, and then zeros.
+__device__ inline void copy_first_async(void* to, const void* from, int n_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-               "l"(__cvta_generic_to_global(from)), "r"(exists ? 16 : 0)
+               "l"(__cvta_generic_to_global(from)), "r"(n_bytes)
                : "memory");
 }
 

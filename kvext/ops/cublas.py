@@ -1,0 +1,76 @@
+"""Matrix products of many tokens, through cuBLAS. Sums are float32 whatever torch's settings."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# From version 2.8, torch can give the float32 sums of a 16-bit product without rounding them.
+GIVES_FLOAT32 = "dtype" in torch.ops.aten.mm.overloads()
+
+# For each type: torch's settings that let cuBLAS round more, each with the value that does so and
+# the one that does not. Torch 2.9 renamed TF32's, and raises if a program mixes the two names.
+_LOSSY_SETTINGS: dict[torch.dtype, list[tuple[str, object, object]]] = {
+    torch.float32: [
+        ("fp32_precision", "tf32", "ieee")
+        if hasattr(torch.backends, "fp32_precision")
+        else ("allow_tf32", True, False)
+    ],
+    torch.bfloat16: [("allow_bf16_reduced_precision_reduction", True, False)],
+    torch.float16: [
+        ("allow_fp16_reduced_precision_reduction", True, False),
+        ("allow_fp16_accumulation", True, False),
+    ],
+}
+# The settings hold for the whole process, so threads must take turns to change them.
+_settings_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def _float32_sums(dtype: torch.dtype) -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    with _settings_lock, contextlib.ExitStack() as restore:
+        for name, lossy, exact in _LOSSY_SETTINGS[dtype]:
+            if getattr(settings, name, exact) == lossy:
+                restore.callback(setattr, settings, name, lossy)
+                setattr(settings, name, exact)
+        yield
+
+
+def multiply(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: bool) -> None:
+    """Set out [n, n_outputs] to x [n, n_inputs] @ weight.T + bias, or add that to it.
+
+    `out` and `x` are each float32 or of the weight's type.
+    """
+    with _float32_sums(weight.dtype):
+        if out.dtype != weight.dtype:
+            return _multiply_into_float32(out, x, weight, bias, adds)
+        bias = None if bias is None else bias.to(x.dtype)
+        if adds:
+            out += torch.nn.functional.linear(x, weight, bias)
+        elif not out.is_contiguous():
+            out.copy_(torch.nn.functional.linear(x, weight, bias))
+        elif bias is None:
+            torch.mm(x, weight.T, out=out)
+        else:
+            torch.addmm(bias, x, weight.T, out=out)
+
+
+def _multiply_into_float32(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: bool
+) -> None:
+    units = None
+    if x.dtype != weight.dtype:
+        # Each token is scaled to just under 2^15, so that float16 holds it whatever its size.
+        largest = torch.linalg.vector_norm(x, torch.inf, 1, keepdim=True)
+        units = largest.clamp_(min=1e-30).mul_(2.0**-15)
+        x = torch.div(x, units, out=torch.empty_like(x, dtype=weight.dtype))
+    product = torch.mm(x, weight.T, out_dtype=torch.float32)
+    if units is None:
+        out.add_(product) if adds else out.copy_(product)
+    else:
+        out.addcmul_(product, units) if adds else torch.mul(product, units, out=out)
+    if bias is not None:
+        out += bias
