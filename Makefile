@@ -58,14 +58,14 @@ cuda-report: build
 	$(RUN) python -m tests.machine_code
 
 # These two are for a machine with a GPU and no network: they use its own Python and tools.
-# STAGES="a b" runs only those.
+# They take DEADLINE=SECONDS, OUT=FOLDER, REUSE=ARCHIVE and STAGES="a b".
+ON_A_GPU = $(if $(DEADLINE),--deadline "$(DEADLINE)") $(if $(OUT),--out "$(OUT)") \
+	$(if $(REUSE),--reuse "$(REUSE)") $(STAGES)
 bench-cuda:
-	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m benchmarks.on_cuda $(STAGES)
+	exec $(PYTHON) -m benchmarks.on_cuda $(ON_A_GPU)
 
 gpu-check:
-	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m tests.gpu_check $(STAGES)
+	exec $(PYTHON) -m tests.gpu_check $(ON_A_GPU)
 
 build: .venv/ready
 	@$(RUN) python setup.py --quiet build_ext --inplace

@@ -3,15 +3,14 @@
 import sys
 from pathlib import Path
 
-import torch
+from benchmarks import gpu_run
 
-from benchmarks import stages
-
-FOLDER = Path("build/micro")
-STAGES = {
+_OPTIONS = {
     "headline": "--size quick",
     "llama3-8b": "--work step --model llama3-8b",
     "llama3-8b-int4": "--work step --model llama3-8b --quantize int4",
+    "many-rows": "--size many-rows",
+    "qwen3-30b-a3b": "--work step --model qwen3-30b-a3b",
     "linear": "--work linear",
     "attention": "--work attention",
     "copies": "--work copies",
@@ -20,13 +19,13 @@ STAGES = {
 }
 
 
-def command(stage: str) -> list[str]:
-    options = f"--device cuda {STAGES[stage]} --output {FOLDER / stage}"
-    return [sys.executable, "-m", "benchmarks.micro", *options.split()]
+def stages(folder: Path) -> dict[str, list[str]]:
+    micro = [sys.executable, "-m", "benchmarks.micro", "--device", "cuda"]
+    return {
+        name: [*micro, *options.split(), "--output", str(folder / name)]
+        for name, options in _OPTIONS.items()
+    }
 
 
 if __name__ == "__main__":
-    names = stages.chosen(STAGES, __doc__)
-    if not torch.cuda.is_available():
-        sys.exit("bench-cuda: there is no CUDA device")
-    sys.exit(not stages.run({name: command(name) for name in names}, FOLDER))
+    sys.exit(gpu_run.main("bench-cuda", stages, __doc__))

@@ -1,7 +1,6 @@
-"""Runs named commands in turn, each in its own process and under a time limit. A stage that fails
-or hangs stops no other, and what it printed is on disk as soon as it is printed."""
+"""Runs named commands in turn, each in its own process, until a deadline. A stage that fails or
+hangs stops no other, and what it prints is on disk as soon as it is printed."""
 
-import argparse
 import contextlib
 import os
 import signal
@@ -9,40 +8,45 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-LIMIT_SECONDS = 470  # under 8 minutes
+import psutil
 
-
-def chosen(stages: Mapping[str, object], description: str | None) -> list[str]:
-    """Those that the command line names, or else all."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(stages))
-    names: list[str] = parser.parse_args().stages
-    for name in names:
-        if name not in stages:
-            parser.error(f"there is no stage {name!r}: choose from {', '.join(stages)}")
-    return names or list(stages)
+PASSED, OUT_OF_TIME = "passed", "ran out of time"
+GRACE_SECONDS = 3  # An interrupted stage has this long to print what it has found.
+# Every process that a stage starts inherits this variable, even one that leaves its process group.
+_MARK = "KVEXT_STAGE"
 
 
-def run(stages: Mapping[str, Sequence[str]], folder: Path, limit: float = LIMIT_SECONDS) -> bool:
-    """Writes NAME.log for each, and a line of summary.txt. Returns whether all passed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lines, all_passed = [], True
-    for name, command in stages.items():
+class Outcome(NamedTuple):
+    name: str
+    result: str
+    seconds: float
+
+
+def run(
+    stages: Mapping[str, Sequence[str]], folder: Path, deadline: float, most_seconds: float
+) -> Iterator[Outcome]:
+    """Yield the outcome of each stage that there is time to start, and write its NAME.log.
+
+    `deadline` is a time.time(). So that a stage that hangs leaves time for others, none but the
+    last gets more than `most_seconds`.
+    """
+    for count, (name, command) in enumerate(stages.items(), 1):
+        start = time.time()
+        if (limit := deadline - start - GRACE_SECONDS) <= 0:
+            return
+        if count < len(stages):
+            limit = min(limit, most_seconds)
         print(f"== {name}", flush=True)
-        start = time.monotonic()
-        outcome = _outcome(command, folder / f"{name}.log", limit)
-        lines.append(f"{name}: {outcome}, in {time.monotonic() - start:.0f} s")
-        all_passed &= outcome == "passed"
-        with (folder / "summary.txt").open("a") as summary:
-            print(time.strftime("%F %T"), lines[-1], file=summary)
-    print("== summary", *lines, sep="\n")
-    return all_passed
+        yield Outcome(name, _result(command, folder / f"{name}.log", limit), time.time() - start)
 
 
-def _outcome(command: Sequence[str], log_path: Path, limit: float) -> str:
+def _result(command: Sequence[str], log_path: Path, limit: float) -> str:
+    mark = uuid.uuid4().hex
     with log_path.open("wb", buffering=0) as log:
         try:
             process = subprocess.Popen(
@@ -50,8 +54,7 @@ def _outcome(command: Sequence[str], log_path: Path, limit: float) -> str:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 bufsize=0,
-                env=os.environ | {"PYTHONUNBUFFERED": "1"},
-                start_new_session=True,  # so that its own children can be ended with it
+                env=os.environ | {"PYTHONUNBUFFERED": "1", _MARK: mark},
             )
         except OSError as error:
             return f"could not start ({error})"
@@ -62,15 +65,40 @@ def _outcome(command: Sequence[str], log_path: Path, limit: float) -> str:
                 sys.stdout.buffer.write(piece)
                 sys.stdout.flush()
 
-        copier = threading.Thread(target=copy_output)
+        copier = threading.Thread(target=copy_output, daemon=True)
         copier.start()
         try:
-            return f"failed with status {status}" if (status := process.wait(limit)) else "passed"
+            return f"failed with status {status}" if (status := process.wait(limit)) else PASSED
         except subprocess.TimeoutExpired:
-            return "ran out of time"
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+            return OUT_OF_TIME
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill_all(process.pid, mark)
             process.wait()
-            copier.join()
+            copier.join(GRACE_SECONDS)
             process.stdout.close()
+
+
+def _kill_all(pid: int, mark: str) -> None:
+    """Kill a stage's process, its descendants, and every other process that has its mark."""
+    give_up = time.time() + GRACE_SECONDS  # A process that is stuck in a driver cannot be killed.
+    found = []
+    with contextlib.suppress(psutil.Error):
+        first = psutil.Process(pid)
+        found = [first, *first.children(recursive=True)]
+    while (found := found or _marked(mark)) and time.time() < give_up:
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        found = []
+
+
+def _marked(mark: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(_MARK) == mark:
+                found.append(process)
+    return found

@@ -3,19 +3,19 @@ and installs nothing."""
 
 import os
 import sys
-from pathlib import Path
 
-import torch
+from benchmarks import gpu_run, on_cuda
 
-from benchmarks import on_cuda, stages
-
-PYTEST = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--require-gpu"]
+PYTEST = [sys.executable, "-m", "pytest", "-v", "-rfEs", "--tb=short"]
+PYTEST += ["--require-gpu", "-p", "tests.extras"]
+REPLAYS = "tests/ops/test_fused_norm_replays.py"
 # Each of these stages' tests. `rest` has all the others.
 PATHS = {
     "kernels": ["tests/ops", "tests/pretend", "tests/test_self_check.py"],
     "model": [
         "tests/test_cuda_step.py",
         "tests/test_cuda_prefill.py",
+        "tests/test_cache_types.py",
         "tests/test_quantize.py",
         "tests/nn",
     ],
@@ -25,6 +25,7 @@ SMALL = (
     "small or outside_the_pool or past_the_pool or reads_came_first or any_page_size or in_place"
     " or several_batches or several_chunks or rope_append or activations or look_up or any_mix"
 )
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def tests(*selection):
@@ -43,22 +44,25 @@ def sanitized(tool):
     ]
 
 
-STAGES = {
-    "info": [sys.executable, "-m", "kvext", "info"],
-    "kernels": tests(*PATHS["kernels"]),
-    "model": tests(*PATHS["model"]),
-    "headline": on_cuda.command("headline"),
-    "llama3-8b": on_cuda.command("llama3-8b"),
-    "edits": tests(*PATHS["edits"]),
-    "rest": tests(*(f"--ignore={path}" for paths in PATHS.values() for path in paths)),
-    "threads": [sys.executable, "-m", "benchmarks.threads"],
-    "memcheck": sanitized("memcheck"),
-    "racecheck": sanitized("racecheck"),
-}
+def stages(folder):
+    timings = on_cuda.stages(folder)
+    # A warning of the self-check is a failure here.
+    self_check = "import kvext.loading.device_check as check; print(check.usable_device('cuda'))"
+    return {
+        "info": [sys.executable, "-m", "kvext", "info"],
+        "self-check": [sys.executable, "-W", "error::RuntimeWarning", "-c", self_check],
+        "kernels": tests(*PATHS["kernels"], f"--deselect={REPLAYS}"),
+        "replays": tests(REPLAYS),
+        "model": tests(*PATHS["model"]),
+        "headline": timings["headline"],
+        "llama3-8b": timings["llama3-8b"],
+        **{tool: sanitized(tool) for tool in ("memcheck", "racecheck", "synccheck")},
+        "edits": tests(*PATHS["edits"]),
+        "rest": tests(*(f"--ignore={path}" for paths in PATHS.values() for path in paths)),
+        "threads": [sys.executable, "-m", "benchmarks.threads"],
+    }
+
 
 if __name__ == "__main__":
-    names = stages.chosen(STAGES, __doc__)
-    if not torch.cuda.is_available():
-        sys.exit("gpu-check: there is no CUDA device")
-    os.environ |= {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    sys.exit(not stages.run({name: STAGES[name] for name in names}, Path("build/gpu-check")))
+    os.environ |= ENVIRONMENT
+    sys.exit(gpu_run.main("gpu-check", stages, __doc__))
