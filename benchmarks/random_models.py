@@ -33,7 +33,24 @@ LLAMA3_8B = {
     "max_position_embeddings": 8192,
     "rope_theta": 5e5,
 }
-# Four of its layers, in the form that every peer's converter takes.
+# This has 12 of Qwen3-30B-A3B's 48 layers, because all of them would take 61 GB of disk.
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "rope_theta": 1e6,
+}
+# Four of Phi-3-mini's layers, in the form that every peer's converter takes.
 PHI3_MINI_AS_LLAMA = {key: PHI3_MINI[key] for key in LLAMA3_8B if key in PHI3_MINI} | {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -45,21 +62,33 @@ PHI3_MINI_AS_LLAMA = {key: PHI3_MINI[key] for key in LLAMA3_8B if key in PHI3_MI
 }
 
 
+def head_dim(config: dict[str, Any]) -> int:
+    size: int = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return size
+
+
 def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     hidden, mlp = config["hidden_size"], config["intermediate_size"]
-    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    q = head_dim(config) * config["num_attention_heads"]
+    kv = head_dim(config) * config["num_key_value_heads"]
     layer = {
         "input_layernorm": (hidden,),
-        "self_attn.o_proj": (hidden, hidden),
+        "self_attn.o_proj": (hidden, q),
         "post_attention_layernorm": (hidden,),
-        "mlp.down_proj": (hidden, mlp),
     }
+    mlps = ["mlp"]
+    if config["model_type"] == "qwen3_moe":
+        layer |= {f"self_attn.{x}_norm": (head_dim(config),) for x in "qk"}
+        layer["mlp.gate"] = config["num_experts"], hidden
+        mlps = [f"mlp.experts.{expert}" for expert in range(config["num_experts"])]
+        mlp = config["moe_intermediate_size"]
+    layer |= {f"{name}.down_proj": (hidden, mlp) for name in mlps}
     if config["model_type"] == "phi3":
-        layer["self_attn.qkv_proj"] = hidden + 2 * kv, hidden
+        layer["self_attn.qkv_proj"] = q + 2 * kv, hidden
         layer["mlp.gate_up_proj"] = 2 * mlp, hidden
     else:
-        layer |= {f"self_attn.{x}_proj": (hidden if x == "q" else kv, hidden) for x in "qkv"}
-        layer |= {f"mlp.{x}_proj": (mlp, hidden) for x in ("gate", "up")}
+        layer |= {f"self_attn.{x}_proj": (q if x == "q" else kv, hidden) for x in "qkv"}
+        layer |= {f"{name}.{x}_proj": (mlp, hidden) for name in mlps for x in ("gate", "up")}
     tables = ["model.embed_tokens"] + ["lm_head"] * (not config.get("tie_word_embeddings"))
     shapes = dict.fromkeys(tables, (config["vocab_size"], hidden))
     for index in range(config["num_hidden_layers"]):

@@ -16,17 +16,24 @@ from tests.checkpoints import tiny
 def test_they_check_time_and_report_every_contender(each_device, tmp_path):
     main(["--device", each_device, "--size", "tiny", "--output", str(tmp_path)])
     results = json.loads((tmp_path / "micro.json").read_text())["results"]
-    assert len({result["work"] for result in results}) == 10
+    assert len({result["work"] for result in results}) == 14
     for result in results:
         assert not result["failures"]
-        assert len(result["microseconds"]) >= 2
+        assert len(result["microseconds"]) >= 2 or result["work"] == "decode step, 9 rows"
+    # More rows choose more experts. Beside those, each adds only its own K/V.
+    one, three, nine, _ = (
+        r["n_bytes"] for r in results if r["case"].get("model") == "experts-tiny"
+    )
+    kv_bytes, expert_bytes = 64 * 4 * 128, 3 * 32 * 96 * 2
+    n_more, n_left = divmod(nine - one - 8 * kv_bytes, expert_bytes)
+    assert (0 < n_more <= 14, n_left, three < nine) == (True, 0, True)
     assert (tmp_path / "micro.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_quantised_step_is_timed_and_counts_its_own_bytes(each_device, tmp_path):
     options = f"--device {each_device} --size tiny --work step --model llama-tiny --quantize int4"
     main([*options.split(), "--output", str(tmp_path)])
-    step, rows = json.loads((tmp_path / "micro.json").read_text())["results"]
+    step, rows, *_ = json.loads((tmp_path / "micro.json").read_text())["results"]
     assert step["case"]["weights"] == rows["case"]["weights"] == "int4"
     assert step["n_bytes"] < step["peer_bytes"]["transformers"]
     assert step["microseconds"].keys() == {"kvext", "transformers"}
@@ -44,7 +51,8 @@ def test_results_before_a_failure_are_kept(monkeypatch, tmp_path, capsys):
     with pytest.raises(AssertionError):
         main(["--device", "cpu", "--size", "tiny", "--output", str(tmp_path)])
     results = json.loads((tmp_path / "micro.json").read_text())["results"]
-    assert [result["work"] for result in results] == ["decode attention", "append"]
+    kinds_of_attention = [f"{kind} attention" for kind in ("decode", "int8", "ragged")]
+    assert [result["work"] for result in results] == [*kinds_of_attention, "append"]
     assert "| append |" in capsys.readouterr().out
 
 

@@ -13,10 +13,11 @@ from benchmarks import measure
 from benchmarks.micro import attention, copies, linear, report, step
 from benchmarks.micro.harness import Harness, Result
 from benchmarks.micro.pool import Pool, Shape
-from benchmarks.random_models import LLAMA3_8B, PHI3_MINI
+from benchmarks.random_models import LLAMA3_8B, PHI3_MINI, QWEN3_30B_A3B
 
 TINY = {"vocab_size": 1000, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+TINY_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 class Size(NamedTuple):
@@ -29,6 +30,7 @@ class Size(NamedTuple):
     models: dict[str, dict[str, Any]]
     rounds: int
     cache_bytes: int = 512 << 20
+    steps: step.Sizes = step.FULL
 
 
 SIZES = {
@@ -38,11 +40,12 @@ SIZES = {
         [64, 96, 128],
         [1, 4, 8],
         [(4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (128256, 4096)],
-        [1, 2, 4, 8, 16, 32],  # past 16, to show whether cuBLAS is the right choice there
-        {"phi3-mini": PHI3_MINI, "llama3-8b": LLAMA3_8B},
+        [1, 2, 4, 8, 16, 32, 64, 256],  # The last shows whether cuBLAS is the right choice there.
+        {"phi3-mini": PHI3_MINI, "llama3-8b": LLAMA3_8B, "qwen3-30b-a3b": QWEN3_30B_A3B},
         7,
     ),
-    "quick": Size([16], [4096], [128], [1, 4, 8], [(28672, 4096)], [1, 8], {}, 5),
+    "quick": Size([16], [4096], [128], [1, 4, 8], [(28672, 4096)], [1, 8, 32, 64], {}, 5),
+    "many-rows": Size([256], [512], [128, 256], [4], [], [], {}, 5),
     "tiny": Size(
         [2],
         [128],
@@ -50,9 +53,14 @@ SIZES = {
         [4],
         [(96, 64)],
         [2],
-        {"phi3-tiny": PHI3_MINI | TINY, "llama-tiny": LLAMA3_8B | TINY},
+        {
+            "phi3-tiny": PHI3_MINI | TINY,
+            "llama-tiny": LLAMA3_8B | TINY,
+            "experts-tiny": QWEN3_30B_A3B | TINY | TINY_EXPERTS,
+        },
         1,
         1 << 20,
+        step.Sizes(context=64, row_counts=[3, 9], prefill=80),
     ),
 }
 
@@ -71,6 +79,9 @@ def _results(harness: Harness, options: argparse.Namespace) -> Iterator[Result]:
             pool = Pool(shape, options.device)
             if "attention" in works:
                 yield from attention.measure(harness, pool, size.groups, with_flex=False)
+                yield from attention.measure_int8(harness, pool)
+            if "attention" in works and shape.batch > 1:
+                yield from attention.measure_ragged(harness, pool)
             if has_flex:
                 yield from attention.measure(harness, pool, [4], with_flex=True)
             if "copies" in works:
@@ -82,7 +93,7 @@ def _results(harness: Harness, options: argparse.Namespace) -> Iterator[Result]:
         yield from linear.measure(harness, n_outputs, n_inputs, size.token_counts)
     if "step" in works and not options.kernels_only:
         for name in [options.model] if options.model else size.models:
-            yield from step.measure(harness, name, size.models[name], options.quantize)
+            yield from step.measure(harness, name, size.models[name], options.quantize, size.steps)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

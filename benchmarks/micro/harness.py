@@ -21,6 +21,7 @@ class Result:
     peer_bytes: dict[str, int] = field(default_factory=dict)  # where a peer's differ
     microseconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # of peers
+    n_tokens: int = 0  # that a whole model computes
 
     def gb_per_second(self, contender: str) -> float:
         return self.peer_bytes.get(contender, self.n_bytes) / self.microseconds[contender] / 1e3

@@ -6,17 +6,18 @@ from pathlib import Path
 
 from benchmarks.micro.harness import Result
 
-HEADER = "| work | case | contender | µs | GB/s | share of copy |\n" + "| --- " * 6 + "|"
+HEADER = "| work | case | contender | µs | GB/s | share of copy | tokens/s |\n" + "| --- " * 7 + "|"
 
 
 def show(result: Result, copy_rate: float) -> None:
     """Its rows of the table."""
-    cells = {name: f"failed: {why} | |" for name, why in result.failures.items()}
+    cells = {name: f"failed: {why} | | |" for name, why in result.failures.items()}
     for name, microseconds in result.microseconds.items():
         rate = result.gb_per_second(name)
         cells[name] = f"{microseconds:.0f} | " + (
             f"{rate:.1f} | {rate / copy_rate:.0%}" if rate else "|"
         )
+        cells[name] += f" | {result.n_tokens / microseconds * 1e6:.0f}" if result.n_tokens else " |"
     case = ", ".join(f"{key} {value}" for key, value in result.case.items())
     for name, figures in cells.items():
         print(f"| {result.work} | {case} | {name} | {figures} |", flush=True)
