@@ -52,12 +52,12 @@ def test_the_demo_answers_twice(capsys, monkeypatch):
     assert "scattering" in printed
 
 
-def test_the_cuda_demo_answers_twice_as_transformers_does(cuda, capsys):
-    runpy.run_path(str(ROOT / "examples" / "demo_cuda.py"))
+def test_the_cuda_demo_replays_each_step_and_agrees_at_both_precisions(cuda, capsys):
+    runpy.run_path(str(ROOT / "examples" / "demo_cuda.py"))  # It exits if a check fails.
     printed = capsys.readouterr().out
-    assert re.search(
-        r"device +CUDA.*Paris.*tokens: True.*rewind.*Rome.*tokens: True", printed, re.DOTALL
-    )
+    each = r"32 prompts.* (\d+) of \{} decode steps were replayed.*Paris.*rewind.*Italy"
+    whole = rf"device +CUDA.*transformers.*{each.format(1)}.*int4.*{each.format(2)}"
+    assert re.search(whole, printed, re.DOTALL)
 
 
 def test_the_rope_example_crosses_both_ways_exactly(capsys):
