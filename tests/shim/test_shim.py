@@ -77,7 +77,8 @@ def passes_in_a_child(check, device):
 def assert_caught(variant, name, source, monkeypatch):
     """`source` is a faulty version of the file of that name."""
     if user := USER_OF.get(name):
-        header = source.replace("#pragma once", "")
+        # Unless they are static, the linker may take another file's sound copy of these functions.
+        header = source.replace("#pragma once", "").replace("__device__ inline", "static inline")
         name, source = user, (KERNELS / user).read_text().replace(f'#include "cuda/{name}"', header)
     kernel = name.removesuffix(".cu")
     check = CHECK_OF[kernel]
