@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 import psutil
 
-PASSED, OUT_OF_TIME = "passed", "ran out of time"
+PASSED = "passed"
+TOO_SLOW = "ran out of time"  # It took all that one stage may have.
+CUT_SHORT = "was stopped by the deadline"
 GRACE_SECONDS = 3  # An interrupted stage has this long to print what it has found.
 # Every process that a stage starts inherits this variable, even one that leaves its process group.
 _MARK = "KVEXT_STAGE"
@@ -39,10 +41,19 @@ def run(
         start = time.time()
         if (limit := deadline - start - GRACE_SECONDS) <= 0:
             return
-        if count < len(stages):
-            limit = min(limit, most_seconds)
-        print(f"== {name}", flush=True)
-        yield Outcome(name, _result(command, folder / f"{name}.log", limit), time.time() - start)
+        is_capped = count < len(stages) and most_seconds < limit
+        show(f"== {name}\n".encode())
+        result = _result(command, folder / f"{name}.log", most_seconds if is_capped else limit)
+        if result == TOO_SLOW and not is_capped:
+            result = CUT_SHORT
+        yield Outcome(name, result, time.time() - start)
+
+
+def show(text: bytes) -> None:
+    """Print at once. A run goes on even if nothing reads its output any more."""
+    with contextlib.suppress(OSError):
+        while text:
+            text = text[os.write(sys.stdout.fileno(), text) :]
 
 
 def _result(command: Sequence[str], log_path: Path, limit: float) -> str:
@@ -62,8 +73,7 @@ def _result(command: Sequence[str], log_path: Path, limit: float) -> str:
         def copy_output() -> None:
             while piece := process.stdout.read(1 << 16):
                 log.write(piece)
-                sys.stdout.buffer.write(piece)
-                sys.stdout.flush()
+                show(piece)
 
         copier = threading.Thread(target=copy_output, daemon=True)
         copier.start()
@@ -73,7 +83,7 @@ def _result(command: Sequence[str], log_path: Path, limit: float) -> str:
             process.send_signal(signal.SIGINT)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE_SECONDS)
-            return OUT_OF_TIME
+            return TOO_SLOW
         finally:
             _kill_all(process.pid, mark)
             process.wait()

@@ -28,13 +28,13 @@ time.sleep(600)
 """
 # This is the real driver, with a stand-in for the GPU and for the compiler.
 DRIVER = """
-import sys
+import os, sys
 from pathlib import Path
-from benchmarks import gpu_run
+from benchmarks import gpu_archive, gpu_run
 
-root = gpu_run.ROOT = gpu_run.MODULES = Path({root!r})
-gpu_run._architecture = lambda needs_a_gpu: "90-real"
-suffix = gpu_run._SUFFIX
+root = gpu_archive.ROOT = gpu_archive.MODULES = Path({root!r})
+gpu_run._architecture = lambda target, only_builds: "90-real"
+suffix = gpu_archive._SUFFIX
 build = f"cd {{root}}; echo $CUDAARCHS | tee -a builds _cpu{{suffix}} _cuda{{suffix}}"
 gpu_run.BUILD = ["sh", "-c", build]
 commands = {{
@@ -43,7 +43,7 @@ commands = {{
     "hang": [sys.executable, "-c", {hang!r}],
     "last": ["true"],
 }}
-sys.exit(gpu_run.main("gpu-check", lambda folder: commands, None))
+sys.exit(gpu_run.main(os.environ.get("TARGET", "gpu-check"), lambda folder: commands, None))
 """
 
 
@@ -92,15 +92,27 @@ def test_a_run_stops_at_its_deadline_and_says_how_to_go_on(driver, tmp_path):
     assert sorted(path.name for path in out.iterdir()) == ["gpu-check.tar.gz", "summary.txt"]
     assert_is_gone(int(archived(out, "hang.log")))
     summary = (out / "summary.txt").read_text()
-    assert re.search(r"fine: passed, in \d+ s: 3 passed\nwrong: failed.*\nhang: ran out", summary)
+    assert re.search(r"fine: passed, in \d+ s: 3 passed\nwrong: failed.*\nhang: was stop", summary)
     assert shlex.split(summary.rpartition(": make ")[2]) == [
         "gpu-check",
-        "STAGES=last hang wrong",
+        "STAGES=hang last wrong",
         f"REUSE={out / 'gpu-check.tar.gz'}",
+        f"OUT={out}",
+        "DEADLINE=14",
+        f"PYTHON={sys.executable}",
     ]
 
+    # A later run's summary still has what the earlier one left to do.
+    (tmp_path / "csrc" / "kernel.cu").write_text("changed")
+    assert run(driver, "last", "--out", out).returncode == 0
+    summary = (out / "summary.txt").read_text()
+    assert re.search(
+        r"fine: passed, in \d+ s, before the code changed.*last: passed", summary, re.S
+    )
+    assert "STAGES='hang wrong'" in summary
 
-def test_modules_are_reused_until_their_source_changes(driver, tmp_path):
+
+def test_modules_are_reused_until_their_source_changes(driver, tmp_path, monkeypatch):
     first, second = tmp_path / "first", tmp_path / "second"
     assert run(driver, "fine", "--out", first).returncode == 0
     for module in tmp_path.glob("_c*"):
@@ -111,6 +123,9 @@ def test_modules_are_reused_until_their_source_changes(driver, tmp_path):
     assert (tmp_path / "builds").read_text() == "90-real\n"
     assert "3 passed" in archived(second, "fine.log")
     assert "To go on" not in (second / "summary.txt").read_text()
+    monkeypatch.setenv("TARGET", "bench-cuda")
+    assert run(driver, *again).returncode == 0
+    assert "fine" not in (second / "summary.txt").read_text()
     (tmp_path / "csrc" / "kernel.cu").write_text("changed")
     run(driver, *again)
     assert (tmp_path / "builds").read_text() == "90-real\n" * 2
@@ -126,17 +141,33 @@ def test_a_run_that_is_terminated_still_leaves_its_archive_and_no_process(driver
     assert_is_gone(pid)
 
 
+def test_a_run_that_is_killed_outright_leaves_what_it_had_finished(driver, tmp_path):
+    command = [*driver, "fine", "hang", "--out", tmp_path / "out"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, **options) as process:
+        os.kill(
+            next(int(line) for line in process.stdout if line.strip().isdigit()), signal.SIGKILL
+        )
+        os.killpg(process.pid, signal.SIGKILL)
+    assert "3 passed" in archived(tmp_path / "out", "fine.log")
+    assert "STAGES=hang " in (tmp_path / "out" / "summary.txt").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["other"], "no stage 'other': choose from build, fine, wrong"),
         (["--deadline", "3"], "the deadline is 3 seconds, but must be at least 10"),
-        (["--reuse", "README.md"], "README.md is not an archive that gpu-check has left"),
+        (["--reuse", "README.md"], "README.md is not the whole archive of an earlier run"),
+        (["--out", "README.md"], "File exists: 'README.md'"),
     ],
 )
-def test_a_bad_argument_is_named(driver, arguments, message):
-    done = run(driver, *arguments)
-    assert (done.returncode, message in done.stderr) == (2, True)
+def test_a_bad_argument_is_named(driver, tmp_path, arguments, message):
+    done = run(driver, "--out", tmp_path, *arguments)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.fixture(scope="module")
