@@ -110,7 +110,7 @@ struct Linear : Weights {
   const int32_t* experts = nullptr;
   int n_experts = 1, x_repeats = 1;
   int n_chosen = 1;  // how many neighbouring rows of `out` are the choices of one token
-  // [n_tokens], or null. Where it is 0, the token's product is left out of the sum that `adds`.
+  // [n_tokens], or null. With `adds`, a token whose mask is 0 is left unchanged.
   const int32_t* mask = nullptr;
 
   KVEXT_BOTH int n_panels() const { return (n_outputs + kPanelWidth - 1) / kPanelWidth; }

@@ -8,17 +8,13 @@ import torch
 from kvext.checks import checked_int, checked_type
 from kvext.config import checked_provider
 from kvext.errors import InputError, shown
-from kvext.loading.device_check import usable_device
-from kvext.ops import devices
+from kvext.ops import devices, self_check
 
 
 def is_cuda_available() -> bool:
     """Whether kvext was built with CUDA and has a GPU to run on."""
-    try:
-        usable_device("cuda")
-    except InputError:
-        return False
-    return True
+    device = devices.choose_device("auto")
+    return device.type == "cuda" and not self_check.is_ruled_out(device)
 
 
 def is_dml_available() -> bool:

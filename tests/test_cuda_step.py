@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvext
-from kvext.ops import native
+from kvext.ops import native, sdpa
 from kvext.ops.cuda import CudaBackend
 from tests.adapters import tiny_adapter
 from tests.checkpoints import (
@@ -114,8 +114,8 @@ def test_graphs_share_a_workspace_and_follow_it_when_it_grows(recorders, monkeyp
         (8, torch.bfloat16, None, 9, 9),  # Each norm has a launch of its own.
         (2, torch.float16, None, 11, 11),  # So has the conversion of each product's inputs.
         (2, torch.bfloat16, "int4", 11, 11),
-        (40, torch.bfloat16, None, 11, 13),  # A product may have a launch that adds up its slices.
-        (40, torch.bfloat16, "int4", 13, 15),
+        (40, torch.bfloat16, None, 12, 13),  # A product may have a launch that adds up its slices.
+        (40, torch.bfloat16, "int4", 14, 15),
     ],
     ids=str,
 )
@@ -188,6 +188,21 @@ def test_experts_adapters_and_quantised_weights_take_no_torch_product_or_wait(
     assert n_graphs(recorders) == is_recorded
     # Without a recording, each layer's router is a dense matrix, and goes to cuBLAS.
     assert sum(map(called.count, ("mm", "addmm", "linear"))) == (0 if is_recorded else 2)
+
+
+def test_a_callers_autocast_does_not_reach_the_model(cuda, monkeypatch):
+    checkpoint, seen, attend = tiny("llama"), [], sdpa.attend
+
+    def noting(*arguments):
+        seen.append(torch.is_autocast_enabled("cuda"))
+        return attend(*arguments)
+
+    monkeypatch.setattr(sdpa, "attend", noting)
+    with torch.autocast("cuda"):
+        generator = new_generator(checkpoint.load(cuda), random_tokens(70))
+        assert torch.is_autocast_enabled("cuda")
+    assert seen == [False]
+    checkpoint.assert_exact(generator)
 
 
 def test_an_adapters_weights_are_made_on_the_models_stream(cuda, monkeypatch):

@@ -147,6 +147,7 @@ def test_a_driver_too_old_for_the_build_leaves_auto_on_the_cpu(monkeypatch, caps
         ("attention", "plain attention kernel"),
         ("linear", "plain linear kernel"),
         ("expert_linear", "plain linear kernel"),
+        ("add_linear", "plain linear kernel"),
         ("look_up", "plain linear kernel"),
         ("rope_append", "writing of pages"),
         ("compact", "writing of pages"),
@@ -161,7 +162,21 @@ def test_a_wrong_plain_kernel_rules_the_device_out(kernel, message, monkeypatch)
 
 def test_wrong_sampling_rules_the_device_out(monkeypatch):
     break_kernel("choose", lambda results: results[-1, 0, :1].add_(1), monkeypatch)
+    with pytest.raises(ValueError, match="its sampling differs"):
+        kvext.sample(torch.ones(1, 4, device="cuda"))
     assert_is_ruled_out("its sampling differs")
+
+
+def test_a_full_device_is_reported_and_checked_again_later(monkeypatch, capsys):
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        break_kernel("attention", run_out, patch)
+        main(["info"])
+        assert kvext.is_cuda_available()
+    assert "no memory free for the self-check" in capsys.readouterr().out
+    assert tiny("llama").load("auto").device_type == "CUDA"
 
 
 @pytest.mark.parametrize("part", ["attention", "products"])

@@ -39,8 +39,8 @@ __device__ bool have_the_same_keys(const SplitAttention& a, const Split& one, co
   return !differs;
 }
 
-// Joins the later tokens of an aligned run of `n_together` that have the same split. Returns false
-// if an earlier one has it, because that one then lists it.
+// Tokens form groups of `n_together`. Adds to the split the later tokens of its group that read the
+// same keys. Returns false if an earlier token of the group lists this split.
 __device__ bool join_neighbours(const SplitAttention& a, int n_together, Split& split) {
   const int first = split.token - split.token % n_together;
 #pragma unroll 1

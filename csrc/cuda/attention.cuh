@@ -111,7 +111,8 @@ class SparseQuery {
   __device__ SparseQuery(const SplitAttention& a, int token, int head) {
     if (!a.sparsity.block_size) return;
     first_local_ = a.sparse_block.quotient(a.kv_lens[token] - 1) - a.sparsity.local_blocks + 1;
-    // The head step is already under the stride. Sums of it cannot overflow, as a product might.
+    // The head step is already under the stride. Adding it repeatedly cannot overflow, whereas
+    // multiplying it could.
     int64_t shift = 0;
 #pragma unroll 1
     for (int i = 0; i < head; ++i) {

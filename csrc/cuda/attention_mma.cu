@@ -167,7 +167,7 @@ class Warp {
       } else {
         unit = stage_query<Element>(to, query);
       }
-      q_units_[0] = q_units_[1];  // Two turns leave both units in place, with no variable index.
+      q_units_[0] = q_units_[1];  // Shifting fills both entries without a variable index.
       q_units_[1] = unit;
     }
   }

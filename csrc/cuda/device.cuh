@@ -74,7 +74,7 @@ struct Eight {
     }
   }
 
-  // To a multiple of 16 bytes. An infinite value stays infinite, even in float16.
+  // `to` must be aligned to 16 bytes. An infinite value stays infinite, even in float16.
   __device__ static void store_unclamped(T* to, const float (&x)[8]) {
     if constexpr (std::is_same_v<T, float>) {
       reinterpret_cast<float4*>(to)[0] = {x[0], x[1], x[2], x[3]};

@@ -33,7 +33,7 @@ struct FusedRopeAppend : RopeAppend {
   Norm q_norm{}, k_norm{};
 };
 
-// How to choose from one row's logits. kvext/choosing/on_device.py has the same fields.
+// How to choose from one row's logits. kvext/ops/native.py has the same fields.
 struct Rule {
   double uniform;  // from 0 up to 1, for a draw
   double top_p;    // 1: off

@@ -27,7 +27,7 @@ struct Product : FusedLinear {
   // are null if each token is a tile of its own.
   const Tile* tiles = nullptr;
   const int32_t* order = nullptr;
-  Divisor repeats{};  // of `x_repeats`
+  Divisor repeats{};  // divides by `x_repeats`
 
   KVEXT_BOTH bool is_gated() const { return activates && cuda::is_gated(activate); }
 

@@ -19,11 +19,12 @@ constexpr int kStripPanels = 4;     // in a block for many tokens
 constexpr int kMostSlices = 8;      // which is also the most warps in a block for few tokens
 constexpr int kWarpsWanted = 1024;  // This many keep enough loads in flight for an H100.
 constexpr int kMostDepth = 4;
-constexpr int kFewBlocks = 2, kManyBlocks = 3;  // of the largest size, that an SM has registers for
+constexpr int kFewBlocks = 2,
+              kManyBlocks = 3;  // This many of the largest size fit in an SM's registers.
 
 struct Schedule {
   int n_stages, n_slices, slice_stages;
-  Divisor tiles, slices;      // of their counts
+  Divisor tiles, slices;      // These divide by the counts of tiles and of slices.
   int depth;                  // how many stages the ring has
   int weight_bytes, x_bytes;  // in a stage: of one warp's weights, and of one copy of x
   int ring_stage_bytes;       // of the whole block
@@ -36,8 +37,8 @@ struct Schedule {
 template <int kGroups>
 using Sums = float[kGroups][2][4];
 
-// The rows of x that a team of kTeam threads copies into each stage. Odd tokens have each two
-// neighbouring blocks swapped, so that the eight lanes that read together use different banks.
+// The rows of x that a team of kTeam threads copies into each stage. For odd tokens, neighbouring
+// blocks are swapped in pairs, so that the eight lanes that read together use different banks.
 template <int kGroups, int kTeam, int kBlocks>
 class InputStream {
  public:
@@ -194,8 +195,8 @@ __device__ void store_sums(const Sums<kGroups>& sums, const Tile& tile, float* r
   }
 }
 
-// Blocks that read the same weights are neighbours, and so find them in L2. Both kernels work out
-// their tile again after the loop, which then has those registers to use.
+// Blocks that read the same weights are neighbours, and so find them in L2. Both kernels recompute
+// their tile after the loop, so that it takes no registers inside it.
 __device__ Tile tile_of_block(const Product& p, const Schedule& s) {
   return p.tile(s.tiles.remainder(blockIdx.x));
 }
@@ -241,7 +242,8 @@ struct Strip {
   Tile tile;
   int slice, first, panel;  // `first` is the first warp's panel
   bool is_empty;
-  bool has_panel;  // A warp that has none helps to copy x, repeats the last, and stores nothing.
+  bool has_panel;  // A warp that has none helps to copy x, recomputes the last panel, and stores
+                   // nothing.
 };
 
 template <bool kIsDense>
@@ -282,8 +284,8 @@ __global__ void add_up_slices(Product p, Schedule s) {
   finish_token(p, tile, 0, warp % p.n_panels(), sums);
 }
 
-// Up to 64 tokens, the slices depend on the matrix alone. Experts have one, because a step's
-// choices give them warps enough.
+// Up to 64 tokens, the slices depend on the matrix alone. An expert's matrix is not sliced, because
+// the chosen experts already give enough warps.
 Schedule sliced(const Product& p) {
   Schedule s{};
   s.tiles = Divisor(p.n_tiles);
@@ -313,7 +315,7 @@ int fit_ring(const Plan& plan, Schedule& s, const Grid& grid, int n_copies_of_x,
   if (is_one_wave(2)) {
     while (!is_one_wave(s.depth)) --s.depth;
   } else {
-    // A grid that takes several waves anyway gains more from warps than from a last stage.
+    // If the grid needs several waves anyway, more resident warps help more than a deeper ring.
     s.depth = std::min(s.depth, kMostDepth - 1);
   }
   return s.depth * s.ring_stage_bytes;
@@ -333,8 +335,11 @@ void add_many(Plan& plan, const Product& p, Schedule s) {
   const int ring_bytes = fit_ring(plan, s, grid, 1, kManyBlocks * kStripPanels);
   const int sums_bytes = kStripPanels * p.tile_size * kPanelWidth * sizeof(float);
   grid.shared_bytes = std::max(ring_bytes, sums_bytes);
-  // A warp finishes its tokens in turn, which is too slow if each must first read what it adds to.
-  const bool has_second_launch = s.n_slices > 1 || p.adds || p.residual;
+  // A warp finishes its tokens in turn, while memory is idle. That takes longer than a launch if
+  // each token must first read what it adds to, or if many take an activation. An expert has few.
+  const bool is_slow_to_finish =
+      p.adds || p.residual || (p.activates && !p.experts && p.tile_size > 2 * kColumns);
+  const bool has_second_launch = s.n_slices > 1 || is_slow_to_finish;
   const int64_t n_rows = int64_t{p.n_tokens} * p.n_panels();
   if (has_second_launch) s.partial_sums = plan.scratch<float>(s.n_slices * n_rows * kPanelWidth);
   add_launch(plan, grid, p.dense ? multiply_many<true> : multiply_many<false>, p, s);

@@ -73,7 +73,7 @@ void Program::add(const Norm& n) {
   Norm of_residual = n;
   of_residual.x.data = nullptr;
   // If this product converts its inputs, the next one is likely to, and the norm can join that
-  // launch for nothing. An adapter's product, which adds, has blocks too small for a norm.
+  // launch at no cost. An adapter's product, which adds, has blocks too small for a norm.
   const bool is_in_last_block =
       counter_ && n.n_tokens <= kMostFusedTokens && !converts_inputs(fused, fast_) && !fused.adds;
   if (is_in_last_block) {

@@ -16,11 +16,6 @@ from kvext.ops import native, self_check
 from kvext.ops.uploads import uploaded
 
 # As in csrc/cuda/kernels.h.
-_RULE = np.dtype(
-    [("uniform", "f8"), ("top_p", "f8"), ("seed", "u8")]
-    + [(name, "f4") for name in ("penalty", "temperature", "min_p", "offset")]
-    + [(name, "i4") for name in ("allowed", "penalised", "banned", "top_k", "samples", "n_ranked")]
-)
 _RANKED = np.dtype([("id", "i4"), ("value", "f4"), ("key", "f4")])
 _ROWS_AT_ONCE = 256  # the kernel works on a copy of their logits
 _ONLY_THE_BEST = Sampling(top_p=1e-30)
@@ -34,7 +29,7 @@ def answer_on_device(questions: list[Question]) -> list[Choice | InputError]:
     queue = native.cuda_queue(device, self_check.fast_paths(device))
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         part, masks = slice(first, first + _ROWS_AT_ONCE), _Masks(vocab_size)
-        rules = np.array([_rule(question, masks) for question in questions[part]], _RULE)
+        rules = np.array([_rule(question, masks) for question in questions[part]], native.RULE)
         words = np.concatenate([rules.view(np.int32), *masks.words])
         rule_words, mask_words = uploaded(torch.from_numpy(words), device).tensor_split(
             [rules.nbytes // 4]

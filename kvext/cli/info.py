@@ -4,7 +4,7 @@ from argparse import Namespace
 
 import torch
 
-from kvext.errors import InputError
+from kvext.errors import CacheFullError, InputError
 from kvext.loading.device_check import usable_device
 from kvext.ops import native
 from kvext.ops.self_check import UnusableDeviceError
@@ -18,6 +18,8 @@ def run(flags: Namespace) -> int:
         gpu = f"{device}, {torch.cuda.get_device_name(device)}"
     except UnusableDeviceError as error:
         gpu = f"none, because {error}"
+    except (torch.OutOfMemoryError, CacheFullError):
+        gpu = f"{torch.cuda.get_device_name()}, which has no memory free for the self-check"
     except InputError:
         gpu = "none"
     n_threads = allowance.threads(torch.get_num_threads())

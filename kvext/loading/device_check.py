@@ -12,9 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvext.choosing.answers import choices
-from kvext.choosing.question import Question
-from kvext.choosing.sampling import Sampling
 from kvext.loading.weights import load_weights
 from kvext.nn.architecture import Checkpoint
 from kvext.nn.decoder import Decoder
@@ -25,7 +22,6 @@ from kvext.ops.cpu import CpuBackend
 from kvext.ops.cuda import CudaBackend
 from kvext.ops.native import FastPaths
 from kvext.ops.self_check import UnusableDeviceError
-from kvext.runtime.logits import split_rows
 from kvext.runtime.runtime import Pace, Runtime
 from kvext.settings import Settings
 
@@ -61,8 +57,6 @@ def usable_device(device: str | torch.device) -> torch.device:
 
 def _check(gpu: torch.device) -> None:
     fast = self_check.fast_paths(gpu)
-    if problem := self_check.disagreement(_sampled(gpu), _sampled(_CPU)):
-        return self_check.rule_out(gpu, f"its sampling {problem}")
     if not (problem := _problem_of_a_model(gpu, fast)):
         return
     if fast == native.PLAIN or _problem_of_a_model(gpu, native.PLAIN):
@@ -118,18 +112,7 @@ def _tiny_llama(dtype: torch.dtype) -> Checkpoint:
             values = np.ones(_WIDTH, np.float32)
         else:
             values = random.standard_normal((_WIDTH, _WIDTH), np.float32) / _WIDTH**0.5
-        # All three types hold what bfloat16 holds of these values.
+        # Rounding to bfloat16 first gives all three dtypes the same weights.
         weight = torch.from_numpy(values).bfloat16().to(dtype)
         tensors[f"{name.format(layer=layer)}.weight"] = weight
     return Checkpoint("llama", architecture, tensors)
-
-
-def _sampled(device: torch.device) -> Iterator[Tensor]:
-    """Yield a one-hot row for the token that each of several settings chooses from fixed logits."""
-    vocab_size = 1000
-    values = np.random.default_rng(0).standard_normal((1, vocab_size), np.float32) * 3
-    [logits] = split_rows(torch.from_numpy(values).to(device))
-    settings = None, Sampling(0.8), Sampling(top_k=20), Sampling(top_p=0.8), Sampling(min_p=0.05)
-    questions = [Question(logits, sampling=sampling, uniform=0.6) for sampling in settings]
-    for choice in choices(questions):
-        yield torch.arange(vocab_size, device=_CPU) == choice.token

@@ -1,5 +1,6 @@
 """The self-check's small cases. Each runs the same calls on the same inputs, on either device."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -116,6 +117,9 @@ def linear(side: Side) -> Results:
             out = torch.full((n_tokens, 64), torch.nan, dtype=single, device=side.device)
             side.queue.linear(out, x, weights, None)
             yield out
+            mask = side.ints(*(token % 3 for token in range(n_tokens)))
+            side.queue.add_linear(total := out.clone(), x, weights, None, mask)
+            yield total
         # The same two panels serve as two experts.
         out = x.new_full((len(x), PANEL_WIDTH), torch.nan)
         chosen = side.ints(*(token // 7 % 2 for token in range(len(x))))[:, None]
@@ -165,6 +169,34 @@ def routing(side: Side) -> Results:
     side.queue.route(chosen, weights, side.stored(3, 40), "softmax", 0)
     side.queue.mix(mixed := side.stored(3, 24), side.stored(3, 2, 24), weights)
     yield from (chosen, mixed)
+
+
+def sampling(side: Side) -> Results:
+    """Yield a one-hot row for the best token, and for draws within top-k and within top-p."""
+    uniform, limits = 0.6, [(1, 1.0), (20, 1.0), (1000, 0.8)]
+    logits = side.stored(len(limits), 1000) * 3
+    if side.is_gpu:
+        rules = np.zeros(len(limits), native.RULE)
+        rules["top_k"], rules["top_p"] = zip(*limits, strict=True)
+        rules["samples"][1:] = rules["penalty"] = rules["temperature"] = 1
+        rules["allowed"] = rules["penalised"] = rules["banned"] = -1
+        rules["uniform"] = uniform
+        words = torch.from_numpy(rules.view(np.int32)).view(len(limits), -1).to(side.device)
+        results = words.new_zeros(len(limits), 1, 3)
+        no_masks = words.new_zeros(0, math.ceil(logits.shape[1] / 32))
+        native.cuda_queue(side.device, native.PLAIN).choose(results, logits, words, no_masks)
+        tokens = results[:, 0, 0].tolist()
+    else:
+        tokens = []
+        for row, (top_k, top_p) in zip(logits, limits, strict=True):
+            best, ids = row.topk(top_k)
+            shares = best.softmax(0)
+            kept = ids[shares.cumsum(0) - shares < top_p]
+            if top_p == 1:  # A draw goes through the tokens by id, unless top-p has sorted them.
+                kept = kept.sort().values
+            tokens.append(int(kept[(row[kept].softmax(0).cumsum(0) <= uniform).sum()]))
+    for token in tokens:
+        yield torch.arange(logits.shape[1], device="cpu") == token
 
 
 def recurrence(side: Side) -> Results:

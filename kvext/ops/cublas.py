@@ -10,8 +10,8 @@ from torch import Tensor
 # From version 2.8, torch can give the float32 sums of a 16-bit product without rounding them.
 GIVES_FLOAT32 = "dtype" in torch.ops.aten.mm.overloads()
 
-# For each type: torch's settings that let cuBLAS round more, each with the value that does so and
-# the one that does not. Torch 2.9 renamed TF32's, and raises if a program mixes the two names.
+# For each dtype, the settings that let cuBLAS round more: (name, lossy value, exact value).
+# Torch 2.9 renamed the one for TF32, and raises if a program that set the new name reads the old.
 _LOSSY_SETTINGS: dict[torch.dtype, list[tuple[str, object, object]]] = {
     torch.float32: [
         ("fp32_precision", "tf32", "ieee")
@@ -28,13 +28,22 @@ _LOSSY_SETTINGS: dict[torch.dtype, list[tuple[str, object, object]]] = {
 _settings_lock = threading.RLock()
 
 
+def _restore(name: str, value: object) -> None:
+    settings = torch.backends.cuda.matmul
+    if name == "fp32_precision":
+        # It may have been inherited from torch.backends, and must then go on following that.
+        settings.fp32_precision = "none"
+    if getattr(settings, name) != value:
+        setattr(settings, name, value)
+
+
 @contextlib.contextmanager
 def _float32_sums(dtype: torch.dtype) -> Iterator[None]:
     settings = torch.backends.cuda.matmul
     with _settings_lock, contextlib.ExitStack() as restore:
         for name, lossy, exact in _LOSSY_SETTINGS[dtype]:
             if getattr(settings, name, exact) == lossy:
-                restore.callback(setattr, settings, name, lossy)
+                restore.callback(_restore, name, lossy)
                 setattr(settings, name, exact)
         yield
 

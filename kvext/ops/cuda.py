@@ -3,7 +3,7 @@ its matrix products, and its rows' long attention, from torch."""
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ from kvext.ops.quantized import Stack
 from kvext.system.allowance import Room
 
 _REPLAYED_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)  # A recorded step is padded to one of these.
-# Up to this many tokens through one matrix, reading its codes beats widening them for cuBLAS. An
-# expert's dense matrix has the same limit, because cuBLAS would take a call for each expert.
+# Up to this many tokens, kvext's kernel beats widening a quantised matrix for cuBLAS. Dense experts
+# share the limit, because cuBLAS would take a call for each expert.
 _MOST_KERNEL_TOKENS = 256
 _MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened in parts
 
@@ -27,8 +27,8 @@ _MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened i
 class CudaBackend:
     """Runs a model whose products and K/V have one type. The residual stream is float32.
 
-    Float16 cannot hold every model's activations. So beside it they are float32, and each token is
-    scaled into float16's range on its way into a product.
+    Float16 cannot hold every model's activations. So a float16 model keeps float32 activations, and
+    each token is scaled into float16's range on its way into a product.
     """
 
     chunk_size = 2048
@@ -61,9 +61,17 @@ class CudaBackend:
 
     def in_order(self) -> contextlib.AbstractContextManager[object]:
         """A model keeps to the stream that it was loaded on, whichever its caller is on. Its inputs
-        and results are on the host, so the two streams share nothing."""
+        and results are on the host, so the two streams share nothing. It also keeps to its own
+        types inside a caller's autocast."""
         is_current = torch.cuda.current_stream(self.device) == self._stream
-        return contextlib.nullcontext() if is_current else torch.cuda.stream(self._stream)
+        if is_current and not torch.is_autocast_enabled("cuda"):
+            return contextlib.nullcontext()
+        return self._apart_from_the_caller()
+
+    @contextlib.contextmanager
+    def _apart_from_the_caller(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream), torch.autocast("cuda", enabled=False):
+            yield
 
     def queue(self) -> Kernels:
         return native.cuda_queue(self.device, self._fast)
@@ -136,7 +144,7 @@ class CudaBackend:
         out[order] = results
 
     def _cublas_gives(self, dtype: torch.dtype, matrix: Matrix) -> bool:
-        """Return whether cuBLAS can give this matrix's results in that type, rounded only to it."""
+        """Return whether cuBLAS can give results of `dtype` without first rounding to 16 bits."""
         weights = matrix.weights
         product_dtype = weights.dtype if isinstance(weights, Tensor) else self.kv_dtype
         return dtype == product_dtype or cublas.GIVES_FLOAT32

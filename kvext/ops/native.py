@@ -4,6 +4,7 @@ import functools
 import importlib.util
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from kvext.errors import InputError
@@ -23,6 +24,12 @@ PANEL_WIDTH = _cpu.PANEL_WIDTH
 INSTRUCTION_SETS = _cpu.instruction_sets()
 instruction_set = INSTRUCTION_SETS[-1]
 SHARES_THREADS = _cpu.use_openmp(openmp.address_of)  # with torch
+# How CUDA's `choose` takes one row's sampling parameters, as in csrc/cuda/kernels.h.
+RULE = np.dtype(
+    [("uniform", "f8"), ("top_p", "f8"), ("seed", "u8")]
+    + [(name, "f4") for name in ("penalty", "temperature", "min_p", "offset")]
+    + [(name, "i4") for name in ("allowed", "penalised", "banned", "top_k", "samples", "n_ranked")]
+)
 
 
 class FastPaths(NamedTuple):

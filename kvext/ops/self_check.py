@@ -24,6 +24,7 @@ _PLAIN_CASES: dict[str, _Case] = {
     "plain decode step": check_cases.recorded_step,
     "writing of pages": check_cases.page_writes,
     "routing of experts": check_cases.routing,
+    "sampling": check_cases.sampling,
     "recurrent layer": check_cases.recurrence,
 }
 _FAST_CASES: dict[str, tuple[str, _Case]] = {
@@ -55,6 +56,11 @@ def fast_paths(gpu: torch.device) -> FastPaths:
             f"kvext cannot use {gpu} ({torch.cuda.get_device_name(gpu)}): {found}"
         )
     return found
+
+
+def is_ruled_out(gpu: torch.device) -> bool:
+    """Return whether the device is known to be unusable. Nothing runs on it to find out."""
+    return isinstance(_found.get(gpu), str) or native.old_driver() is not None
 
 
 def keep_to(gpu: torch.device, fast: FastPaths, problems: Sequence[str]) -> None:

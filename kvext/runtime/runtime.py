@@ -245,7 +245,7 @@ class Runtime:
         backend = self._decoder.backend
         size = backend.replay_size(step.segments)
         replayed = size is not None
-        # On a GPU, a few tokens' products cost no more than one's, but a new recording costs much.
+        # On a GPU, running each adapter on every token costs less than recording each arrangement.
         masks_adapters = replayed and not backend.is_host
         shape = Shape.of(step, size or len(step.tokens), masks_adapters)
         frame = self._frames.pop(shape, None) if replayed else None

@@ -185,6 +185,14 @@ def test_cublas_ignores_a_users_choice_of_less_precision_and_leaves_it_set(
     assert_rounded(out, x.cpu().double() @ weight.T)
 
 
+def test_tf32_that_was_set_for_all_of_torch_can_still_be_turned_off(cuda):
+    backend, matrix, _, _ = new_matrix("dense", torch.float32, 8, 8)
+    with torch.backends.flags(fp32_precision="tf32"):
+        product(backend, matrix, torch.randn(70, 8).to(cuda), 8)
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
 @pytest.mark.parametrize("n_tokens", [5, 20])
 def test_a_masked_token_is_left_as_it_was_whatever_the_weights(device, n_tokens):
     is_cuda = device == "cuda"

@@ -84,7 +84,8 @@ def check_activation(kind, dtype, activation, width, n_tokens=9):
     backend.replay(recorder)
     y = x.cpu().double() @ weight.T + bias
     assert_rounded(up, y, slack)
-    is_joined = recorder.n_launches == 1 + converts_inputs(kind, dtype)
+    adds_up_sums = n_tokens > 16 and dtype != torch.float32
+    is_joined = recorder.n_launches == 1 + converts_inputs(kind, dtype) + adds_up_sums
     if not is_joined:  # then the activation reads what the product has rounded
         y = up.cpu().double()
     gate, gated = y[:, :width], y[:, -width:]
@@ -105,6 +106,11 @@ def check_activation(kind, dtype, activation, width, n_tokens=9):
 def test_a_linear_applies_the_activation(cuda, kind, dtype, activation, n_tokens):
     has_gates_of_two_formats = kind == "exported" and activation != "gelu_tanh"
     assert check_activation(kind, dtype, activation, 44, n_tokens) != has_gates_of_two_formats
+
+
+@pytest.mark.parametrize("kind", ["dense", "int4"])
+def test_many_tokens_take_the_activation_where_their_sums_are_added_up(cuda, kind):
+    assert check_activation(kind, torch.bfloat16, "gated_silu", 44, n_tokens=20)
 
 
 @KINDS
