@@ -25,6 +25,10 @@ function(add_instruction_set name header kernels)
   add_library(${name} OBJECT ${kernels})
   target_compile_definitions(${name} PRIVATE KVEXT_SIMD_HEADER="cpu/simd/${header}.h")
   target_compile_options(${name} PRIVATE $<$<NOT:$<BOOL:${MSVC}>>:-fno-math-errno> ${ARGN})
+  # `make sanitize` names the sets that its machine can run, and spends no time on the others.
+  if(KVEXT_SANITIZED_SETS AND NOT name IN_LIST KVEXT_SANITIZED_SETS)
+    target_compile_options(${name} PRIVATE -O0 -g0 -fno-sanitize=all)
+  endif()
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 

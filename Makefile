@@ -15,7 +15,7 @@ demo-cuda: build
 
 # Two processes share the cores, so a thread that waits must not spin.
 test: build
-	$(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile
+	$(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The GPU tests on older versions. They go in front of .venv's own,
 # which hides pytest plugins that only the newer packages have.

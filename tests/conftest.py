@@ -23,6 +23,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Start the two slowest files first, so that no worker is left to finish one of them alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_docs.py", "test_shim.py"))
+
+
 @pytest.fixture(autouse=True)
 def _gpu(request):
     """Without a GPU, a test that is marked for one gets the pretend device."""
