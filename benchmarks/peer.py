@@ -23,6 +23,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 def module() -> ModuleType:
     import onnxruntime_genai
 
+    assert onnxruntime_genai.__name__ == "onnxruntime_genai", "another module has taken its place"
     return onnxruntime_genai
 
 

@@ -35,6 +35,8 @@ def test_every_link_leads_somewhere():
 @pytest.mark.parametrize("block", BLOCKS)
 def test_each_script_prints_what_its_comments_say(block, capsys, request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    # One script puts kvext in onnxruntime-genai's place. This undoes that after the test.
+    monkeypatch.setitem(sys.modules, "onnxruntime_genai", None)
     if "import ray" in BLOCKS[block]:
         request.getfixturevalue("local_ray")
     exec(BLOCKS[block], {})
