@@ -83,7 +83,7 @@ def prefill(loaded: dict[Recipe, Engine], prompt: Tokens, rounds: int) -> Figure
 
 def operations(engine: Genai, context: int) -> float:
     """For each token of a prompt: what a plain pass has, short of the head."""
-    arch = engine.model._loaded.runtime.architecture
+    arch = engine.model.core.runtime.architecture
     q_size, mlp = arch.mixed_size(0), 3 * arch.mlp_size
     n_weights = arch.hidden_size * (sum(arch.input_sizes(0)) + q_size + mlp)
     return 2 * arch.n_layers * (n_weights + q_size * context)
@@ -177,7 +177,7 @@ def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> 
 
 def limit(engine: Genai, context: int, bandwidth: float) -> float:
     """Tokens a second, if a step took only the time to read each weight and K/V byte once."""
-    runtime = engine.model._loaded.runtime
+    runtime = engine.model.core.runtime
     token_bytes = runtime.storage.page_bytes / runtime.rows.page_size
     return bandwidth / (runtime._decoder.backend.weight_bytes + context * token_bytes)
 
@@ -221,9 +221,7 @@ def main() -> None:
     recipes = recipes_for(options.model)
     loaded = {recipe: engines.load(recipe, threads, long + KL_STEPS + 1) for recipe in recipes}
     ours = {recipe.name: loaded[recipe] for recipe in recipes if recipe.library == "kvext"}
-    text = (
-        prose(long + KL_STEPS) % ours["kvext default"].model._loaded.runtime.architecture.vocab_size
-    )
+    text = prose(long + KL_STEPS) % ours["kvext default"].model.core.runtime.architecture.vocab_size
     prefills, decodes, limits, bandwidth = {}, {}, {}, ReadBandwidth()
     for context in sorted(options.contexts, reverse=True):  # those between come by rewinding
         if context in (short, long):
@@ -266,7 +264,7 @@ def main() -> None:
         ]
         shares = (", ".join(f"{share:.0%}" for share in own) for own in (of_memory, of_arithmetic))
         rate = prefills[long][f"rate of {name}"] / 1e9
-        megabytes = ours[name].model._loaded.runtime._decoder.backend.weight_bytes / 1e6
+        megabytes = ours[name].model.core.runtime._decoder.backend.weight_bytes / 1e6
         rows.append([name, *ratios, *shares, f"{rate:.0f}", f"{megabytes:.0f}"])
     works = [f"{work} {n}" for work in ("decode", "prefill") for n in (short, long)]
     print(

@@ -9,7 +9,7 @@ import torch
 
 import kvext
 from benchmarks.measure import hardware, medians, print_table, seconds
-from kvext.choosing.sampling import candidates
+from kvext.sampling.candidates import candidates
 
 VOCAB_SIZE = 200_000
 PROMPT = "The harbour town woke slowly in winter, and by eight the ferry had left for the islands."

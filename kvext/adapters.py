@@ -5,14 +5,14 @@ import os
 from kvext.checks import checked_type
 from kvext.errors import InputError, shown
 from kvext.loading.source import Source
-from kvext.model import Model, loaded
+from kvext.model import Model, core_of
 
 
 class Adapters:
     """As in onnxruntime-genai, but from peft's own folders."""
 
     def __init__(self, model: Model) -> None:
-        self._model = loaded(model)
+        self._model = core_of(model)
         self._by_name = self._model.adapters_of.setdefault(self, {})
 
     def load(self, path: str | os.PathLike[str], name: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvext.checks import checked_type
 from kvext.errors import InputError, shown
-from kvext.loading.description import Description, describe
+from kvext.loading.description import describe
 from kvext.loading.source import Source
 from kvext.search.options import SearchOptions
 from kvext.settings import Settings, parse_object
@@ -27,21 +27,21 @@ class Config:
     """From any source that a Model takes. A model takes it as it then stands."""
 
     def __init__(self, source: str | os.PathLike[str], *, revision: str | None = None) -> None:
-        self._description = describe(Source(source, revision))
+        self.description = describe(Source(source, revision))
 
     def overlay(self, json: str) -> None:
         """Merge JSON text in the shape of genai_config.json into the settings."""
         checked_type("the overlay", json, str, "JSON text")
         changes = Settings(parse_object(json, "the overlay"), "the overlay")
-        _check_keys(changes, [*_SECTIONS, *self._description.genai.values])
-        _check_keys(changes.section("model"), [*_MODEL_KEYS, *self._description.model.values])
-        decoder = self._description.model.section("decoder")
+        _check_keys(changes, [*_SECTIONS, *self.description.genai.values])
+        _check_keys(changes.section("model"), [*_MODEL_KEYS, *self.description.model.values])
+        decoder = self.description.model.section("decoder")
         decoder_changes = changes.section("model").section("decoder")
         _check_keys(decoder_changes, ["session_options", *decoder.values])
         # onnxruntime-genai takes any other session option, so only a near miss is a mistake.
         _check_keys(decoder_changes.section("session_options"), _SESSION_KEYS, only_near=True)
         SearchOptions(max_length=1).updated(changes.section("search").values)
-        self._description = self._description.overlaid(changes.values)
+        self.description = self.description.overlaid(changes.values)
 
     def clear_providers(self) -> None:
         """With none, the model runs on the CPU."""
@@ -60,7 +60,7 @@ class Config:
         providers, name = self._providers() or {}, checked_provider(provider)
         self._set_providers(providers | {name: providers.get(name, {}) | {key: value}})
 
-    def _device(self) -> str:
+    def device(self) -> str:
         if (providers := self._providers()) is None:
             return "auto"
         names = [checked_provider(name) for name in providers]
@@ -71,7 +71,7 @@ class Config:
 
     def _providers(self) -> dict[str, dict[str, Any]] | None:
         """Each one's options, in order. None if nothing has been said of providers."""
-        if "provider_options" not in (session := self._description.session):
+        if "provider_options" not in (session := self.description.session):
             return None
         entries = session.items("provider_options").sections()
         return {
@@ -81,7 +81,7 @@ class Config:
     def _set_providers(self, providers: dict[str, dict[str, Any]]) -> None:
         session = {"provider_options": [{name: options} for name, options in providers.items()]}
         changes = {"model": {"decoder": {"session_options": session}}}
-        self._description = self._description.overlaid(changes)
+        self.description = self.description.overlaid(changes)
 
 
 def config_for(source: str | os.PathLike[str] | Config, revision: str | None) -> Config:
@@ -90,14 +90,6 @@ def config_for(source: str | os.PathLike[str] | Config, revision: str | None) ->
     if revision is not None:
         raise InputError(f"revision is {shown(revision)}, but belongs in the Config")
     return source
-
-
-def description_of(config: Config) -> Description:
-    return config._description  # noqa: SLF001
-
-
-def device_of(config: Config) -> str:
-    return config._device()  # noqa: SLF001
 
 
 def _check_keys(settings: Settings, known: list[str], only_near: bool = False) -> None:

@@ -21,16 +21,16 @@ from kvext.checks import (
     checked_items,
     checked_row_of_ids,
 )
+from kvext.core import ModelCore
 from kvext.errors import InputError, TerminatedError, shown
-from kvext.loading.loaded import LoadedModel
-from kvext.loading.setups import grammar_for
-from kvext.model import Model, loaded
+from kvext.model import Model, core_of
 from kvext.params import GeneratorParams, setup_for
 from kvext.saving import drafts, generators
 from kvext.search.options import SearchOptions
 from kvext.search.padding import Padded
 from kvext.search.search import Search
 from kvext.settings import Settings
+from kvext.setups import grammar_for
 from kvext.text.reply import Reply
 from kvext.text.stop_strings import checked_stop
 
@@ -43,7 +43,7 @@ class Generator:
     """
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
-        self._model = loaded(model)
+        self._model = core_of(model)
         with self._model.runtime.exclusive():
             self._search: Search | None = Search(setup_for(model, params))
 
@@ -128,7 +128,7 @@ class Generator:
     @classmethod
     def load(cls, model: Model, path: str | os.PathLike[str]) -> Self:
         """The generator that was saved there, with the same model at the same precision."""
-        return cls._around(loaded(model), generators.load(loaded(model), path)[0])
+        return cls._around(core_of(model), generators.load(core_of(model), path)[0])
 
     def get_logits(self) -> NDArray[np.float32]:
         """[n_rows, 1, vocab_size]: the raw logits that follow each row's last token."""
@@ -224,7 +224,7 @@ class Generator:
         self.close()
 
     @classmethod
-    def _around(cls, model: LoadedModel, search: Search) -> Self:
+    def _around(cls, model: ModelCore, search: Search) -> Self:
         generator = cls.__new__(cls)
         generator._model, generator._search = model, search  # noqa: SLF001
         return generator
@@ -282,5 +282,5 @@ def save_with_notes(
 def load_with_notes(
     model: Model, path: str | os.PathLike[str]
 ) -> tuple[Generator, SearchOptions, Settings]:
-    search, notes = generators.load(loaded(model), path)
-    return Generator._around(loaded(model), search), search.setup.options, notes  # noqa: SLF001
+    search, notes = generators.load(core_of(model), path)
+    return Generator._around(core_of(model), search), search.setup.options, notes  # noqa: SLF001

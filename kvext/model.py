@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from kvext.checks import as_array, checked_flag, checked_int, checked_items, checked_type
-from kvext.config import Config, config_for, description_of, device_of
-from kvext.loading.device_check import usable_device
-from kvext.loading.loaded import LoadedModel
+from kvext.config import Config, config_for
+from kvext.core import ModelCore
 from kvext.ops import devices
+from kvext.runtime.device_check import usable_device
 from kvext.runtime.runtime import CacheStats
 from kvext.scheduling.in_order import Outcome, Result, outcomes_in_order
 from kvext.scheduling.prompts import Terms
@@ -59,10 +59,10 @@ class Model:
         if device != "auto":
             device = usable_device(device)  # before anything is fetched
         config = config_for(source, revision)
-        device = device_of(config) if device == "auto" else device
+        device = config.device() if device == "auto" else device
         place = usable_device("cpu" if quantize and device == "auto" else device)
-        self._loaded = LoadedModel(
-            description_of(config),
+        self.core = ModelCore(
+            config.description,
             place,
             reference_precision,
             quantize,
@@ -74,29 +74,29 @@ class Model:
     @property
     def type(self) -> str:
         """The model's family, such as "llama"."""
-        return self._loaded.family
+        return self.core.family
 
     @property
     def device_type(self) -> str:
         """Either "CPU" or "CUDA"."""
-        return self._loaded.device.type.upper()
+        return self.core.device.type.upper()
 
     @property
     def vocab_size(self) -> int:
-        return self._loaded.vocab_size
+        return self.core.vocab_size
 
     @property
     def context_length(self) -> int:
         """The most tokens that a row can hold."""
-        return self._loaded.context_length
+        return self.core.context_length
 
     def cache_stats(self) -> CacheStats:
         """The pool's `used_bytes` and `reserved_bytes`, and the `computed_tokens` so far."""
-        return self._loaded.runtime.stats()
+        return self.core.runtime.stats()
 
     def release_cache(self) -> None:
         """Hand back to the system every page that no generator holds."""
-        self._loaded.runtime.release_cache()
+        self.core.runtime.release_cache()
 
     def generate_many(
         self,
@@ -117,7 +117,7 @@ class Model:
         `tokens`, `text` and `stop_reason`. A bad prompt raises when its turn comes.
         """
         if isinstance(prompts, Tensor | np.ndarray | torch.Tensor):
-            prompts = _unpadded(as_array("prompts", prompts), self._loaded.token_ids)
+            prompts = _unpadded(as_array("prompts", prompts), self.core.token_ids)
         items = checked_items("prompts", prompts, "a list of prompts")
         options = {"max_new_tokens": max_new_tokens, "stop": stop, "logprobs": logprobs}
         options |= {
@@ -125,7 +125,7 @@ class Model:
             "speculation": speculation,
             "adapter": adapter,
         } | search_options
-        terms = Terms.of_call(self._loaded, with_loaded_draft(options))
+        terms = Terms.of_call(self.core, with_loaded_draft(options))
         return _raising(
             outcomes_in_order(terms, enumerate(map(with_loaded_draft, items)), stops_at_error=True)
         )
@@ -133,23 +133,23 @@ class Model:
     def score_many(self, pairs: Iterable[tuple[Any, Any]]) -> Iterator[NDArray[np.float32]]:
         """For each context and continuation, as text or ids: each of the continuation's tokens'
         log-probabilities. Neighbouring pairs compute a context that they share once."""
-        return scores_in_order(self._loaded, checked_items("pairs", pairs, "a list of pairs"))
+        return scores_in_order(self.core, checked_items("pairs", pairs, "a list of pairs"))
 
     def __reduce__(self) -> NoReturn:
-        self._loaded.runtime.__reduce__()
+        self.core.runtime.__reduce__()
 
 
-def loaded(model: Model) -> LoadedModel:
+def core_of(model: Model) -> ModelCore:
     """What stands behind a model, for the rest of kvext."""
     checked_type("model", model, Model, "a kvext.Model")
-    return model._loaded  # noqa: SLF001
+    return model.core
 
 
 def with_loaded_draft(options: Any) -> Any:
     """A prompt or a call's options, with any draft model as the layers below take one."""
     asked = options.get("speculation") if isinstance(options, Mapping) else None
     if isinstance(asked, Mapping) and isinstance(small := asked.get("draft_model"), Model):
-        return {**options, "speculation": {**asked, "draft_model": loaded(small)}}
+        return {**options, "speculation": {**asked, "draft_model": core_of(small)}}
     return options
 
 

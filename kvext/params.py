@@ -5,9 +5,9 @@ from typing import Any
 
 from kvext.checks import checked_type
 from kvext.errors import InputError
-from kvext.loading.setups import grammar_for, speculation_for
-from kvext.model import Model, loaded
+from kvext.model import Model, core_of
 from kvext.search.request import Setup
+from kvext.setups import grammar_for, speculation_for
 
 _KEEP: Any = object()
 
@@ -19,7 +19,7 @@ class GeneratorParams:
     __slots__ = "__weakref__", "_model", "_setup"
 
     def __init__(self, model: Model) -> None:
-        self._model = loaded(model)
+        self._model = core_of(model)
         self._setup = self._model.default_setup()
 
     def set_search_options(self, **options: Any) -> None:
@@ -41,7 +41,7 @@ class GeneratorParams:
     ) -> None:
         """Draft tokens with a smaller model, or else from n-grams of the context. It changes the
         speed, and not the text. Options that are not named keep their values."""
-        small = loaded(draft_model) if isinstance(draft_model, Model) else draft_model
+        small = core_of(draft_model) if isinstance(draft_model, Model) else draft_model
         given = {
             "ngram_size": ngram_size,
             "max_draft_tokens": max_draft_tokens,
@@ -66,7 +66,7 @@ class GeneratorParams:
 
 
 def setup_for(model: Model, params: GeneratorParams) -> Setup:
-    target = loaded(model)
+    target = core_of(model)
     checked_type("params", params, GeneratorParams, "a kvext.GeneratorParams")
     setup = params._setup  # noqa: SLF001
     if (setup.grammar or setup.speculation.draft_runtime) and setup.runtime is not target.runtime:

@@ -17,10 +17,10 @@ from kvext.checks import (
     checked_text,
     checked_type,
 )
-from kvext.config import Config, config_for, description_of
+from kvext.config import Config, config_for
 from kvext.errors import InputError, shown
 from kvext.loading.description import read_texts
-from kvext.model import Model, loaded
+from kvext.model import Model, core_of
 from kvext.search.sequence import EMBEDDING
 from kvext.settings import parse_object
 from kvext.tensor import Tensor
@@ -38,10 +38,10 @@ class Tokenizer:
         self, model: Model | Config | str | os.PathLike[str], *, revision: str | None = None
     ) -> None:
         if not isinstance(model, Model):
-            description = description_of(config_for(model, revision))
+            description = config_for(model, revision).description
             texts = read_texts(description)
         elif revision is None:
-            description, texts = loaded(model).description, loaded(model).texts
+            description, texts = core_of(model).description, core_of(model).texts
         else:
             raise InputError(f"revision is {shown(revision)}, but belongs in the Model")
         self._codec, self._chat = texts.codec, texts.chat

@@ -6,8 +6,8 @@ import huggingface_hub
 import pytest
 import torch
 
-from kvext.loading import device_check
 from kvext.ops import native, self_check
+from kvext.runtime import device_check
 from tests.pretend import device as pretend
 from tests.pretend.limits import NEED_A_REAL_GPU
 from tests.pretend.tensors import GPU

@@ -47,7 +47,7 @@ def sanitized(tool):
 def stages(folder):
     timings = on_cuda.stages(folder)
     # A warning of the self-check is a failure here.
-    self_check = "import kvext.loading.device_check as check; print(check.usable_device('cuda'))"
+    self_check = "import kvext.runtime.device_check as check; print(check.usable_device('cuda'))"
     return {
         "info": [sys.executable, "-m", "kvext", "info"],
         "self-check": [sys.executable, "-W", "error::RuntimeWarning", "-c", self_check],

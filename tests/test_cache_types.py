@@ -68,7 +68,7 @@ def divergence(checkpoint, model):
 
 
 def types_of(model):
-    return [cache.dtype for cache in model._loaded.runtime.storage.caches.values()]
+    return [cache.dtype for cache in model.core.runtime.storage.caches.values()]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def state(w):
         w.generator.token_count() and w.generator.get_logits().tobytes(),
         w.params.get_search_options(),
         w.params.get_speculative_options(),
-        w.config._description.genai.values,
+        w.config.description.genai.values,
         w.tokenizer.decode([1, 70]),
         w.cache[0].seq_len,
         w.pages.tolist(),

@@ -50,7 +50,7 @@ def test_generating_across_recomputes_once_in_the_same_pages(checkpoint, model):
     stats = model.cache_stats()
     assert stats.computed_tokens == (T + 4) + T
     assert stats.used_bytes == 3 * PAGE_BYTES
-    assert model._loaded.runtime.rows.pool.n_pages == 3
+    assert model.core.runtime.rows.pool.n_pages == 3
 
 
 def test_reading_logits_at_each_step_changes_nothing(checkpoint, model):
@@ -105,20 +105,20 @@ def test_rows_cross_on_their_own_and_padding_does_not_count(checkpoint, model):
             prompt.append(token)
         checkpoint.assert_exact(generator, prompts)
     assert model.cache_stats().computed_tokens == sum(map(len, prompts)) + 2 * T
-    assert model._loaded.runtime.rows.pool.n_pages == 3 + 3 + 1 + 3
+    assert model.core.runtime.rows.pool.n_pages == 3 + 3 + 1 + 3
 
 
 def test_beams_recompute_what_they_share_once(checkpoint, model):
     options = {"num_beams": 4, "num_return_sequences": 4, **NO_EOS}
     generator = new_generator(model, random_tokens(T - 5), **options)
     generate(generator, 6)
-    before, held = model.cache_stats().computed_tokens, model._loaded.runtime.rows.pool.n_pages
+    before, held = model.cache_stats().computed_tokens, model.core.runtime.rows.pool.n_pages
     beams = [tuple(generator.get_sequence(rank)) for rank in range(4)]
     assert {len(beam) for beam in beams} == {T + 1}
     checkpoint.assert_exact(generator, beams)
     tree = {beam[: end + 1] for beam in beams for end in range(T + 1)}
     assert model.cache_stats().computed_tokens - before == len(tree)
-    assert model._loaded.runtime.rows.pool.n_pages <= max(held, 2 + 4)
+    assert model.core.runtime.rows.pool.n_pages <= max(held, 2 + 4)
 
 
 def test_an_images_rows_survive_rewinds_and_the_switch(each_device, tmp_path):

@@ -13,9 +13,9 @@ import torch
 import kvext
 from kvext import ops
 from kvext.cli.main import main
-from kvext.loading import device_check
 from kvext.ops import cublas, native, sdpa, self_check
 from kvext.ops.native import FastPaths
+from kvext.runtime import device_check
 from tests.checkpoints import NO_EOS, generate, mean_kl, new_generator, random_tokens, tiny
 from tests.ops.pages import NAN, Rows
 from tests.pretend.tensors import GPU

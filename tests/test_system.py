@@ -84,7 +84,7 @@ def test_a_pool_that_is_committed_by_steps_stays_exact(monkeypatch):
     model.release_cache()
 
     def in_steps(self, n_bytes):
-        if n_bytes > 20 * model._loaded.runtime.storage.page_bytes:
+        if n_bytes > 20 * model.core.runtime.storage.page_bytes:
             raise OSError(0, "the paging file is too small")
         return usable(self, n_bytes)[:n_bytes]
 

@@ -11,13 +11,13 @@ Recurrence recurrence_of(Target target, py::handle states, int n_tokens, int fir
   const Tensor pages(parts[0], "pages", target), table(parts[1], "table", target);
   const Tensor runs(parts[2], "runs", target), targets(parts[3], "targets", target);
   pages.typed({Dtype::kFloat32}).shaped({kAny, kAny, kCell}, "[n_pages, cells, 16]").contiguous();
-  table.typed({Dtype::kInt32}).shaped({kAny, kAny}, "[n_checkpoints, n_pages]").contiguous();
+  table.typed({Dtype::kInt32}).shaped({kAny, kAny}, "[n_snapshots, n_pages]").contiguous();
   runs.typed({Dtype::kInt32}).shaped({kAny, 3}, "[n_runs, 3]").contiguous();
   targets.typed({Dtype::kInt32}).shaped({n_tokens}, "[n_tokens]").contiguous();
   const int64_t room = std::min<int64_t>(table.shape[1] * pages.shape[1], INT32_MAX);
   if (first_cell < 0 || first_cell + n_cells > room) {
     refuse("the layer's state ends at cell " + std::to_string(first_cell + n_cells) +
-           ", but a checkpoint has " + std::to_string(room));
+           ", but a snapshot has " + std::to_string(room));
   }
   return {pages.as<float>(),
           table.as<int32_t>(),

@@ -31,22 +31,21 @@ struct Cell {
 
 // Calls copy(stored, own, bytes) for each stretch of those cells that lies in one page.
 template <class Copy>
-void for_stretches(const Recurrence& r, int checkpoint, int first, int count, Cell* own,
-                   Copy copy) {
-  for (int i = 0, n; checkpoint >= 0 && i < count; i += n) {
+void for_stretches(const Recurrence& r, int snapshot, int first, int count, Cell* own, Copy copy) {
+  for (int i = 0, n; snapshot >= 0 && i < count; i += n) {
     n = std::min(count - i, r.page_cells - (r.first_cell + first + i) % r.page_cells);
-    if (float* stored = r.cell(checkpoint, first + i)) copy(stored, own + i, n * sizeof(Cell));
+    if (float* stored = r.cell(snapshot, first + i)) copy(stored, own + i, n * sizeof(Cell));
   }
 }
 
-void read(const Recurrence& r, int checkpoint, int first, int count, Cell* own) {
+void read(const Recurrence& r, int snapshot, int first, int count, Cell* own) {
   std::fill_n(own, count, Cell{});
-  for_stretches(r, checkpoint, first, count, own,
+  for_stretches(r, snapshot, first, count, own,
                 [](float* stored, Cell* to, size_t bytes) { std::memcpy(to, stored, bytes); });
 }
 
-void write(const Recurrence& r, int checkpoint, int first, int count, Cell* own) {
-  for_stretches(r, checkpoint, first, count, own,
+void write(const Recurrence& r, int snapshot, int first, int count, Cell* own) {
+  for_stretches(r, snapshot, first, count, own,
                 [](float* stored, Cell* from, size_t bytes) { std::memcpy(stored, from, bytes); });
 }
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from kvext.cache import checkpoints, prefixes
-from kvext.cache.checkpoints import Run
+from kvext.cache import prefixes, snapshots
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
+from kvext.cache.snapshots import Run
 from kvext.cache.step import Segment, Step
 from kvext.errors import CacheFullError
 
@@ -56,8 +56,8 @@ class Planner:
                 waiting[row] = target, max(owed, end)
                 if end == len(row.tokens):
                     del waiting[row]
-            is_recurrent = bool(self._rows.checkpoint_pages)
-            fresh = checkpoints.reserve(self._rows, step, runs) if is_recurrent else {}
+            is_recurrent = bool(self._rows.snapshot_pages)
+            fresh = snapshots.reserve(self._rows, step, runs) if is_recurrent else {}
             yield step
             for row, run in runs.items():
                 self._commit(row, run.end, fresh.get(row))
@@ -65,28 +65,28 @@ class Planner:
             for row, run in runs.items():
                 self._rows.trim(row, run.end)
                 if is_recurrent:
-                    checkpoints.thin(self._rows, row, run)
+                    snapshots.thin(self._rows, row, run)
             if once or not waiting:
                 return
             between()
-            if is_recurrent:  # spare checkpoints may have to give way to the next step
+            if is_recurrent:  # spare snapshots may have to give way to the next step
                 self._rows.make_room([row for row in waiting if row not in lenders], [])
 
     def _commit(self, row: Row, end: int, fresh: Mapping[int, Sequence[int]] | None) -> None:
         row.n_cached = max(row.n_cached, end)
         if fresh is not None:
-            checkpoints.commit(row, fresh, end)
+            snapshots.commit(row, fresh, end)
         if self._reuses_prefixes:
             prefixes.publish(self._rows, row)
             if fresh:
-                prefixes.publish_checkpoints(self._rows, row, fresh)
+                prefixes.publish_snapshots(self._rows, row, fresh)
 
     def _start(self, row: Row, owed: int) -> int:
         """The first token to run. A cached one runs again if its logits are wanted, or it follows
-        the nearest checkpoint. All do if it would attend to pages that a window has freed."""
+        the nearest snapshot. All do if it would attend to pages that a window has freed."""
         start = min(row.n_cached, owed)
-        if self._rows.checkpoint_pages:
-            start = checkpoints.nearest(row, start)
+        if self._rows.snapshot_pages:
+            start = snapshots.nearest(row, start)
         if not self._rows.can_run_from(row, start):
             self._rows.uncache(row, 0)
             return 0
@@ -114,7 +114,7 @@ class Planner:
             )
         except CacheFullError:
             for row, old in stale.items():
-                self._rows.borrow(row, old, old.n_cached)
+                self._rows.share_prefix(row, old, old.n_cached)
                 self._rows.uncache(old, 0)
             raise
         return lenders
@@ -131,7 +131,7 @@ class Planner:
         for lender, row in itertools.pairwise(behind):
             shared = common_prefix(lender.tokens, row.tokens)
             shared = min(shared, lender.n_before_gaps, row.n_before_gaps)
-            if self._rows.checkpoint_pages:  # a state is of no use to tokens before it
+            if self._rows.snapshot_pages:  # a state is of no use to tokens before it
                 shared = min(shared, rows[row])
             if lender.sharing_key != row.sharing_key or shared - row.n_cached < size:
                 continue
@@ -145,7 +145,7 @@ class Planner:
     def _borrow_what_is_ready(self, lenders: dict[Row, tuple[Row, int]]) -> None:
         for row, (lender, shared) in list(lenders.items()):
             if lender.n_cached >= shared:
-                self._rows.borrow(row, lender, shared)
+                self._rows.share_prefix(row, lender, shared)
                 del lenders[row]
                 if self._reuses_prefixes:
                     prefixes.publish_windows(self._rows, row)

@@ -31,18 +31,18 @@ def publish_windows(rows: Rows, row: Row) -> None:
                 rows.pool.index(page, _key(digest, group))
 
 
-def publish_checkpoints(rows: Rows, row: Row, checkpoints: Mapping[int, Sequence[int]]) -> None:
+def publish_snapshots(rows: Rows, row: Row, snapshots: Mapping[int, Sequence[int]]) -> None:
     """Those that follow a page that the row has published."""
-    for at, pages in checkpoints.items():
+    for at, pages in snapshots.items():
         n_pages, n_more = divmod(at, rows.page_size)
         for index, page in enumerate(pages if not n_more and n_pages <= len(row.digests) else ()):
             rows.pool.index(page, _key(row.digests[n_pages - 1], rows.n_groups + index))
 
 
-def _checkpoint(rows: Rows, digest: bytes) -> list[int] | None:
+def _snapshot(rows: Rows, digest: bytes) -> list[int] | None:
     """The pages of the state there, which are none unless the model is recurrent."""
     pages = []
-    for index in range(rows.checkpoint_pages):
+    for index in range(rows.snapshot_pages):
         if (page := rows.pool.find(_key(digest, rows.n_groups + index))) is None:
             return None
         pages.append(page)
@@ -72,25 +72,20 @@ def adopt(rows: Rows, row: Row, owed: int) -> None:
             break
         found += [FREED if page is None else page for page in pages]
         start = min((index + 1) * size, owed)
-        if rows.checkpoint_pages and (index + 1) * size > owed:
+        if rows.snapshot_pages and (index + 1) * size > owed:
             break
-        checkpoint = _checkpoint(rows, digests[-1])
-        if checkpoint is not None and all(
+        snapshot = _snapshot(rows, digests[-1])
+        if snapshot is not None and all(
             at * size <= max(start + 1 - w, 0)
             for at, w in zip(whole_from, rows.windows, strict=True)
         ):
-            best = index + 1, start, whole_from, checkpoint
+            best = index + 1, start, whole_from, snapshot
     n_matched = (n_own + len(found) // n_groups) * size
-    if (
-        rows.checkpoint_pages
-        and found
-        and n_matched <= owed
-        and not (best and best[1] == n_matched)
-    ):
+    if rows.snapshot_pages and found and n_matched <= owed and not (best and best[1] == n_matched):
         row.mark(n_matched)  # prompts part here, so the next one is likely to as well
     if best is None:
         return
-    n_pages, start, whole_from, checkpoint = best
+    n_pages, start, whole_from, snapshot = best
     del found[(n_pages - n_own) * n_groups :]
     rows.uncache(row, n_own * size)
     for group, at in enumerate(whole_from):
@@ -100,13 +95,13 @@ def adopt(rows: Rows, row: Row, owed: int) -> None:
     rows.pool.share(found)
     row.pages.extend(found)
     row.n_cached, row.digests = n_pages * size, digests[:n_pages]
-    if checkpoint:
-        rows.pool.share(checkpoint)
-        row.checkpoints[row.n_cached] = checkpoint
+    if snapshot:
+        rows.pool.share(snapshot)
+        row.snapshots[row.n_cached] = snapshot
 
 
 def _key(digest: bytes, number: int) -> bytes:
-    """The groups are numbered first, then a checkpoint's pages."""
+    """The groups are numbered first, then a snapshot's pages."""
     return digest + number.to_bytes(4)
 
 

@@ -25,8 +25,8 @@ class Row:
         self.adapter: Any = None  # that it runs with, and that any K/V was computed with
         self.digests: list[bytes] = []  # of its first full pages
         # In a recurrent model, by a number of tokens: the pages of the state that follows them.
-        self.checkpoints: dict[int, Sequence[int]] = {}
-        self.marks: tuple[int, ...] = ()  # such numbers, where a checkpoint is worth keeping
+        self.snapshots: dict[int, Sequence[int]] = {}
+        self.marks: tuple[int, ...] = ()  # such numbers, where a snapshot is worth keeping
         self.is_loaded = False  # its K/V starts with some from a file, which no other row may find
 
     @property

@@ -18,15 +18,15 @@ class _Holdings(NamedTuple):
     """A row's own two containers, which outlive it."""
 
     pages: "array[int]"
-    checkpoints: dict[int, Sequence[int]]
+    snapshots: dict[int, Sequence[int]]
 
     def all_pages(self) -> Iterable[int]:
-        return itertools.chain(self.pages, *self.checkpoints.values())
+        return itertools.chain(self.pages, *self.snapshots.values())
 
 
 class Rows:
     """All the live rows over one pool. `windows` has each layer group's, or 0 for none.
-    A recurrent model's state takes `checkpoint_pages`."""
+    A recurrent model's state takes `snapshot_pages`."""
 
     def __init__(
         self,
@@ -35,12 +35,12 @@ class Rows:
         n_positions: int,
         windows: Sequence[int] = (0,),
         margin: int = MARGIN,
-        checkpoint_pages: int = 0,
+        snapshot_pages: int = 0,
     ) -> None:
         self.pool = pool
         self.windows, self.n_groups, self._margin = windows, len(windows), margin
         self._windowed = [(group, window) for group, window in enumerate(windows) if window]
-        self.page_size, self.checkpoint_pages = page_size, checkpoint_pages
+        self.page_size, self.snapshot_pages = page_size, snapshot_pages
         self.n_positions = n_positions  # that the model has
         self._live: dict[weakref.ref[Row], _Holdings] = {}
         self._keys = itertools.count()
@@ -50,17 +50,17 @@ class Rows:
     def new(self) -> Row:
         row = Row()
         # A Python function as the callback could be cut short by Ctrl-C.
-        self._live[weakref.ref(row, self._dead.append)] = _Holdings(row.pages, row.checkpoints)
+        self._live[weakref.ref(row, self._dead.append)] = _Holdings(row.pages, row.snapshots)
         return row
 
     def fork(self, row: Row) -> Row:
         twin = self.new()
         twin.tokens, twin.embeddings, twin.gaps = row.tokens[:], row.embeddings, row.gaps
         twin.adapter, twin.marks = row.adapter, row.marks
-        self.borrow(twin, row, row.n_cached)
+        self.share_prefix(twin, row, row.n_cached)
         return twin
 
-    def borrow(self, row: Row, lender: Row, n_tokens: int) -> None:
+    def share_prefix(self, row: Row, lender: Row, n_tokens: int) -> None:
         """Share the K/V of a prefix that the two rows have in common."""
         self.uncache(row, 0)
         pages = lender.pages[: self.entries_for(n_tokens)]
@@ -68,10 +68,10 @@ class Rows:
         row.pages += pages
         row.regime, row.is_loaded, row.n_cached = lender.regime, lender.is_loaded, n_tokens
         row.digests = lender.digests[: n_tokens // self.page_size]
-        for at, checkpoint in lender.checkpoints.items():
+        for at, snapshot in lender.snapshots.items():
             if at <= n_tokens:
-                self.pool.share(checkpoint)
-                row.checkpoints[at] = checkpoint
+                self.pool.share(snapshot)
+                row.snapshots[at] = snapshot
 
     def set_adapter(self, row: Row, adapter: object) -> None:
         """K/V from under one adapter is of no use under another."""
@@ -158,8 +158,8 @@ class Rows:
 
     def uncache(self, row: Row, n_kept: int, stay_indexed: bool = True) -> None:
         """Drop the K/V of all but the first `n_kept` tokens."""
-        for at in [at for at in row.checkpoints if at > n_kept]:
-            self.pool.release(row.checkpoints.pop(at), stay_indexed)
+        for at in [at for at in row.snapshots if at > n_kept]:
+            self.pool.release(row.snapshots.pop(at), stay_indexed)
         del row.digests[n_kept // self.page_size :]
         row.n_cached = min(row.n_cached, n_kept)
         row.is_loaded &= row.n_cached > 0
@@ -179,25 +179,25 @@ class Rows:
         n_missing = sum(map(self._n_missing, rows))
         for row, n_shared in (borrowed or {}).items():
             n_missing += max(self._n_missing(row) - self.entries_for(n_shared), 0)
-            n_missing += self.checkpoint_pages
-        if self.checkpoint_pages:
-            n_missing += len(rows) * self.checkpoint_pages
+            n_missing += self.snapshot_pages
+        if self.snapshot_pages:
+            n_missing += len(rows) * self.snapshot_pages
             n_copies = len(rows) * self.n_groups  # of last pages that are shared
             if self.pool.n_used + n_missing + n_copies > self.pool.capacity:
-                self._shed_checkpoints()
+                self._shed_snapshots()
         if replaced:
-            holdings = (_Holdings(row.pages, row.checkpoints).all_pages() for row in replaced)
+            holdings = (_Holdings(row.pages, row.snapshots).all_pages() for row in replaced)
             counts = Counter(page for pages in holdings for page in held(pages))
             n_missing -= sum(self.pool.owners(page) == count for page, count in counts.items())
         self.pool.require(n_missing)
         for row in replaced:
             self.uncache(row, 0, stay_indexed=False)
 
-    def _shed_checkpoints(self) -> None:
+    def _shed_snapshots(self) -> None:
         """Each row keeps its furthest, and the one that it wrote last, from which it goes on."""
-        for _, checkpoints in list(self._live.values()):
-            for at in sorted(set(list(checkpoints)[:-1]) - {max(checkpoints, default=0)}):
-                self.pool.release(checkpoints.pop(at))
+        for _, snapshots in list(self._live.values()):
+            for at in sorted(set(list(snapshots)[:-1]) - {max(snapshots, default=0)}):
+                self.pool.release(snapshots.pop(at))
 
     def _n_missing(self, row: Row) -> int:
         """How many more pages it holds once all its tokens have run."""
@@ -234,10 +234,10 @@ class Rows:
         """Hand back every page that no row holds."""
         self.collect()
         copies = self.pool.pack()
-        for pages, checkpoints in self._live.values():
+        for pages, snapshots in self._live.values():
             pages[:] = array("i", [copies.get(page, page) for page in pages])
-            for at, own in checkpoints.items():
-                checkpoints[at] = [copies.get(page, page) for page in own]
+            for at, own in snapshots.items():
+                snapshots[at] = [copies.get(page, page) for page in own]
         self.repair()
         self.pool.shrink()
 

@@ -28,9 +28,9 @@ class Step:
     # One entry for each row.
     segments: list[Segment] = field(default_factory=list)
     page_tables: list["array[int]"] = field(default_factory=list)  # the rows' own, not copies
-    # In a recurrent model: the pages of each checkpoint that the step reads or writes. By their
+    # In a recurrent model: the pages of each snapshot that the step reads or writes. By their
     # index here, the one that each row starts from, or -1; and those to write after some tokens.
-    checkpoints: list[Sequence[int]] = field(default_factory=list)
+    snapshots: list[Sequence[int]] = field(default_factory=list)
     sources: list[int] = field(default_factory=list)
     targets: dict[int, int] = field(default_factory=dict)
     # The tokens whose logits are wanted, and where in the result each goes.

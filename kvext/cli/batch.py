@@ -16,7 +16,7 @@ from kvext.cli.batch_file import Record
 from kvext.cli.flags import json_schema, load_model, search_options, split_adapters, system_messages
 from kvext.cli.terminal import report
 from kvext.errors import InputError
-from kvext.model import loaded
+from kvext.model import core_of
 from kvext.scheduling.in_order import Result, outcomes_in_order
 from kvext.scheduling.prompts import Terms, own_options
 
@@ -36,7 +36,7 @@ def run(flags: Namespace) -> int:
         paths[adapter], options["adapter"] = adapter, (adapters, adapter)
     for name, path in paths.items():
         adapters.load(path, name)
-    terms = Terms.of_call(loaded(model), options)
+    terms = Terms.of_call(core_of(model), options)
     terms = replace(terms, system=tuple(system_messages(flags)), adds_special=True)
     total = sum(1 for _ in batch_file.read_records(source)) if source.is_file() else None
     with target.open("a+b") as file:

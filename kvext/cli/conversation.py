@@ -10,7 +10,7 @@ from kvext.cache.planner import common_prefix
 from kvext.cli.flags import new_generator
 from kvext.errors import InputError
 from kvext.generator import load_with_notes, save_with_notes
-from kvext.model import Model, loaded
+from kvext.model import Model, core_of
 from kvext.saving import state_file
 from kvext.text.chat import Message, checked_messages
 from kvext.text.lengths import check_characters
@@ -21,7 +21,7 @@ _LANDMARK = 32  # tokens by which the place of the last slide is found again
 class Conversation:
     def __init__(self, model: Model, system: list[Message], options: dict[str, Any]) -> None:
         self._model, self._system = model, system
-        self._chat, defaults = loaded(model).chat, loaded(model).search_defaults
+        self._chat, defaults = core_of(model).chat, core_of(model).search_defaults
         if not self._chat.templates:
             raise InputError("this model has no chat template: use `kvext generate`")
         self.history: list[Message] = []

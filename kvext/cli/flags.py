@@ -12,9 +12,9 @@ from kvext.checks import checked_int, checked_path
 from kvext.config import Config
 from kvext.errors import InputError
 from kvext.generator import Generator
-from kvext.loading.device_check import usable_device
 from kvext.model import Model
 from kvext.params import GeneratorParams
+from kvext.runtime.device_check import usable_device
 from kvext.settings import parse_object
 from kvext.system import allowance
 from kvext.text.chat import Message

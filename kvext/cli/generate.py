@@ -14,7 +14,7 @@ from kvext.cli.flags import (
     system_messages,
 )
 from kvext.errors import InputError
-from kvext.model import loaded
+from kvext.model import core_of
 from kvext.text.lengths import check_characters
 
 
@@ -28,7 +28,7 @@ def run(flags: Namespace) -> int:
     if named:
         raise InputError("--adapter NAME=PATH is for lines of --input to name: give just the PATH")
     model = load_model(flags)
-    chat, system = loaded(model).chat, system_messages(flags)
+    chat, system = core_of(model).chat, system_messages(flags)
     if (raw := flags.raw or not chat.templates) and system:
         raise InputError("--system needs a chat template, and none is in use")
     generator = new_generator(model, **search_options(flags))
@@ -37,14 +37,14 @@ def run(flags: Namespace) -> int:
     if adapter is not None:
         (adapters := Adapters(model)).load(adapter, adapter)
         generator.set_active_adapter(adapters, adapter)
-    limit = flags.max_length or loaded(model).search_defaults.max_length
+    limit = flags.max_length or core_of(model).search_defaults.max_length
     text = pipes.read_all(limit) if flags.prompt == "-" else flags.prompt
     check_characters("the prompt", len(text), limit)
     if not checked_text("the prompt", text):
         raise InputError("the prompt is empty")
     messages = [*system, {"role": "user", "content": text}]
     generator.append_tokens(
-        loaded(model).codec.encode(text, add_special=True) if raw else chat.encode(messages)
+        core_of(model).codec.encode(text, add_special=True) if raw else chat.encode(messages)
     )
     terminal.show(generator.stream(flags.max_new_tokens, flags.stop), [], raw)
     return 0

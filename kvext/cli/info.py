@@ -5,9 +5,9 @@ from argparse import Namespace
 import torch
 
 from kvext.errors import CacheFullError, InputError
-from kvext.loading.device_check import usable_device
 from kvext.ops import native
 from kvext.ops.self_check import UnusableDeviceError
+from kvext.runtime.device_check import usable_device
 from kvext.system import allowance
 from kvext.version import __version__
 

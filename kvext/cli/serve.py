@@ -11,9 +11,9 @@ from kvext.adapters import Adapters
 from kvext.checks import checked_int
 from kvext.cli.flags import load_model, named_adapters, search_options, system_messages
 from kvext.cli.terminal import report
+from kvext.core import ModelCore
 from kvext.errors import InputError, import_extra
-from kvext.loading.loaded import LoadedModel
-from kvext.model import loaded
+from kvext.model import core_of
 from kvext.scheduling.prompts import Terms
 from kvext.system import console
 
@@ -54,7 +54,7 @@ def new_server(flags: Namespace, listener: socket.socket) -> "Server":
     if flags.model in paths:
         raise InputError(f"--adapter has the name {flags.model}, which is the model's")
     model = load_model(flags)
-    terms, adapters = _usual_terms(loaded(model), flags), Adapters(model)
+    terms, adapters = _usual_terms(core_of(model), flags), Adapters(model)
     models = {flags.model: terms}
     for name, path in paths.items():
         adapters.load(path, name)
@@ -80,7 +80,7 @@ def _key(flags: Namespace) -> str | None:
     return key and key.strip()
 
 
-def _usual_terms(model: LoadedModel, flags: Namespace) -> Terms:
+def _usual_terms(model: ModelCore, flags: Namespace) -> Terms:
     """OpenAI's defaults, in place of any that an exported folder has."""
     model.codec  # noqa: B018  (raises now if the model has no tokenizer)
     options = {"top_k": 0, "top_p": 1, "repetition_penalty": 1, "min_length": 0}
@@ -88,7 +88,7 @@ def _usual_terms(model: LoadedModel, flags: Namespace) -> Terms:
     options |= {} if flags.batch_size is None else {"batch_size": flags.batch_size}
     terms = Terms.of_call(model, options | search_options(flags) | {"context_overflow": "error"})
     rows = model.runtime.rows
-    if not (any(rows.windows) or rows.checkpoint_pages):
+    if not (any(rows.windows) or rows.snapshot_pages):
         # A reply that outgrows the pool then ends by its length, and not with an error.
         fitting = max(rows.pool.capacity // rows.n_groups * rows.page_size, 1)
         terms = terms.updated({"max_length": min(terms.setup.options.max_length, fitting)})

@@ -11,10 +11,10 @@ from kvext.checks import checked_int, checked_row_of_ids, checked_type
 from kvext.engine.events import EngineCapabilities, EngineEvent
 from kvext.engine.sessions import Session, Sessions, TurnTerms, default_terms
 from kvext.errors import InputError
-from kvext.loading.setups import grammar_for
-from kvext.model import Model, loaded
+from kvext.model import Model, core_of
 from kvext.scheduling.prompts import OF_THE_WHOLE_BATCH
 from kvext.search.speculation import MOST_DRAFT_TOKENS
+from kvext.setups import grammar_for
 from kvext.text.stop_strings import checked_stop
 
 # The classes of this one module are parts of a whole, and read each other's fields.
@@ -178,8 +178,8 @@ class Engine:
     """Steps the turns of many requests together. Its caller drives it, with `run`."""
 
     def __init__(self, model: Model) -> None:
-        self._sessions = Sessions(loaded(model))
-        self._runtime = loaded(model).runtime
+        self._sessions = Sessions(core_of(model))
+        self._runtime = core_of(model).runtime
 
     def create_request(self, *, options: RequestOptions | None = None) -> Request:
         checked_type("options", options, RequestOptions | None, "a kvext.RequestOptions")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvext.checks import INT32_MAX
+from kvext.core import ModelCore
 from kvext.engine.events import (
     EngineErrorCode,
     EngineEvent,
@@ -15,7 +16,6 @@ from kvext.engine.events import (
     TurnUsage,
 )
 from kvext.errors import CacheFullError, InputError
-from kvext.loading.loaded import LoadedModel
 from kvext.nn.adapter import Adapter
 from kvext.scheduling.prompts import DEFAULT_BATCH_SIZE, one_beam_options
 from kvext.scheduling.scheduler import Job, Scheduler
@@ -39,7 +39,7 @@ class TurnTerms:
     adapter: Adapter | None = None
 
 
-def default_terms(model: LoadedModel) -> TurnTerms:
+def default_terms(model: ModelCore) -> TurnTerms:
     return TurnTerms(adapter=model.own_adapter)
 
 
@@ -216,7 +216,7 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: ModelCore) -> None:
         self.model = model
         self.scheduler = self._new_scheduler()
         self.events: deque[EngineEvent] = deque()  # not yet taken

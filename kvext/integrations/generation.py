@@ -19,14 +19,14 @@ from kvext.checks import (
     checked_int,
     checked_type,
 )
-from kvext.choosing.answers import choices
-from kvext.choosing.question import Question
-from kvext.choosing.sampling import Sampling
 from kvext.errors import InputError
 from kvext.integrations.paged_cache import PagedCache, truncate
 from kvext.ops import native
 from kvext.ops.uploads import uploaded
 from kvext.runtime.logits import RowLogits
+from kvext.sampling.candidates import SamplingParams
+from kvext.sampling.inputs import SamplingInput
+from kvext.sampling.sampler import sample_all
 
 
 def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
@@ -38,7 +38,7 @@ def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: floa
     checked_type("logits", logits, Tensor, "a torch.Tensor")
     if logits.ndim != 2 or not logits.shape[1]:
         raise InputError(f"logits has shape {list(logits.shape)}, but must be [batch, vocab]")
-    sampling = Sampling(*_checked_settings(temperature, top_k, top_p))
+    sampling = SamplingParams(*_checked_settings(temperature, top_k, top_p))
     stays = logits.is_cuda and logits.is_floating_point() and native.has_kernels_for(logits.device)
     rows = logits.detach().float() if stays else checked_floats("logits", logits)
     state, uniforms = torch.get_rng_state(), [0.0] * len(rows)
@@ -46,7 +46,7 @@ def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: floa
         uniforms = torch.rand(len(rows), dtype=torch.float64, device="cpu").tolist()
     asked = zip(map(RowLogits, rows), uniforms, strict=True)
     try:
-        chosen = choices([Question(row, None, sampling, uniform) for row, uniform in asked])
+        chosen = sample_all([SamplingInput(row, None, sampling, uniform) for row, uniform in asked])
     except InputError:
         torch.set_rng_state(state)
         raise

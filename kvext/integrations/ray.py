@@ -9,7 +9,7 @@ import torch
 from kvext.adapters import Adapters
 from kvext.checks import INT32_MAX, checked_choice, checked_int, checked_type
 from kvext.errors import InputError, import_extra
-from kvext.model import Model, loaded
+from kvext.model import Model, core_of
 from kvext.ops import devices
 from kvext.scheduling.in_order import Result, clear_of, outcomes_in_order
 from kvext.scheduling.prompts import (
@@ -138,7 +138,7 @@ class _Actor:
         indices = columns.pop(_INDEX).to_pylist()
         rows = table.select([name for name in columns if name == column or name in OWN_OPTIONS])
         prompts = (_prompt(row.pop(column), row, self._adapters) for row in rows.to_pylist())
-        terms = Terms.of_call(loaded(self._model), options)
+        terms = Terms.of_call(core_of(self._model), options)
         outcomes = list(outcomes_in_order(terms, zip(indices, prompts, strict=True)))
         string = _arrow.string()
         types = {"tokens": _arrow.list_(_arrow.int32()), "text": string, "stop_reason": string}

@@ -114,7 +114,7 @@ class Decoder:
         states: States,
         stretch: Stretch = Stretch.WHOLE,
     ) -> None:
-        """Store the tokens' K/V and checkpoints, and leave their final hidden states in `a.normed`.
+        """Store the tokens' K/V and snapshots, and leave their final hidden states in `a.normed`.
         `pages` has the group, and the K and V, of each layer that keeps any."""
         if stretch is not Stretch.AFTER_KV:
             self._embed(queue, a)

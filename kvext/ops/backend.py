@@ -42,13 +42,11 @@ LayerPages = tuple[Tensor | Int8Pages, Tensor | Int8Pages]  # K and V
 
 
 class States(NamedTuple):
-    """A step's checkpoints of the recurrent state. csrc/recurrence.h has the details."""
+    """A step's snapshots of the recurrent state. csrc/recurrence.h has the details."""
 
     cells: Tensor  # the whole pool, as float32 [n_pages, cells, CELL]
-    table: Tensor  # [n_checkpoints, n_pages]
-    runs: (
-        Tensor  # [n_rows, 3]: its first token, its count of them, and the checkpoint that it reads
-    )
+    table: Tensor  # [n_snapshots, n_pages]
+    runs: Tensor  # [n_rows, 3]: its first token, its count of them, and the snapshot that it reads
     targets: Tensor  # [n_tokens]
 
 

@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     n_tokens: int
     n_rows: int
     table_width: int  # a power of two, so that a growing row rarely needs a new frame
-    n_checkpoints: int  # the same
+    n_snapshots: int  # the same
     wants_all_logits: bool
     runs: tuple[AdapterRun, ...]
     masks_adapters: bool  # whether each run spans the step, with a mask that is one of its inputs
@@ -42,9 +42,9 @@ class Shape(NamedTuple):
             runs = tuple(AdapterRun(adapter, 0, n_tokens) for adapter in adapters)
         else:
             runs = adapter_runs(step.adapters)
-        n_checkpoints = _power_of_two(max(len(step.checkpoints), 4 * n_rows)) if step.sources else 0
+        n_snapshots = _power_of_two(max(len(step.snapshots), 4 * n_rows)) if step.sources else 0
         width = _power_of_two(n_pages)
-        return cls(n_tokens, n_rows, width, n_checkpoints, wants_all_logits, runs, masks_adapters)
+        return cls(n_tokens, n_rows, width, n_snapshots, wants_all_logits, runs, masks_adapters)
 
 
 def _power_of_two(least: int) -> int:
@@ -70,7 +70,7 @@ class Frame:
         shapes: list[tuple[int, ...]] = [
             (_N_COLUMNS + n_groups, n_tokens),
             (n_groups, shape.n_rows, shape.table_width),
-            (shape.n_checkpoints, storage.checkpoint_pages),
+            (shape.n_snapshots, storage.snapshot_pages),
             (shape.n_rows, 3),
             (n_tokens,),
             (len(self._masked), n_tokens),
@@ -87,18 +87,18 @@ class Frame:
         (
             self._per_token,
             self._table,
-            self._checkpoints,
+            self._snapshots,
             self._runs,
             self._targets,
             self._masks,
             *self._rotations,
         ) = (part.numpy() for part in parts(self._host))
-        per_token, table, checkpoints, runs, targets, masks, *rotations = parts(self._device)
+        per_token, table, snapshots, runs, targets, masks, *rotations = parts(self._device)
         tokens, positions, rows, kv_lens, *slots = per_token
         self._indices = [
             StepIndices(own, rows, kv_lens, pages) for own, pages in zip(slots, table, strict=True)
         ]
-        self._recurrence = checkpoints, runs, targets
+        self._recurrence = snapshots, runs, targets
         adapted = shape.runs
         if self._masked:
             adapted = tuple(r._replace(mask=mask) for r, mask in zip(adapted, masks, strict=True))
@@ -174,13 +174,13 @@ class Frame:
         for index, adapter in enumerate(self._masked):
             self._masks[index, :n_tokens] = [own is adapter for own in step.adapters]
         if step.sources:
-            self._load_checkpoints(step)
+            self._load_snapshots(step)
         upload(self._device, self._host)
         if step.embeddings:
             self._decoder.place_embeddings(step.embeddings, self._activations)
 
-    def _load_checkpoints(self, step: Step) -> None:
-        for table, pages in zip(self._checkpoints, step.checkpoints, strict=False):
+    def _load_snapshots(self, step: Step) -> None:
+        for table, pages in zip(self._snapshots, step.snapshots, strict=False):
             table[:] = pages
         self._runs[len(step.sources) :] = 0
         self._runs[: len(step.sources)] = [

@@ -24,7 +24,7 @@ from kvext.system import forking
 _FILL_STEPS, _SHORTEST_FILL = 12, 16
 # Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
 _MOST_IDLE_TOKENS, _MOST_IDLE_BYTES = 4096, 256 << 20
-_MOST_IDLE_CHECKPOINTS = 16  # beside those
+_MOST_IDLE_SNAPSHOTS = 16  # beside those
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Runtime:
             PAGE_SIZE,
             arch.context_length,
             [group.window for group in storage.groups],
-            checkpoint_pages=storage.checkpoint_pages,
+            snapshot_pages=storage.snapshot_pages,
         )
         self._planner = Planner(self.rows, arch.rope.regime_of, reuses_prefixes)
         self._frames: dict[Shape, Frame] = {}  # least recently used first
@@ -73,7 +73,7 @@ class Runtime:
             _MOST_IDLE_TOKENS // PAGE_SIZE * len(storage.groups),
             _MOST_IDLE_BYTES // storage.page_bytes,
         )
-        n_idle += _MOST_IDLE_CHECKPOINTS * storage.checkpoint_pages
+        n_idle += _MOST_IDLE_SNAPSHOTS * storage.snapshot_pages
         capacity, limit = storage.most_pages, "max_cache_bytes"
         room = backend.room_for_pages(most_bytes)
         if room.n_bytes // storage.page_bytes < capacity:
@@ -85,7 +85,7 @@ class Runtime:
     def keep_idle(self, n_tokens: int) -> None:
         """Let the pool keep that many tokens for reuse, within a quarter of its capacity."""
         pool = self.rows.pool
-        n_pages = self.rows.entries_for(n_tokens) + n_tokens // 256 * self.rows.checkpoint_pages
+        n_pages = self.rows.entries_for(n_tokens) + n_tokens // 256 * self.rows.snapshot_pages
         pool.most_idle = max(pool.most_idle, min(n_pages, pool.capacity // 4))
 
     def __reduce__(self) -> NoReturn:

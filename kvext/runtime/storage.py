@@ -28,9 +28,9 @@ class PageStorage:
         self.caches, self.n_cells, self._backend = caches, n_cells, backend
         self.groups, self.page_bytes = grouped(caches, context_length)
         self.most_pages = (sys.maxsize if most_bytes is None else most_bytes) // self.page_bytes
-        self.checkpoint_pages = -(-n_cells * CELL * 4 // self.page_bytes)
-        if self.most_pages < (least := len(self.groups) + 2 * self.checkpoint_pages):
-            states = " and two checkpoints of the state take" if n_cells else " takes"
+        self.snapshot_pages = -(-n_cells * CELL * 4 // self.page_bytes)
+        if self.most_pages < (least := len(self.groups) + 2 * self.snapshot_pages):
+            states = " and two snapshots of the state take" if n_cells else " takes"
             raise InputError(
                 f"max_cache_bytes is {most_bytes}, but one page of {PAGE_SIZE} tokens{states} "
                 f"{self.page_bytes * least}"
@@ -74,20 +74,20 @@ class PageStorage:
         target = self._parts[layer][part]
         target.index_copy_(0, self._index(pages), contents.to(target))
 
-    def read_cells(self, checkpoint: Sequence[int], cells: slice) -> Tensor:
-        found: Tensor = self.cells[self._cell_index(checkpoint, cells)]
+    def read_cells(self, snapshot: Sequence[int], cells: slice) -> Tensor:
+        found: Tensor = self.cells[self._cell_index(snapshot, cells)]
         return found.cpu()
 
     @torch.inference_mode()
-    def write_cells(self, checkpoint: Sequence[int], cells: slice, contents: Tensor) -> None:
-        self.cells[self._cell_index(checkpoint, cells)] = contents.to(self.cells)
+    def write_cells(self, snapshot: Sequence[int], cells: slice, contents: Tensor) -> None:
+        self.cells[self._cell_index(snapshot, cells)] = contents.to(self.cells)
 
-    def _cell_index(self, checkpoint: Sequence[int], cells: slice) -> tuple[Tensor, Tensor]:
+    def _cell_index(self, snapshot: Sequence[int], cells: slice) -> tuple[Tensor, Tensor]:
         at, size = (
             torch.arange(cells.start, cells.stop, device=self.block.device),
             self.cells.shape[1],
         )
-        return self._index(list(checkpoint))[at // size], at % size
+        return self._index(list(snapshot))[at // size], at % size
 
     def _index(self, pages: list[int]) -> Tensor:
         return torch.tensor(pages, dtype=torch.int64, device=self.block.device)

@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvext.core import ModelCore
 from kvext.errors import InputError
-from kvext.loading.loaded import LoadedModel
-from kvext.loading.setups import grammar_for, speculation_for
 from kvext.nn.adapter import Adapter
 from kvext.saving import state_file
-from kvext.saving.snapshots import Reader, Writer
+from kvext.saving.requests import Reader, Writer
 from kvext.saving.state_file import Streamed
 from kvext.saving.stored import StoredTensors
 from kvext.search.request import Setup
 from kvext.search.search import Search
 from kvext.search.speculation import Speculation
 from kvext.settings import Settings
+from kvext.setups import grammar_for, speculation_for
 
 _INT4_METHOD = 2  # raise it whenever int4 gives other weights, so that saved K/V is computed again
 
 
-def write(file: BinaryIO, model: LoadedModel, search: Search, notes: dict[str, Any]) -> None:
+def write(file: BinaryIO, model: ModelCore, search: Search, notes: dict[str, Any]) -> None:
     """The caller holds the model."""
     state, tensors = Writer(search).snapshot()
     grammar, speculation = search.setup.grammar, search.setup.speculation
@@ -48,14 +48,14 @@ def write(file: BinaryIO, model: LoadedModel, search: Search, notes: dict[str, A
     state_file.write(file, state, tensors | {"rope": Streamed.of(_first_rotation(model))})
 
 
-def load(model: LoadedModel, path: str | os.PathLike[str]) -> tuple[Search, Settings]:
+def load(model: ModelCore, path: str | os.PathLike[str]) -> tuple[Search, Settings]:
     """The search, and the notes that were saved with it."""
     with state_file.opened(path) as (values, tensors):
         state = Settings(values, os.fspath(path))
         return _search(model, os.fspath(path), state, tensors), state.section("notes")
 
 
-def _search(model: LoadedModel, path: str, state: Settings, tensors: dict[str, Streamed]) -> Search:
+def _search(model: ModelCore, path: str, state: Settings, tensors: dict[str, Streamed]) -> Search:
     if state.text("fingerprint") != model.fingerprint:
         raise InputError(f"{path} was saved with another model: the weights or the config differ")
     ours, theirs = _first_rotation(model), tensors.get("rope")
@@ -81,7 +81,7 @@ def _search(model: LoadedModel, path: str, state: Settings, tensors: dict[str, S
     return search
 
 
-def _adapter(model: LoadedModel, state: Settings) -> Adapter | None:
+def _adapter(model: ModelCore, state: Settings) -> Adapter | None:
     if "adapter" not in state:
         return None
     named = [adapter for each in model.adapters_of.values() for adapter in each.values()]
@@ -91,7 +91,7 @@ def _adapter(model: LoadedModel, state: Settings) -> Adapter | None:
     return known[state.text("adapter")]
 
 
-def _setup(model: LoadedModel, state: Settings) -> Setup:
+def _setup(model: ModelCore, state: Settings) -> Setup:
     options = model.updated(model.search_defaults, state.section("options").values)
     sizes = {key: state.size(key, low=0) for key in ("ngram_size", "max_draft_tokens")}
     guidance = state.section("guidance")
@@ -103,7 +103,7 @@ def _setup(model: LoadedModel, state: Settings) -> Setup:
     return setup
 
 
-def _first_rotation(model: LoadedModel) -> Tensor:
+def _first_rotation(model: ModelCore) -> Tensor:
     """[n_regimes, 2, n_pairs]: the cosines and sines at position 1, of each rope in turn."""
     arch, found = model.runtime.architecture, []
     regimes = [0] if arch.rope.threshold is None else [0, 1]

@@ -35,7 +35,7 @@ class PageWriter:
         # For each window, by its groups' pages for the same tokens: their number in the file.
         self._numbers: dict[int, dict[tuple[int, ...], int]] = {w: {} for w in self._groups}
         self._n_used: dict[tuple[int, ...], int] = {}  # slots
-        self._checkpoints: dict[tuple[int, ...], int] = {}  # by its pages: its number in the file
+        self._snapshots: dict[tuple[int, ...], int] = {}  # by its pages: its number in the file
 
     def tables(self, row: Row) -> dict[str, list[int]]:
         rows, found = self._runtime.rows, {}
@@ -48,11 +48,11 @@ class PageWriter:
                 self._n_used[pages] = max(self._n_used.get(pages, 0), n_slots)
             found[f"pages.{window}"] = table
         # The last two, since a row that has lost its logits runs its last token again.
-        kept = sorted({*sorted(row.checkpoints)[-2:], *row.checkpoints.keys() & row.marks[-1:]})
-        if rows.checkpoint_pages:
-            known = self._checkpoints
+        kept = sorted({*sorted(row.snapshots)[-2:], *row.snapshots.keys() & row.marks[-1:]})
+        if rows.snapshot_pages:
+            known = self._snapshots
             found["checkpoints"] = [
-                known.setdefault(tuple(row.checkpoints[at]), len(known)) for at in kept
+                known.setdefault(tuple(row.snapshots[at]), len(known)) for at in kept
             ]
             found["checkpoint_lengths"] = kept
         return found
@@ -72,8 +72,8 @@ class PageWriter:
                     for part, (shape, dtype) in enumerate(storage.caches[layer].parts):
                         read = partial(fetch, layer, part, own, used)
                         found[f"{_PARTS[part]}.{layer}"] = Streamed(dtype, (len(own), *shape), read)
-        for checkpoint, number in self._checkpoints.items():
-            read = partial(storage.read_cells, checkpoint)
+        for snapshot, number in self._snapshots.items():
+            read = partial(storage.read_cells, snapshot)
             found[f"state.{number}"] = Streamed(torch.float32, (storage.n_cells, CELL), read)
         return found
 
@@ -87,7 +87,7 @@ class PageReader:
         self._counts: dict[int, int] = {}  # of stored pages, by window
         # Each tensor, and the layers and the part that it holds.
         self._sources: list[tuple[Streamed, range, int]] = []
-        self._checkpoints: list[tuple[Row, int, int]] = []  # its length, and its number in the file
+        self._snapshots: list[tuple[Row, int, int]] = []  # its length, and its number in the file
         self._states: dict[int, Streamed] = {}
         are_alike = len({cache[1:3] for cache in caches.values()}) == 1
         self._is_one = "kv" in stored and are_alike and len(caches) == runtime.architecture.n_layers
@@ -126,7 +126,7 @@ class PageReader:
             for length, number in zip(lengths, numbers, strict=True):
                 state = self._stored.tensor(f"state.{number}", (torch.float32,), n_cells, CELL)
                 self._states[number] = state
-                self._checkpoints += [(row, length, number)] if length else []
+                self._snapshots += [(row, length, number)] if length else []
 
     def restore(self) -> None:
         rows, storage = self._runtime.rows, self._runtime.storage
@@ -144,7 +144,7 @@ class PageReader:
         needed = sorted({entry for entries in wanted for entry in entries if entry[1] != FREED})
         rows.collect()
         pages = dict(zip(needed, rows.pool.take(len(needed)), strict=True))
-        states = {number: rows.pool.take(rows.checkpoint_pages) for number in self._states}
+        states = {number: rows.pool.take(rows.snapshot_pages) for number in self._states}
         for number, state in self._states.items():
             for piece, contents in state.pieces():
                 storage.write_cells(states[number], piece, contents)
@@ -160,8 +160,8 @@ class PageReader:
             row.pages.extend(pages.get(entry, FREED) for entry in entries)
             row.n_cached, row.is_loaded = n_cached, n_cached > 0
             rows.pool.share(row.pages)
-        for row, length, number in self._checkpoints:
+        for row, length, number in self._snapshots:
             rows.pool.share(states[number])
-            row.checkpoints[length] = states[number]
+            row.snapshots[length] = states[number]
             row.mark(length)
         rows.pool.release(itertools.chain(pages.values(), *states.values()))

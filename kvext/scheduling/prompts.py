@@ -12,14 +12,14 @@ from kvext.checks import (
     checked_type,
     checked_whole,
 )
+from kvext.core import ModelCore
 from kvext.errors import InputError, shown
-from kvext.loading.loaded import LoadedModel
-from kvext.loading.setups import grammar_for, speculation_for
 from kvext.scheduling.scheduler import Job
 from kvext.search.options import SearchOptions
 from kvext.search.randomness import RandomStream
 from kvext.search.request import Request, Setup
 from kvext.search.sequence import Sequence
+from kvext.setups import grammar_for, speculation_for
 from kvext.text.chat import Message, checked_messages
 from kvext.text.lengths import check_characters
 from kvext.text.reply import Reply
@@ -64,7 +64,7 @@ def one_beam_options(
 class Terms:
     """All that decides how a prompt is continued. A prompt's own replace the call's."""
 
-    model: LoadedModel
+    model: ModelCore
     setup: Setup
     max_new_tokens: int = 64
     stop: tuple[str, ...] = ()
@@ -74,7 +74,7 @@ class Terms:
     spelt: frozenset[str] = frozenset()  # special tokens that a reply's text shows
 
     @classmethod
-    def of_call(cls, model: LoadedModel, options: Mapping[str, Any]) -> "Terms":
+    def of_call(cls, model: ModelCore, options: Mapping[str, Any]) -> "Terms":
         return cls(model, model.default_setup()).updated(
             {"batch_size": DEFAULT_BATCH_SIZE, **options}
         )
@@ -170,7 +170,7 @@ def _pair(name: str, value: Any, described: str) -> list[Any]:
     return list(value or ())
 
 
-def ids_of(model: LoadedModel, name: str, given: Any, add_special: bool = False) -> list[int]:
+def ids_of(model: ModelCore, name: str, given: Any, add_special: bool = False) -> list[int]:
     if isinstance(given, str):
         check_characters(name, len(given), model.context_length)
         given = model.codec.encode(checked_text(name, given), add_special)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvext.checks import checked_items
+from kvext.core import ModelCore
 from kvext.errors import CacheFullError, InputError, shown
-from kvext.loading.loaded import LoadedModel
 from kvext.runtime.runtime import Pace
 from kvext.scheduling.prompts import ids_of
 from kvext.search.outputs import Outputs, check_scorable
@@ -20,7 +20,7 @@ Scores = NDArray[np.float32]
 _MOST_CONTEXTS, _MOST_PAIRS = 16, 256  # in a group
 
 
-def scores_in_order(model: LoadedModel, pairs: Iterator[Any]) -> Iterator[Scores]:
+def scores_in_order(model: ModelCore, pairs: Iterator[Any]) -> Iterator[Scores]:
     """An error is raised in its turn, after the scores before it."""
     group: list[Pair] = []
     first = 0  # the group's first index
@@ -38,7 +38,7 @@ def scores_in_order(model: LoadedModel, pairs: Iterator[Any]) -> Iterator[Scores
         group.append(pair)
 
 
-def _checked(model: LoadedModel, pair: Any, index: int) -> Pair:
+def _checked(model: ModelCore, pair: Any, index: int) -> Pair:
     try:
         parts = checked_items("it", pair, "a context and a continuation")
         context, continuation, extra = (next(parts, ...) for _ in range(3))
@@ -53,7 +53,7 @@ def _checked(model: LoadedModel, pair: Any, index: int) -> Pair:
     return tuple(before), tokens
 
 
-def _scored(model: LoadedModel, group: list[Pair], first: int) -> Iterator[Scores]:
+def _scored(model: ModelCore, group: list[Pair], first: int) -> Iterator[Scores]:
     """A group that does not fit in the pool goes in halves."""
     try:
         found = _in_one_pass(model, group)
@@ -68,7 +68,7 @@ def _scored(model: LoadedModel, group: list[Pair], first: int) -> Iterator[Score
     yield from _scored(model, group[half:], first + half)
 
 
-def _in_one_pass(model: LoadedModel, group: list[Pair]) -> list[Scores]:
+def _in_one_pass(model: ModelCore, group: list[Pair]) -> list[Scores]:
     outputs = Outputs(model.runtime, Pace())
     with model.runtime.exclusive():
         contexts = {context: Sequence(model.runtime.rows) for context, _ in group}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvext.cache.planner import common_prefix
 from kvext.cache.rows import Rows
-from kvext.choosing.question import Choice, Question, Ranking
+from kvext.sampling.inputs import Ranking, Sample, SamplingInput
 from kvext.search.lane import LaneState
 from kvext.search.options import SearchOptions
 from kvext.search.randomness import RandomStream
@@ -77,7 +77,7 @@ class BeamLane:
             beams[min(i, len(beams) - 1)].sequence for i in range(self._options.num_beams)
         ]
 
-    def ask(self, greedy: list[Question]) -> list[Question]:
+    def ask(self, greedy: list[SamplingInput]) -> list[SamplingInput]:
         return [
             question._replace(
                 sampling=self._options.sampling,
@@ -86,7 +86,7 @@ class BeamLane:
             for beam, question in zip(self._beams, greedy, strict=False)
         ]
 
-    def advance(self, choices: list[Choice]) -> bool:
+    def advance(self, choices: list[Sample]) -> bool:
         offers = [(parent, r) for parent, choice in enumerate(choices) for r in choice.ranked]
         best = sorted(offers, key=lambda offer: -offer[1].key)[: self._n_ranked]
         return self._take([Continuation(r.log_probability, parent, r.token) for parent, r in best])
@@ -180,7 +180,7 @@ class BeamLane:
         live = self._beams[0].sequence.row
         if sequence.row.n_cached == 0 and sequence.row is not live:
             shared = min(live.n_cached, common_prefix(live.tokens, sequence.row.tokens))
-            self._rows.borrow(sequence.row, live, shared)
+            self._rows.share_prefix(sequence.row, live, shared)
         for beam in self._beams:
             if beam.sequence is not sequence and not beam.sequence.row.gaps:
                 self._rows.uncache(beam.sequence.row, 0)

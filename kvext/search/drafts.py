@@ -4,9 +4,9 @@ from array import array
 from typing import Protocol
 
 from kvext.cache.planner import common_prefix
-from kvext.choosing.answers import choices
-from kvext.choosing.question import Question
 from kvext.runtime.runtime import Pace, Runtime
+from kvext.sampling.inputs import SamplingInput
+from kvext.sampling.sampler import sample_all
 
 
 class Drafter(Protocol):
@@ -52,5 +52,5 @@ class ModelDrafter:
                 row.tokens.extend(known[len(row.tokens) :])
                 for _ in range(count):
                     [logits] = runtime.logits({row: 1}, Pace())[row]
-                    row.tokens.append(choices([Question(logits)])[0].token)
+                    row.tokens.append(sample_all([SamplingInput(logits)])[0].token)
         return row.tokens[len(known) :].tolist()

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from kvext.choosing.question import Choice, Question
+from kvext.sampling.inputs import Sample, SamplingInput
 from kvext.search.options import SearchOptions
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
@@ -18,10 +18,10 @@ class Lane(Protocol):
     @property
     def stop_reason(self) -> str | None: ...
 
-    def ask(self, greedy: list[Question]) -> list[Question]:
+    def ask(self, greedy: list[SamplingInput]) -> list[SamplingInput]:
         """What it must know to advance, given each sequence's question of its best token."""
 
-    def advance(self, choices: list[Choice]) -> bool:
+    def advance(self, choices: list[Sample]) -> bool:
         """Go on with the answers. Returns whether a token was stored."""
 
     def rest(self) -> None:
@@ -66,12 +66,12 @@ class SingleLane:
     def stop_reason(self) -> str | None:
         return self._sequence.stop_reason
 
-    def ask(self, greedy: list[Question]) -> list[Question]:
+    def ask(self, greedy: list[SamplingInput]) -> list[SamplingInput]:
         if not (sampling := self._options.sampling):
             return greedy
         return [greedy[0]._replace(sampling=sampling, uniform=self._random.numbers.random())]
 
-    def advance(self, choices: list[Choice]) -> bool:
+    def advance(self, choices: list[Sample]) -> bool:
         sequence, o = self._sequence, self._options
         self._next_token = token = choices[0].token
         if token in self._ids.eos:

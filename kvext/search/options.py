@@ -15,8 +15,8 @@ from kvext.checks import (
     checked_type,
     checked_whole,
 )
-from kvext.choosing.sampling import Sampling
 from kvext.errors import InputError
+from kvext.sampling.candidates import SamplingParams
 
 _MOST_ROWS = 1 << 16
 _LIMITS: dict[str, tuple[Any, ...]] = {
@@ -66,8 +66,8 @@ class SearchOptions:
         return self.do_sample and self.temperature > 0 and self.top_k != 1
 
     @property
-    def sampling(self) -> Sampling | None:
-        limits = Sampling(self.temperature, self.top_k, self.top_p, self.min_p)
+    def sampling(self) -> SamplingParams | None:
+        limits = SamplingParams(self.temperature, self.top_k, self.top_p, self.min_p)
         return limits if self.samples else None
 
     @property

@@ -69,7 +69,7 @@ class Outputs:
         self.compute(dict.fromkeys(firsts.values()))
         for sequence, leader in leaders.items():
             if sequence is not leader:
-                self._runtime.rows.borrow(sequence.row, leader.row, leader.row.n_cached)
+                self._runtime.rows.share_prefix(sequence.row, leader.row, leader.row.n_cached)
                 sequence.logits = leader.logits
 
     def settle(self, sequence: Sequence, length: int) -> None:
@@ -86,7 +86,7 @@ class Outputs:
                 then = sequence.fork()
                 then.truncate(length)
                 self._runtime.logits({then.row: 1}, self._pace)
-                self._runtime.rows.borrow(row, then.row, n_real)
+                self._runtime.rows.share_prefix(row, then.row, n_real)
         except CacheFullError:
             # Compacting is the way out of a full pool, so the newest token may wait for the room.
             if row.n_cached < n_real - 1:

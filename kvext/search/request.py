@@ -11,13 +11,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from kvext.cache.planner import common_prefix
-from kvext.choosing.answers import outcomes
-from kvext.choosing.processing import Processing
-from kvext.choosing.question import Choice, Question
 from kvext.errors import InputError
 from kvext.nn.adapter import Adapter
 from kvext.runtime.logits import RowLogits
 from kvext.runtime.runtime import Runtime
+from kvext.sampling.inputs import Sample, SamplingInput
+from kvext.sampling.processing import Processing
+from kvext.sampling.sampler import sample_each
 from kvext.search.beams import BeamLane
 from kvext.search.guidance import Grammar, Guide, Mask, masks
 from kvext.search.lane import Lane, LaneState, SingleLane
@@ -102,9 +102,9 @@ class Request:
 
     def questions(
         self, logits: Mapping[Sequence, RowLogits], allowed: Mapping[Sequence, Mask]
-    ) -> list[Question]:
+    ) -> list[SamplingInput]:
         greedy = [
-            Question(logits[sequence], self._processing(sequence, allowed.get(sequence)))
+            SamplingInput(logits[sequence], self._processing(sequence, allowed.get(sequence)))
             for sequence in self.lane.sequences
         ]
         return self.lane.ask(greedy)
@@ -172,11 +172,11 @@ def chosen_for(
     requests: Iterable[Request],
     logits: Mapping[Sequence, RowLogits],
     allowed: Mapping[Sequence, Mask],
-) -> dict[Request, list[Choice] | InputError]:
+) -> dict[Request, list[Sample] | InputError]:
     """What each request's lane is to advance with, all chosen at once."""
     asked = {request: request.questions(logits, allowed) for request in requests}
-    answers = iter(outcomes([question for own in asked.values() for question in own]))
-    found: dict[Request, list[Choice] | InputError] = {}
+    answers = iter(sample_each([question for own in asked.values() for question in own]))
+    found: dict[Request, list[Sample] | InputError] = {}
     for request, questions in asked.items():
         own: list[Any] = list(itertools.islice(answers, len(questions)))
         found[request] = own

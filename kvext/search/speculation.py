@@ -81,7 +81,7 @@ class Speculator:
             self._chains[sequence].n_accepted = length - first
         if length < len(ahead.row.tokens):
             sequence.ahead = ahead
-        self._runtime.rows.borrow(row, ahead.row, length)
+        self._runtime.rows.share_prefix(row, ahead.row, length)
         return ahead.logits[length - first - 1]
 
     def row_to_run(self, sequence: Sequence) -> Row:
@@ -97,7 +97,7 @@ class Speculator:
         rows, length = self._runtime.rows, len(sequence.row.tokens)
         if length + len(logits) - 1 < len(row.tokens):
             rows.truncate(row, length + len(logits) - 1)
-        rows.borrow(sequence.row, row, length)
+        rows.share_prefix(sequence.row, row, length)
         sequence.ahead = Lookahead(row, logits[1:]) if logits[1:] else None
 
     def _draft(self, sequence: Sequence) -> list[int]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from kvext.loading.loaded import LoadedModel
+from kvext.core import ModelCore
 from kvext.server.service import Work
 from kvext.server.stepper import Progress
 
@@ -76,7 +76,7 @@ class Answer:
         }
 
 
-def token_bytes(model: LoadedModel) -> Callable[[int], bytes]:
+def token_bytes(model: ModelCore) -> Callable[[int], bytes]:
     """A token may be a part of a character, which only llguidance's vocabulary gives as it is."""
     vocabulary = model.guidance_vocabulary
     return lambda token: bytes(vocabulary.decode_bytes([token]))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import kvext
 from benchmarks import peer
-from kvext.model import loaded
+from kvext.model import core_of
 from tests.checkpoints import (
     SMOL_135M,
     THRESHOLD,
@@ -121,7 +121,7 @@ def test_it_stays_near_its_files_size(name, precision, options):
     checkpoint = exported(name, precision, "cpu", options)
     stored = onnx.load(checkpoint.folder / "model.onnx").graph.initializer
     n_stored = sum(len(tensor.raw_data) for tensor in stored if "_cache" not in tensor.name)
-    assert loaded(checkpoint.load())._backend.weight_bytes < 1.15 * n_stored
+    assert core_of(checkpoint.load())._backend.weight_bytes < 1.15 * n_stored
 
 
 def test_it_stays_int4_on_cuda(cuda):

@@ -58,11 +58,11 @@ def fails(call, stage, error):
 
 def assert_pool_is_sound(model):
     """Each page is used, idle or free, and is counted as often as rows hold it."""
-    stats, rows = model.cache_stats(), model._loaded.runtime.rows
+    stats, rows = model.cache_stats(), model.core.runtime.rows
     pool, live = rows.pool, [reference() for reference in rows._live]
     owners = Counter(page for row in live for page in held(row.pages))
-    owners.update(page for row in live for pages in row.checkpoints.values() for page in pages)
-    assert all(0 < at <= row.n_cached for row in live for at in row.checkpoints)
+    owners.update(page for row in live for pages in row.snapshots.values() for page in pages)
+    assert all(0 < at <= row.n_cached for row in live for at in row.snapshots)
     assert pool._owners == [owners[page] for page in range(pool.n_pages)]
     assert sorted([*owners, *pool._idle, *pool._free]) == list(range(pool.n_pages))
     assert pool._pages == {digest: page for page, digest in pool._digests.items()}

@@ -104,7 +104,7 @@ def test_generators_may_be_collected_and_closed_at_every_stage_of_a_step():
     gc.collect()
     checkpoint.assert_exact(generator)
     assert_pool_is_sound(model)
-    assert model.cache_stats().used_bytes == 5 * model._loaded.runtime.storage.page_bytes
+    assert model.cache_stats().used_bytes == 5 * model.core.runtime.storage.page_bytes
 
 
 def test_two_threads_on_one_generator_never_corrupt_it():

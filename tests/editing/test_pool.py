@@ -198,7 +198,7 @@ def test_a_cap_that_is_most_of_the_free_memory_can_be_reached(room_for):
     room_for(1 << 30)
     generator = new_generator(model, random_tokens(5))
     for share in (0.1, 0.4, 0.7, 1):
-        model._loaded.runtime.storage.grow(int(n_pages * share))
+        model.core.runtime.storage.grow(int(n_pages * share))
     assert model.cache_stats().reserved_bytes == n_pages * PAGE_BYTES
     generator.append_tokens([7])
     tiny("llama").assert_exact(generator)
@@ -223,7 +223,7 @@ def test_a_pool_at_the_ceiling_of_memory_evicts_without_asking_for_more_each_tim
         raise kvext.CacheFullError("out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(model._loaded._backend, "grow_block", refuse)
+        patch.setattr(model.core._backend, "grow_block", refuse)
         for seed in range(1, 9):
             cost(model, random_tokens(20, seed), checkpoint)
     assert len(attempts) == 1

@@ -19,8 +19,8 @@ def checkpoint(request):
 
 def sizes(model):
     """Of a page, and of a checkpoint."""
-    storage = model._loaded.runtime.storage
-    return storage.page_bytes, storage.checkpoint_pages * storage.page_bytes
+    storage = model.core.runtime.storage
+    return storage.page_bytes, storage.snapshot_pages * storage.page_bytes
 
 
 def test_a_rewind_runs_the_tail_from_the_nearest_checkpoint(checkpoint):
@@ -121,7 +121,7 @@ def test_spare_checkpoints_give_way_under_a_cap(checkpoint):
     generator.rewind_to(1500)
     checkpoint.assert_exact(generator)
     assert model.cache_stats().reserved_bytes <= cap
-    with pytest.raises(ValueError, match="two checkpoints of the state"):
+    with pytest.raises(ValueError, match="two snapshots of the state"):
         checkpoint.load(max_cache_bytes=2 * state)
 
 

@@ -35,7 +35,7 @@ def passes(monkeypatch):
         return run(self, step)
 
     monkeypatch.setattr(Runtime, "_run", counted)
-    return lambda model: [size for runtime, size in seen if runtime is model._loaded.runtime]
+    return lambda model: [size for runtime, size in seen if runtime is model.core.runtime]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

@@ -8,7 +8,7 @@ import torch
 import kvext
 from kvext.cli.main import main
 from kvext.loading.gguf.blocks import KEPT
-from kvext.model import loaded
+from kvext.model import core_of
 from kvext.ops.quantized import FLOAT_VALUES
 from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens
 from tests.loading.gguf_files import blocks_of, characters, write_gguf
@@ -85,7 +85,7 @@ def test_each_type_decodes_as_the_formats_own_package_does(kind):
 @pytest.mark.parametrize("kinds", [*KEPT, Q4_K_M], ids=str)
 def test_blocks_stay_near_their_files_size(kinds, path):
     write_gguf(path, "llama_wide", kinds)
-    assert loaded(kvext.Model(path, "cpu"))._backend.weight_bytes < 1.15 * path.stat().st_size
+    assert core_of(kvext.Model(path, "cpu"))._backend.weight_bytes < 1.15 * path.stat().st_size
 
 
 def test_other_types_are_widened_with_a_warning_of_the_size(path):

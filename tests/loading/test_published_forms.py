@@ -80,7 +80,7 @@ def test_mxfp4_experts_keep_their_values_and_their_size(each_device, tmp_path):
         check(Checkpoint(tmp_path, reference), each_device),
         tiny("gpt_oss").load(each_device),
     )
-    saved = dense._loaded._backend.weight_bytes - model._loaded._backend.weight_bytes
+    saved = dense.core._backend.weight_bytes - model.core._backend.weight_bytes
     assert saved == n_weights * (32 - 4.5) / 8
 
 

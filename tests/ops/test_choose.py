@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from kvext.choosing import on_device
-from kvext.choosing.answers import choices, outcomes
-from kvext.choosing.processing import Processing
-from kvext.choosing.question import Question, Ranking
-from kvext.choosing.sampling import Sampling
 from kvext.runtime.logits import RowLogits
+from kvext.sampling import on_device
+from kvext.sampling.candidates import SamplingParams
+from kvext.sampling.inputs import Ranking, SamplingInput
+from kvext.sampling.processing import Processing
+from kvext.sampling.sampler import sample_all, sample_each
 from tests.search.test_sampling import SETTINGS, intended
 
 
@@ -22,12 +22,14 @@ def normal(size, spread=2, seed=0):
 
 
 def drawn(row, sampling, uniforms, processing=None):
-    return [c.token for c in choices([Question(row, processing, sampling, u) for u in uniforms])]
+    return [
+        c.token for c in sample_all([SamplingInput(row, processing, sampling, u) for u in uniforms])
+    ]
 
 
 def assert_drawn_as_intended(logits, settings, uniforms):
     """Each uniform falls in its token's stretch of the running sum of probabilities."""
-    expected, sampling = intended(logits, *settings), Sampling(*settings)
+    expected, sampling = intended(logits, *settings), SamplingParams(*settings)
     order = np.argsort(-expected, kind="stable") if sampling.top_p < 1 else np.arange(len(logits))
     ends = np.empty_like(expected)
     ends[order] = expected[order].cumsum()
@@ -57,12 +59,12 @@ def test_small_choices_by_several_warps(cuda):
 
 def test_the_highest_temperature_draws_evenly_from_what_is_not_masked(cuda):
     row = on_gpu([9, -np.inf, -3, 0])
-    assert drawn(row, Sampling(temperature=1e300), [0.3, 0.4, 0.7]) == [0, 2, 3]
+    assert drawn(row, SamplingParams(temperature=1e300), [0.3, 0.4, 0.7]) == [0, 2, 3]
 
 
 def test_greedy_takes_the_lowest_best_id_and_zeros_of_either_sign_tie(cuda):
     row = on_gpu([-1] * 40 + [-0.0] + [0.0] * 600)
-    for sampling in (None, Sampling(temperature=1e-40), Sampling(top_p=1e-9)):
+    for sampling in (None, SamplingParams(temperature=1e-40), SamplingParams(top_p=1e-9)):
         assert drawn(row, sampling, [0.99]) == [40]
 
 
@@ -75,10 +77,10 @@ def random_question(random, size):
     allowed = random.random(size) < random.choice([0.02, 0.5]) if random.random() < 0.5 else None
     processing = Processing(allowed, ids(), random.choice([0.5, 1, 1.25]), ids().tolist())
     limits = [0.5, 1, 100], [0, 5, 10**6], [0, 0.7, 1], [0, 0.05]
-    sampling = Sampling(*(random.choice(values).item() for values in limits))
+    sampling = SamplingParams(*(random.choice(values).item() for values in limits))
     kind = random.integers(3)
     ranking = Ranking(int(random.choice([1, 6, 999])), -2.5, random) if kind == 2 else None
-    return Question(
+    return SamplingInput(
         RowLogits(logits), processing, sampling if kind == 1 else None, random.random(), ranking
     )
 
@@ -90,7 +92,9 @@ def test_any_mix_of_rows_is_answered_as_on_the_host(cuda, size, monkeypatch):
     questions = [random_question(random, size) for _ in range(60)]
     moved = [question._replace(logits=on_gpu(question.logits.values)) for question in questions]
     moved[7] = questions[7]
-    for question, ours, expected in zip(moved, outcomes(moved), outcomes(questions), strict=True):
+    for question, ours, expected in zip(
+        moved, sample_each(moved), sample_each(questions), strict=True
+    ):
         if isinstance(expected, Exception):
             assert repr(ours) == repr(expected)
         elif question.ranking:
@@ -106,12 +110,14 @@ def test_any_mix_of_rows_is_answered_as_on_the_host(cuda, size, monkeypatch):
 def test_a_grammar_prevails_over_bans_that_would_leave_it_nothing(cuda):
     row, allowed = on_gpu([9, 1, 2, 3]), np.array([False, True, True, False])
     assert drawn(row, None, [0], Processing(allowed, banned=[2])) == [1]
-    assert drawn(row, Sampling(), [0, 0.9], Processing(allowed, banned=[1, 2])) == [1, 2]
+    assert drawn(row, SamplingParams(), [0, 0.9], Processing(allowed, banned=[1, 2])) == [1, 2]
 
 
 def test_a_row_that_allows_no_choice_is_named_and_spoils_no_other(cuda):
     rows = [[-np.inf] * 3, [np.inf, np.nan, np.nan], [0, 1, np.inf], [0, 50, 0]]
-    *errors, last = outcomes([Question(on_gpu(row), None, Sampling(), 0.5) for row in rows])
+    *errors, last = sample_each(
+        [SamplingInput(on_gpu(row), None, SamplingParams(), 0.5) for row in rows]
+    )
     problems = [str(error).partition("hold ")[2] for error in errors]
     assert problems == ["no finite value", "nan at id 1", "inf at id 2"]
     assert last.token == 1
@@ -120,7 +126,9 @@ def test_a_row_that_allows_no_choice_is_named_and_spoils_no_other(cuda):
 def test_a_sampled_ranking_draws_without_replacement(cuda):
     logits, n = np.array([0, 1, -1, 0.5, -9], np.float32), 600
     ranking = Ranking(2, -3.0, np.random.default_rng(0))
-    found = choices([Question(on_gpu(logits), None, Sampling(top_k=4), 0, ranking)] * n)
+    found = sample_all(
+        [SamplingInput(on_gpu(logits), None, SamplingParams(top_k=4), 0, ranking)] * n
+    )
     p, counts = intended(logits, 1, 4, 1), np.zeros((5, 5))
     for choice in found:
         first, second = sorted(choice.ranked, key=lambda ranked: -ranked.key)

@@ -154,7 +154,7 @@ def test_a_bad_prompt_or_an_engine_keeps_no_model_waiting_for_the_collector():
     gc.disable()
     try:
         model = talker().load()
-        runtime, terms = weakref.ref(model._loaded.runtime), Terms.of_call(model._loaded, {})
+        runtime, terms = weakref.ref(model.core.runtime), Terms.of_call(model.core, {})
         assert len(list(outcomes_in_order(terms, enumerate(["a", "", {"prompt": 5}])))) == 3
         kvext.Engine(model)
         del model, terms

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import kvext
-from kvext.choosing.sampling import candidates, greedy
+from kvext.sampling.candidates import candidates, greedy
 from tests.checkpoints import VOCAB, new_generator, tiny
 
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import kvext
-from kvext.choosing.question import Choice
+from kvext.sampling.inputs import Sample
 from kvext.scheduling import scheduler
 from tests.checkpoints import EOS, talker
 from tests.server.serving import ids, served, user, with_template
@@ -103,7 +103,7 @@ def say(monkeypatch):
             for request in requests:
                 [sequence] = request.lane.sequences
                 prompts.append(sequence.tokens.tolist())
-                found[request] = [Choice(script[sum(e >= 0 for e in sequence.trail.entries)])]
+                found[request] = [Sample(script[sum(e >= 0 for e in sequence.trail.entries)])]
             return found
 
         monkeypatch.setattr(scheduler, "chosen_for", scripted)

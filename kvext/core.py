@@ -30,7 +30,7 @@ from kvext.text.codec import Codec
 _GRAMMARS_KEPT = 64
 
 
-class LoadedModel:
+class ModelCore:
     def __init__(
         self,
         description: Description,

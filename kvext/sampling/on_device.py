@@ -8,20 +8,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvext.choosing.processing import Processing
-from kvext.choosing.question import Choice, Question, Ranked
-from kvext.choosing.sampling import COLDEST, HOTTEST, Sampling, no_choice
 from kvext.errors import InputError
 from kvext.ops import native, self_check
 from kvext.ops.uploads import uploaded
+from kvext.sampling.candidates import COLDEST, HOTTEST, SamplingParams, no_choice
+from kvext.sampling.inputs import Ranked, Sample, SamplingInput
+from kvext.sampling.processing import Processing
 
 # As in csrc/cuda/kernels.h.
 _RANKED = np.dtype([("id", "i4"), ("value", "f4"), ("key", "f4")])
 _ROWS_AT_ONCE = 256  # the kernel works on a copy of their logits
-_ONLY_THE_BEST = Sampling(top_p=1e-30)
+_ONLY_THE_BEST = SamplingParams(top_p=1e-30)
 
 
-def answer_on_device(questions: list[Question]) -> list[Choice | InputError]:
+def sample_on_device(questions: list[SamplingInput]) -> list[Sample | InputError]:
     rows = [cast(Tensor, question.logits.stored) for question in questions]
     device, vocab_size = rows[0].device, len(rows[0])
     most_ranked = max(min(q.ranking.n_tokens, vocab_size) if q.ranking else 0 for q in questions)
@@ -43,7 +43,7 @@ def answer_on_device(questions: list[Question]) -> list[Choice | InputError]:
     return [_outcome(row) for row in results.cpu().numpy().view(_RANKED)[..., 0].tolist()]
 
 
-def _with_additions(logits: Tensor, questions: list[Question]) -> Tensor:
+def _with_additions(logits: Tensor, questions: list[SamplingInput]) -> Tensor:
     added = {
         i: q.processing.added
         for i, q in enumerate(questions)
@@ -72,10 +72,10 @@ class _Masks:
         return len(self.words) - 1
 
 
-def _rule(question: Question, masks: _Masks) -> tuple[float, ...]:
+def _rule(question: SamplingInput, masks: _Masks) -> tuple[float, ...]:
     _, processing, sampling, uniform, ranking = question
     allowed, penalised, penalty, banned, _ = processing or Processing()
-    limits = sampling or Sampling()
+    limits = sampling or SamplingParams()
     temperature, top_k, top_p, min_p = _ONLY_THE_BEST if limits.temperature < COLDEST else limits
     seed = int(ranking.random.integers(2**64, dtype=np.uint64)) if ranking and sampling else 0
     return (
@@ -86,8 +86,8 @@ def _rule(question: Question, masks: _Masks) -> tuple[float, ...]:
     )
 
 
-def _outcome(places: list[tuple[int, float, float]]) -> Choice | InputError:
+def _outcome(places: list[tuple[int, float, float]]) -> Sample | InputError:
     (token, top, _), *ranked = places
     if not math.isfinite(top):
         return no_choice(token, top)
-    return Choice(token, tuple(Ranked(*place) for place in sorted(ranked) if place[0] >= 0))
+    return Sample(token, tuple(Ranked(*place) for place in sorted(ranked) if place[0] >= 0))

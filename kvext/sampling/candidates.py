@@ -12,7 +12,7 @@ _FLOORS = (1e-2, 1e-3, 2e-4, 3e-5, 1e-6, 1e-8, 0)  # as shares of the best token
 COLDEST, HOTTEST = 1e-30, 1e30  # temperatures beyond these are as good as 0, or as the limit
 
 
-class Sampling(NamedTuple):
+class SamplingParams(NamedTuple):
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0

@@ -1,6 +1,6 @@
-"""Which checkpoints of a recurrent state a row keeps.
+"""Which snapshots of a recurrent state a row keeps.
 
-The state cannot be cut back, so a row goes on from its nearest checkpoint and runs the tail. It
+The state cannot be cut back, so a row goes on from its nearest snapshot and runs the tail. It
 needs only the one after its last token. The others make rewinds cheap, and are spare: all give way
 once the pool is full, and those that only distance keeps are made only while it is under half full.
 """
@@ -12,7 +12,7 @@ from kvext.cache.row import Row
 from kvext.cache.rows import Rows
 from kvext.cache.step import Step
 
-_SPACING = 256  # the least between two checkpoints that only distance keeps
+_SPACING = 256  # the least between two snapshots that only distance keeps
 _REACH = 3  # a multiple of some spacing is kept until the row's end is this many of it further on
 
 
@@ -25,46 +25,44 @@ class Run(NamedTuple):
 
 
 def nearest(row: Row, start: int) -> int:
-    return max((at for at in row.checkpoints if at <= start), default=0)
+    return max((at for at in row.snapshots if at <= start), default=0)
 
 
 def reserve(rows: Rows, step: Step, runs: Mapping[Row, Run]) -> dict[Row, dict[int, Sequence[int]]]:
-    """Adds to the step what it reads and writes. Returns the new checkpoints, still to commit."""
-    pool, size = rows.pool, rows.checkpoint_pages
+    """Adds to the step what it reads and writes. Returns the new snapshots, still to commit."""
+    pool, size = rows.pool, rows.snapshot_pages
     fresh: dict[Row, dict[int, Sequence[int]]] = {
-        row: {} if run.end in row.checkpoints else {run.end: pool.take(size)}
+        row: {} if run.end in row.snapshots else {run.end: pool.take(size)}
         for row, run in runs.items()
     }
     for (row, (start, end, stops)), segment in zip(runs.items(), step.segments, strict=True):
-        step.sources.append(len(step.checkpoints) if start else -1)
-        step.checkpoints += [row.checkpoints[start]] if start else []
+        step.sources.append(len(step.snapshots) if start else -1)
+        step.snapshots += [row.snapshots[start]] if start else []
         spare = (
-            _worth_keeping(rows, row).union(stops) - row.checkpoints.keys()
-            if end - start > 1
-            else ()
+            _worth_keeping(rows, row).union(stops) - row.snapshots.keys() if end - start > 1 else ()
         )
         for at in sorted(spare, key=lambda at: (at not in stops, -at)):
             is_near = at in stops or at in row.marks or at >= len(row.tokens) - rows.page_size
             if start < at < end and (pool.n_used + size) * (1 if is_near else 2) <= pool.capacity:
                 fresh[row][at] = pool.take(size)
         for at, pages in fresh[row].items():
-            step.targets[segment.first + at - start - 1] = len(step.checkpoints)
-            step.checkpoints.append(pages)
+            step.targets[segment.first + at - start - 1] = len(step.snapshots)
+            step.snapshots.append(pages)
     return fresh
 
 
 def commit(row: Row, fresh: Mapping[int, Sequence[int]], end: int) -> None:
-    row.checkpoints.update(fresh)
-    row.checkpoints[end] = row.checkpoints.pop(end)  # last, where a full pool leaves it
+    row.snapshots.update(fresh)
+    row.snapshots[end] = row.snapshots.pop(end)  # last, where a full pool leaves it
 
 
 def thin(rows: Rows, row: Row, run: Run) -> None:
     """One that was only passed through leaves the index too, or decoding would fill that."""
-    kept = _worth_keeping(rows, row).union([run.end, max(row.checkpoints)])
+    kept = _worth_keeping(rows, row).union([run.end, max(row.snapshots)])
     kept.update(nearest(row, stop) for stop in run.stops)  # if there was no room for it
-    for at in row.checkpoints.keys() - kept:
+    for at in row.snapshots.keys() - kept:
         is_reusable = at % _SPACING == 0 or any(0 <= m - at < rows.page_size for m in row.marks)
-        rows.pool.release(row.checkpoints.pop(at), is_reusable)
+        rows.pool.release(row.snapshots.pop(at), is_reusable)
 
 
 def _worth_keeping(rows: Rows, row: Row) -> set[int]:

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from kvext.checks import checked_flag, checked_text, checked_type, checked_whole
+from kvext.core import ModelCore
 from kvext.errors import InputError, shown
-from kvext.loading.loaded import LoadedModel
 from kvext.search.guidance import Grammar
 from kvext.search.speculation import MOST_DRAFT_TOKENS, MOST_NGRAM_SIZE, Speculation
 
 
 def grammar_for(
-    model: LoadedModel, kind: Any, data: Any, skips_forced: Any = False
+    model: ModelCore, kind: Any, data: Any, skips_forced: Any = False
 ) -> Grammar | None:
     """Two empty strings are no grammar."""
     checked_type("type", kind, str, "a string")
@@ -29,10 +29,8 @@ def grammar_for(
     return model.grammar(kind, data, skips_forced) if kind else None
 
 
-def speculation_for(
-    model: LoadedModel, old: Speculation, changes: Mapping[str, Any]
-) -> Speculation:
-    """`draft_model` is a LoadedModel or None here."""
+def speculation_for(model: ModelCore, old: Speculation, changes: Mapping[str, Any]) -> Speculation:
+    """`draft_model` is a ModelCore or None here."""
     limits = {"ngram_size": (0, MOST_NGRAM_SIZE), "max_draft_tokens": (1, MOST_DRAFT_TOKENS)}
     for name in changes.keys() - {*limits, "draft_model"}:
         raise InputError(
@@ -45,7 +43,7 @@ def speculation_for(
     if "draft_model" not in changes:
         return new
     checked_type(
-        "draft_model", small := changes["draft_model"], LoadedModel | None, "a kvext.Model or None"
+        "draft_model", small := changes["draft_model"], ModelCore | None, "a kvext.Model or None"
     )
     if small is not None and small.vocab_size != model.vocab_size:
         raise InputError(

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvext.choosing.processing import Processing
-from kvext.choosing.sampling import Sampling, candidates, greedy, largest
 from kvext.runtime.logits import Logits, RowLogits
+from kvext.sampling.candidates import SamplingParams, candidates, greedy, largest
+from kvext.sampling.processing import Processing
 
 
 class Ranking(NamedTuple):
@@ -18,10 +18,10 @@ class Ranking(NamedTuple):
     random: np.random.Generator  # for a sampled ranking's noise
 
 
-class Question(NamedTuple):
+class SamplingInput(NamedTuple):
     logits: RowLogits
     processing: Processing | None = None
-    sampling: Sampling | None = None  # None: the best
+    sampling: SamplingParams | None = None  # None: the best
     uniform: float = 0.0  # where a draw falls, from 0 up to 1
     ranking: Ranking | None = None
 
@@ -32,28 +32,28 @@ class Ranked(NamedTuple):
     key: float  # what it is ranked by
 
 
-class Choice(NamedTuple):
+class Sample(NamedTuple):
     token: int = -1
     ranked: tuple[Ranked, ...] = ()  # for a ranking, in the order of their ids
 
 
-def answer_on_host(question: Question) -> Choice:
+def sample_on_host(question: SamplingInput) -> Sample:
     row, processing, sampling, uniform, ranking = question
     logits = row.values if processing is None else processing.applied(row.values)
     if ranking is None:
-        return Choice(candidates(logits, *sampling).draw(uniform) if sampling else greedy(logits))
+        return Sample(candidates(logits, *sampling).draw(uniform) if sampling else greedy(logits))
     totals = _log_probabilities(logits, sampling) + ranking.offset
     # The top of log-probabilities plus Gumbel noise is a sample without replacement.
     keys = totals + ranking.random.gumbel(size=len(totals)) if sampling else totals
     best = largest(keys, min(ranking.n_tokens, len(keys)))
     best = best[totals[best] > -np.inf]
     best = np.sort(best[np.argsort(-keys[best], kind="stable")[: ranking.n_tokens]])
-    return Choice(
+    return Sample(
         ranked=tuple(map(Ranked, best.tolist(), totals[best].tolist(), keys[best].tolist()))
     )
 
 
-def _log_probabilities(logits: Logits, sampling: Sampling | None) -> Logits:
+def _log_probabilities(logits: Logits, sampling: SamplingParams | None) -> Logits:
     if sampling:
         ids, weights = candidates(logits, *sampling)
         logits = np.full_like(logits, -np.inf)
