@@ -20,6 +20,11 @@ INT32_MAX = 2**31 - 1
 _LONGEST_RANGE = 1 << 24
 
 
+def ceil_div(numerator: int, denominator: int) -> int:
+    """Divide, and round the result up."""
+    return -(-numerator // denominator)
+
+
 def checked_type(name: str, value: object, kind: type | UnionType, described: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {described}, not {type(value).__name__}")
