@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from kvext.cache import prefixes, snapshots
-from kvext.cache.row import Row
+from kvext.cache.row import Row, common_prefix
 from kvext.cache.rows import Rows
 from kvext.cache.snapshots import Run
 from kvext.cache.step import Segment, Step
 from kvext.errors import CacheFullError
+
+__all__ = ["Planner", "common_prefix"]
 
 
 class Planner:
@@ -156,6 +156,7 @@ class Planner:
             self._rows.reserve(row, end)
         indices = range(start, end)
         row.n_computed += len(indices)
+        row.n_reused = min(row.n_reused, start)
         step.tokens += row.tokens[start:end]
         step.positions += row.positions(start, end)
         step.regimes += [row.regime] * len(indices)
@@ -169,9 +170,3 @@ class Planner:
         if row.embeddings:
             for at in row.embeddings.keys() & indices:
                 step.embeddings[first + at - start] = row.embeddings[at]
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
-    return int(differences[0]) if differences.size else length

@@ -82,7 +82,7 @@ def adopt(rows: Rows, row: Row, owed: int) -> None:
             best = index + 1, start, whole_from, snapshot
     n_matched = (n_own + len(found) // n_groups) * size
     if rows.snapshot_pages and found and n_matched <= owed and not (best and best[1] == n_matched):
-        row.mark(n_matched)  # prompts part here, so the next one is likely to as well
+        row.add_resume_point(n_matched)  # prompts part here, so the next one is likely to as well
     if best is None:
         return
     n_pages, start, whole_from, snapshot = best

@@ -5,8 +5,10 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 FREED = -1
-_MOST_MARKS = 4
+_MOST_RESUME_POINTS = 4
 
 
 class Row:
@@ -21,12 +23,13 @@ class Row:
         self.pages = array("i")
         self.n_cached = 0  # tokens with K/V
         self.n_computed = 0  # tokens that it has run through the model itself
+        self.n_reused = 0  # the planner lowers it to the first token that it runs
         self.regime = 0  # that the K/V was computed under
         self.adapter: Any = None  # that it runs with, and that any K/V was computed with
         self.digests: list[bytes] = []  # of its first full pages
         # In a recurrent model, by a number of tokens: the pages of the state that follows them.
         self.snapshots: dict[int, Sequence[int]] = {}
-        self.marks: tuple[int, ...] = ()  # such numbers, where a snapshot is worth keeping
+        self.resume_points: tuple[int, ...] = ()  # such numbers, where a snapshot is worth keeping
         self.is_loaded = False  # its K/V starts with some from a file, which no other row may find
 
     @property
@@ -50,10 +53,10 @@ class Row:
         """Rows may share the K/V of equal tokens only if this is equal too."""
         return bytes([self.regime]) + (self.adapter.fingerprint.encode() if self.adapter else b"")
 
-    def mark(self, at: int) -> None:
+    def add_resume_point(self, at: int) -> None:
         """Note that this row or another is likely to go on from the token at that index."""
-        if at > 0 and at not in self.marks:
-            self.marks = (*self.marks, at)[-_MOST_MARKS:]
+        if at > 0 and at not in self.resume_points:
+            self.resume_points = (*self.resume_points, at)[-_MOST_RESUME_POINTS:]
 
     def position(self, index: int) -> int:
         if not self.gaps:
@@ -76,3 +79,9 @@ class Row:
         self.set_positions(positions)
         old = self.embeddings
         self.embeddings = {new: old[index] for new, index in enumerate(kept) if index in old}
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
+    return int(differences[0]) if differences.size else length

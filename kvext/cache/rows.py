@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kvext.cache.pool import PagePool, held
-from kvext.cache.row import FREED, Row
+from kvext.cache.row import FREED, Row, common_prefix
+from kvext.cache.savepoint import RowSavepoint
 
 MARGIN = 512  # tokens that are kept behind a window, so that most rewinds find their K/V
 
@@ -56,7 +57,7 @@ class Rows:
     def fork(self, row: Row) -> Row:
         twin = self.new()
         twin.tokens, twin.embeddings, twin.gaps = row.tokens[:], row.embeddings, row.gaps
-        twin.adapter, twin.marks = row.adapter, row.marks
+        twin.adapter, twin.resume_points = row.adapter, row.resume_points
         self.share_prefix(twin, row, row.n_cached)
         return twin
 
@@ -73,6 +74,29 @@ class Rows:
                 self.pool.share(snapshot)
                 row.snapshots[at] = snapshot
 
+    def pause(self, row: Row) -> None:
+        """Drop all of the row's K/V and keep its tokens."""
+        self.uncache(row, 0)
+
+    def savepoint(self, row: Row) -> RowSavepoint:
+        """Record the row as it is now, in constant time. To commit, drop the result."""
+        return RowSavepoint(row)
+
+    def restore(self, savepoint: RowSavepoint) -> None:
+        """Undo all that happened to a row since the savepoint. If this call or the edit before it
+        is cut short, call it again, and then call `repair`."""
+        row = savepoint.row
+        n_valid = min(common_prefix(savepoint.tokens, row.tokens), savepoint.n_tokens)
+        moved = [index for index, _ in set(savepoint.gaps) ^ set(row.gaps)]
+        self.uncache(row, min([n_valid, *moved]))
+        self.set_adapter(row, savepoint.adapter)
+        del savepoint.tokens[savepoint.n_tokens :]
+        row.tokens = savepoint.tokens
+        row.embeddings = savepoint.embeddings
+        row.gaps = savepoint.gaps
+        row.resume_points = savepoint.resume_points
+        row.n_reused = savepoint.n_reused
+
     def set_adapter(self, row: Row, adapter: object) -> None:
         """K/V from under one adapter is of no use under another."""
         if adapter is not row.adapter:
@@ -87,7 +111,7 @@ class Rows:
         self.uncache(row, length)
         row.tokens = row.tokens[:length]
         row.gaps = tuple(gap for gap in row.gaps if gap[0] < length)
-        row.marks = tuple(at for at in row.marks if at < length)
+        row.resume_points = tuple(at for at in row.resume_points if at < length)
         if row.embeddings:
             row.embeddings = {at: value for at, value in row.embeddings.items() if at < length}
 
@@ -95,7 +119,7 @@ class Rows:
         """Keep those tokens, at positions from 0 on. Any that move are to be computed again."""
         self.uncache(row, min(_n_in_place(kept), row.n_before_gaps))
         row.select(kept, range(len(kept)))
-        row.marks = ()
+        row.resume_points = ()
 
     def compact(self, row: Row, kept: Sequence[int]) -> None:
         """Keep those tokens with their positions and K/V. Only shared pages need new ones."""

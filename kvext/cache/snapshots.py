@@ -42,7 +42,9 @@ def reserve(rows: Rows, step: Step, runs: Mapping[Row, Run]) -> dict[Row, dict[i
             _worth_keeping(rows, row).union(stops) - row.snapshots.keys() if end - start > 1 else ()
         )
         for at in sorted(spare, key=lambda at: (at not in stops, -at)):
-            is_near = at in stops or at in row.marks or at >= len(row.tokens) - rows.page_size
+            is_near = (
+                at in stops or at in row.resume_points or at >= len(row.tokens) - rows.page_size
+            )
             if start < at < end and (pool.n_used + size) * (1 if is_near else 2) <= pool.capacity:
                 fresh[row][at] = pool.take(size)
         for at, pages in fresh[row].items():
@@ -61,7 +63,9 @@ def thin(rows: Rows, row: Row, run: Run) -> None:
     kept = _worth_keeping(rows, row).union([run.end, max(row.snapshots)])
     kept.update(nearest(row, stop) for stop in run.stops)  # if there was no room for it
     for at in row.snapshots.keys() - kept:
-        is_reusable = at % _SPACING == 0 or any(0 <= m - at < rows.page_size for m in row.marks)
+        is_reusable = at % _SPACING == 0 or any(
+            0 <= m - at < rows.page_size for m in row.resume_points
+        )
         rows.pool.release(row.snapshots.pop(at), is_reusable)
 
 
@@ -69,7 +73,7 @@ def _worth_keeping(rows: Rows, row: Row) -> set[int]:
     """Its marks; its last token; the start of its last page, which other rows can find; and ever
     fewer behind."""
     length, spacing = len(row.tokens), _SPACING
-    found = {*row.marks, length - 1, (length - 1) // rows.page_size * rows.page_size}
+    found = {*row.resume_points, length - 1, (length - 1) // rows.page_size * rows.page_size}
     while spacing < length:
         found.update(range(0, length, spacing)[-_REACH:])
         spacing *= 2

@@ -48,7 +48,7 @@ class PageWriter:
                 self._n_used[pages] = max(self._n_used.get(pages, 0), n_slots)
             found[f"pages.{window}"] = table
         # The last two, since a row that has lost its logits runs its last token again.
-        kept = sorted({*sorted(row.snapshots)[-2:], *row.snapshots.keys() & row.marks[-1:]})
+        kept = sorted({*sorted(row.snapshots)[-2:], *row.snapshots.keys() & row.resume_points[-1:]})
         if rows.snapshot_pages:
             known = self._snapshots
             found["checkpoints"] = [
@@ -163,5 +163,5 @@ class PageReader:
         for row, length, number in self._snapshots:
             rows.pool.share(states[number])
             row.snapshots[length] = states[number]
-            row.mark(length)
+            row.add_resume_point(length)
         rows.pool.release(itertools.chain(pages.values(), *states.values()))

@@ -152,13 +152,13 @@ class Sequence:
         # A caller who appends each token of a reply would otherwise push out the marks of its turn.
         is_turn = not generated and len(tokens) > 1
         if is_turn:
-            self.row.mark(len(self.row.tokens) - 1)
+            self.row.add_resume_point(len(self.row.tokens) - 1)
         self.row.tokens.extend(real)
         self.logits, self.ended_by, self.is_full = None, None, False
         self.tokens.extend(tokens)
         self.trail.extend(tokens, generated)
         if is_turn:
-            self.row.mark(len(self.row.tokens) - 1)
+            self.row.add_resume_point(len(self.row.tokens) - 1)
         if not generated:
             self.ahead = None
 
