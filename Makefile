@@ -65,7 +65,7 @@ bench-cuda:
 	exec $(PYTHON) -m benchmarks.on_cuda $(ON_A_GPU)
 
 gpu-check:
-	exec $(PYTHON) -m tests.gpu_check $(ON_A_GPU)
+	exec $(PYTHON) -m tests.gpu.check $(ON_A_GPU)
 
 build: .venv/ready
 	@$(RUN) python setup.py --quiet build_ext --inplace

@@ -12,11 +12,13 @@ import psutil
 import torch
 
 import kvext
-from benchmarks import earlier, engines, peer, to_gguf
-from benchmarks.engines import Genai, Recipe
 from benchmarks.generation import decode_speed, divergences
-from benchmarks.measure import arithmetic_rate, hardware, medians, print_table
-from benchmarks.workload import SMOL_135M, prose
+from benchmarks.harness import earlier
+from benchmarks.harness.measure import arithmetic_rate, hardware, medians, print_table
+from benchmarks.harness.workload import SMOL_135M, prose
+from benchmarks.peers import engines, to_gguf
+from benchmarks.peers.engines import Genai, Recipe
+from tests import peer
 
 N_ROWS, LONG, LONGEST = 16, 4096, 8192 - 32
 QUESTION_TOKENS = 10
@@ -25,7 +27,7 @@ WEIGHT_OPERATIONS, KEY_OPERATIONS = 2 * 134.5e6, 4 * 30 * 9 * 64
 
 
 def shared(folder: Path, options: argparse.Namespace) -> None:
-    file, text = Path(__file__).with_name("shared_work.py"), prose(2 * LONG).tolist()
+    file, text = Path(earlier.__file__).with_name("shared_work.py"), prose(2 * LONG).tolist()
     roots = {"now": earlier.HERE, "then": earlier.built(options.beside)}
     workers = {n: earlier.Worker(root, file, folder, options.threads) for n, root in roots.items()}
     document = text[:LONG]

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 import kvext
-from benchmarks import engines, peer
-from benchmarks.engines import Genai, Recipe, Tokens
-from benchmarks.measure import hardware, medians, print_table, seconds
-from benchmarks.workload import SMOL_135M, prose
+from benchmarks.harness.measure import hardware, medians, print_table, seconds
+from benchmarks.harness.workload import SMOL_135M, prose
+from benchmarks.peers import engines
+from benchmarks.peers.engines import Genai, Recipe, Tokens
+from tests import peer
 
 PROMPT_LENGTH, N_SAMPLES, N_NEW = 1000, 8, 64
 SAMPLED = {"do_sample": True, "top_k": 50, "random_seed": 0}

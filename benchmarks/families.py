@@ -12,12 +12,13 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks import engines, peer, random_models, to_gguf
-from benchmarks.engines import Recipe, Tokens
-from benchmarks.measure import ReadBandwidth, hardware, medians, print_table, seconds
-from benchmarks.workload import prose
+from benchmarks.harness.measure import ReadBandwidth, hardware, medians, print_table, seconds
+from benchmarks.harness.workload import prose
+from benchmarks.peers import engines, to_gguf
+from benchmarks.peers.engines import Recipe, Tokens
 from kvext.ops.cpu import CpuBackend
 from kvext.ops.quantized import MXFP4, QuantizedWeight, mxfp4_groups
+from tests import peer, random_models
 
 SHAPES = {
     "gemma-3-270m": {"model_type": "gemma3_text", "vocab_size": 262144, "hidden_size": 640}

@@ -14,9 +14,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import earlier, engines, openvino_peer, peer, random_models, to_gguf
-from benchmarks.engines import Engine, Genai, Recipe, Tokens
-from benchmarks.measure import (
+from benchmarks.harness import earlier
+from benchmarks.harness.measure import (
     ReadBandwidth,
     arithmetic_rate,
     hardware,
@@ -25,8 +24,11 @@ from benchmarks.measure import (
     print_table,
     seconds,
 )
-from benchmarks.openvino_peer import OpenVino
-from benchmarks.workload import SMOL_135M, prose
+from benchmarks.harness.workload import SMOL_135M, prose
+from benchmarks.peers import engines, openvino, to_gguf
+from benchmarks.peers.engines import Engine, Genai, Recipe, Tokens
+from benchmarks.peers.openvino import OpenVino
+from tests import peer, random_models
 
 STEPS, KL_STEPS = 16, 128
 REFERENCE = "onnxruntime-genai fp32"
@@ -55,8 +57,8 @@ def recipes_for(model: str) -> list[Recipe]:
     for precision in "fp32", "int4":
         export = peer.export(folder, Path(f"{stem}-{precision}"), precision)
         recipes.append(Recipe("onnxruntime-genai", precision, export))
-    for precision in openvino_peer.PRECISIONS:
-        export = openvino_peer.export(folder, Path(f"{stem}-openvino-{precision}"), precision)
+    for precision in openvino.PRECISIONS:
+        export = openvino.export(folder, Path(f"{stem}-openvino-{precision}"), precision)
         recipes.append(Recipe("OpenVINO", precision, export))
     for precision, path in to_gguf.files(folder, Path(f"{stem}-gguf")).items():
         recipes += [Recipe("llama.cpp", precision, path, flash) for flash in (False, True)]
@@ -153,13 +155,13 @@ def small_steps(engine: Genai, text: Tokens, context: int, rounds: int) -> list[
 def in_a_new_process(recipe: Recipe, threads: int, prompt: Tokens, n_steps: int) -> float:
     """With steps, its peak memory in MB; without, the seconds until its first token."""
     task, start = json.dumps([recipe, threads, prompt.tolist(), n_steps], default=str), time.time()
-    command = [sys.executable, "-m", "benchmarks.engines"]
+    command = [sys.executable, "-m", "benchmarks.peers.engines"]
     figure = float(subprocess.check_output(command, input=task, text=True).split()[-1])
     return figure if n_steps else figure - start
 
 
 def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> list[list[str]]:
-    file, rows = Path(__file__).with_name("plain_work.py"), []
+    file, rows = Path(earlier.__file__).with_name("plain_work.py"), []
     roots = earlier.HERE, earlier.built(options.beside)
     for precision in None, "int8", "int4":
         workers = [earlier.Worker(root, file, folder, options.threads, precision) for root in roots]

@@ -6,9 +6,10 @@ import json.decoder
 from pathlib import Path
 
 import kvext
-from benchmarks import earlier, peer
-from benchmarks.measure import print_table
-from benchmarks.workload import SMOL_135M, prose
+from benchmarks.harness import earlier
+from benchmarks.harness.measure import print_table
+from benchmarks.harness.workload import SMOL_135M, prose
+from tests import peer
 
 _GERMAN = (
     "Am Rand des Dorfes steht eine alte Mühle, die seit vielen Jahren kein Korn mehr mahlt. Im "
@@ -25,7 +26,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", default=earlier.FIRST_RELEASE, metavar="COMMIT")
     commit, rows = parser.parse_args().beside, []
-    file, encode = Path(__file__).with_name("plain_work.py"), kvext.Tokenizer(SMOL_135M).encode
+    file, encode = (
+        Path(earlier.__file__).with_name("plain_work.py"),
+        kvext.Tokenizer(SMOL_135M).encode,
+    )
     code = encode(inspect.getsource(json.decoder))[400:912]
     texts = {"English": prose(512), "code": code, "German": encode(_GERMAN)}
     for model in SMOL_135M, SMOL_135M.replace("135", "360"):

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import kvext
-from benchmarks import random_models
-from benchmarks.engines import peak_resident_bytes
-from benchmarks.measure import hardware, print_table
+from benchmarks.harness.measure import hardware, print_table
+from benchmarks.peers.engines import peak_resident_bytes
+from tests import random_models
 
 
 def peak_bytes(folder: Path) -> int:

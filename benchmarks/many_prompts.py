@@ -15,10 +15,11 @@ import torch
 import transformers
 
 import kvext
-from benchmarks import engines, peer
-from benchmarks.engines import Genai, Recipe, peak_resident_bytes
-from benchmarks.measure import hardware, medians, print_table, seconds
-from benchmarks.workload import SMOL_135M, prose
+from benchmarks.harness.measure import hardware, medians, print_table, seconds
+from benchmarks.harness.workload import SMOL_135M, prose
+from benchmarks.peers import engines
+from benchmarks.peers.engines import Genai, Recipe, peak_resident_bytes
+from tests import peer
 
 
 class Request(NamedTuple):

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import kvext
-from benchmarks import peer
-from benchmarks.measure import hardware, medians, new_plot, print_table, seconds
-from benchmarks.workload import SMOL_135M
+from benchmarks.harness.measure import hardware, medians, new_plot, print_table, seconds
+from benchmarks.harness.workload import SMOL_135M
 from kvext.integrations.paged_cache import truncate
 from kvext.integrations.transformers import KvextCache
+from tests import peer
 
 N_LAYERS, N_HEADS, N_KV_HEADS, HEAD_DIM = 30, 9, 3, 64  # SmolLM2-135M's
 STEPS = 8

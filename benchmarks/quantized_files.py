@@ -13,11 +13,12 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks import engines, peer, to_gguf
-from benchmarks.engines import Engine, Genai, Recipe, Tokens
 from benchmarks.generation import KL_STEPS, decode_speed, folder_of
-from benchmarks.measure import hardware, medians, print_table
-from benchmarks.workload import SMOL_135M, prose
+from benchmarks.harness.measure import hardware, medians, print_table
+from benchmarks.harness.workload import SMOL_135M, prose
+from benchmarks.peers import engines, to_gguf
+from benchmarks.peers.engines import Engine, Genai, Recipe, Tokens
+from tests import peer
 
 CONTEXT = 128
 UNTIED = "shared_embeddings=false op_types_to_quantize=MatMul/Gather"

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import kvext
-from benchmarks import random_models
-from benchmarks.measure import hardware, medians, print_table, seconds
+from benchmarks.harness.measure import hardware, medians, print_table, seconds
+from tests import random_models
 
 # Phi-3-mini's heads and threshold, at a width and depth that prefill in seconds on a CPU.
 CONFIG = random_models.PHI3_MINI | {

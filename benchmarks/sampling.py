@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import kvext
-from benchmarks.measure import hardware, medians, print_table, seconds
+from benchmarks.harness.measure import hardware, medians, print_table, seconds
 from kvext.sampling.candidates import candidates
 
 VOCAB_SIZE = 200_000

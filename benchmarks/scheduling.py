@@ -13,9 +13,9 @@ import torch
 import transformers
 
 import kvext
-from benchmarks import peer
-from benchmarks.measure import hardware, medians, print_table, seconds
-from benchmarks.workload import SMOL_135M, prose
+from benchmarks.harness.measure import hardware, medians, print_table, seconds
+from benchmarks.harness.workload import SMOL_135M, prose
+from tests import peer
 
 N_NEW = 48
 SCHEMA = {

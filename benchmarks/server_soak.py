@@ -13,9 +13,9 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks import servers
-from benchmarks.measure import hardware, print_table
-from benchmarks.workload import SMOL_135M
+from benchmarks.harness import servers
+from benchmarks.harness.measure import hardware, print_table
+from benchmarks.harness.workload import SMOL_135M
 
 _CHAT, _COMPLETE = "/v1/chat/completions", "/v1/completions"
 

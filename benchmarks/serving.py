@@ -17,9 +17,11 @@ import httpx
 import torch
 
 import kvext
-from benchmarks import peer, servers, to_gguf
-from benchmarks.measure import hardware, print_table
-from benchmarks.workload import SMOL_135M, prose
+from benchmarks.harness import servers
+from benchmarks.harness.measure import hardware, print_table
+from benchmarks.harness.workload import SMOL_135M, prose
+from benchmarks.peers import to_gguf
+from tests import peer
 
 N_CLIENTS, N_SYSTEM, N_ASKED, N_NEW = 8, 2000, 24, 48
 EDITS = False, False, True, False, True  # whether each turn replaces the one before it

@@ -8,8 +8,8 @@ import numpy as np
 import psutil
 
 import kvext
-from benchmarks.measure import hardware, print_table
-from benchmarks.workload import SMOL_135M
+from benchmarks.harness.measure import hardware, print_table
+from benchmarks.harness.workload import SMOL_135M
 
 
 def cycle(model: kvext.Model, random: np.random.Generator, path: Path) -> None:

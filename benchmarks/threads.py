@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks import engines, random_models
-from benchmarks.engines import Genai, Recipe
-from benchmarks.measure import ReadBandwidth, hardware, medians, print_table, seconds
+from benchmarks.harness.measure import ReadBandwidth, hardware, medians, print_table, seconds
+from benchmarks.peers import engines
+from benchmarks.peers.engines import Genai, Recipe
+from tests import random_models
 
 PROMPT, STEPS = np.arange(128, dtype=np.int32), 8
 

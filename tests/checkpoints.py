@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import kvext
-from benchmarks import peer
+from tests import peer
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -36,7 +36,7 @@ def _gpu(request):
     elif not pretend.IS_NEEDED:
         yield
         _leave_a_broken_context(request)
-    elif request.config.getoption("--require-gpu"):
+    elif request.config.getoption("--require-gpu", default=False):
         pytest.fail("no CUDA device")
     elif reason := NEED_A_REAL_GPU.get(request.node.originalname):
         pytest.skip(f"needs a real GPU: {reason}")

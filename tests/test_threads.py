@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import random_models
 from kvext import Model
 from kvext.cli.main import main
 from kvext.system import allowance
+from tests import random_models
 from tests.checkpoints import generate, new_generator, random_tokens, talker, tiny
 
 

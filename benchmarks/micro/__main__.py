@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import measure
+from benchmarks.harness import measure
 from benchmarks.micro import attention, copies, linear, report, step
 from benchmarks.micro.harness import Harness, Result
 from benchmarks.micro.pool import Pool, Shape
-from benchmarks.random_models import LLAMA3_8B, PHI3_MINI, QWEN3_30B_A3B
+from tests.random_models import LLAMA3_8B, PHI3_MINI, QWEN3_30B_A3B
 
 TINY = {"vocab_size": 1000, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1}

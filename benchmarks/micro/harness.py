@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from benchmarks.measure import seconds
+from benchmarks.harness.measure import seconds
 from kvext.ops import devices, native, queues
 
 Call = Callable[[], object]

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 import kvext
-from benchmarks import random_models, rope_switch
+from benchmarks import rope_switch
 from benchmarks.micro.harness import OURS, Call, Harness, Result
+from tests import random_models
 
 
 class Sizes(NamedTuple):

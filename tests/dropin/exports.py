@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from filelock import FileLock
 
-from benchmarks import peer
+from tests import peer
 from tests.checkpoints import SMOL_135M, hub_folder, tiny
 
 

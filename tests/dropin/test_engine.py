@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvext
-from benchmarks import peer
+from tests import peer
 from tests.dropin.exports import exported
 
 pytestmark = pytest.mark.hub

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kvext
-from benchmarks import peer
+from tests import peer
 from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens
 from tests.dropin.exports import exported
 

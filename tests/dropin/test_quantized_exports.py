@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import kvext
-from benchmarks import peer
 from kvext.model import core_of
+from tests import peer
 from tests.checkpoints import (
     SMOL_135M,
     THRESHOLD,

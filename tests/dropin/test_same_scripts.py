@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kvext
-from benchmarks import peer
+from tests import peer
 from tests.checkpoints import SMOL_135M, hub_folder
 
 pytestmark = pytest.mark.hub

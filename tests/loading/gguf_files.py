@@ -8,9 +8,9 @@ import gguf
 import numpy as np
 import torch
 
-from benchmarks import gguf_form
-from benchmarks.to_gguf import finish
+from tests import gguf_form
 from tests.checkpoints import BOS, EOS, VOCAB, tiny
+from tests.gguf_form import finish
 
 # The package cannot make these, so their blocks are random. By type: where its float16 factors lie,
 # and what they are in units of the weights' deviation.

@@ -6,8 +6,8 @@ import transformers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import kvext
-from benchmarks.to_gguf import finish
 from tests.checkpoints import SMOL_135M, hub_folder
+from tests.gguf_form import finish
 from tests.loading.gguf_files import characters
 from tests.text.vocabularies import hard_texts, trained
 

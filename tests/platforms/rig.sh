@@ -28,7 +28,7 @@ copy_checkout() {
   mkdir -p "$rig/source" "$rig/checks"
   git -C "$root" ls-files -z --cached --others --exclude-standard |
     (cd "$root" && xargs -0 cp -p --parents -t "$rig/source")
-  cp -r "$rig"/source/{tests,benchmarks,pyproject.toml} "$rig/checks"
+  cp -r "$rig"/source/{tests,pyproject.toml} "$rig/checks"
 }
 
 # Runs the main job with that Python, and with the checkout's own. Their tokens must be the same.

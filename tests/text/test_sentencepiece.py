@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import kvext
-from benchmarks import peer
+from tests import peer
 from tests.dropin.exports import exported
 from tests.text.vocabularies import trained
 

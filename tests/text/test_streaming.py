@@ -6,8 +6,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
 import kvext
-from benchmarks import peer
 from kvext.text.stop_strings import StopStrings
+from tests import peer
 from tests.checkpoints import SMOL_135M, hub_folder, new_generator, tiny
 
 PIECES = [

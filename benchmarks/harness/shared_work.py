@@ -1,4 +1,4 @@
-"""Work on one long document, for `benchmarks.earlier` to run at any commit."""
+"""Work on one long document, for `benchmarks.harness.earlier` to run at any commit."""
 
 import time
 from typing import Any

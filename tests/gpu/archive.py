@@ -9,9 +9,9 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from benchmarks.stages import Outcome
+from tests.gpu.stages import Outcome
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MODULES = ROOT / "kvext" / "ops"
 _SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 _MODULE_NAMES = (f"_cpu{_SUFFIX}", f"_cuda{_SUFFIX}")

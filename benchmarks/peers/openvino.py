@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-_EXPORTER = Path(__file__).parents[1] / "build" / "openvino" / "bin" / "optimum-cli"
+_EXPORTER = Path(__file__).parents[2] / "build" / "openvino" / "bin" / "optimum-cli"
 # Its default groups of 128 inputs do not divide SmolLM2's widths.
 _OPTIONS = {"fp16": [], "int8": [], "int4": ["--group-size", "32", "--ratio", "1"]}
 PRECISIONS = list(_OPTIONS)

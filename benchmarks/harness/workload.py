@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from benchmarks import peer
+from tests import peer
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import stages
-from benchmarks.gpu_archive import Archive
-from benchmarks.stages import CUT_SHORT, PASSED, TOO_SLOW, Outcome
+from tests.gpu import stages
+from tests.gpu.archive import Archive
+from tests.gpu.stages import CUT_SHORT, PASSED, TOO_SLOW, Outcome
 
 BUILD = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
 DEADLINE_SECONDS = 570  # This fits a command of ten minutes.

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-HERE = Path(__file__).parents[1]
+HERE = Path(__file__).parents[2]
 FIRST_RELEASE = "1ac0b16"
 
 

@@ -51,13 +51,13 @@ class ReadBandwidth:
 
 @functools.cache
 def _spin() -> Any:
-    root, header = Path(__file__).parents[1], native.instruction_set.removesuffix("vnni")
+    root, header = Path(__file__).parents[2], native.instruction_set.removesuffix("vnni")
     flags = (
         f"-std=c++17 -O2 -march=native -mtune=generic -fopenmp -shared -fPIC -I{root}/csrc".split()
     )
     flags.append(f'-DKVEXT_SIMD_HEADER="cpu/simd/{header}.h"')
     built = root / "build" / "peak.so"
-    subprocess.run(["c++", *flags, root / "benchmarks" / "peak.cpp", "-o", built], check=True)
+    subprocess.run(["c++", *flags, Path(__file__).with_name("peak.cpp"), "-o", built], check=True)
     spin = ctypes.CDLL(str(built)).spin
     spin.restype = ctypes.c_double
     return spin

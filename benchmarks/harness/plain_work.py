@@ -1,4 +1,4 @@
-"""Loading, prefill and decode, for `benchmarks.earlier` to run at any commit."""
+"""Loading, prefill and decode, for `benchmarks.harness.earlier` to run at any commit."""
 
 import gc
 import time

@@ -4,7 +4,7 @@ and installs nothing."""
 import os
 import sys
 
-from benchmarks import gpu_run, on_cuda
+from tests.gpu import driver, timings
 
 PYTEST = [sys.executable, "-m", "pytest", "-v", "-rfEs", "--tb=short"]
 PYTEST += ["--require-gpu", "-p", "tests.extras"]
@@ -45,7 +45,7 @@ def sanitized(tool):
 
 
 def stages(folder):
-    timings = on_cuda.stages(folder)
+    timed = timings.stages(folder)
     # A warning of the self-check is a failure here.
     self_check = "import kvext.runtime.device_check as check; print(check.usable_device('cuda'))"
     return {
@@ -54,8 +54,8 @@ def stages(folder):
         "kernels": tests(*PATHS["kernels"], f"--deselect={REPLAYS}"),
         "replays": tests(REPLAYS),
         "model": tests(*PATHS["model"]),
-        "headline": timings["headline"],
-        "llama3-8b": timings["llama3-8b"],
+        "headline": timed["headline"],
+        "llama3-8b": timed["llama3-8b"],
         **{tool: sanitized(tool) for tool in ("memcheck", "racecheck", "synccheck")},
         "edits": tests(*PATHS["edits"]),
         "rest": tests(*(f"--ignore={path}" for paths in PATHS.values() for path in paths)),
@@ -65,4 +65,4 @@ def stages(folder):
 
 if __name__ == "__main__":
     os.environ |= ENVIRONMENT
-    sys.exit(gpu_run.main("gpu-check", stages, __doc__))
+    sys.exit(driver.main("gpu-check", stages, __doc__))

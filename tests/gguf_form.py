@@ -148,3 +148,10 @@ def _write_rope(writer: gguf.GGUFWriter, config: Any) -> None:
         writer.add_rope_scaling_attn_factors(rope.get("long_mscale", derived))
         for regime in "short", "long":
             writer.add_tensor(f"rope_factors_{regime}.weight", np.float32(rope[f"{regime}_factor"]))
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

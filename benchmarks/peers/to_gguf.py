@@ -9,7 +9,7 @@ import gguf
 import torch
 import transformers
 
-from benchmarks import gguf_form
+from tests import gguf_form
 
 
 def write_f16(
@@ -27,14 +27,7 @@ def write_f16(
     for name, weight, order in gguf_form.tensors(model):
         dtype = torch.float16 if gguf_form.is_matrix(name, weight) else torch.float32
         writer.add_tensor(name, weight[order].to(dtype).contiguous().numpy())
-    finish(writer)
-
-
-def finish(writer: gguf.GGUFWriter) -> None:
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    gguf_form.finish(writer)
 
 
 def quantize(source: str, out: str, kind: str) -> None:

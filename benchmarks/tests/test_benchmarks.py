@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import kvext
-from benchmarks.engines import Genai
 from benchmarks.micro.__main__ import main
+from benchmarks.peers.engines import Genai
 from benchmarks.quantized_files import bytes_of_a_step
 from kvext import ops
 from tests.checkpoints import tiny

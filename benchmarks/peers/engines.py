@@ -96,7 +96,7 @@ def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
     if recipe.library == "llama.cpp":
         return LlamaCpp(recipe, threads, capacity)
     if recipe.library == "OpenVINO":
-        from benchmarks.openvino_peer import OpenVino
+        from benchmarks.peers.openvino import OpenVino
 
         return OpenVino(recipe.path, threads)
     if recipe.library == "kvext":
@@ -108,7 +108,7 @@ def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
         quantize = None if recipe.precision == "default" else recipe.precision
         options = {"prefix_cache": False, "cache_dtype": recipe.cache or "auto"}
         return Genai(kvext, kvext.Model(recipe.path, "cpu", quantize=quantize, **options))
-    from benchmarks import peer
+    from tests import peer
 
     return Genai(peer.module(), peer.load(recipe.path, threads))
 

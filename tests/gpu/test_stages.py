@@ -13,9 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks import on_cuda, stages
-from tests import gpu_check
 from tests.extras import MAY_BE_MISSING
+from tests.gpu import check, stages, timings
 from tests.sanitizers import ROOT
 
 # It starts a process that leaves its session and its parent, and prints that one's id. Then it
@@ -30,20 +29,20 @@ time.sleep(600)
 DRIVER = """
 import os, sys
 from pathlib import Path
-from benchmarks import gpu_archive, gpu_run
+from tests.gpu import archive, driver
 
-root = gpu_archive.ROOT = gpu_archive.MODULES = Path({root!r})
-gpu_run._architecture = lambda target, only_builds: "90-real"
-suffix = gpu_archive._SUFFIX
+root = archive.ROOT = archive.MODULES = Path({root!r})
+driver._architecture = lambda target, only_builds: "90-real"
+suffix = archive._SUFFIX
 build = f"cd {{root}}; echo $CUDAARCHS | tee -a builds _cpu{{suffix}} _cuda{{suffix}}"
-gpu_run.BUILD = ["sh", "-c", build]
+driver.BUILD = ["sh", "-c", build]
 commands = {{
     "fine": ["echo", "== 3 passed =="],
     "wrong": ["false"],
     "hang": [sys.executable, "-c", {hang!r}],
     "last": ["true"],
 }}
-sys.exit(gpu_run.main(os.environ.get("TARGET", "gpu-check"), lambda folder: commands, None))
+sys.exit(driver.main(os.environ.get("TARGET", "gpu-check"), lambda folder: commands, None))
 """
 
 
@@ -177,7 +176,7 @@ def bare(tmp_path_factory):
     hide = f"import sys\nsys.modules.update(dict.fromkeys({MAY_BE_MISSING}))"
     (folder / "sitecustomize.py").write_text(hide)
     path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | gpu_check.ENVIRONMENT | {"PYTHONPATH": path}
+    environment = os.environ | check.ENVIRONMENT | {"PYTHONPATH": path}
 
     def run_bare(command):
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -187,7 +186,7 @@ def bare(tmp_path_factory):
     return run_bare
 
 
-COMMANDS = gpu_check.stages(Path("unused")) | on_cuda.stages(Path("unused"))
+COMMANDS = check.stages(Path("unused")) | timings.stages(Path("unused"))
 # The three sanitizers run the same tests.
 OF_TESTS = [
     name
@@ -209,13 +208,14 @@ def test_each_stage_collects_its_tests_on_a_bare_machine(bare, stage):
 def test_the_other_stages_start_on_a_bare_machine(bare, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        "import benchmarks.micro.__main__, benchmarks.threads, kvext.cli.main\n"
+        "import runpy, kvext.cli.main\n"
+        "runpy.run_module('benchmarks.micro'), runpy.run_module('benchmarks.threads')\n"
         "kvext.cli.main.main(['info'])\n" + COMMANDS["self-check"][-1]
     )
     assert bare([sys.executable, "-m", "tests.pretend", script]).endswith("cuda:0\n")
 
 
 def test_a_test_that_needs_a_missing_extra_skips_by_name(bare):
-    command = [word for word in gpu_check.PYTEST if word != "--require-gpu"]
+    command = [word for word in check.PYTEST if word != "--require-gpu"]
     printed = bare([*command, "tests/test_cuda_step.py", "-k", "grammars_mask"])
     assert "needs llguidance, which is not installed" in printed

@@ -1,0 +1,1 @@
+"""The other engines that kvext is measured beside, and the files that they load."""
