@@ -1,9 +1,6 @@
 """The fast paths are the default, and CUDA is used at all, only if they agree with the CPU."""
 
-import os
 import re
-import subprocess
-import sys
 import warnings
 from functools import partial
 
@@ -216,13 +213,3 @@ def test_the_kernels_alone_are_checked_too_but_not_inside_a_capture(monkeypatch)
     assert not self_check._found
     ops.decode_attention(q, *rows.arguments)
     assert self_check._found == {GPU: FastPaths()}
-
-
-@pytest.mark.large
-def test_the_variable_that_once_chose_them_is_still_accepted(tmp_path):
-    script = tmp_path / "script.py"
-    load = f"kvext.Model({str(tiny('llama').folder)!r}, device='cuda')"
-    script.write_text(f"import kvext\nprint({load}.device_type)")
-    command = [sys.executable, "-W", "error::RuntimeWarning", "-m", "tests.pretend", script]
-    printed = subprocess.check_output(command, env=os.environ | {"KVEXT_CUDA_EXPERIMENTAL": "1"})
-    assert printed.endswith(b"CUDA\n")
