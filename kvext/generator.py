@@ -25,7 +25,7 @@ from kvext.core import ModelCore
 from kvext.errors import InputError, TerminatedError, shown
 from kvext.model import Model, core_of
 from kvext.params import GeneratorParams, setup_for
-from kvext.saving import drafts, generators
+from kvext.saving import atomic_file, generators
 from kvext.search.options import SearchOptions
 from kvext.search.padding import Padded
 from kvext.search.search import Search
@@ -275,7 +275,7 @@ class Generator:
 def save_with_notes(
     generator: Generator, path: str | os.PathLike[str], notes: dict[str, Any]
 ) -> None:
-    with drafts.replacing(path) as file, generator._exclusive() as search:  # noqa: SLF001
+    with atomic_file.replacing(path) as file, generator._exclusive() as search:  # noqa: SLF001
         generators.write(file, generator._model, search, notes)  # noqa: SLF001
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from kvext.checks import checked_float, checked_int
 from kvext.errors import InputError
+from kvext.text_files import read_text
 
 T = TypeVar("T")
 
@@ -104,6 +105,9 @@ class Settings:
 
 
 def parse_object(text: str | bytes, described: str) -> dict[str, Any]:
+    """Parse JSON that must hold an object. `described` names the text in an error."""
+    if isinstance(text, bytes):
+        text = read_text(text, described)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import kvext
+from kvext.cli import batch_file
+from kvext.errors import InputError
 from kvext.ops import _cpu, native
-from kvext.system import allowance, files, memory, openmp
+from kvext.system import allowance, memory, openmp
 from tests.checkpoints import new_generator, random_tokens, tiny
 
 IS_WINDOWS = sys.platform == "win32"
@@ -98,16 +100,17 @@ def test_a_pool_that_is_committed_by_steps_stays_exact(monkeypatch):
     checkpoint.assert_exact(generator)
 
 
-def test_a_locked_file_can_be_read_but_not_locked_again(tmp_path):
+def test_a_locked_output_cannot_be_locked_again_until_it_is_closed(tmp_path):
     with (path := tmp_path / "results").open("a+b") as first, path.open("a+b") as second:
-        files.lock(first)
+        batch_file.lock(first)
         first.write(b"line\n")
         first.flush()
-        assert path.read_bytes() == b"line\n"
-        with pytest.raises(BlockingIOError):
-            files.lock(second)
+        if not IS_WINDOWS:  # where a lock also keeps readers out of the first byte
+            assert path.read_bytes() == b"line\n"
+        with pytest.raises(InputError, match="another run is writing"):
+            batch_file.lock(second)
         first.close()
-        files.lock(second)
+        batch_file.lock(second)
 
 
 def test_a_save_outlasts_a_brief_reader_and_never_spoils_a_lasting_ones_file(tmp_path):

@@ -1,4 +1,4 @@
-"""Reading a JSON Lines file of prompts, and writing one of results that can be resumed."""
+"""Reads a JSON Lines file of prompts, and writes a file of results that a later run can resume."""
 
 import itertools
 import json
@@ -7,79 +7,72 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import filelock
+
 from kvext.errors import InputError
 from kvext.scheduling.in_order import Outcome, Result, clear_of
 from kvext.settings import parse_object
-from kvext.system import files
+from kvext.text_files import read_text
 
 _RESULT_FIELDS = ("text", "tokens", "stop_reason", "error")
-# JSON allows these in a string, but some readers end a line at them.
+# JSON allows these characters in a string, but some readers end a line at them, so we escape them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-_BEFORE_A_KEY, _BEFORE_A_VALUE = re.compile(r'\s*[{,]\s*(?=")'), re.compile(r"\s*:\s*")
-# An array of objects, or an object that is spread over lines.
-_ONE_DOCUMENT = re.compile(r"\[\s*({.*)?|{")
-_MOST_STRAY_LINES = 100  # before the first object
+_BEFORE_A_KEY = re.compile(r'\s*[{,]\s*(?=")')
+_BEFORE_A_VALUE = re.compile(r"\s*:\s*")
+# The first line of an array of objects, or of one object that is spread over many lines.
+_START_OF_A_DOCUMENT = re.compile(r"\[\s*({.*)?|{")
+_MOST_LINES_BEFORE_AN_OBJECT = 100
 
 
 class Record(NamedTuple):
-    line: int
+    """One line of the input: its fields, or the reason why it has none."""
+
+    line: int  # counted from 1
     fields: dict[str, Any]
     error: InputError | None = None
     text: str = ""
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """One for each line that is not blank. A file of another kind is refused at once."""
-    lines, stray = _lines(path), []
-    for line in itertools.islice(lines, _MOST_STRAY_LINES):
-        stray.append(line)
-        if line[1].startswith("{"):
+    """Return a record for each line that is not blank. Refuse a file of another kind at once."""
+    records = _parse_lines(path)
+    head = []  # the records up to the first one that looks like an object
+    for record in itertools.islice(records, _MOST_LINES_BEFORE_AN_OBJECT):
+        head.append(record)
+        if record.text.startswith("{"):
             break
-    if stray and (_ONE_DOCUMENT.fullmatch(stray[0][1]) or not stray[-1][1].startswith("{")):
+    if head and (_START_OF_A_DOCUMENT.fullmatch(head[0].text) or not head[-1].text.startswith("{")):
         raise InputError(
-            f"--input is {path}, but must be JSON Lines in UTF-8: "
-            f'one object on each line, such as {{"prompt": "Once upon a time"}}'
+            f"--input must be JSON Lines in UTF-8, with one object on each line, such as "
+            f'{{"prompt": "Once upon a time"}}, but {head[0].error}'
         )
-    return itertools.starmap(_record, itertools.chain(stray, lines))
+    return itertools.chain(head, records)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            if text := line.removeprefix("\ufeff").strip():  # joined files have more than one mark
-                yield number, text
-
-
-def _record(number: int, text: str) -> Record:
-    try:
-        return Record(number, _parse(text), text=text)
-    except InputError as error:
-        return Record(number, {}, error)
-
-
-def _parse(text: str) -> dict[str, Any]:
-    if "\0" in text or text.encode(errors="ignore").decode() != text:
-        raise InputError("the line is not UTF-8: save the file as UTF-8")
-    return parse_object(text, "the line")
-
-
-def _as_written(text: str) -> dict[str, str]:
-    """Each value of an object that has been parsed. Read and written again, 1.10 would be 1.1."""
-    found, end, scan = {}, 0, json.JSONDecoder().raw_decode
-    while before := _BEFORE_A_KEY.match(text, end):
-        key, end = scan(text, before.end())
-        colon = _BEFORE_A_VALUE.match(text, end)
-        assert colon
-        end = scan(text, colon.end())[1]
-        found[key] = text[colon.end() : end]
-    return found
+def _parse_lines(path: Path) -> Iterator[Record]:
+    """Decode and parse each line by itself, so that a bad byte spoils no other line."""
+    with path.open("rb") as file:
+        # A binary file ends its lines only at LF, and splitlines also ends them at a lone CR.
+        lines = itertools.chain.from_iterable(map(bytes.splitlines, file))
+        for number, data in enumerate(lines, 1):
+            described = f"line {number} of {path}"
+            text = ""
+            try:
+                text = read_text(data, described).strip()
+                if text:
+                    yield Record(number, parse_object(text, described), text=text)
+            except InputError as error:
+                yield Record(number, {}, error, text)
 
 
 def lock(file: BinaryIO) -> None:
-    try:
-        files.lock(file)
-    except BlockingIOError:
-        raise InputError(f"another run is writing to {file.name}") from None
+    """Keep other runs out of the output until it is closed, or this process dies.
+
+    The lock is on the output itself, so it holds under every path that leads there, and there is
+    no lock file to leave behind.
+    """
+    if not filelock.lock_descriptor(file.fileno(), blocking=False):
+        raise InputError(f"another run is writing to {file.name}")
 
 
 def write_result(file: BinaryIO, record: Record, outcome: Outcome) -> None:
@@ -87,63 +80,96 @@ def write_result(file: BinaryIO, record: Record, outcome: Outcome) -> None:
         added = outcome.as_fields()
     else:
         added = {"error": str(outcome), "line": record.line}
-    file.write(_encoded(added, _own(_as_written(record.text), "error" in added)) + b"\n")
+    file.write(_result_line(record, added) + b"\n")
     file.flush()
 
 
-def _own(fields: dict[str, Any], is_error: bool) -> dict[str, Any]:
+def _result_line(record: Record, added: dict[str, Any]) -> bytes:
+    """Return the record's own fields as they were written, followed by the `added` ones."""
+    own = _without_clashes(_values_as_written(record), is_error="error" in added)
+    return _join_object(own | _dump_values(added))
+
+
+def _values_as_written(record: Record) -> dict[str, str]:
+    """Return the JSON text of each value. If it were parsed and dumped, 1.10 would become 1.1."""
+    if record.error:
+        return {}
+    scan = json.JSONDecoder().raw_decode
+    values = {}
+    end = 0
+    while before_key := _BEFORE_A_KEY.match(record.text, end):
+        key, end = scan(record.text, before_key.end())
+        colon = _BEFORE_A_VALUE.match(record.text, end)
+        assert colon
+        _, end = scan(record.text, colon.end())
+        values[key] = record.text[colon.end() : end]
+    return values
+
+
+def _without_clashes(fields: dict[str, Any], is_error: bool) -> dict[str, Any]:
+    """Rename the input's fields whose names a result, or an error, needs for itself."""
     return clear_of(fields, [*_RESULT_FIELDS, "line"] if is_error else _RESULT_FIELDS)
 
 
-def _encoded(fields: dict[str, Any], written: dict[str, str] | None = None) -> bytes:
-    """The `written` come first, with values that are JSON already."""
-    dump = json.JSONEncoder(ensure_ascii=False).encode
-    values = (written or {}) | {name: dump(value) for name, value in fields.items()}
-    members = ", ".join(f"{dump(name)}: {value}" for name, value in values.items())
+def _dump_values(fields: dict[str, Any]) -> dict[str, str]:
+    return {name: json.dumps(value, ensure_ascii=False) for name, value in fields.items()}
+
+
+def _join_object(values: dict[str, str]) -> bytes:
+    """Return a JSON object on one line, from values that are JSON text already."""
+    members = ", ".join(
+        f"{json.dumps(name, ensure_ascii=False)}: {value}" for name, value in values.items()
+    )
     text = f"{{{members}}}".translate(_LINE_BREAKS)
-    return text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+    return text.encode(errors="backslashreplace")  # this escapes a lone surrogate as JSON does
 
 
 def resume(file: BinaryIO, records: Iterator[Record]) -> tuple[Iterator[Record], int, int]:
-    """Match the file's results to the records, and cut off a half-written last one. Returns the
-    records that are left, how many results there are, and how many of those are errors."""
-    n_results = n_errors = end = 0
+    """Check the output's results against the records, and cut off a half-written last result.
+
+    Return the records that have no result yet, the number of results, and how many of those
+    results are errors.
+    """
+    n_results = n_errors = n_bytes = 0
     file.seek(0)
     for number, line in enumerate(file, 1):
         if line.strip():
-            record, described = next(records, None), f"cannot resume: line {number} of {file.name}"
-            if record and _begins_result(line, record):
+            record = next(records, None)
+            if record and _is_half_written_result(line, record):
                 records = itertools.chain([record], records)
                 break
+            described = f"cannot resume: line {number} of {file.name}"
             result = parse_object(line, described)
-            if not (record and line.endswith(b"\n") and _answers(result, record)):
+            if not (record and line.endswith(b"\n") and _is_result_of(result, record)):
                 raise InputError(f"{described} is no result for the input's prompt {n_results + 1}")
-            n_results, n_errors = n_results + 1, n_errors + ("error" in result)
-        end += len(line)
-    file.truncate(end)
+            n_results += 1
+            if "error" in result:
+                n_errors += 1
+        n_bytes += len(line)
+    file.truncate(n_bytes)
     return records, n_results, n_errors
 
 
-def _answers(result: dict[str, Any], record: Record) -> bool:
+def _is_result_of(result: dict[str, Any], record: Record) -> bool:
     is_error = "error" in result
-    if is_error and result.get("line") == record.line:  # which may have been mended since
-        return True
-    own = _own(record.fields, is_error)
-    kept = {name: result.get(name) for name in own}
-    return ("line" if is_error else "stop_reason") in result and _encoded(kept) == _encoded(own)
+    if is_error and result.get("line") == record.line:
+        return True  # the fields may differ, because the user may have mended that line since
+    if ("line" if is_error else "stop_reason") not in result:
+        return False
+    expected = _without_clashes(record.fields, is_error)
+    found = {name: result.get(name) for name in expected}
+    return _dump_values(found) == _dump_values(expected)  # as text, so that NaN equals NaN
 
 
-def _begins_result(part: bytes, record: Record) -> bool:
-    """Only what we would have written ourselves may be cut off. Earlier releases spelt the input's
-    values anew."""
-    openings = (
-        line.removesuffix(b"0}")
-        for name in ("tokens", "error")
-        for line in (
-            _encoded({name: 0}, _own(_as_written(record.text), name == "error")),
-            _encoded(_own(record.fields, name == "error") | {name: 0}),
-        )
-    )
-    return not part.endswith(b"\n") and any(
-        part.startswith(opening) or opening.startswith(part) for opening in openings
-    )
+def _is_half_written_result(line: bytes, record: Record) -> bool:
+    """Return whether `line` has no end, and begins as this record's result or error would.
+
+    Nothing else may be cut off, because the output might be another program's file.
+    """
+    if line.endswith(b"\n"):
+        return False
+    for first_added in "tokens", "error":
+        opening = _result_line(record, {first_added: 0}).removesuffix(b"0}")
+        if line.startswith(opening) or opening.startswith(line):
+            return True
+    return False

@@ -1,6 +1,5 @@
 """`kvext chat`"""
 
-import io
 import re
 import sys
 from argparse import Namespace
@@ -21,14 +20,12 @@ _HELP = (
 
 def run(flags: Namespace) -> int:
     conversation = Conversation(load_model(flags), system_messages(flags), search_options(flags))
-    if isinstance(sys.stdin, io.TextIOWrapper):  # a bad byte spoils one message, not the chat
-        sys.stdin.reconfigure(errors="surrogateescape")
     if typed := reading.from_terminal() if sys.stdin.isatty() else None:
         report(_HELP)
     while True:
         try:
             line = typed() if typed else pipes.read_line(conversation.max_length)
-            line = line.removeprefix("\ufeff").strip()
+            line = line.strip()
             if line == "/quit":
                 return 0
             _obey(conversation, line, flags.max_new_tokens)

@@ -12,6 +12,7 @@ from kvext.checks import checked_type
 from kvext.errors import InputError, shown
 from kvext.loading import hub
 from kvext.settings import Settings, parse_object
+from kvext.text_files import read_text
 
 GGUF_MAGIC = b"GGUF"
 _LFS_POINTER = b"version https://git-lfs"
@@ -94,11 +95,7 @@ class Source:
         return kept
 
     def text(self, name: str) -> str:
-        try:
-            text = self._bytes(name).decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise InputError(f"{self.described(name)} is not UTF-8: save it as UTF-8") from error
-        return re.sub(r"\r\n?", "\n", text)
+        return read_text(self._bytes(name), self.described(name))
 
     def json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
         if optional and not self.has(name):

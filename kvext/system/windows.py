@@ -29,7 +29,6 @@ virtual_alloc = _function("VirtualAlloc", c_size_t, c_size_t, c_size_t, _Word, _
 virtual_free = _function("VirtualFree", c_int, c_size_t, c_size_t, _Word)
 memory_status = _function("GlobalMemoryStatusEx", c_int, c_void_p)
 module_handle = _function("GetModuleHandleW", _Handle, c_wchar_p)
-lock_file = _function("LockFileEx", c_int, _Handle, _Word, _Word, _Word, _Word, c_void_p)
 create_file = _function(
     "CreateFileW", _Handle, c_wchar_p, _Word, _Word, c_void_p, _Word, _Word, _Handle, failure=-1
 )

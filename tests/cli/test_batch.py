@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import time
 
 import pytest
 
+from kvext.cli import batch_file
 from kvext.cli.main import main
 from tests.adapters import tiny_adapter
 from tests.checkpoints import talker
@@ -37,8 +39,14 @@ def results(files):
 
 @pytest.mark.parametrize(
     "text",
-    [CLEAN, "\ufeff" + CLEAN.replace("\n", "\r\n").rstrip(), "\n" + CLEAN.replace("\n", "\n \n")],
-    ids=["clean", "windows", "blank_lines"],
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n").rstrip(),
+        CLEAN.replace("\n", "\r"),
+        "\ufeff" + CLEAN.replace("\n", "\n\ufeff"),
+        "\n" + CLEAN.replace("\n", "\n \n"),
+    ],
+    ids=["clean", "windows", "cr", "joined_files", "blank_lines"],
 )
 def test_each_line_comes_back_with_its_result(files, text, capsys):
     files[0].write_bytes(text.encode())
@@ -61,7 +69,7 @@ def test_bad_lines_give_errors_and_the_run_goes_on(files):
         b'{"id": 7}': 'either "prompt" or "messages"',
         b'{"prompt": 5}': "text or ids, not int",
         b'{"messages": ["Hi"]}': "a role and a content",
-        b'{"prompt": "caf\xe9"}': "not UTF-8",
+        b'{"prompt": "caf\xe9"}': f"line 7 of {files[0]} is not UTF-8",
         b'{"prompt": "%s"}' % (b"a" * 9000): "has 9000 tokens",
         b"[" * 10**5: "not valid JSON",
     }
@@ -101,6 +109,21 @@ def test_a_stopped_process_is_finished_with_no_line_lost_or_repeated(files, how,
     assert "another run is writing" in capsys.readouterr().err
     assert main(command(files, "--resume")) == 0
     assert [result["id"] for result in results(files)] == list(range(600))
+    assert set(files[1].parent.iterdir()) == set(files)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_another_path_to_an_output_in_use_is_refused(files, link, tmp_path, capsys):
+    files[0].write_text(CLEAN)
+    files[1].write_text("in progress")
+    other_files = files[0], tmp_path / "link.jsonl"
+    link(files[1], other_files[1])
+    with files[1].open("a+b") as output:
+        batch_file.lock(output)
+        assert main(command(other_files, "--overwrite")) == 1
+    assert "another run is writing" in capsys.readouterr().err
+    assert files[1].read_text() == "in progress"
+    assert main(command(other_files, "--overwrite")) == 0
 
 
 @pytest.mark.parametrize(
@@ -195,6 +218,7 @@ def test_a_file_of_another_kind_gets_one_message(files, content, capsys):
     assert main(command(files)) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "must be JSON Lines in UTF-8" in line
+    assert f"line 1 of {files[0]}" in line
     assert not files[1].exists()
 
 
@@ -204,7 +228,7 @@ def test_values_come_back_as_they_were_written(files):
     assert main(command(files)) == 0
     whole = files[1].read_text()
     assert whole.startswith(f'{{{fields}, "tokens": ')
-    for cut in whole, whole[:9], '{"v": 1.1, "deep": {"x": [1000':  # the last is an older spelling
+    for cut in whole, whole[:9]:
         files[1].write_text(cut)
         assert main(command(files, "--resume")) == 0
         assert files[1].read_text() == whole

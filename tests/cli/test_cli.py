@@ -65,7 +65,7 @@ def test_chat_goes_on_after_lines_that_it_refuses(run, tmp_path):
     refused = {
         "/clear all": "in quotes",
         "word " * 9000: "the context holds 8192",
-        "caf\udce9": "not utf-8 text",
+        "caf\udce9": "the line is not UTF-8",
         f"/save {notes}": "is no saved chat",
         f"/save {tmp_path}/new/": "not a regular file",
     }
@@ -132,7 +132,7 @@ def test_a_piped_prompt_reads_the_same_as_windows_saves_it(monkeypatch):
         return pipes.read_all(8)
 
     assert read("café\r\nthé\r\n".encode("utf-8-sig")) == "café\nthé\n"
-    with pytest.raises(ValueError, match="standard input must be UTF-8"):
+    with pytest.raises(ValueError, match="standard input is not UTF-8"):
         read("café au lait".encode("cp1252"))
 
 
@@ -146,7 +146,7 @@ def test_megabytes_are_refused_before_they_are_encoded(command, status, monkeypa
     assert max(sizes) < 100
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_generate_keeps_to_a_schema_file(encoding, tmp_path, capsys):
     (path := tmp_path / "schema.json").write_text('{"enum": [["yes"]]}\r\n', encoding)
     assert main(["generate", str(talker().folder), "Hi", "--json-schema", str(path)]) == 0

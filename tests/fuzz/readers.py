@@ -196,9 +196,9 @@ def batches(seeds, work, draw):
     flags += [f"--input={source}", f"--output={target}", "--resume", "--max-length=99"]
     if command(flags) and not target.exists():  # it no longer looks like JSON Lines
         return
-    whole, given = target.read_bytes(), source.read_text("utf-8-sig", "replace").split("\n")
+    whole, given = target.read_bytes(), source.read_bytes().splitlines()
     results = [json.loads(line) for line in whole.splitlines()]
-    assert len(results) == sum(bool(line.removeprefix("\ufeff").strip()) for line in given)
+    assert len(results) == sum(bool(line.decode("utf-8-sig", "replace").strip()) for line in given)
     assert command(flags) == any("error" in result for result in results)
     assert target.read_bytes() == whole
     damage_file(target, draw)

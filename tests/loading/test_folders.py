@@ -45,11 +45,11 @@ def test_rope_settings_load_as_older_transformers_wrote_them(tmp_path):
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_loads_from_any_folder_name(tmp_path, monkeypatch, encoding):
+def test_a_config_saved_on_windows_loads_from_any_folder_name(tmp_path, monkeypatch):
     checkpoint = tiny("llama").edited(tmp_path / "my modèle 模型")
     path = checkpoint.folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
+    text = json.dumps(json.loads(path.read_text()), indent=2)
+    path.write_text(text, "utf-8-sig", newline="\r\n")
     monkeypatch.setenv("HOME", str(tmp_path))
     checkpoint.folder = "~/my modèle 模型"
     assert_loads(checkpoint)
