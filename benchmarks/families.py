@@ -153,7 +153,7 @@ def experts(kind: str, options: argparse.Namespace, bandwidth: ReadBandwidth) ->
     gates, activated, results = (torch.empty(n_chosen, n) for n in (2 * size, size, hidden))
     recorder.route(chosen, weights, scores, "softmax", 0)
     backend.multiply_experts(recorder, gates, x, up, chosen, n_experts)
-    recorder.activate(activated, gates, "gated_silu", 0)
+    recorder.activate(activated, gates, "gated_silu", 0, None)
     backend.multiply_experts(recorder, results, activated, down, chosen, n_experts)
     recorder.mix(out := torch.empty(1, hidden), results[None], weights)
 

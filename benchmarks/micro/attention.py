@@ -24,7 +24,7 @@ def _ours(pool: Pool, q: torch.Tensor) -> Call:
 
 def _plain(queue: Kernels, pool: Pool, q: torch.Tensor) -> Call:
     out = torch.empty_like(q)
-    arguments = out, None, q, *pool.pages, pool.table, pool.lengths, None, None, None, 0, None
+    arguments = out, None, q, *pool.pages, pool.table, pool.lengths, None, None, None, 0, None, None
     return lambda: queue.attention(*arguments) or out
 
 
@@ -89,7 +89,7 @@ def measure_int8(harness: Harness, pool: Pool) -> Iterator[Result]:
     q = torch.randn(batch, N_KV_HEADS * _USUAL_GROUP, head_dim, device=harness.device).half()
     out, queue = torch.empty_like(q), harness.queues()[OURS]
     pages, rows = map(Int8Pages, codes, scales), (pool.table, pool.lengths, None, None)
-    arguments = out, None, q, *pages, *rows, None, 0, None
+    arguments = out, None, q, *pages, *rows, None, 0, None, None
     makers = {
         OURS: lambda: lambda: queue.attention(*arguments) or out,
         "float16": functools.partial(_ours, pool, q),

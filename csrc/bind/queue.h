@@ -41,18 +41,6 @@ void def_kernel(py::class_<Queue>& queue, const char* name,
   });
 }
 
-// The same for a kernel whose last argument may be left out.
-template <class Queue, class Description, class... Arguments, class Last, size_t... kOthers>
-void def_kernel(py::class_<Queue>& queue, const char* name,
-                Description (*describe)(Target, Arguments...), Last last,
-                std::index_sequence<kOthers...>) {
-  static_assert(sizeof...(kOthers) + 1 == sizeof...(Arguments));
-  const auto submit = [describe](Queue& self, Arguments... arguments) {
-    self.submit(describe(self.device.target(), arguments...));
-  };
-  queue.def(name, submit, (void(kOthers), py::arg())..., py::arg("last") = last);
-}
-
 // The module's Queue, with the kernels that both devices have.
 template <class Device, class... Settings>
 py::class_<Queue<Device>> def_queue(py::module_& module) {
@@ -62,9 +50,9 @@ py::class_<Queue<Device>> def_queue(py::module_& module) {
   def_kernel(queue, "append", append);
   def_kernel(queue, "rope_append", rope_append);
   def_kernel(queue, "compact", compact);
-  def_kernel(queue, "attention", attention, py::none(), std::make_index_sequence<12>());
-  def_kernel(queue, "norm", norm, 1.0f, std::make_index_sequence<7>());
-  def_kernel(queue, "activate", activate, py::none(), std::make_index_sequence<4>());
+  def_kernel(queue, "attention", attention);
+  def_kernel(queue, "norm", norm);
+  def_kernel(queue, "activate", activate);
   def_kernel(queue, "linear", linear);
   def_kernel(queue, "add_linear", add_linear);
   def_kernel(queue, "look_up", look_up);

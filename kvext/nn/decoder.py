@@ -192,7 +192,7 @@ class Decoder:
         arch, size = self.architecture, self.architecture.layers[index].mlp_size
         up, activated = a.named("up", sum(arch.up_sizes(size))), a.named("activated", size)
         self._multiply(queue, a, (index, "up"), up, a.normed, layer.mlp.up)
-        queue.activate(activated, up, arch.activation, arch.activation_limit)
+        queue.activate(activated, up, arch.activation, arch.activation_limit, None)
         self._multiply(queue, a, (index, "down"), a.update, activated, layer.mlp.down)
 
     def head(

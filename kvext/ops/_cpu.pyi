@@ -15,7 +15,7 @@ def instruction_sets() -> list[str]: ...
 def use_openmp(address_of: Callable[[str], int], /) -> bool: ...
 
 class Kernels:
-    """Not a run-time name: the methods that both modules' queues have."""
+    """The methods that both modules' queues have. This class exists only for type checking."""
 
     def append(
         self, k_pages: Tensor, v_pages: Tensor, k: Tensor, v: Tensor, slots: Tensor, /
@@ -46,7 +46,7 @@ class Kernels:
         scale: float | None,
         window: int,
         sparsity: tuple[int, int, int, int] | None,
-        sinks: Tensor | None = None,
+        sinks: Tensor | None,
         /,
     ) -> None: ...
     def norm(
@@ -58,11 +58,11 @@ class Kernels:
         bias: Tensor | None,
         eps: float,
         centered: bool,
-        residual_scale: float = 1,
+        residual_scale: float,
         /,
     ) -> None: ...
     def activate(
-        self, out: Tensor, x: Tensor, kind: str, limit: float, up: Tensor | None = None, /
+        self, out: Tensor, x: Tensor, kind: str, limit: float, up: Tensor | None, /
     ) -> None: ...
     def linear(self, out: Tensor, x: Tensor, weights: _Weights, bias: Tensor | None, /) -> None: ...
     def add_linear(
@@ -99,8 +99,8 @@ class Kernels:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        strengths: Tensor,
-        steps: Tensor,
+        beta: Tensor,
+        dt: Tensor,
         rates: Tensor,
         biases: Tensor,
         states: _States,

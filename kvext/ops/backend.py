@@ -1,4 +1,4 @@
-"""What the decoder and the runtime need from a device."""
+"""The interface through which the decoder and the runtime use a device."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -14,7 +14,7 @@ from kvext.ops.native import Kernels
 from kvext.ops.quantized import Stack
 from kvext.system.allowance import Room
 
-CELL = 16  # floats
+CELL = 16  # Recurrent state is stored in cells of this many floats.
 
 
 class BlockSparsity(NamedTuple):
@@ -27,13 +27,17 @@ class BlockSparsity(NamedTuple):
 
 
 class AttentionRule(NamedTuple):
+    """How a layer scales its attention scores, and which keys its queries see."""
+
     scale: float
-    window: int = 0  # 0: none
+    window: int = 0  # 0 means no sliding window
     sparsity: BlockSparsity | None = None
     sinks: Tensor | None = None  # float32 [n_heads]: the score of one more key, whose value is zero
 
 
 class Int8Pages(NamedTuple):
+    """One layer's K or V as int8 codes, with a scale for each token and head."""
+
     codes: Tensor  # [n_pages, n_kv_heads, page_size, head_dim]
     scales: Tensor  # float32 [n_pages, n_kv_heads, page_size, 1]
 
@@ -42,12 +46,12 @@ LayerPages = tuple[Tensor | Int8Pages, Tensor | Int8Pages]  # K and V
 
 
 class States(NamedTuple):
-    """A step's snapshots of the recurrent state. csrc/recurrence.h has the details."""
+    """Where a step reads and writes snapshots of the recurrent state. See csrc/recurrence.h."""
 
     cells: Tensor  # the whole pool, as float32 [n_pages, cells, CELL]
-    table: Tensor  # [n_snapshots, n_pages]
-    runs: Tensor  # [n_rows, 3]: its first token, its count of them, and the snapshot that it reads
-    targets: Tensor  # [n_tokens]
+    table: Tensor  # [n_snapshots, n_pages]: each snapshot's pages
+    runs: Tensor  # [n_rows, 3]: each row's first token, its token count, and the snapshot it reads
+    targets: Tensor  # [n_tokens]: the snapshot to write after each token, or a negative number
 
 
 @dataclass
@@ -69,37 +73,48 @@ class Matrix(NamedTuple):
 
 
 class Backend(Protocol):
+    """Runs kernels on one device, and holds weights and the pool's memory there.
+
+    The pool's memory is one tensor, [n_pages, page_bytes], which the methods call the block.
+    """
+
     device: torch.device
     activation_dtype: torch.dtype
-    kv_dtype: torch.dtype  # of a layer that needs no wider one
+    kv_dtype: torch.dtype  # for the layers that need no wider type
     chunk_size: int  # the most tokens in a step, which bounds scratch memory
-    most_replayed_tokens: int
-    most_recordings: int  # of different shapes of step; the least recently used gives way
+    most_replayed_tokens: int  # A step with more tokens is not recorded.
+    most_recordings: int  # Beyond this many, the least recently used recording is dropped.
     weight_bytes: int
-    is_host: bool  # whether its memory is the host's, where unwritten pages cost nothing
+    is_host: bool  # whether it uses host memory, where pages cost nothing until they are written
 
     def in_order(self) -> AbstractContextManager[object]:
-        """Within it, work runs behind all that any thread has given this back end."""
+        """Return a context whose work runs after all that any thread has already submitted."""
 
     def queue(self) -> Kernels:
-        """Runs kernels at once."""
+        """Return a queue that runs each kernel immediately."""
 
     def recorder(self) -> Kernels:
-        """Checks kernels' arguments now, and keeps them for `replay` on the same tensors."""
+        """Return a queue that checks kernels' arguments, and keeps the kernels for `replay`.
+
+        Each replay reads and writes the tensors that were recorded.
+        """
 
     def replay(self, recorder: Kernels) -> None: ...
 
     def replay_size(self, segments: Sequence[Segment]) -> int | None:
-        """The padded token count at which such a step is replayed; None if it is not."""
+        """Return the token count that a step is padded to for replay, or None if it is not."""
 
     def wait(self) -> None:
-        """Until the device has done all that it was given."""
+        """Block until the device has finished all submitted work."""
 
     def matrix(
         self, weight: Stack, bias: Tensor | None, role: Role = Role.LAYER, n_sensitive: int = 0
     ) -> Matrix:
-        """From a CPU weight [n_outputs, n_inputs], which is not kept. If weights are quantised,
-        the last `n_sensitive` outputs keep 6 bits or more."""
+        """Convert a CPU weight [n_outputs, n_inputs] to this device's layout.
+
+        The given weight is not kept. If the back end quantises it, the last `n_sensitive` outputs
+        get at least 6 bits.
+        """
 
     def multiply(
         self,
@@ -110,26 +125,31 @@ class Backend(Protocol):
         adds: bool = False,
         mask: Tensor | None = None,
     ) -> None:
-        """Set out [n, n_outputs] to x [n, n_inputs] @ weight.T + bias. If it `adds`, add that to
-        out instead, except for the tokens where the int32 `mask` is 0."""
+        """Set out [n, n_outputs] to x [n, n_inputs] @ weight.T + bias.
+
+        With `adds`, add the result to `out` instead, skipping tokens whose int32 `mask` is 0.
+        """
 
     def multiply_experts(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, chosen: Tensor, n_experts: int
     ) -> None:
-        """The same through the experts' matrices, which lie end to end in whole panels. `chosen` is
-        [n_tokens, n_chosen]. Out has a row for each choice, and x for each choice or each token."""
+        """Multiply each token by the experts that `chosen` [n_tokens, n_chosen] names for it.
+
+        `matrix` holds the experts' matrices end to end, each padded to whole panels. `out` has a
+        row for each choice. `x` has a row either for each choice or for each token.
+        """
 
     def room_for_pages(self, asked_bytes: int | None) -> Room:
-        """The most that the block can ever take, beside the weights."""
+        """Return the most memory that the block can ever take, once the weights are loaded."""
 
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
-        """A block of `n_pages` to `most_pages` pages that starts with the contents of `block`."""
+        """Return a block of `n_pages` to `most_pages` pages that starts with those of `block`."""
 
     def shrink_block(self, block: Tensor, n_pages: int) -> Tensor:
-        """A block with the first `n_pages` pages."""
+        """Return a block that holds the first `n_pages` pages of `block`."""
 
     def release_memory(self, block: Tensor) -> None:
-        """Hand the memory of all pages but this block's back to the system."""
+        """Give the system back the memory of all pages that are not in `block`."""
 
     def attention(
         self,
@@ -140,7 +160,7 @@ class Backend(Protocol):
         step: StepIndices,
         rule: AttentionRule,
     ) -> None:
-        """Causal attention of q [n_tokens, n_heads, head_dim] over K and V already appended."""
+        """Attend causally with q [n_tokens, n_heads, head_dim]. K and V are already appended."""
 
 
 def attend_in_pages(
@@ -151,7 +171,9 @@ def attend_in_pages(
     step: StepIndices,
     rule: AttentionRule,
 ) -> None:
-    (scale, window, sparsity, sinks), table, lengths = rule, step.page_table, step.kv_lens
+    """Run the attention kernel, which reads K and V directly from their pages."""
+    scale, window, sparsity, sinks = rule
+    table = step.page_table
     queue.attention(
-        out, None, q, *pages, table, lengths, None, step.rows, scale, window, sparsity, sinks
+        out, None, q, *pages, table, step.kv_lens, None, step.rows, scale, window, sparsity, sinks
     )

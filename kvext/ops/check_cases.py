@@ -19,8 +19,10 @@ _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Side:
-    """One device's side of a comparison. Every side draws the same random numbers, from NumPy, so
-    torch's random state is left alone."""
+    """Makes a case's inputs, and runs its kernels, on one of the two devices being compared.
+
+    Both sides draw the same random numbers. They use NumPy, so torch's random state is unchanged.
+    """
 
     def __init__(self, device: torch.device, fast: FastPaths = native.PLAIN) -> None:
         self.device = device
@@ -61,9 +63,12 @@ class Side:
         return blocks.fill_panels(panels, weight)
 
     def quantised(self, n_inputs: int, *formats: Format) -> Blocks:
-        """Return two panels: in these two formats, or else in kvext's own int4."""
-        source: Stack = [self._from_a_file(n_inputs, kind) for kind in formats]
-        source = source or self._on_host(2 * PANEL_WIDTH, n_inputs)
+        """Return two panels in the two given formats, or without any in kvext's own int4."""
+        source: Stack
+        if formats:
+            source = [self._from_a_file(n_inputs, kind) for kind in formats]
+        else:
+            source = self._on_host(2 * PANEL_WIDTH, n_inputs)
         queue = native.cpu_queue(1)
         stored = blocks.stored(queue, blocks.zeros, source, "int4", Role.LAYER, PANEL_WIDTH)
         assert isinstance(stored, Blocks)
@@ -73,8 +78,10 @@ class Side:
         shape = PANEL_WIDTH, n_inputs // kind.group
         codes = self._random.integers(2 * kind.zero - 1, size=(*shape, kind.group), dtype=np.uint8)
         scales, offsets = self._on_host(2, *shape)
-        stored = torch.from_numpy(codes), scales / kind.zero, offsets.round()
-        return QuantizedWeight(kind, n_inputs, stored[: 2 + kind.has_offsets], Groups)
+        stored = [torch.from_numpy(codes), scales / kind.zero]
+        if kind.has_offsets:
+            stored.append(offsets.round())
+        return QuantizedWeight(kind, n_inputs, tuple(stored), Groups)
 
     def _on_host(self, *shape: int) -> Tensor:
         return torch.from_numpy(self._random.standard_normal(shape, np.float32))
@@ -83,8 +90,9 @@ class Side:
 def _attend(side: Side, q: Tensor, k: Tensor | Int8Pages, v: Tensor | Int8Pages) -> Tensor:
     """Attend with two rows that share one page of 150 keys, which is two splits."""
     out = torch.full_like(q, torch.nan)
-    table, lengths = side.ints(0, 0)[:, None], side.ints(150, 140)
-    side.queue.attention(out, None, q, k, v, table, lengths, None, None, None, 0, None)
+    table = side.ints(0, 0)[:, None]
+    lengths = side.ints(150, 140)
+    side.queue.attention(out, None, q, k, v, table, lengths, None, None, None, 0, None, None)
     return out
 
 
@@ -101,7 +109,7 @@ def attention(side: Side) -> Results:
 
 
 def linear(side: Side) -> Results:
-    n_inputs = 416  # This gives two slices, and ends inside a stage.
+    n_inputs = 416  # The tensor-core kernel cuts this into two slices, and ends in mid-stage.
     half, single = torch.float16, torch.float32
     matrices: list[tuple[Tensor | Blocks, torch.dtype]] = [
         (side.dense(64, n_inputs, torch.bfloat16), torch.bfloat16),
@@ -118,14 +126,16 @@ def linear(side: Side) -> Results:
             side.queue.linear(out, x, weights, None)
             yield out
             mask = side.ints(*(token % 3 for token in range(n_tokens)))
-            side.queue.add_linear(total := out.clone(), x, weights, None, mask)
+            total = out.clone()
+            side.queue.add_linear(total, x, weights, None, mask)
             yield total
         # The same two panels serve as two experts.
         out = x.new_full((len(x), PANEL_WIDTH), torch.nan)
         chosen = side.ints(*(token // 7 % 2 for token in range(len(x))))[:, None]
         side.queue.expert_linear(out, x, weights, None, chosen, 2)
         yield out
-        side.queue.look_up(rows := x[:2].clone(), weights, side.ints(5, 40), 1)
+        rows = x[:2].clone()
+        side.queue.look_up(rows, weights, side.ints(5, 40), 1)
         yield rows
 
 
@@ -137,16 +147,18 @@ def recorded_step(side: Side) -> Results:
         gates = side.activations(2, 64, dtype=dtype)
         activated = side.activations(2, 32, dtype=dtype)
         k, v = side.stored(2, 1, 1, 20, 128, dtype=dtype)
-        down, residual, gain = side.dense(128, 32, dtype), side.stored(2, 128), side.stored(128)
+        down = side.dense(128, 32, dtype)
+        residual = side.stored(2, 128)
+        gain = side.stored(128)
         rows = side.ints(0, 0)[:, None], side.ints(20, 17), None, None
         recorder = side.recorder()
-        recorder.attention(attended[:, None], None, q[:, None], k, v, *rows, None, 0, None)
-        recorder.norm(normed, attended, residual, gain, None, 0, False)
+        recorder.attention(attended[:, None], None, q[:, None], k, v, *rows, None, 0, None, None)
+        recorder.norm(normed, attended, residual, gain, None, 0, False, 1)
         recorder.linear(gates, normed, up, None)
-        recorder.activate(activated, gates, "gated_silu", 0)
+        recorder.activate(activated, gates, "gated_silu", 0, None)
         recorder.linear(update, activated, down, None)
-        recorder.norm(normed, update, residual, gain, None, 0, False)
-        for _ in range(3):  # The second run builds the graph, and the third takes it again.
+        recorder.norm(normed, update, residual, gain, None, 0, False, 1)
+        for _ in range(3):  # The second run builds the CUDA graph, and the third reuses it.
             q.copy_(side.activations(2, 128, dtype=dtype))
             side.replay(recorder)
             yield normed.clone()
@@ -154,7 +166,8 @@ def recorded_step(side: Side) -> Results:
 
 def page_writes(side: Side) -> Results:
     for dtype in _TYPES:
-        pages, slots = side.stored(2, 2, 1, 4, 16, dtype=dtype), side.ints(5, 0, 2)
+        pages = side.stored(2, 2, 1, 4, 16, dtype=dtype)
+        slots = side.ints(5, 0, 2)
         k_pages, v_pages = pages
         k, v = side.stored(2, 3, 1, 16, dtype=dtype)
         side.queue.append(k_pages, v_pages, k, v, slots)
@@ -165,20 +178,24 @@ def page_writes(side: Side) -> Results:
 
 
 def routing(side: Side) -> Results:
-    chosen, weights = side.ints(*[0] * 6).view(3, 2), side.stored(3, 2)
+    chosen = side.ints(*[0] * 6).view(3, 2)
+    weights = side.stored(3, 2)
     side.queue.route(chosen, weights, side.stored(3, 40), "softmax", 0)
-    side.queue.mix(mixed := side.stored(3, 24), side.stored(3, 2, 24), weights)
+    mixed = side.stored(3, 24)
+    side.queue.mix(mixed, side.stored(3, 2, 24), weights)
     yield from (chosen, mixed)
 
 
 def sampling(side: Side) -> Results:
     """Yield a one-hot row for the best token, and for draws within top-k and within top-p."""
-    uniform, limits = 0.6, [(1, 1.0), (20, 1.0), (1000, 0.8)]
+    uniform = 0.6
+    limits = [(1, 1.0), (20, 1.0), (1000, 0.8)]  # top_k and top_p
     logits = side.stored(len(limits), 1000) * 3
     if side.is_gpu:
         rules = np.zeros(len(limits), native.RULE)
         rules["top_k"], rules["top_p"] = zip(*limits, strict=True)
-        rules["samples"][1:] = rules["penalty"] = rules["temperature"] = 1
+        rules["samples"][1:] = 1  # The first row is greedy.
+        rules["penalty"] = rules["temperature"] = 1
         rules["allowed"] = rules["penalised"] = rules["banned"] = -1
         rules["uniform"] = uniform
         words = torch.from_numpy(rules.view(np.int32)).view(len(limits), -1).to(side.device)
@@ -190,17 +207,18 @@ def sampling(side: Side) -> Results:
         tokens = []
         for row, (top_k, top_p) in zip(logits, limits, strict=True):
             best, ids = row.topk(top_k)
-            shares = best.softmax(0)
-            kept = ids[shares.cumsum(0) - shares < top_p]
+            probabilities = best.softmax(0)
+            kept = ids[probabilities.cumsum(0) - probabilities < top_p]
             if top_p == 1:  # A draw goes through the tokens by id, unless top-p has sorted them.
                 kept = kept.sort().values
-            tokens.append(int(kept[(row[kept].softmax(0).cumsum(0) <= uniform).sum()]))
+            cumulative = row[kept].softmax(0).cumsum(0)
+            tokens.append(int(kept[(cumulative <= uniform).sum()]))
     for token in tokens:
         yield torch.arange(logits.shape[1], device="cpu") == token
 
 
 def recurrence(side: Side) -> Results:
-    """Run three tokens from one stored state, and store another."""
+    """Run three tokens from one snapshot of the recurrent state, and write another."""
     cells = side.stored(2, 16, CELL)
     states = cells, side.ints(0, 1)[:, None], side.ints(0, 3, 0)[None], side.ints(-1, -1, 1)
     out, x = side.stored(2, 3, CELL)

@@ -18,43 +18,58 @@ from kvext.system import allowance
 from kvext.system.allowance import Room
 from kvext.system.memory import Reservation, reserve
 
-_ARENA_BYTES, _ADAPTER_ARENA_BYTES = 256 << 20, 32 << 20
+_ARENA_BYTES = 256 << 20
+_ADAPTER_ARENA_BYTES = 32 << 20
 _MEMORY_SHARE = 0.9  # for weights and pages; the rest is for a step, Python and the system
 
 
 def _narrowed(weight: Tensor) -> Tensor:
-    """Float32 files mostly hold widened 16-bit weights. Narrowing those again halves the bytes
-    that a step reads, and changes no result."""
-    for dtype in (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ():
+    """Return a float32 weight in a 16-bit type if that loses nothing, or else unchanged.
+
+    Float32 files mostly hold weights that were widened from 16 bits. Narrowing them again halves
+    the bytes that a step reads, and changes no result.
+    """
+    if weight.dtype != torch.float32:
+        return weight
+    for dtype in (torch.bfloat16, torch.float16):
         if all(torch.equal(rows.to(dtype).float(), rows) for rows in weight.split(256)):
             return weight.to(dtype)
     return weight
 
 
 class _Arena:
-    """Matrices lie end to end: small ones share huge pages, and prefetching runs on into the next.
-    A mapping is given back once all its matrices are gone."""
+    """Allocates matrices end to end in large memory mappings.
+
+    Small matrices thus share huge pages, and prefetching past the end of one reads the next. A
+    mapping is returned to the system once all its matrices are gone.
+    """
 
     def __init__(self, mapping_bytes: int) -> None:
-        self._mapping_bytes, self.n_taken = mapping_bytes, 0
+        self._mapping_bytes = mapping_bytes
+        self.n_taken = 0
         self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def __call__(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         n_bytes = math.prod(shape) * dtype.itemsize
         if n_bytes > len(self._free):
             self._free = reserve(max(n_bytes, self._mapping_bytes))
-        taken, self._free = self._free[:n_bytes], self._free[n_bytes:]
+        taken = self._free[:n_bytes]
+        self._free = self._free[n_bytes:]
         self.n_taken += n_bytes
         return taken.view(dtype).view(shape)
 
 
 class CpuBackend:
-    """Weights widen in registers. Unless they are to be quantised, that loses nothing."""
+    """The back end for the CPU, with float32 activations.
+
+    Weights keep their stored type and are widened in registers, so they lose no precision unless
+    `quantize` is given.
+    """
 
     device = torch.device("cpu")
     activation_dtype = torch.float32
     chunk_size = 512
-    # Beyond this a step's arithmetic hides Python's dispatch, and its buffers are too big to keep.
+    # In a larger step, the arithmetic hides Python's overhead, and the buffers are too big to keep.
     most_replayed_tokens = 32
     most_recordings = 16
     is_host = True
@@ -64,13 +79,14 @@ class CpuBackend:
         self, kv_dtype: torch.dtype, n_threads: int = 0, quantize: str | None = None
     ) -> None:
         self._quantize = quantize
-        self._n_threads = n_threads  # 0: as many as torch has at the time
+        self._n_threads = n_threads  # 0 means as many as torch has at the time
         self.kv_dtype = kv_dtype
         self.weight_bytes = 0
-        # Beside such weights' own error, that of attention in 16-bit integers does not show.
+        # With quantised weights, attention may multiply in 16-bit integers. The error of that is
+        # negligible beside the weights' own.
         self._is_quantized = False
-        # Adapters have their own, because they may be unloaded.
-        self._arena, self._adapter_arena = _Arena(_ARENA_BYTES), _Arena(_ADAPTER_ARENA_BYTES)
+        self._arena = _Arena(_ARENA_BYTES)
+        self._adapter_arena = _Arena(_ADAPTER_ARENA_BYTES)  # separate, as adapters can be unloaded
         self._pages: Reservation | None = None
 
     def in_order(self) -> contextlib.AbstractContextManager[object]:
@@ -90,7 +106,7 @@ class CpuBackend:
         return n_tokens if n_tokens <= self.most_replayed_tokens else None
 
     def wait(self) -> None:
-        """Kernels have finished by the time that they return."""
+        """Do nothing, because a CPU kernel has finished when its call returns."""
 
     def _threads(self) -> int:
         return self._n_threads or torch.get_num_threads()
@@ -105,7 +121,8 @@ class CpuBackend:
             stored = _narrowed(stored)
             shape = blocks.n_panels_of(len(stored)), stored.shape[1], PANEL_WIDTH
             stored = blocks.fill_panels(allocate(shape, stored.dtype), stored)
-        self._is_quantized |= not isinstance(stored, Tensor)
+        else:
+            self._is_quantized = True
         self.weight_bytes = self._arena.n_taken
         return Matrix(stored, None if bias is None else bias.to(torch.float32, copy=True))
 
@@ -129,7 +146,10 @@ class CpuBackend:
         queue.expert_linear(out, x, *matrix, chosen, n_experts)
 
     def room_for_pages(self, asked_bytes: int | None) -> Room:
-        """Unless more is asked for, the block leaves half of any limited address space."""
+        """Return the most memory that the block may take.
+
+        If the address space is limited and no size was asked for, it takes half of what is left.
+        """
         n_bytes, limit = allowance.physical()
         rooms = [Room(max(int(n_bytes * _MEMORY_SHARE) - self.weight_bytes, 0), limit)]
         if asked_bytes is None:
@@ -138,7 +158,10 @@ class CpuBackend:
         return self._room
 
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
-        """Reserves all its room, once, so that growth copies and moves nothing."""
+        """Extend the block in place.
+
+        The first call reserves address space for its largest size, so growth copies nothing.
+        """
         page_bytes = block.shape[1]
         n_bytes = min(self._room.n_bytes // page_bytes, most_pages) * page_bytes
         try:

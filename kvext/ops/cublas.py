@@ -24,14 +24,14 @@ _LOSSY_SETTINGS: dict[torch.dtype, list[tuple[str, object, object]]] = {
         ("allow_fp16_accumulation", True, False),
     ],
 }
-# The settings hold for the whole process, so threads must take turns to change them.
+# The settings apply to the whole process, so only one thread may change them at a time.
 _settings_lock = threading.RLock()
 
 
 def _restore(name: str, value: object) -> None:
     settings = torch.backends.cuda.matmul
     if name == "fp32_precision":
-        # It may have been inherited from torch.backends, and must then go on following that.
+        # The value may have been inherited from torch.backends, and must then keep following it.
         settings.fp32_precision = "none"
     if getattr(settings, name) != value:
         setattr(settings, name, value)
@@ -72,14 +72,18 @@ def _multiply_into_float32(
 ) -> None:
     units = None
     if x.dtype != weight.dtype:
-        # Each token is scaled to just under 2^15, so that float16 holds it whatever its size.
+        # Scale each token's largest value to 2^15, so that float16 can hold it whatever its size.
         largest = torch.linalg.vector_norm(x, torch.inf, 1, keepdim=True)
         units = largest.clamp_(min=1e-30).mul_(2.0**-15)
         x = torch.div(x, units, out=torch.empty_like(x, dtype=weight.dtype))
     product = torch.mm(x, weight.T, out_dtype=torch.float32)
-    if units is None:
-        out.add_(product) if adds else out.copy_(product)
+    if units is None and adds:
+        out.add_(product)
+    elif units is None:
+        out.copy_(product)
+    elif adds:
+        out.addcmul_(product, units)
     else:
-        out.addcmul_(product, units) if adds else torch.mul(product, units, out=out)
+        torch.mul(product, units, out=out)
     if bias is not None:
         out += bias

@@ -1,5 +1,8 @@
-"""The CUDA back end. A decode step is all kvext's own kernels, and is recorded. A longer step takes
-its matrix products, and its rows' long attention, from torch."""
+"""The CUDA back end.
+
+A decode step uses only kvext's own kernels, and is recorded. A longer step uses cuBLAS for its
+matrix multiplications, and SDPA for the attention of rows that have many new tokens.
+"""
 
 import contextlib
 import itertools
@@ -18,17 +21,18 @@ from kvext.ops.quantized import Stack
 from kvext.system.allowance import Room
 
 _REPLAYED_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)  # A recorded step is padded to one of these.
-# Up to this many tokens, kvext's kernel beats widening a quantised matrix for cuBLAS. Dense experts
-# share the limit, because cuBLAS would take a call for each expert.
+# Up to this many tokens, kvext's kernel is faster than dequantising a matrix for cuBLAS. Dense
+# experts have the same limit, because cuBLAS would need a call for each expert.
 _MOST_KERNEL_TOKENS = 256
-_MOST_WIDENED_BYTES = 256 << 20  # a larger matrix, such as a head, is widened in parts
+_MOST_WIDENED_BYTES = 256 << 20  # A larger matrix, such as a head, is dequantised in parts.
 
 
 class CudaBackend:
-    """Runs a model whose products and K/V have one type. The residual stream is float32.
+    """The back end for one GPU. Matrix multiplications and K/V use `dtype`.
 
-    Float16 cannot hold every model's activations. So a float16 model keeps float32 activations, and
-    each token is scaled into float16's range on its way into a product.
+    The residual stream is always float32. Float16 cannot hold every model's activations, so a
+    float16 model keeps them in float32, and scales each token into float16's range before it is
+    multiplied.
     """
 
     chunk_size = 2048
@@ -44,7 +48,7 @@ class CudaBackend:
         *,
         fast: FastPaths | None = None,
     ) -> None:
-        """By default, `fast` is what the self-check has found."""
+        """Use the given fast paths or, by default, those that have passed the self-check."""
         self.device = device
         self.kv_dtype = dtype
         self.activation_dtype = torch.float32 if dtype == torch.float16 else dtype
@@ -57,12 +61,14 @@ class CudaBackend:
         # Recorded steps run one at a time, so they all share these two.
         self._workspace = native.Workspace(device)
         self._counter = torch.zeros(1, dtype=torch.int32, device=device)
-        sdpa.lower_right_bias()  # now, and not in the middle of a conversation
+        sdpa.lower_right_bias()  # Pay for its slow import now, not in the middle of a conversation.
 
     def in_order(self) -> contextlib.AbstractContextManager[object]:
-        """A model keeps to the stream that it was loaded on, whichever its caller is on. Its inputs
-        and results are on the host, so the two streams share nothing. It also keeps to its own
-        types inside a caller's autocast."""
+        """Switch to the stream that the model was loaded on, and turn off the caller's autocast.
+
+        A model's inputs and results are on the host, so its stream shares no tensors with the
+        caller's.
+        """
         is_current = torch.cuda.current_stream(self.device) == self._stream
         if is_current and not torch.is_autocast_enabled("cuda"):
             return contextlib.nullcontext()
@@ -83,7 +89,7 @@ class CudaBackend:
         recorder.replay(native.current_stream(self.device))
 
     def replay_size(self, segments: Sequence[Segment]) -> int | None:
-        """Pad to one of a few sizes, so that a batch whose rows come and go needs few graphs."""
+        """Pad the step to one of a few sizes, so that a changing batch needs few graphs."""
         if any(map(prefill.is_prefill, segments)):  # SDPA cannot be part of a recording.
             return None
         n_tokens = sum(segment.size for segment in segments)
@@ -98,9 +104,10 @@ class CudaBackend:
         host = native.cpu_queue(torch.get_num_threads())
         stored = blocks.stored(host, blocks.zeros, weight, self._quantize, role, n_sensitive)
         if isinstance(stored, Tensor):
-            if padding := -stored.shape[1] % 8:  # the kernel loads 16 bytes at a time
+            padding = -stored.shape[1] % 8  # The kernel loads 16 bytes at a time.
+            if padding:
                 stored = torch.nn.functional.pad(stored, (0, padding))
-            # A file of float16 may have some wider tensors, which float16 might not hold.
+            # A float16 file may keep some tensors in a wider type, with values too large for it.
             dtype = stored.dtype if self.kv_dtype == torch.float16 else self.kv_dtype
             stored = stored.contiguous().to(self.device, dtype)
         else:
@@ -132,15 +139,19 @@ class CudaBackend:
         is_few = chosen.numel() <= _MOST_KERNEL_TOKENS * n_experts
         if is_few or not self._cublas_gives(out.dtype, matrix):
             return queue.expert_linear(out, x, *matrix, chosen, n_experts)
+        # Sort the tokens by expert, and call cuBLAS once for each expert that has any.
         experts, order = chosen.flatten().sort()
         edges = torch.arange(n_experts + 1, dtype=torch.int32, device=self.device)
         starts = torch.searchsorted(experts, edges).tolist()
-        inputs, results = x[order // (len(out) // len(x))], torch.empty_like(out)
+        inputs = x[order // (len(out) // len(x))]
+        results = torch.empty_like(out)
         n_stored = blocks.n_panels_of(out.shape[1]) * native.PANEL_WIDTH
         for expert, (first, end) in enumerate(itertools.pairwise(starts)):
             if first < end:
-                own = results[first:end], inputs[first:end]
-                self._multiply_many(queue, *own, matrix, adds=False, n_skipped=expert * n_stored)
+                own = slice(first, end)
+                self._multiply_many(
+                    queue, results[own], inputs[own], matrix, False, n_skipped=expert * n_stored
+                )
         out[order] = results
 
     def _cublas_gives(self, dtype: torch.dtype, matrix: Matrix) -> bool:
@@ -152,12 +163,15 @@ class CudaBackend:
     def _multiply_many(
         self, queue: Kernels, out: Tensor, x: Tensor, matrix: Matrix, adds: bool, n_skipped: int = 0
     ) -> None:
-        """With the matrix's outputs from `n_skipped` on."""
-        (weights, bias), n_inputs, n_outputs = matrix, x.shape[1], out.shape[1]
+        """Multiply through cuBLAS, using the matrix's outputs from `n_skipped` on."""
+        weights, bias = matrix
+        n_inputs = x.shape[1]
+        n_outputs = out.shape[1]
         if isinstance(weights, Tensor):
             own = slice(n_skipped, n_skipped + n_outputs)
-            offsets = None if bias is None else bias[own]
-            return cublas.multiply(out, x, weights[own, :n_inputs], offsets, adds)
+            own_bias = None if bias is None else bias[own]
+            return cublas.multiply(out, x, weights[own, :n_inputs], own_bias, adds)
+        # cuBLAS cannot read quantised weights, so dequantise them a part at a time.
         n_fitting = _MOST_WIDENED_BYTES // (n_inputs * self.kv_dtype.itemsize)
         size = min(n_outputs, max(1, n_fitting // 64) * 64)
         widened = x.new_empty(size, n_inputs, dtype=self.kv_dtype)
@@ -165,9 +179,10 @@ class CudaBackend:
             end = min(first + size, n_outputs)
             own = slice(n_skipped + first, n_skipped + end)
             ids = torch.arange(own.start, own.stop, dtype=torch.int32, device=self.device)
-            queue.look_up(part := widened[: end - first], weights, ids, 1)
-            offsets = None if bias is None else bias[own]
-            cublas.multiply(out[:, first:end], x, part, offsets, adds)
+            part = widened[: end - first]
+            queue.look_up(part, weights, ids, 1)
+            own_bias = None if bias is None else bias[own]
+            cublas.multiply(out[:, first:end], x, part, own_bias, adds)
 
     def attention(
         self,
@@ -186,9 +201,11 @@ class CudaBackend:
         return Room(max(total - self.weight_bytes, 0), f"{self.device}'s memory")
 
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
+        # Try to double the block. If memory is too short for that, grow it by an eighth.
         sizes = [max(n_pages, 2 * len(block)), max(n_pages, len(block) * 9 // 8)]
-        # Growing holds the old block beside the new, so by steps a pool could fill only about half
-        # of the free memory. One that may need more takes it all while the old block is small.
+        # Growing holds the old block beside the new one, so step by step a pool could fill only
+        # about half of the free memory. A pool whose cap is higher than that allocates the whole
+        # cap now, while the old block is still small.
         most_bytes = most_pages * block.shape[1]
         free, total = torch.cuda.mem_get_info(self.device)
         if free < 2 * most_bytes and most_bytes < total:

@@ -20,17 +20,20 @@ def choose_device(device: str | torch.device) -> torch.device:
             return torch.device("cpu")
     if str(device) in ("cpu", "cpu:0"):
         return torch.device("cpu")
-    if not (match := re.fullmatch(r"cuda(?::(\d{1,9}))?", str(device))):
+    match = re.fullmatch(r"cuda(?::(\d{1,9}))?", str(device))
+    if not match:
         raise InputError(
             f"device is {shown(device)}, but must be 'auto', 'cpu', 'cuda' or 'cuda:N'"
         )
     if native.has_cuda_build() and not torch.cuda.is_available():
         raise InputError(f"device is {device!r}, but torch {torch.__version__} sees no CUDA device")
-    native.cuda_build()
+    native.cuda_build()  # This raises if kvext was built without CUDA.
     index = int(match[1]) if match[1] else torch.cuda.current_device()
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise InputError(f"device is {device!r}, but the last is cuda:{count - 1}")
-    native.require_kernels_for(gpu := torch.device("cuda", index))
+    gpu = torch.device("cuda", index)
+    native.require_kernels_for(gpu)
     return gpu
 
 

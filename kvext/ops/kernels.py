@@ -81,9 +81,10 @@ def decode_attention(
     window: int | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attend with one query a row to its keys from `kv_starts` up to `kv_lens`, or to the last
-    `window` of them. A row with no keys gives zeros. Rows whose tables start with the same pages
-    read those together.
+    """Attend with one query for each row, over its keys from `kv_starts` up to `kv_lens`.
+
+    With `window`, a query sees only that many of its last keys. A row with no keys gives zeros.
+    Rows whose tables start with the same pages read those pages together.
 
     q                   [n_rows, n_heads, head_dim], of the pages' type or float32
     k_pages, v_pages    [n_pages, n_kv_heads, page_size, head_dim]
@@ -100,6 +101,18 @@ def decode_attention(
     out = q.new_empty(q.shape)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
     queue.attention(
-        out, lse, q, k_pages, v_pages, page_table, kv_lens, kv_starts, None, scale, window, None
+        out,
+        lse,
+        q,
+        k_pages,
+        v_pages,
+        page_table,
+        kv_lens,
+        kv_starts,
+        None,
+        scale,
+        window,
+        None,
+        None,
     )
     return out if lse is None else (out, lse)

@@ -43,6 +43,7 @@ _register(f"compact({_PAGES}, Tensor src_slots, Tensor dst_slots) -> ()", kernel
 _register(
     f"_attention_with_lse({_ATTENTION}) -> (Tensor, Tensor)", _attention_with_lse, _fake_attention
 )
-# A schema has a fixed number of results, so this op is one that decomposes into the last.
+# A schema has a fixed number of results, but `return_lse` changes it. So the public op is a
+# composite that calls `_attention_with_lse`.
 torch.library.define("kvext::decode_attention", f"({_ATTENTION}, bool return_lse=False) -> Any")
 torch.library.impl("kvext::decode_attention", "CompositeImplicitAutograd", _decode_attention)

@@ -23,7 +23,7 @@ BLOCK_INPUTS = _cpu.BLOCK_INPUTS
 PANEL_WIDTH = _cpu.PANEL_WIDTH
 INSTRUCTION_SETS = _cpu.instruction_sets()
 instruction_set = INSTRUCTION_SETS[-1]
-SHARES_THREADS = _cpu.use_openmp(openmp.address_of)  # with torch
+SHARES_THREADS = _cpu.use_openmp(openmp.address_of)  # whether kernels run on torch's threads
 # How CUDA's `choose` takes one row's sampling parameters, as in csrc/cuda/kernels.h.
 RULE = np.dtype(
     [("uniform", "f8"), ("top_p", "f8"), ("seed", "u8")]
@@ -33,7 +33,7 @@ RULE = np.dtype(
 
 
 class FastPaths(NamedTuple):
-    """What a CUDA queue may use. Each has a plain path to stand in for it."""
+    """The optimisations that a CUDA queue may use. Each has a plain fallback."""
 
     attention: bool = True  # on tensor cores
     linear: bool = True  # on tensor cores
@@ -50,7 +50,7 @@ def has_cuda_build() -> bool:
 
 
 def cuda_build() -> str:
-    """Loads the CUDA module, and describes it."""
+    """Load the CUDA module and return a description of its build. Raise if there is none."""
     if not has_cuda_build():
         raise InputError(
             "this kvext was built without CUDA: reinstall it with nvcc on the PATH, under Linux"
@@ -82,7 +82,7 @@ def has_kernels_for(gpu: torch.device) -> bool:
 
 def require_kernels_for(gpu: torch.device) -> None:
     if not has_kernels_for(gpu):
-        cuda_build()
+        cuda_build()  # This raises if kvext was built without CUDA.
         major, minor = torch.cuda.get_device_capability(gpu)
         raise InputError(f"{gpu} has compute capability {major}.{minor}, but kvext needs 8.0")
 
@@ -92,20 +92,23 @@ def cpu_queue(n_threads: int, attends_in_integers: bool = False) -> _cpu.Queue:
 
 
 def cpu_recorder(attends_in_integers: bool = False) -> _cpu.Queue:
-    """A queue that keeps its kernels for `replay` instead of running them."""
+    """Return a queue that keeps its kernels for `replay` instead of running them."""
     return _cpu.Queue(None, instruction_set, attends_in_integers)
 
 
 class Workspace:
-    """Scratch memory for CUDA kernels. It only grows, so a steady loop allocates nothing. Torch's
-    allocator orders its reuse behind the stream's work, so it need not outlive a launch."""
+    """Scratch memory for CUDA kernels. It only grows, so a steady loop allocates nothing.
+
+    It may be freed while a launch is still running, because torch's allocator reuses memory only
+    after the stream's earlier work.
+    """
 
     def __init__(self, gpu: torch.device) -> None:
         self._gpu = gpu
         self._memory: torch.Tensor | None = None
 
     def __call__(self, n_bytes: int) -> int:
-        """The address of at least that much."""
+        """Return the address of at least `n_bytes` of device memory."""
         if self._memory is None or n_bytes > self._memory.nbytes:
             self._memory = torch.empty(n_bytes, dtype=torch.uint8, device=self._gpu)
         return self._memory.data_ptr()
@@ -125,7 +128,10 @@ def cuda_queue(gpu: torch.device, fast: FastPaths) -> "_cuda.Queue":
 def cuda_recorder(
     gpu: torch.device, fast: FastPaths, workspace: Workspace, counter: torch.Tensor
 ) -> "_cuda.Queue":
-    """`counter` is one int32 zero, by which a kernel's blocks find which of them is the last."""
+    """Return a queue that keeps its kernels for `replay` instead of running them.
+
+    `counter` is one int32 zero. A kernel's blocks count with it to find which finishes last.
+    """
     from kvext.ops import _cuda
 
     return _cuda.Queue(None, gpu.index, fast, workspace, counter.data_ptr())

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvext.cache.step import Segment
+from kvext.checks import ceil_div
 from kvext.ops import sdpa
 from kvext.ops.backend import AttentionRule, Int8Pages, LayerPages, StepIndices, attend_in_pages
 from kvext.ops.dense import MOST_DECODE_TOKENS
@@ -28,17 +29,22 @@ def attend(
     step: StepIndices,
     rule: AttentionRule,
 ) -> None:
-    """Those rows gather their K and V for SDPA. Each run of the others reads its pages in place."""
-    for gathers, run in itertools.groupby(enumerate(step.segments), lambda e: is_prefill(e[1])):
-        segments = dict(run)
-        if gathers:
-            for row, segment in segments.items():
-                for piece in _pieces(segment, q.shape[1] if rule.sparsity else 1):
+    """Attend with SDPA for rows with many new tokens, and with kvext's kernel for the others.
+
+    SDPA needs a row's K and V gathered from their pages. Neighbouring rows with few new tokens
+    share one kernel call, which reads the pages in place.
+    """
+    n_masks = q.shape[1] if rule.sparsity else 1  # Block sparsity differs for each head.
+    runs = itertools.groupby(enumerate(step.segments), lambda item: is_prefill(item[1]))
+    for uses_sdpa, run in runs:
+        if uses_sdpa:
+            for row, segment in run:
+                for piece in _pieces(segment, n_masks):
                     part = slice(piece.first, piece.first + piece.size)
                     out[part] = _attend_gathered(q[part], pages, step.page_table[row], piece, rule)
         else:
-            last = segments[max(segments)]
-            part = slice(segments[min(segments)].first, last.first + last.size)
+            segments = [segment for _, segment in run]
+            part = slice(segments[0].first, segments[-1].first + segments[-1].size)
             indices = StepIndices(
                 step.slots[part], step.rows[part], step.kv_lens[part], step.page_table
             )
@@ -46,7 +52,7 @@ def attend(
 
 
 def _pieces(segment: Segment, n_masks: int) -> Iterator[Segment]:
-    """Runs of queries whose masks would stay small, however long the row."""
+    """Cut a segment into runs of queries whose masks stay small, however long the row is."""
     most = max(1, _LARGEST_MASK // (n_masks * segment.kv_len))
     for start in range(0, segment.size, most):
         end = min(start + most, segment.size)
@@ -56,11 +62,12 @@ def _pieces(segment: Segment, n_masks: int) -> Iterator[Segment]:
 def _attend_gathered(
     q: Tensor, pages: LayerPages, table: Tensor, segment: Segment, rule: AttentionRule
 ) -> Tensor:
-    keys, first_query = pages[0], segment.kv_len - segment.size
+    keys = pages[0]
+    first_query = segment.kv_len - segment.size
     page_size = (keys.codes if isinstance(keys, Int8Pages) else keys).shape[2]
     first_key = max(0, first_query + 1 - rule.window) if rule.window else 0
     first_page, start = divmod(first_key, page_size)
-    used = table[first_page : -(-segment.kv_len // page_size)]
+    used = table[first_page : ceil_div(segment.kv_len, page_size)]
 
     def gathered(layer: Tensor | Int8Pages) -> Tensor:
         if isinstance(layer, Int8Pages):
@@ -73,18 +80,23 @@ def _attend_gathered(
     head_dim = q.shape[2]
     q = q.transpose(0, 1).to(k.dtype)
     if rule.sinks is not None:
-        # SDPA has no sinks. So a head gets more elements, where a first key meets the sink's score.
-        q, k, v = pad(q, (0, 8)), pad(k, (0, 8, 1, 0)), pad(v, (0, 8, 1, 0))
+        # SDPA has no attention sinks, so add an extra first key whose value is zero. Each head also
+        # gets extra elements, which make a query's score for that key equal the sink's score.
+        q = pad(q, (0, 8))
+        k = pad(k, (0, 8, 1, 0))
+        v = pad(v, (0, 8, 1, 0))
         q[..., -1] = rule.sinks[:, None] / rule.scale
         k[:, 0, -1].fill_(1)
         seen = None if seen is None else pad(seen, (1, 0), value=True)
-    return sdpa.attend(q[None], k[None], v[None], rule.scale, seen)[0, ..., :head_dim].transpose(
-        0, 1
-    )
+    result = sdpa.attend(q[None], k[None], v[None], rule.scale, seen)
+    return result[0, ..., :head_dim].transpose(0, 1)
 
 
 def _mask(q: Tensor, first_key: int, segment: Segment, rule: AttentionRule) -> Tensor | None:
-    """[1, 1 or n_heads, n_queries, n_keys]; None if the rule hides no key that causality shows."""
+    """Return which keys each query sees, as [1, 1 or n_heads, n_queries, n_keys].
+
+    Return None if a plain causal mask would be the same.
+    """
     sparsity = rule.sparsity
     is_windowed = 0 < rule.window < segment.kv_len
     if sparsity and segment.kv_len <= sparsity.block_size * sparsity.local_blocks:

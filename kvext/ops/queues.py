@@ -7,7 +7,7 @@ from kvext.ops import native, self_check
 
 
 def queue(device: torch.device) -> native.Kernels:
-    """Runs kernels on torch's threads, or on its current stream."""
+    """Return a queue that runs kernels on torch's threads, or on its current CUDA stream."""
     if device.type == "cpu":
         return native.cpu_queue(torch.get_num_threads())
     if device.type != "cuda":

@@ -15,7 +15,7 @@ from kvext.ops import check_cases, native
 from kvext.ops.check_cases import Results, Side
 from kvext.ops.native import FastPaths
 
-_MOST_ERROR = 0.02  # of the largest value, which allows several roundings to bfloat16
+_MOST_ERROR = 0.02  # as a fraction of the largest value; it allows several roundings to bfloat16
 
 _Case = Callable[[Side], Results]
 _PLAIN_CASES: dict[str, _Case] = {
@@ -40,7 +40,7 @@ _lock = threading.Lock()
 
 
 class UnusableDeviceError(InputError):
-    """There is a GPU, but kvext cannot give right results on it."""
+    """There is a GPU, but kvext cannot give correct results on it."""
 
 
 def fast_paths(gpu: torch.device) -> FastPaths:
@@ -51,7 +51,8 @@ def fast_paths(gpu: torch.device) -> FastPaths:
         with _lock, torch.inference_mode():
             if gpu not in _found:
                 _check(gpu)
-    if isinstance(found := _found[gpu], str):
+    found = _found[gpu]
+    if isinstance(found, str):
         raise UnusableDeviceError(
             f"kvext cannot use {gpu} ({torch.cuda.get_device_name(gpu)}): {found}"
         )
@@ -64,7 +65,7 @@ def is_ruled_out(gpu: torch.device) -> bool:
 
 
 def keep_to(gpu: torch.device, fast: FastPaths, problems: Sequence[str]) -> None:
-    """Let the device take only these paths, and warn of each problem that has led to that."""
+    """Limit the device to these fast paths, and warn of each problem that ruled out another."""
     _found[gpu] = fast
     for problem in problems:
         place = f"{gpu} ({torch.cuda.get_device_name(gpu)})"
@@ -78,7 +79,7 @@ def rule_out(gpu: torch.device, reason: str) -> None:
 
 
 def disagreement(on_gpu: Iterable[Tensor], on_cpu: Iterable[Tensor]) -> str | None:
-    """Return how the GPU's results go wrong, or None if they are the CPU's."""
+    """Return how the GPU's results go wrong, or None if they match the CPU's."""
     expected = [result.float() for result in on_cpu]
     try:
         found = [result.float().cpu() for result in on_gpu]
@@ -88,7 +89,8 @@ def disagreement(on_gpu: Iterable[Tensor], on_cpu: Iterable[Tensor]) -> str | No
         return f"failed ({str(raised).splitlines()[0]})"
     pairs = zip(found, expected, strict=True)
     errors = [(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in pairs]
-    if (error := torch.stack(errors).max().item()) <= _MOST_ERROR:
+    error = torch.stack(errors).max().item()
+    if error <= _MOST_ERROR:  # NaN fails this test.
         return None
     return f"differs from the CPU's by {error:.2g} of the largest value"
 
@@ -111,7 +113,8 @@ def _check(gpu: torch.device) -> None:
     problems = []
     for path, (name, case) in _FAST_CASES.items():
         tried = fast._replace(**{path: True})
-        if not (problem := problem_of(case, tried)):
+        problem = problem_of(case, tried)
+        if not problem:
             fast = tried
         elif problem_of(check_cases.routing, native.PLAIN):
             # After an illegal address, every later CUDA call of the process fails.

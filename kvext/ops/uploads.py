@@ -6,7 +6,8 @@ from torch import Tensor
 
 def upload(target: Tensor, source: Tensor) -> None:
     if target.is_cuda:
-        # A copy from other memory would wait for the GPU. Torch keeps this one until it is read.
+        # A copy from unpinned memory would wait for the GPU. Torch keeps the pinned copy alive
+        # until the GPU has read it.
         target.copy_(source.pin_memory(), non_blocking=True)
     elif target is not source:
         target.copy_(source)

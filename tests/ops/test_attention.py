@@ -95,6 +95,7 @@ def test_a_batch_with_a_wide_table_goes_in_parts_within_a_bounded_workspace(
         None,
         0,
         None,
+        None,
     )
     assert queue.n_launches == 2 * 3
     assert max(asked) <= 64 << 20
@@ -200,7 +201,7 @@ def test_a_page_outside_the_pool_is_never_read(build, device, page, length, mess
         with pytest.raises(ValueError, match=message):
             ops.decode_attention(*arguments)
         out, recorder = torch.zeros_like(q), native.cpu_recorder()
-        recorder.attention(out, None, *arguments, None, None, None, 0, None)
+        recorder.attention(out, None, *arguments, None, None, None, 0, None, None)
         recorder.replay(2)
     assert out[0].isnan().all()
     assert (out[1] == 1).all()
@@ -229,7 +230,7 @@ def test_steps_of_many_tokens_attend_causally(device, head_dim, group, window, s
     out = torch.full_like(q, NAN)
     of_token, kv_lens = (ints(column, device) for column in zip(*tokens, strict=True))
     queues.queue(q.device).attention(
-        out, None, q, *rows.arguments[:3], kv_lens, None, of_token, None, window, sparsity
+        out, None, q, *rows.arguments[:3], kv_lens, None, of_token, None, window, sparsity, None
     )
     for index, (row, end) in enumerate(tokens):
         begin, seen = max(0, end - (window or end)), None

@@ -49,7 +49,7 @@ def test_a_recording_follows_the_routing_and_applies_the_activation(cuda, kind, 
         backend.recorder(),
     )
     backend.multiply_experts(recorder, up, x, matrix, on_device, 6)
-    recorder.activate(out, up, "gated_silu", 0)
+    recorder.activate(out, up, "gated_silu", 0, None)
     for _ in range(3):
         on_device.copy_(chosen := routed(n_tokens, 6, 3))
         backend.replay(recorder)

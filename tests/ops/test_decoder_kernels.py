@@ -55,7 +55,7 @@ def test_norm_adds_to_the_residual_then_normalises(build, device, dtype, width, 
     total = residual.cpu().double() + x.cpu().double()
     out = torch.full_like(x, NAN)
     queues.queue(x.device).norm(
-        out, x, residual, weight, bias if centered else None, 0.01, centered
+        out, x, residual, weight, bias if centered else None, 0.01, centered, 1
     )
     assert_rounded(residual, total)
     if centered:
@@ -68,7 +68,7 @@ def test_norm_adds_to_the_residual_then_normalises(build, device, dtype, width, 
 def test_a_norm_of_several_warps(device):
     x, weight = torch.randn(2, 1000) + 3, torch.randn(1000)
     out = x.to(device, copy=True)
-    queues.queue(out.device).norm(out, out, None, weight.to(device), None, 1e-6, True)
+    queues.queue(out.device).norm(out, out, None, weight.to(device), None, 1e-6, True, 1)
     assert_rounded(out, functional.layer_norm(x.double(), [1000], eps=1e-6) * weight)
 
 
@@ -77,7 +77,7 @@ def test_norm_works_in_place_on_each_head(device):
     expected = qkv.cpu().double()
     expected[:, 1:3] = functional.rms_norm(expected[:, 1:3], [24], eps=1e-6) * weight
     heads = qkv[:, 1:3]
-    queues.queue(qkv.device).norm(heads, heads, None, weight.to(device), None, 1e-6, False)
+    queues.queue(qkv.device).norm(heads, heads, None, weight.to(device), None, 1e-6, False, 1)
     assert_rounded(qkv, expected)
 
 
@@ -95,7 +95,7 @@ def test_activations_match_float64(build, device, dtype, kind):
         "gegelu": capped * torch.sigmoid(1.702 * capped) * (up.clamp(-5, 5) + 1),
     }[kind]
     out = x.new_full(expected.shape, NAN)
-    queues.queue(x.device).activate(out, x, kind, 5.0)
+    queues.queue(x.device).activate(out, x, kind, 5.0, None)
     assert_rounded(out, expected)
 
 

@@ -30,7 +30,7 @@ def test_ten_thousand_replays_give_the_bits_of_a_separate_launch(cuda, n_inputs,
         update, normed = x.new_empty(2, len(x), WIDTH)
         recorder = backend.recorder()
         recorder.linear(update, x, *matrix)
-        recorder.norm(normed, update, residual, gain, None, 1e-5, False)
+        recorder.norm(normed, update, residual, gain, None, 1e-5, False, 1)
         return recorder, normed, update
 
     separate, expected, _held = recorded(inputs, sums := streams.clone())

@@ -21,7 +21,7 @@ def check_norm(kind, dtype, n_tokens, width, centered, n_inputs=72):
     held = [tensor.to("cuda") for tensor in (total, gain, offset)]
     recorder, slack = backend.recorder(), 3 * rounding_slack(kind, dtype)
     recorder.linear(update, x, *matrix)
-    recorder.norm(normed, update, *held[:2], held[2] if centered else None, 0.01, centered)
+    recorder.norm(normed, update, *held[:2], held[2] if centered else None, 0.01, centered, 1)
     for _ in range(3):  # plainly, then as a graph; the blocks' counter must be 0 each time
         x.copy_(torch.randn(x.shape))
         backend.replay(recorder)
@@ -62,7 +62,7 @@ def test_small_norm_joins_the_conversion_of_the_next_products_inputs(cuda, kind)
     held = [tensor.clone().to(cuda) for tensor in (x, total, gain)]
     normed, out = torch.empty(3, 600, device=cuda), torch.empty(3, 40, device=cuda)
     recorder = backend.recorder()
-    recorder.norm(normed, *held, None, 0.01, False)
+    recorder.norm(normed, *held, None, 0.01, False, 1)
     recorder.linear(out, normed, *matrix)
     backend.replay(recorder)
     assert recorder.n_launches == 2
@@ -80,7 +80,7 @@ def check_activation(kind, dtype, activation, width, n_tokens=9):
     up, out = x.new_full((n_tokens, n_outputs), NAN), x.new_full((n_tokens, width), NAN)
     recorder, slack = backend.recorder(), 5 * rounding_slack(kind, dtype)
     recorder.linear(up, x, *matrix)
-    recorder.activate(out, up, activation, 1.5)
+    recorder.activate(out, up, activation, 1.5, None)
     backend.replay(recorder)
     y = x.cpu().double() @ weight.T + bias
     assert_rounded(up, y, slack)
@@ -149,7 +149,7 @@ def test_rope_append_normalises_each_head_first(cuda, head_dim, n_pairs, centere
     pages, slots = torch.zeros(2, 1, 1, 2, head_dim, device=cuda), ints([0, 1], cuda)
     rotation, recorder = torch.cat([cos, sin], 1).to(cuda), backend.recorder()
     for heads, gain in zip((q, k), gains, strict=True):
-        recorder.norm(heads, heads, None, gain, None, 1e-6, centered)
+        recorder.norm(heads, heads, None, gain, None, 1e-6, centered, 1)
     recorder.rope_append(*pages, q, k, v, slots, rotation)
     backend.replay(recorder)
     assert recorder.n_launches == 1
@@ -163,7 +163,7 @@ def test_a_kernel_that_reads_something_else_is_not_joined(cuda):
     x, update, other, out = torch.randn(4, 2, 16).to(cuda)
     recorder = backend.recorder()
     recorder.linear(update, x, *matrix)
-    recorder.activate(out, other, "gelu_tanh", 0)
+    recorder.activate(out, other, "gelu_tanh", 0, None)
     backend.replay(recorder)
     assert recorder.n_launches == 2
     assert_rounded(out, functional.gelu(other.cpu().double(), approximate="tanh"))

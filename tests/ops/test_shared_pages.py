@@ -58,7 +58,7 @@ def test_any_tree_of_rows_and_runs_of_tokens_matches_float64(instruction_set, se
     rows, ends = map(ints, zip(*tokens, strict=True))
     out = torch.full_like(q, NAN)
     queues.queue(q.device).attention(
-        out, None, q, k, v, table, ends, None, rows, None, window, None
+        out, None, q, k, v, table, ends, None, rows, None, window, None, None
     )
     for index, (row, end) in enumerate(tokens):
         seen = (keys_of(x, table[row], max(end - (window or end), 0), end) for x in (k, v))
@@ -98,7 +98,7 @@ def test_int8_pages_hold_rounded_heads_and_are_attended_as_they_are(
     ends = list(range(length + 1 - n_queries, length + 1))
     q, out = q[:n_queries], torch.full((n_queries, 6, head_dim), NAN, device=device)
     indices = table[None].to(device), ints(ends, device), None, ints([0] * n_queries, device)
-    queue.attention(out, None, q, *pool, *indices, None, 0, None)
+    queue.attention(out, None, q, *pool, *indices, None, 0, None, None)
     for index, end in enumerate(ends):
         assert_rounded(out[index], attend(q[index], kept[0][:end], kept[1][:end])[0])
 
@@ -109,7 +109,7 @@ def test_a_head_that_is_not_finite_shows_in_the_result(device, value):
     v[0, 1, 3] = value
     queue, zero, out = queues.queue(q.device), ints([0], device), torch.empty_like(q)
     queue.rope_append(*pool, q, k, v, zero, torch.empty(1, 2, 0, device=device))
-    queue.attention(out, None, q, *pool, zero[None], zero + 1, None, None, None, 0, None)
+    queue.attention(out, None, q, *pool, zero[None], zero + 1, None, None, None, 0, None, None)
     assert out.isnan().all(2).tolist() == [[False, True]]
 
 
@@ -126,7 +126,7 @@ def test_integer_products_are_as_fine_as_float16(instruction_set, head_dim, wind
     ends, out = list(range(length - 36, length + 1)), torch.full_like(q, NAN)
     indices = ints([[0]]), ints(ends), None, ints([0] * 37)
     native.cpu_queue(2, attends_in_integers=True).attention(
-        out, None, q, k, v, *indices, None, window, None
+        out, None, q, k, v, *indices, None, window, None, None
     )
     for index, end in enumerate(ends):
         seen = (x[0, :, max(end - (window or end), 0) : end].transpose(0, 1) for x in (k, v))

@@ -52,7 +52,7 @@ def test_block_sparse_heads_see_their_own_blocks(cuda):
     q, blocks = queries(rows, 10), torch.arange(300) // 24
     out = q.new_empty(q.shape)
     queues.queue(q.device).attention(
-        out, None, q, *rows.arguments, None, None, None, 0, (24, 2, 7, 1)
+        out, None, q, *rows.arguments, None, None, None, 0, (24, 2, 7, 1), None
     )
     seen = (blocks[-1] - blocks < 2) | ((blocks + torch.arange(10)[:, None] + 1) % 7 == 0)
     assert_rounded(out[0], rows.attend(q[0], 0, seen=seen)[0])
@@ -113,7 +113,7 @@ def test_small_int8_pages_of_any_size_take_it(cuda, dtype, head_dim, size):
     fast, plain = torch.full((2, *q.shape), NAN, device=cuda)
     for out, paths in (fast, native.FastPaths()), (plain, native.PLAIN):
         queue = native.cuda_queue(q.device, paths)
-        queue.attention(out, None, q, *pool, *indices, None, None, None, 0, None)
+        queue.attention(out, None, q, *pool, *indices, None, None, None, 0, None, None)
     assert not torch.equal(fast, plain)  # The two sum in different orders.
     for row, end in enumerate(lengths):
         assert_rounded(fast[row] / size, attend(q[row], k[:end], v[:end])[0] / size)

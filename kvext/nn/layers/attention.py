@@ -39,7 +39,7 @@ def append(
     for name in "vqk":  # a GPU joins the last two to the rope
         if name in norms:
             part = getattr(heads, name)
-            queue.norm(part, part, None, norms[name].weight, norms[name].bias, eps, False)
+            queue.norm(part, part, None, norms[name].weight, norms[name].bias, eps, False, 1)
     queue.rope_append(*pages, heads.q, heads.k, heads.v, slots, rotation)
 
 

@@ -65,8 +65,8 @@ class DeltaRule:
         q, k = (part.unflatten(1, (-1, self.key_dim)) for part in (q, k))
         v, heads = (part.unflatten(1, (-1, self.value_dim)) for part in (v, out))
         for part, own in zip((q, k), qk_gains, strict=True):
-            queue.norm(part, part, None, own, None, _LENGTH_EPS / self.key_dim, False)
+            queue.norm(part, part, None, own, None, _LENGTH_EPS / self.key_dim, False, 1)
         first_cell += cells_of_convolution(qkv.shape[1])
         queue.delta_rule(heads, q, k, v, strengths, steps, rates, biases, states, first_cell)
-        queue.norm(heads, heads, None, gain, None, self.norm_eps, False)
+        queue.norm(heads, heads, None, gain, None, self.norm_eps, False, 1)
         queue.activate(out, gate, "gated_silu", 0, out)

@@ -31,7 +31,7 @@ class Experts:
         queue.route(chosen, self._weights, self._scores, routing.kind, routing.jitter)
         backend.multiply_experts(queue, self._up, x, mlp.up, chosen, routing.n_experts)
         queue.activate(
-            self._activated, self._up, self._arch.activation, self._arch.activation_limit
+            self._activated, self._up, self._arch.activation, self._arch.activation_limit, None
         )
         down = self._down.flatten(0, 1)
         backend.multiply_experts(queue, down, self._activated, mlp.down, chosen, routing.n_experts)

@@ -38,7 +38,7 @@ class LayerInputs:
         self._backend.multiply(queue, vectors.flatten(1), embeddings, self._tables.projection)
         # The model divides by sqrt(hidden_size) first, which a norm feels only through its epsilon.
         eps = arch.norm_eps * arch.hidden_size
-        queue.norm(vectors, vectors, None, self._tables.norm.weight, None, eps, False)
+        queue.norm(vectors, vectors, None, self._tables.norm.weight, None, eps, False, 1)
         queue.norm(vectors, vectors, self._looked_up, None, None, 0, False, 0.5**0.5)
 
     def run(self, queue: Kernels, out: Tensor, stream: Tensor, layer: int, mlp: Mlp) -> None:
