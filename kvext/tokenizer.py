@@ -1,8 +1,9 @@
-"""Text to token ids and back, and chat templates."""
+"""The public tokenizer: text to token ids and back, and chat templates."""
 
 import json
 import os
 from collections.abc import Iterable, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,74 +25,104 @@ from kvext.model import Model, core_of
 from kvext.search.sequence import EMBEDDING
 from kvext.settings import parse_object
 from kvext.tensor import Tensor
-from kvext.text import chat_template
+from kvext.text.chat_template import ChatTemplate
+from kvext.text.codec import Codec
+from kvext.text.flat_tools import flattened_for
+from kvext.text.messages import Message
 from kvext.text.stream import TextStream
-from kvext.text.tools import as_template_takes
 
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_FLAG_VALUES = {"true": True, "1": True, "false": False, "0": False}
+
+
+@dataclass
+class TokenizerCore:
+    """What a tokenizer shares with its streams, which follow later changes to its options."""
+
+    codec: Codec
+    vocab_size: int
+    flags: dict[str, bool]  # "add_special_tokens" and "skip_special_tokens"
+
+    def decode(self, ids: list[int]) -> str:
+        return self.codec.decode(ids, self.flags["skip_special_tokens"])
 
 
 class Tokenizer:
-    """From a model; or from its Config or its source, without loading the weights."""
+    """Converts between text and a model's token ids, and renders its chat template.
+
+    It takes a Model. Given a Config or a model's source in its place, it loads no weights.
+    """
 
     def __init__(
         self, model: Model | Config | str | os.PathLike[str], *, revision: str | None = None
     ) -> None:
-        if not isinstance(model, Model):
+        if isinstance(model, Model):
+            if revision is not None:
+                raise InputError(f"revision is {shown(revision)}, but belongs in the Model")
+            description = core_of(model).description
+            texts = core_of(model).texts
+        else:
             description = config_for(model, revision).description
             texts = read_texts(description)
-        elif revision is None:
-            description, texts = core_of(model).description, core_of(model).texts
-        else:
-            raise InputError(f"revision is {shown(revision)}, but belongs in the Model")
-        self._codec, self._chat = texts.codec, texts.chat
+        # A model's head may have more ids than its tokenizer. Those decode to nothing.
+        vocab_size = max(texts.codec.size, description.model.size("vocab_size", 1))
+        flags = {"add_special_tokens": False, "skip_special_tokens": True}
+        self.core = TokenizerCore(texts.codec, vocab_size, flags)
+        self._chat = texts.chat
         self._ids = description.token_ids
-        # A model's head may be padded past its tokenizer. Those ids decode to nothing.
-        self._vocab_size = max(self._codec.size, description.model.size("vocab_size", 1))
-        self._options = {"add_special_tokens": False, "skip_special_tokens": True}
         self._template_variables: dict[str, Any] = {}
 
     @property
     def bos_token_id(self) -> int:
-        """-1 if the model has none."""
+        """The id that starts a sequence, or -1 if the model has none."""
         return -1 if self._ids.bos is None else self._ids.bos
 
     @property
     def eos_token_ids(self) -> NDArray[np.int32]:
+        """The ids that end a sequence."""
         return np.array(self._ids.eos, np.int32)
 
     @property
     def pad_token_id(self) -> int:
-        """The first end-of-sequence id if the model names no other; -1 if it has neither."""
+        """The padding id. It defaults to the first end-of-sequence id, and then to -1."""
         return -1 if self._ids.pad is None else self._ids.pad
 
     def update_options(self, **options: str | bool) -> None:
-        """Set `add_special_tokens` (at first "false"), `skip_special_tokens` ("true"), or
-        `chat_template_kwargs`: JSON text of more variables for the chat template."""
+        """Change the named options.
+
+        `add_special_tokens` is "false" at first, and `skip_special_tokens` is "true".
+        `chat_template_kwargs` is JSON text with more variables for the chat template.
+        """
         variables = self._template_variables
-        if (text := options.pop("chat_template_kwargs", None)) is not None:
-            checked_type("chat_template_kwargs", text, str, "JSON text")
-            variables = parse_object(str(text) or "{}", "chat_template_kwargs")
+        variables_text = options.pop("chat_template_kwargs", None)
+        if variables_text is not None:
+            checked_type("chat_template_kwargs", variables_text, str, "JSON text")
+            variables = parse_object(str(variables_text) or "{}", "chat_template_kwargs")
+        flags = {}
         for name, value in options.items():
-            if name not in self._options:
+            if name not in self.core.flags:
                 raise InputError(
-                    f"{name} is not a tokenizer option: there are {', '.join(self._options)}, "
+                    f"{name} is not a tokenizer option: there are {', '.join(self.core.flags)}, "
                     f"chat_template_kwargs"
                 )
-            if not isinstance(value, str | bool) or str(value).lower() not in _TRUTHS:
+            if not isinstance(value, str | bool) or str(value).lower() not in _FLAG_VALUES:
                 raise InputError(f"{name} is {shown(value)}, but must be 'true' or 'false'")
+            flags[name] = _FLAG_VALUES[str(value).lower()]
         self._template_variables = variables
-        self._options |= {name: _TRUTHS[str(value).lower()] for name, value in options.items()}
+        self.core.flags |= flags
 
     def encode(self, text: str) -> NDArray[np.int32]:
-        """By default no BOS is added. A special token's spelling becomes that token."""
-        ids = self._codec.encode(checked_text("text", text), self._options["add_special_tokens"])
-        return np.array(ids, np.int32)
+        """Return the text's ids, by default without BOS.
+
+        A special token's spelling in the text becomes that token.
+        """
+        add_special = self.core.flags["add_special_tokens"]
+        return np.array(self.core.codec.encode(checked_text("text", text), add_special), np.int32)
 
     def encode_batch(self, texts: Iterable[str]) -> Tensor:
-        """[n_texts, longest], padded on the right."""
-        rows = list(map(self.encode, checked_items("texts", texts, "a list of strings")))
-        batch = np.full((len(rows), max(map(len, rows), default=0)), self.pad_token_id, np.int32)
+        """Return the texts' ids as [n_texts, longest], padded on the right."""
+        rows = [self.encode(text) for text in checked_items("texts", texts, "a list of strings")]
+        longest = max(map(len, rows), default=0)
+        batch = np.full((len(rows), longest), self.pad_token_id, np.int32)
         for padded, row in zip(batch, rows, strict=True):
             padded[: len(row)] = row
         if (batch < 0).any():
@@ -99,22 +130,24 @@ class Tokenizer:
         return Tensor(batch)
 
     def decode_batch(self, tokens: Any) -> list[str]:
-        """From [n_rows, length], or a list of rows."""
-        if not (isinstance(tokens, list | tuple) and all(isinstance(r, Sized) for r in tokens)):
+        """Return the text of each row of an array [n_rows, length], or of a list of rows."""
+        is_list = isinstance(tokens, list | tuple)
+        if not (is_list and all(isinstance(row, Sized) for row in tokens)):
             tokens = np.atleast_2d(as_array("tokens", tokens))
-        return list(map(self.decode, tokens))
+        return [self.decode(row) for row in tokens]
 
     def decode(self, tokens: Any) -> str:
-        """By default special tokens are left out."""
-        ids = checked_row_of_ids("tokens", tokens, self._vocab_size, lowest=EMBEDDING)
-        return self._decode([token for token in ids if token != EMBEDDING])
+        """Return the tokens' text, by default without special tokens."""
+        ids = checked_row_of_ids("tokens", tokens, self.core.vocab_size, lowest=EMBEDDING)
+        return self.core.decode([token for token in ids if token != EMBEDDING])
 
     def to_token_id(self, token: str) -> int:
-        """-1 if no one token is spelt so."""
-        found = self._codec.token_id(checked_text("token", token))
+        """Return the id of the token with this spelling, or -1 if there is none."""
+        found = self.core.codec.token_id(checked_text("token", token))
         return -1 if found is None else found
 
     def create_stream(self) -> "TokenizerStream":
+        """Return a stream that decodes one token at a time."""
         return TokenizerStream(self)
 
     def apply_chat_template(
@@ -126,69 +159,84 @@ class Tokenizer:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | str = False,
     ) -> str:
-        """The prompt for a conversation. `messages` and `tools` are lists, or JSON text of them.
+        """Return the text of a conversation's prompt.
 
-        It ends with the start of a reply, unless `add_generation_prompt` is false. With
-        `continue_final_message`, it ends inside the last message's content, or the field named.
+        `messages` and `tools` are lists, or JSON text of lists. The prompt ends with the start of
+        a reply, unless `add_generation_prompt` is false. With `continue_final_message`, it ends
+        inside the last message's content, or inside the field that this argument names.
         """
-        field = continue_final_message
-        if not isinstance(field, str):
-            field = "content" if checked_flag("continue_final_message", field) else ""
-        is_prompted = not field if add_generation_prompt is None else add_generation_prompt
-        if checked_flag("add_generation_prompt", is_prompted) and field:
+        continued_field = _continued_field(continue_final_message)
+        if add_generation_prompt is None:
+            add_generation_prompt = not continued_field
+        add_generation_prompt = checked_flag("add_generation_prompt", add_generation_prompt)
+        if add_generation_prompt and continued_field:
             raise InputError("add_generation_prompt must be false with continue_final_message")
         checked_type("template_str", template_str, str | None, "a string")
         checked_type("tools", tools, str | list | tuple | None, "a list or JSON text")
-        tool_list = _objects("tools", tools) if tools else None
-        default = self._chat.templates.get("default")
-        template = template_str or (tool_list and self._chat.templates.get("tool_use")) or default
-        if not template:
-            raise InputError("this model has no chat template: pass template_str")
-        turns = _objects("messages", messages)
-        if isinstance(messages, str):
-            turns = [_with_flat_tools(template, turn) for turn in turns]
-        if tool_list and isinstance(tools, str):
-            tool_list = as_template_takes(template, tool_list)
-        variables = self._chat.named_tokens | self._template_variables
-        variables |= {
-            "messages": turns,
-            "tools": chat_template.NO_TOOLS if tool_list is None else tool_list,
-            "add_generation_prompt": bool(is_prompted),
-        }
-        if field:
-            return chat_template.render_unfinished(template, variables, field)
-        return chat_template.render(template, variables)
+        tool_list = _list_of_objects("tools", tools) if tools else None
+        template = self._template(template_str, has_tools=bool(tool_list))
+        message_list = _list_of_objects("messages", messages)
 
-    def _decode(self, ids: list[int]) -> str:
-        return self._codec.decode(ids, self._options["skip_special_tokens"])
+        # JSON text is onnxruntime-genai's way to call this, so it gets that library's flat tools.
+        if isinstance(messages, str):
+            message_list = [_with_flat_tools(template, message) for message in message_list]
+        if tool_list and isinstance(tools, str):
+            tool_list = flattened_for(template.source, tool_list)
+
+        variables = self._template_variables
+        if continued_field:
+            return template.render_unfinished(message_list, tool_list, variables, continued_field)
+        return template.render(message_list, tool_list, variables, add_generation_prompt)
+
+    def _template(self, source: str | None, has_tools: bool) -> ChatTemplate:
+        if source:
+            return ChatTemplate(source, self._chat.named_tokens)
+        template = self._chat.template(has_tools)
+        if template is None:
+            raise InputError("this model has no chat template: pass template_str")
+        return template
 
 
 class TokenizerStream:
-    """Decodes tokens as they come. The pieces join to the text of the whole, except that a last
-    U+FFFD is held back: it looks like an unfinished character."""
+    """Decodes tokens one at a time, as they are generated.
+
+    The pieces join to the text of all the tokens. Only a final U+FFFD is held back, because it
+    looks like an unfinished character.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         checked_type("tokenizer", tokenizer, Tokenizer, "a kvext.Tokenizer")
-        self._vocab_size = tokenizer._vocab_size  # noqa: SLF001
-        self._stream = TextStream(tokenizer._decode)  # noqa: SLF001
+        self._vocab_size = tokenizer.core.vocab_size
+        self._stream = TextStream(tokenizer.core.decode)
 
     def decode(self, token: Any) -> str:
-        """The text that this token completes: empty for a special one, or mid-character."""
+        """Return the text that this token completes.
+
+        That is empty for a special token, and for one that ends in the middle of a character.
+        """
         ids = checked_ids("token", token, self._vocab_size)
         if ids.size != 1:
             raise InputError(f"token holds {ids.size} ids, but a stream takes one at a time")
         return self._stream.add(ids.item())
 
 
-def _with_flat_tools(template: str, message: dict[str, Any]) -> dict[str, Any]:
-    """Phi-4-mini's template takes tools as JSON text inside a message."""
-    if not (isinstance(text := message.get("tools"), str) and text):
+def _continued_field(continue_final_message: bool | str) -> str:
+    """Return the field of the last message that the model is to continue, or "" for none."""
+    if isinstance(continue_final_message, str):
+        return continue_final_message
+    return "content" if checked_flag("continue_final_message", continue_final_message) else ""
+
+
+def _with_flat_tools(template: ChatTemplate, message: Message) -> Message:
+    """Flatten any tools in the message. Phi-4-mini's template takes them there, as JSON text."""
+    text = message.get("tools")
+    if not isinstance(text, str) or not text:
         return message
-    tools = as_template_takes(template, _objects("a message's tools", text))
+    tools = flattened_for(template.source, _list_of_objects("a message's tools", text))
     return message | {"tools": json.dumps(tools, ensure_ascii=False)}
 
 
-def _objects(name: str, value: Any) -> list[dict[str, Any]]:
+def _list_of_objects(name: str, value: Any) -> list[dict[str, Any]]:
     if isinstance(value, str):
         try:
             # Scripts build this JSON with f-strings, which leave real line breaks in it.

@@ -1,4 +1,4 @@
-"""`kvext chat`"""
+"""`kvext chat`: reads messages and commands, and prints the replies."""
 
 import re
 import sys
@@ -7,32 +7,36 @@ from argparse import Namespace
 from kvext.cli import pipes, reading
 from kvext.cli.conversation import Conversation
 from kvext.cli.flags import load_model, search_options, system_messages
-from kvext.cli.terminal import report, show
+from kvext.cli.replies import print_reply
+from kvext.cli.terminal import report
 from kvext.errors import CacheFullError, InputError
 from kvext.system import console
-from kvext.text.chat import Message
+from kvext.text.messages import Message
 
 _HELP = (
     "/undo takes back the last exchange, /retry answers again, "
     "/save FILE and /load FILE keep a chat, /quit leaves"
 )
+_FILE_COMMAND = re.compile(r"""/(?P<verb>save|load)\s+(?P<quote>["']?)(?P<path>.+)(?P=quote)""")
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a bad byte
 
 
 def run(flags: Namespace) -> int:
     conversation = Conversation(load_model(flags), system_messages(flags), search_options(flags))
-    if typed := reading.from_terminal() if sys.stdin.isatty() else None:
+    read_typed = reading.from_terminal() if sys.stdin.isatty() else None
+    if read_typed:
         report(_HELP)
     while True:
         try:
-            line = typed() if typed else pipes.read_line(conversation.max_length)
+            line = read_typed() if read_typed else pipes.read_line(conversation.max_length)
             line = line.strip()
             if line == "/quit":
                 return 0
-            _obey(conversation, line, flags.max_new_tokens)
+            _handle_line(conversation, line, flags.max_new_tokens)
         except EOFError:
             return 0
         except KeyboardInterrupt:
-            if not typed:
+            if not read_typed:
                 raise
             report("\n(/quit or Ctrl-D leaves)")
         except (InputError, CacheFullError, OSError) as error:
@@ -41,8 +45,9 @@ def run(flags: Namespace) -> int:
             report(f"{error}; the conversation is unchanged")
 
 
-def _obey(conversation: Conversation, line: str, max_new_tokens: int) -> None:
+def _handle_line(conversation: Conversation, line: str, max_new_tokens: int) -> None:
     history = conversation.history
+    file_command = _FILE_COMMAND.fullmatch(line)
     if line in ("/undo", "/retry") and not history:
         report(f"there is nothing to {line[1:]}")
     elif line == "/undo":
@@ -50,22 +55,32 @@ def _obey(conversation: Conversation, line: str, max_new_tokens: int) -> None:
         report("(undone)")
     elif line == "/retry":
         _answer(conversation, history[:-1], max_new_tokens)
-    elif match := re.fullmatch(r"""/(save|load)\s+(["']?)(.+)\2""", line):
-        (conversation.save if match[1] == "save" else conversation.load)(match[3])
-        report("(saved)" if match[1] == "save" else "(loaded)")
+    elif file_command and file_command["verb"] == "save":
+        conversation.save(file_command["path"])
+        report("(saved)")
+    elif file_command:
+        conversation.load(file_command["path"])
+        report("(loaded)")
     elif reading.COMMAND.fullmatch(line):
         report(f"{_HELP}; put a message that looks like a command in quotes")
-    elif re.search("[\udc80-\udcff]", line):
+    elif _UNDECODED_BYTE.search(line):
         raise InputError(f"the line is not {sys.stdin.encoding} text")
     elif line:
         _answer(conversation, [*history, {"role": "user", "content": line}], max_new_tokens)
 
 
-def _answer(conversation: Conversation, asked: list[Message], max_new_tokens: int) -> None:
-    shown: list[str] = []
+def _answer(conversation: Conversation, messages: list[Message], max_new_tokens: int) -> None:
+    """Print the reply to the messages, and make them and the reply's content the history.
+
+    Ctrl-C keeps what there is of the reply. If there is nothing yet, the history is unchanged.
+    """
+    parser = None
     try:
-        show(conversation.reply(asked, max_new_tokens), shown)
+        prompt = conversation.prompt(messages)
+        parser = prompt.new_parser()
+        print_reply(conversation.reply(prompt, max_new_tokens), parser)
     except KeyboardInterrupt:
         report("(interrupted)")
-    if shown:
-        conversation.history = [*asked, {"role": "assistant", "content": "".join(shown)}]
+        if parser is None or not (parser.content or parser.reasoning):
+            return
+    conversation.history = [*messages, {"role": "assistant", "content": parser.content}]

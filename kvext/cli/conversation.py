@@ -1,49 +1,70 @@
-"""A generator that follows a list of messages, computing only what has changed."""
+"""The state of `kvext chat`: its messages, and a generator that is kept in step with them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kvext.cache.planner import common_prefix
+from kvext.checks import INT32_MAX
 from kvext.cli.flags import new_generator
+from kvext.cli.replies import stream_reply
 from kvext.errors import InputError
 from kvext.generator import load_with_notes, save_with_notes
 from kvext.model import Model, core_of
 from kvext.saving import state_file
-from kvext.text.chat import Message, checked_messages
-from kvext.text.lengths import check_characters
+from kvext.text.chat import ChatPrompt
+from kvext.text.messages import Message, checked_messages
 
-_LANDMARK = 32  # tokens by which the place of the last slide is found again
+# To find where the context last slid to, this many cached tokens are searched for in the prompt.
+_N_TOKENS_TO_MATCH = 32
 
 
 class Conversation:
+    """A chat's history, and a generator that computes only what has changed in it."""
+
     def __init__(self, model: Model, system: list[Message], options: dict[str, Any]) -> None:
-        self._model, self._system = model, system
-        self._chat, defaults = core_of(model).chat, core_of(model).search_defaults
-        if not self._chat.templates:
+        self._model = model
+        self._core = core_of(model)
+        if not self._core.chat.templates:
             raise InputError("this model has no chat template: use `kvext generate`")
+        self._system = system
         self.history: list[Message] = []
-        opening = common_prefix(*(self._encode([{"role": "user", "content": c}]) for c in "a1"))
-        limit = options.get("max_length", defaults.max_length)
-        slide = {"context_overflow": "slide", "keep_first": min(opening, max(limit, 0) // 4)}
-        self._generator = new_generator(model, **options, **slide)
-        self._options = defaults.updated(options | slide)
+
+        # A slide keeps the system prompt, up to a quarter of the context.
+        defaults = self._core.search_defaults
+        max_length = max(options.get("max_length", defaults.max_length), 0)
+        keep_first = min(self._system_prompt_length(), max_length // 4)
+        options = options | {"context_overflow": "slide", "keep_first": keep_first}
+        self._generator = new_generator(model, **options)
+        self._options = defaults.updated(options)
 
     @property
     def max_length(self) -> int:
         return self._options.max_length
 
-    def reply(self, messages: list[Message], max_new_tokens: int) -> Iterator[str]:
-        """Rewind to where the sequence and the prompt part, append the rest, and stream."""
-        check_characters("the message", len(messages[-1]["content"]), self.max_length)
-        held = self._generator.get_sequence(0).tolist()
-        prompt = self._window(messages, held)
-        self._generator.rewind_to(n_kept := common_prefix(held, prompt))
-        if n_kept < len(prompt):
-            self._generator.append_tokens(prompt[n_kept:])
-        return self._generator.stream(max_new_tokens)
+    def prompt(self, messages: list[Message]) -> ChatPrompt:
+        """Return the prompt for the messages, without its oldest tokens if it is too long."""
+        # The conversation may outgrow the context, but its last message must fit.
+        n_last = len(self._whole_prompt(messages[-1:], self.max_length).tokens)
+        prompt = self._whole_prompt(messages)
+        if len(prompt.tokens) < self.max_length:
+            return prompt
+        if n_last >= self.max_length:
+            raise InputError(
+                f"the prompt has {n_last} tokens, but the context holds {self.max_length}"
+            )
+        return replace(prompt, tokens=self._slid(prompt.tokens, n_last))
+
+    def reply(self, prompt: ChatPrompt, max_new_tokens: int) -> Iterator[str]:
+        """Rewind to where the generator and the prompt differ, append the rest, and stream."""
+        n_kept = common_prefix(self._generator.get_sequence(0).tolist(), prompt.tokens)
+        self._generator.rewind_to(n_kept)
+        if n_kept < len(prompt.tokens):
+            self._generator.append_tokens(prompt.tokens[n_kept:])
+        return stream_reply(self._generator, self._core.codec, prompt, max_new_tokens)
 
     def save(self, path: str) -> None:
         if state_file.is_another_file(path):
@@ -54,24 +75,39 @@ class Conversation:
         generator, options, notes = load_with_notes(self._model, path)
         if "history" not in notes or options.n_rows > 1:
             raise InputError(f"{path} holds a generator, but no chat")
-        system, history = (checked_messages(notes.values.get(k)) for k in ("system", "history"))
-        self._system, self.history = system, history
-        self._generator, self._options = generator, options
+        system = checked_messages(notes.values.get("system"))
+        history = checked_messages(notes.values["history"])
+        self._system = system
+        self.history = history
+        self._generator = generator
+        self._options = options
 
-    def _encode(self, messages: list[Message]) -> list[int]:
-        return self._chat.encode(self._system + messages)
+    def _whole_prompt(self, messages: list[Message], max_length: int = INT32_MAX) -> ChatPrompt:
+        return self._core.chat.prompt(messages, max_length=max_length, default_system=self._system)
 
-    def _window(self, messages: list[Message], held: list[int]) -> list[int]:
-        """The prompt, without what slides have dropped from it."""
-        options, prompt = self._options, self._encode(messages)
-        limit, first = options.max_length, options.keep_first
-        if len(prompt) < limit:
-            return prompt
-        if (n_alone := len(self._encode(messages[-1:]))) >= limit:
-            raise InputError(f"the prompt has {n_alone} tokens, but the context holds {limit}")
-        latest = len(prompt) - max(limit // 2, n_alone - first)
-        earliest = len(prompt) + first - limit + 1
-        landmark = held[first:][: min(_LANDMARK, limit // 2)] or [-1]
-        places = sliding_window_view(prompt[earliest : latest + len(landmark)], len(landmark))
-        found = np.flatnonzero((places == landmark).all(1))
-        return prompt[:first] + prompt[earliest + found[0] if found.size else latest :]
+    def _system_prompt_length(self) -> int:
+        """Return how many tokens come before the text of the first message."""
+        one = self._whole_prompt([{"role": "user", "content": "a"}])
+        other = self._whole_prompt([{"role": "user", "content": "1"}])
+        return common_prefix(one.tokens, other.tokens)
+
+    def _slid(self, tokens: list[int], n_last: int) -> list[int]:
+        """Return the first `keep_first` tokens, and a tail of the rest that fits in the context.
+
+        If it can, the tail starts where the generator's own tail does, so that its K/V is reused.
+        `n_last` is the length of a prompt with only the last message, which the tail must hold.
+        """
+        max_length = self.max_length
+        keep_first = self._options.keep_first
+        earliest_start = len(tokens) - (max_length - 1 - keep_first)
+        latest_start = len(tokens) - max(max_length // 2, n_last - keep_first)
+
+        start = latest_start
+        n_to_match = min(_N_TOKENS_TO_MATCH, max_length // 2)
+        cached = self._generator.get_sequence(0)[keep_first : keep_first + n_to_match]
+        if cached.size:
+            searched = tokens[earliest_start : latest_start + cached.size]
+            matches = np.flatnonzero((sliding_window_view(searched, cached.size) == cached).all(1))
+            if matches.size:
+                start = earliest_start + int(matches[0])
+        return tokens[:keep_first] + tokens[start:]

@@ -17,7 +17,7 @@ from kvext.params import GeneratorParams
 from kvext.runtime.device_check import usable_device
 from kvext.settings import parse_object
 from kvext.system import allowance
-from kvext.text.chat import Message
+from kvext.text.messages import Message
 
 
 def load_model(flags: Namespace) -> Model:

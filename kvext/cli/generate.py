@@ -1,10 +1,10 @@
-"""`kvext generate`"""
+"""`kvext generate`: answers one prompt, or hands a file of prompts to `batch`."""
 
 from argparse import Namespace
 
 from kvext.adapters import Adapters
 from kvext.checks import checked_text
-from kvext.cli import batch, pipes, terminal
+from kvext.cli import batch, pipes
 from kvext.cli.flags import (
     json_schema,
     load_model,
@@ -13,38 +13,67 @@ from kvext.cli.flags import (
     split_adapters,
     system_messages,
 )
+from kvext.cli.replies import print_reply, stream_reply
 from kvext.errors import InputError
 from kvext.model import core_of
+from kvext.text import reply_readers
 from kvext.text.lengths import check_characters
+from kvext.text.reply_parser import ReplyParser
 
 
 def run(flags: Namespace) -> int:
     if flags.input is not None and flags.output is not None and flags.prompt is None:
         return batch.run(flags)
-    for_files = flags.input, flags.output, flags.batch_size
-    if flags.prompt is None or flags.resume or flags.overwrite or set(for_files) != {None}:
+    if flags.prompt is None or _has_batch_flags(flags):
         raise InputError("give either a prompt, or --input and --output with their options")
-    guidance, (adapter, named) = json_schema(flags), split_adapters(flags.adapter)
-    if named:
+    guidance = json_schema(flags)
+    adapter, named_adapters = split_adapters(flags.adapter)
+    if named_adapters:
         raise InputError("--adapter NAME=PATH is for lines of --input to name: give just the PATH")
+
     model = load_model(flags)
-    chat, system = core_of(model).chat, system_messages(flags)
-    if (raw := flags.raw or not chat.templates) and system:
+    core = core_of(model)
+    system = system_messages(flags)
+    is_raw = flags.raw or not core.chat.templates
+    if is_raw and system:
         raise InputError("--system needs a chat template, and none is in use")
     generator = new_generator(model, **search_options(flags))
     if guidance:
         generator.set_guidance(*guidance)
     if adapter is not None:
-        (adapters := Adapters(model)).load(adapter, adapter)
+        adapters = Adapters(model)
+        adapters.load(adapter, adapter)
         generator.set_active_adapter(adapters, adapter)
-    limit = flags.max_length or core_of(model).search_defaults.max_length
-    text = pipes.read_all(limit) if flags.prompt == "-" else flags.prompt
-    check_characters("the prompt", len(text), limit)
+
+    max_length = flags.max_length or core.search_defaults.max_length
+    text = _prompt_text(flags.prompt, max_length)
+    if is_raw:
+        generator.append_tokens(core.codec.encode(text, add_special=True))
+        pieces = generator.stream(flags.max_new_tokens, flags.stop)
+        parser = ReplyParser(reply_readers.plain)
+    else:
+        prompt = core.chat.prompt(
+            [{"role": "user", "content": text}],
+            max_length=max_length,
+            default_system=system,
+            is_guided=guidance is not None,
+        )
+        generator.append_tokens(prompt.tokens)
+        pieces = stream_reply(generator, core.codec, prompt, flags.max_new_tokens, flags.stop)
+        parser = prompt.new_parser()
+    print_reply(pieces, parser)
+    return 0
+
+
+def _has_batch_flags(flags: Namespace) -> bool:
+    has_value = any(value is not None for value in (flags.input, flags.output, flags.batch_size))
+    return bool(has_value or flags.resume or flags.overwrite)
+
+
+def _prompt_text(argument: str, max_length: int) -> str:
+    """Return the prompt that the argument gives. "-" stands for standard input."""
+    text = pipes.read_all(max_length) if argument == "-" else argument
+    check_characters("the prompt", len(text), max_length)
     if not checked_text("the prompt", text):
         raise InputError("the prompt is empty")
-    messages = [*system, {"role": "user", "content": text}]
-    generator.append_tokens(
-        core_of(model).codec.encode(text, add_special=True) if raw else chat.encode(messages)
-    )
-    terminal.show(generator.stream(flags.max_new_tokens, flags.stop), [], raw)
-    return 0
+    return text

@@ -1,28 +1,21 @@
-"""Printing text that a model or a file supplied."""
+"""Prints text that came from a model or a file, and so may contain control characters."""
 
 import re
 import sys
-from collections.abc import Iterable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _printable(text: str) -> str:
-    """A terminal would obey control characters, so it is shown their codes."""
+    """Replace control characters with their codes, so that a terminal does not obey them."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def report(message: str) -> None:
-    print(_printable(message), file=sys.stderr)
+def report(message: str, end: str = "\n") -> None:
+    """Print to standard error."""
+    print(_printable(message), end=end, file=sys.stderr, flush=True)
 
 
-def show(pieces: Iterable[str], shown: list[str], is_continuation: bool = False) -> None:
-    """Print the pieces as they come, and collect them in `shown`."""
-    try:
-        for piece in pieces:
-            shown.append(piece if shown or is_continuation else piece.removeprefix(" "))
-            print(_printable(shown[-1]) if sys.stdout.isatty() else shown[-1], end="", flush=True)
-        shown.append("")  # an empty reply is still a reply
-    finally:
-        if shown:
-            print()
+def show(text: str, end: str = "\n") -> None:
+    """Print to standard output. A pipe or a file gets the text unchanged."""
+    print(_printable(text) if sys.stdout.isatty() else text, end=end, flush=True)

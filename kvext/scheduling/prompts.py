@@ -20,8 +20,8 @@ from kvext.search.randomness import RandomStream
 from kvext.search.request import Request, Setup
 from kvext.search.sequence import Sequence
 from kvext.setups import grammar_for, speculation_for
-from kvext.text.chat import Message, checked_messages
 from kvext.text.lengths import check_characters
+from kvext.text.messages import Message
 from kvext.text.reply import Reply
 from kvext.text.stop_strings import checked_stop
 
@@ -132,14 +132,11 @@ class Terms:
         return terms.job_of_ids(tokens, 0 if "random_seed" in own else index)
 
     def _chat_ids(self, messages: Any) -> list[int]:
-        if not (messages := checked_messages(messages)):
-            raise InputError("messages is empty")
         if not self.model.chat.templates:
             raise InputError('this model has no chat template: give a "prompt"')
-        size = sum(len(message["content"]) for message in messages)
-        check_characters("the prompt", size, self.setup.options.max_length)
-        has_system = messages[0]["role"] == "system"
-        return self.model.chat.encode(messages if has_system else [*self.system, *messages])
+        return self.model.chat.prompt(
+            messages, max_length=self.setup.options.max_length, default_system=self.system
+        ).tokens
 
     def check_prompt(self, tokens: list[int]) -> None:
         options = self.setup.options

@@ -7,13 +7,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from kvext.errors import shown
 from kvext.server.refusals import Refusal
 from kvext.settings import parse_object
+from kvext.text.toolbox import TOOL_NAME_PATTERN
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 NumberOfBest = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+ToolName = Annotated[str, Field(pattern=TOOL_NAME_PATTERN)]
 
 
 def _as_list(value: Any) -> Any:
@@ -79,8 +80,9 @@ class Message(Fields):
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    annotations: list[Any] = []  # these two are notes on a reply, which its content holds too
-    parsed: Any = None
+    # Clients add these two to a reply. They only repeat its content, so no template sees them.
+    annotations: list[Any] = Field([], exclude=True)
+    parsed: Any = Field(None, exclude=True)
 
 
 class Function(Fields):

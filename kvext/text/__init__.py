@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Conversion between text and token ids: vocabularies, chat prompts and replies."""

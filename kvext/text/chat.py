@@ -1,123 +1,172 @@
-"""A checkpoint's chat templates, and messages as token ids."""
+"""Turns a conversation into a prompt, and gives the parser for its reply.
 
-import contextlib
+Every way to chat with a model goes through `Chat.prompt`, so they all agree on the prompt.
+"""
+
 import functools
-import re
-import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from kvext.checks import checked_text
 from kvext.errors import InputError
-from kvext.text import chat_template, tool_prompts
+from kvext.text import reply_readers, tool_prompts
+from kvext.text.chat_format import ChatFormat
+from kvext.text.chat_template import ChatTemplate
 from kvext.text.codec import Codec
+from kvext.text.escaping import SpecialTokenEscaper
+from kvext.text.lengths import check_characters
+from kvext.text.messages import Message, checked_messages, with_one_system_message
+from kvext.text.reply_parser import ReplyParser
+from kvext.text.toolbox import Toolbox
 
-Message = dict[str, Any]
+_RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt"
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A conversation's prompt, and what it takes to generate its reply and to read it."""
+
+    tokens: list[int]
+    visible_special_tokens: frozenset[str]  # the text that the parser gets must spell these out
+    grammar: str | None  # the Lark grammar that the reply must follow, if it must be a tool call
+    new_parser: Callable[[], ReplyParser]  # each reply needs a parser of its own
 
 
 class Chat:
+    """A model's chat templates, with the format of each."""
+
     def __init__(
-        self, codec: Codec, templates: dict[str, str], named_tokens: dict[str, Any]
+        self, codec: Codec, templates: Mapping[str, str], named_tokens: Mapping[str, Any]
     ) -> None:
-        """Most models have only a "default" template; some add a "tool_use". `named_tokens` has
-        such variables as `bos_token`."""
-        self._codec, self.templates, self.named_tokens = codec, templates, named_tokens
+        """Take the templates' sources by name, and variables for them such as `bos_token`.
 
-    def template(self, has_tools: bool = False) -> str:
-        found = (has_tools and self.templates.get("tool_use")) or self.templates.get("default")
-        if not found:
-            raise InputError("this model has no default chat template")
-        return found
-
-    def encode(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]] | None = None,
-        variables: Mapping[str, Any] = {},
-        lead: str = "",
-    ) -> list[int]:
-        """A special token spelt out in a message or a tool stays text, so it cannot end or forge a
-        turn. With a list of `tools`, even an empty one, calls and results are fitted to the
-        template. The reply is to go on from `lead`."""
-        codec, mark = self._codec, secrets.token_hex(16)
-        messages, tools = self._hidden([messages, tools], mark)
-        template = self.template(bool(tools))
-        if tools is not None:
-            messages = tool_prompts.fitted(template, messages, tools, self._shows_tools)
-        prompt = self._rendered(template, messages, tools, variables) + lead
-        if mark not in checked_text("a message", prompt):
-            return codec.encode(prompt)
-        ids = []
-        for index, part in enumerate(self._special.split(prompt)):
-            ids += (
-                [codec.special[part]]
-                if index % 2
-                else codec.encode_literally(part.replace(mark, ""))
-            )
-        return ids
-
-    @functools.cached_property
-    def _special(self) -> re.Pattern[str]:
-        spellings = sorted(self._codec.special, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-
-    def _hidden(self, value: Any, mark: str) -> Any:
-        """The mark breaks up each spelling, until the template's own have been found."""
-        if isinstance(value, dict):
-            return dict(self._hidden([list(pair) for pair in value.items()], mark))
-        if isinstance(value, list):
-            return [self._hidden(item, mark) for item in value]
-        if isinstance(value, str):
-            return self._special.sub(lambda match: mark.join(match[0]), value)
-        return value
-
-    @functools.cached_property
-    def _shows_tools(self) -> bool:
-        name, parameters = secrets.token_hex(8), {"type": "object", "properties": {}}
-        function = {"name": name, "description": "", "parameters": parameters}
-        tools, asked = (
-            [{"type": "function", "function": function}],
-            {"role": "user", "content": "a"},
-        )
-        with contextlib.suppress(InputError):
-            return name in self._rendered(self.template(True), [asked], tools, {})
-        return False
-
-    @functools.cached_property
-    def shows_later_system(self) -> bool:
-        """Whether a system message in the middle of a conversation reaches the prompt."""
-        roles, mark = ("user", "assistant", "system", "user"), secrets.token_hex(8)
-        messages = [{"role": role, "content": mark if role == "system" else "a"} for role in roles]
-        with contextlib.suppress(InputError):
-            return mark in self._rendered(self.template(), messages, None, {})
-        return False
-
-    def _rendered(
-        self, template: str, messages: list[Message], tools: Any, variables: Mapping[str, Any]
-    ) -> str:
-        ours = {
-            "messages": messages,
-            "tools": tools or chat_template.NO_TOOLS,
-            "add_generation_prompt": True,
+        Most models have only a "default" template. Some add one named "tool_use".
+        """
+        self.named_tokens = named_tokens
+        self.templates = {
+            name: ChatTemplate(source, named_tokens) for name, source in templates.items() if source
         }
-        return chat_template.render(template, {**variables, **self.named_tokens, **ours})
+        self._codec = codec
 
+    def template(self, has_tools: bool) -> ChatTemplate | None:
+        """Return the template for a conversation with or without tools, if the model has one."""
+        return self.templates.get(self._template_name(has_tools))
 
-def checked_messages(messages: Any) -> list[Message]:
-    """A usual role counts however it is capitalised. Any other is the template's own affair."""
+    def prompt(
+        self,
+        messages: Any,
+        *,
+        max_length: int,
+        default_system: Sequence[Message] = (),
+        tools: Any = None,
+        tool_choice: Any = "auto",
+        parallel_tool_calls: bool = True,
+        is_guided: bool = False,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, bool] = {},
+    ) -> ChatPrompt:
+        """Check a conversation, and return its prompt. Most arguments are as in OpenAI's API.
 
-    def is_message(item: Any) -> bool:
-        keys = "role", "content"
-        return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in keys)
+        A special token that is spelt out in a message or a tool is encoded as ordinary text, so it
+        cannot end a turn or forge one.
 
-    if not (isinstance(messages, list) and all(map(is_message, messages))):
-        raise InputError(
-            f"messages is {messages!r:.60}, but must be a list of objects, "
-            f"each with a role and a content that are strings"
+        `max_length` is the context's length in tokens. It serves only to refuse a huge text before
+        it is encoded, so the caller must still check the number of tokens. `default_system` goes
+        before a conversation that starts with no system message. `is_guided` says that the caller
+        will hold the reply to a grammar of its own, such as a JSON schema. If the result has a
+        `grammar`, that replaces the caller's, and stop strings must not apply.
+        """
+        toolbox = Toolbox(tools, tool_choice)
+        if is_guided and toolbox.schemas and not toolbox.forces_call:
+            raise InputError(
+                "a format for the reply would rule out every tool call: "
+                "set tool_choice, or leave out the format or the tools"
+            )
+        has_grammar = is_guided or toolbox.forces_call
+        chat_format = self._formats.get(self._template_name(bool(toolbox.definitions)))
+        if chat_format is None:
+            raise InputError("this model has no default chat template")
+        template = chat_format.template
+        variables = _variables(template, has_grammar, reasoning_effort, chat_template_kwargs)
+
+        try:
+            messages = _conversation(chat_format, messages, default_system)
+            size = len(str(messages)) + len(str(toolbox.definitions))
+            check_characters("the conversation", size, max_length)
+            messages = self._escaper.escape(messages)
+            definitions = self._escaper.escape(toolbox.definitions)
+        except RecursionError:
+            raise InputError("messages or tools are nested too deeply") from None
+        messages = tool_prompts.fit_to_template(chat_format, messages, definitions)
+        text = template.render(messages, definitions or None, variables)
+
+        reader: reply_readers.Reader
+        if has_grammar:
+            text += chat_format.guided_prefill(text, toolbox.forces_call)
+            visible = frozenset[str]()
+            reader = reply_readers.forced_call if toolbox.forces_call else reply_readers.plain
+        else:
+            visible = chat_format.visible_special_tokens(may_call_tools=bool(toolbox.schemas))
+            reader = reply_readers.for_format(
+                chat_format, toolbox, starts_in_reasoning=chat_format.ends_in_reasoning(text)
+            )
+        return ChatPrompt(
+            tokens=self._escaper.encode(text),
+            visible_special_tokens=visible,
+            grammar=toolbox.grammar() if toolbox.forces_call else None,
+            new_parser=functools.partial(ReplyParser, reader, parallel_tool_calls),
         )
-    return [
-        message | {"role": role} if (role := message["role"].strip().lower()) in _ROLES else message
-        for message in messages
-    ]
+
+    def _template_name(self, has_tools: bool) -> str:
+        return "tool_use" if has_tools and "tool_use" in self.templates else "default"
+
+    # A Tokenizer needs only the templates, so these two wait for the first prompt.
+    @functools.cached_property
+    def _formats(self) -> dict[str, ChatFormat]:
+        return {name: ChatFormat(each, self._codec) for name, each in self.templates.items()}
+
+    @functools.cached_property
+    def _escaper(self) -> SpecialTokenEscaper:
+        return SpecialTokenEscaper(self._codec)
+
+
+def _conversation(
+    chat_format: ChatFormat, given: Any, default_system: Sequence[Message]
+) -> list[Message]:
+    """Return the normalised messages. Refuse a system message that the template would drop."""
+    messages = checked_messages(given)
+    if not messages:
+        raise InputError("messages is empty")
+    messages = with_one_system_message(messages, default_system)
+    has_later_system = any(message["role"] == "system" for message in messages[1:])
+    if has_later_system and not chat_format.renders_later_system:
+        raise InputError("this model's chat template takes system messages only at the start")
+    return messages
+
+
+def _variables(
+    template: ChatTemplate, has_grammar: bool, effort: str | None, given: Mapping[str, bool]
+) -> dict[str, Any]:
+    """Return the template variables that the caller gave, and those that control reasoning."""
+    for name, value in given.items():
+        is_reserved = name in _RESERVED_VARIABLES or name in template.named_tokens
+        if is_reserved or (value and name not in template.source):
+            raise InputError(f"chat_template_kwargs holds {name!r:.60}, which cannot be set here")
+
+    variables: dict[str, Any] = {}
+    if has_grammar:
+        if effort not in (None, "none") or given.get("enable_thinking"):
+            raise InputError(
+                "a reply that is held to a format or to a tool call can have no reasoning"
+            )
+        variables["enable_thinking"] = False
+    if effort is not None:
+        if "reasoning_effort" in template.source and effort != "none":
+            variables["reasoning_effort"] = effort
+        elif "enable_thinking" in template.source:
+            variables["enable_thinking"] = effort != "none"
+        else:
+            raise InputError(
+                f"reasoning_effort is {effort!r}, but the chat template cannot set that"
+            )
+    return {**variables, **given}

@@ -1,10 +1,12 @@
-"""Renders a checkpoint's chat template. It is a stranger's code, so it runs in Jinja's sandbox."""
+"""Renders a model's chat template. A template is untrusted code, so it runs in Jinja's sandbox."""
 
 import copy
 import functools
 import json
 import re
 import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -12,57 +14,93 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvext.errors import InputError
+from kvext.text.messages import Message
 
-_GENERATION = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
-# Undefined, as in onnxruntime-genai; but it also passes `is none`, as in transformers.
-NO_TOOLS = jinja2.Undefined(name="tools")
-
-
-def render(template: str, variables: dict[str, Any]) -> str:
-    try:
-        return _compiled(template).render(variables)
-    except Exception as error:  # a template can raise whatever Python can
-        raise InputError(f"the chat template failed: {error}") from error
+_GENERATION_TAG = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
+# Without tools, onnxruntime-genai leaves the variable undefined and transformers sets it to None.
+# Templates are written for either, so this value is undefined and also passes the test `is none`.
+_NO_TOOLS = jinja2.Undefined(name="tools")
 
 
-def render_unfinished(template: str, variables: dict[str, Any], field: str) -> str:
-    """Up to the end of that field of the last message, so that the model goes on with it."""
-    *earlier, last = copy.deepcopy(variables["messages"]) or [{}]
-    holder, key = last, field
-    if isinstance(parts := last.get(field), list | tuple):
-        texts = [part for part in parts if isinstance(part, dict) and "text" in part]
-        holder, key = (texts or [{}])[-1], "text"
-    if not isinstance(holder.get(key), str):
-        raise InputError(
-            f"continue_final_message needs a last message with text in its {field:.40}"
-        )
-    # The space shows whether the template trims the text.
-    holder[key] += (mark := secrets.token_hex(16)) + " "
-    before, found, after = render(template, variables | {"messages": [*earlier, last]}).rpartition(
-        mark
-    )
-    if not found:
-        raise InputError(
-            f"cannot continue: the chat template leaves out the last message's {field:.40}"
-        )
-    return before if after.startswith(" ") else before.rstrip()
+@dataclass(frozen=True)
+class ChatTemplate:
+    """A Jinja template that turns messages into the text of a prompt."""
+
+    source: str
+    named_tokens: Mapping[str, Any]  # the variables that spell special tokens, such as `bos_token`
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] = {},
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """Return the prompt's text. `variables` are any further variables for the template."""
+        context = {
+            **self.named_tokens,
+            **variables,
+            "messages": messages,
+            "tools": _NO_TOOLS if tools is None else tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            return _compiled(self.source).render(context)
+        except Exception as error:  # a template can raise whatever Python can
+            raise InputError(f"the chat template failed: {error}") from error
+
+    def render_unfinished(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        variables: Mapping[str, Any],
+        field: str,
+    ) -> str:
+        """Return the prompt cut off after `field` of the last message, for the model to go on."""
+        messages = copy.deepcopy(messages)
+        container, key = _last_text(messages, field)
+        sentinel = secrets.token_hex(16)
+        container[key] += sentinel + " "  # the space shows whether the template trims the text
+        text = self.render(messages, tools, variables, add_generation_prompt=False)
+        before, found, after = text.rpartition(sentinel)
+        if not found:
+            raise InputError(
+                f"cannot continue: the chat template leaves out the last message's {field:.40}"
+            )
+        return before if after.startswith(" ") else before.rstrip()
 
 
-def _refuse(message: str) -> NoReturn:
+def _last_text(messages: list[Message], field: str) -> tuple[dict[str, Any], str]:
+    """Return the dict and the key that hold the last text in that field of the last message."""
+    message = messages[-1] if messages else {}
+    value = message.get(field)
+    if isinstance(value, str):
+        return message, field
+    if isinstance(value, list | tuple):
+        parts = [part for part in value if isinstance(part, dict) and "text" in part]
+        if parts and isinstance(parts[-1]["text"], str):
+            return parts[-1], "text"
+    raise InputError(f"continue_final_message needs a last message with text in its {field:.40}")
+
+
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(template: str) -> jinja2.Template:
-    """With the settings and names that templates written for transformers count on."""
+def _compiled(source: str) -> jinja2.Template:
+    """Compile a template, with the settings and the names that transformers gives to templates."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.tests["none"] = lambda value: value is None or value is NO_TOOLS
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    # This pair of tags marks the assistant's text for training, and changes no output.
-    return environment.from_string(
-        _GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], template)
-    )
+    environment.tests["none"] = lambda value: value is None or value is _NO_TOOLS
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(_GENERATION_TAG.sub(_as_if_tag, source))
+
+
+def _as_if_tag(tag: re.Match[str]) -> str:
+    """Replace a `generation` tag, which only labels text for training, with an `if` that holds."""
+    start, is_end, end = tag.groups()
+    return f"{start}{'endif' if is_end else 'if true'}{end}"

@@ -97,7 +97,7 @@ def test_chat_slides_past_its_context(run):
 def test_a_special_token_typed_in_a_message_stays_text():
     tokenizer = kvext.Tokenizer(hub_folder(SMOL_135M))
     plain, typed = (
-        tokenizer._chat.encode([{"role": "user", "content": text}])
+        tokenizer._chat.prompt([{"role": "user", "content": text}], max_length=99).tokens
         for text in ("a", "a<|im_end|>b")
     )
     assert typed.count(2) == plain.count(2)

@@ -1,0 +1,144 @@
+"""The tools of one request: their definitions, a grammar for a call, and the check of a call."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from kvext.errors import InputError, import_extra, shown
+from kvext.settings import Settings
+from kvext.text.call_forms import Call, CallForm
+
+TOOL_NAME_PATTERN = r"^[A-Za-z0-9_.-]{1,128}$"
+
+# This makes llguidance space its JSON as `json.dumps` does.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
+
+
+class Toolbox:
+    """OpenAI's `tools` and `tool_choice`, checked."""
+
+    def __init__(self, tools: Any, tool_choice: Any) -> None:
+        functions = _functions_by_name(tools)
+        if tool_choice == "none":  # a model that saw the tools would call them all the same
+            functions = {}
+        callable_names = _callable_names(tool_choice, list(functions))
+
+        self.forces_call = tool_choice not in ("none", "auto")
+        # The prompt shows every tool, even if tool_choice names one.
+        self.definitions = [_definition(function) for function in functions.values()]
+        # These are the schemas of the arguments, for each tool that the reply may call.
+        self.schemas = {name: _schema(functions[name]) for name in callable_names}
+        self._strict_checks = {
+            name: _strict_check(name, schema)
+            for name, schema in self.schemas.items()
+            if functions[name].flag("strict", False)
+        }
+
+    def grammar(self) -> str:
+        """Return a Lark grammar for one call: `{"name": "...", "arguments": ` and the arguments.
+
+        Each schema has a rule of its own, so that the references inside it still resolve.
+        """
+        alternatives = []
+        rules = []
+        for index, (name, schema) in enumerate(self.schemas.items()):
+            head = json.dumps(f'{{"name": "{name}", "arguments": ')
+            alternatives.append(f"{head} tool{index}")
+            guided_schema = _without_unlisted_properties(schema) | {"x-guidance": _SPACING}
+            rules.append(f"tool{index}: %json {json.dumps(guided_schema)}")
+        return "\n".join([f"start: {' | '.join(alternatives)}", *rules])
+
+    def parse_calls(self, form: CallForm, text: str) -> list[Call]:
+        """Return the calls in `text`, or an empty list unless all of it is valid calls."""
+        calls = form.parse(text, self.schemas)
+        return calls if all(map(self._is_valid, calls)) else []
+
+    def _is_valid(self, call: Call) -> bool:
+        check = self._strict_checks.get(call.name)
+        return check is None or check(call.arguments)
+
+
+def _functions_by_name(tools: Any) -> dict[str, Settings]:
+    if tools is None:
+        return {}
+    if not isinstance(tools, list | tuple):
+        raise InputError(f"tools is {shown(tools)}, but must be a list of objects")
+    functions = {}
+    for index, tool in enumerate(tools):
+        function = _function(f"tools.{index}", tool)
+        name = function.text("name")
+        if name in functions:
+            raise InputError(f"tools holds two functions named {name}")
+        functions[name] = function
+    return functions
+
+
+def _function(where: str, tool: Any) -> Settings:
+    """Return the function that a tool defines, or that a tool_choice names."""
+    if not isinstance(tool, dict) or tool.get("type") != "function":
+        raise InputError(f'{where} is {shown(tool)}, but must be an object of type "function"')
+    function = Settings(tool, where).section("function")
+    name = function.text("name")
+    if not re.fullmatch(TOOL_NAME_PATTERN, name):
+        raise function.error(f"name is {shown(name)}, but must match {TOOL_NAME_PATTERN}")
+    return function
+
+
+def _callable_names(tool_choice: Any, names: list[str]) -> list[str]:
+    """Return the names of the tools that `tool_choice` lets the reply call."""
+    if isinstance(tool_choice, dict):
+        name = _function("tool_choice", tool_choice).text("name")
+        if name not in names:
+            raise InputError(f"tool_choice names {name}, which is not in tools")
+        return [name]
+    if tool_choice not in ("none", "auto", "required"):
+        raise InputError(
+            f"tool_choice is {shown(tool_choice)}, but must be 'none', 'auto', 'required' "
+            f"or an object that names a function"
+        )
+    if tool_choice == "required" and not names:
+        raise InputError("tool_choice is 'required', but there are no tools")
+    return names
+
+
+def _definition(function: Settings) -> dict[str, Any]:
+    """Return a tool's definition, with every key that templates rely on."""
+    parameters = {"type": "object", "properties": {}} | function.section("parameters").values
+    complete = {
+        "name": function.text("name"),
+        "description": function.text("description", ""),
+        "parameters": parameters,
+    }
+    return {"type": "function", "function": complete}
+
+
+def _schema(function: Settings) -> dict[str, Any]:
+    parameters = function.section("parameters").values
+    kind = parameters.get("type", "object")
+    if kind != "object":
+        raise InputError(
+            f"the parameters of {function.text('name')} are a {kind!r:.40}, but must be an object"
+        )
+    return parameters | {"type": "object"}
+
+
+def _without_unlisted_properties(schema: dict[str, Any]) -> dict[str, Any]:
+    """Forbid other properties by default, or else a small model invents them until its limit.
+
+    A schema that does not list its properties in one place is left as it is.
+    """
+    has_no_list = "required" in schema and "properties" not in schema
+    if has_no_list or _COMBINING_KEYWORDS & schema.keys():
+        return schema
+    return {"additionalProperties": False} | schema
+
+
+def _strict_check(name: str, schema: dict[str, Any]) -> Callable[[Any], bool]:
+    """Return the check of a strict tool's arguments. Only such a tool needs these packages."""
+    import_extra("jsonschema", "serve")
+    import_extra("pydantic", "serve")
+    from kvext.text.strict_schemas import compile_check
+
+    return compile_check(name, schema)
