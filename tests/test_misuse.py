@@ -1,6 +1,11 @@
-"""Every public argument, with every kind of wrong value: a result, or an error and no change."""
+"""Every public argument is given every kind of odd value.
+
+Unless the value is listed as valid for that argument, the call must raise a clear error and change
+nothing.
+"""
 
 import copy
+import hashlib
 import inspect
 import json
 from dataclasses import fields
@@ -22,68 +27,221 @@ from tests.checkpoints import VOCAB, new_generator, talker
 from tests.editing.faults import assert_pool_is_sound
 
 NAN = float("nan")
-WRONG = [
-    *[None, True, -1, 2**31, 2**32 + 5, 10**30, 10**5000, 1.5, NAN, float("inf"), 1j],
-    *["", "text", "\0", "\ud800", "a" * 5000, "[]", b"bytes", Path("absent"), object(), len],
-    *[
-        [],
-        [[]],
-        [None],
-        ["a"],
-        [1.5],
-        [NAN],
-        [-1],
-        [2**32 + 5],
-        [10**30],
-        [[1], [1, 2]],
-        {},
-        {1: 2},
-    ],
-    *[{5}, range(10**8), np.zeros((2, 2, 2), int), np.array([2**63], np.uint64), np.array([5, 6])],
-    *[torch.tensor(NAN), torch.tensor([5, 6]), torch.zeros(2, 2), torch.ones(1, 2, 1, 8).bool()],
-    *[torch.empty(1, 2, 1, 8, device="meta"), torch.eye(2).to_sparse(), torch.ones(1, 2).cfloat()],
-]
+ODD_VALUES = {
+    "None": None,
+    "True": True,
+    "0": 0,
+    "-1": -1,
+    "2**31": 2**31,
+    "2**32+5": 2**32 + 5,
+    "10**30": 10**30,
+    "10**5000": 10**5000,
+    "1.5": 1.5,
+    "nan": NAN,
+    "inf": float("inf"),
+    "1j": 1j,
+    "empty text": "",
+    "text": "text",
+    "NUL": "\0",
+    "surrogate": "\ud800",
+    "long text": "a" * 5000,
+    "JSON array": "[]",
+    "bytes": b"bytes",
+    "path": Path("absent"),
+    "object": object(),
+    "function": len,
+    "[]": [],
+    "[[]]": [[]],
+    "[None]": [None],
+    "[text]": ["a"],
+    "[1.5]": [1.5],
+    "[nan]": [NAN],
+    "[-1]": [-1],
+    "[2**32+5]": [2**32 + 5],
+    "[10**30]": [10**30],
+    "ragged ids": [[1], [1, 2]],
+    "{}": {},
+    "{1: 2}": {1: 2},
+    "set": {5},
+    "huge range": range(10**8),
+    "3-D ids": np.zeros((2, 2, 2), int),
+    "uint64 array": np.array([2**63], np.uint64),
+    "array of ids": np.array([5, 6]),
+    "tensor of ids": torch.tensor([5, 6]),
+    "nan tensor": torch.tensor(NAN),
+    "2-D floats": torch.zeros(2, 2),
+    "bool tensor": torch.ones(1, 2, 1, 8).bool(),
+    "meta tensor": torch.empty(1, 2, 1, 8, device="meta"),
+    "sparse tensor": torch.eye(2).to_sparse(),
+    "complex tensor": torch.ones(1, 2).cfloat(),
+}
+INT64 = {"2**31", "2**32+5"}
+NON_NEGATIVE = {"0", "1.5", "10**30"} | INT64
+FINITE = {"-1"} | NON_NEGATIVE
+TEXT = {"text", "NUL", "long text", "JSON array"}  # valid Unicode, and not empty
+ANY_STRING = {"empty text", "surrogate"} | TEXT
+STOP_STRINGS = {"None", "[]", "[text]"} | TEXT
+IDS = {"0", "array of ids", "tensor of ids"}
+NO_IDS = {"[]", "[[]]"}
+
+# The odd values that each argument must accept. A key is an argument of one function, or else an
+# argument's name, which stands for that argument in all other functions.
+VALID = {
+    **{key: {"None"} for key in ["adapter", "draft_model", "guidance", "revision", "quantize"]},
+    **{key: {"None"} for key in ["options", "turn_options", "kv_starts"]},
+    **{key: {"True"} for key in ["do_sample", "early_stopping", "past_present_share_buffer"]},
+    **{key: {"True"} for key in ["enable_ff_tokens", "padded", "prefix_cache", "return_lse"]},
+    **{key: {"0"} for key in ["chunk_size", "keep_first", "min_length", "no_repeat_ngram_size"]},
+    **{key: {"0"} for key in ["index", "length", "max_new_tokens", "ngram_size"]},
+    **{key: {"0"} for key in ["min_p", "top_k", "top_p"]},
+    "row": {"None", "0"},
+    "tokens": IDS,
+    "keep_index": {"[]"},
+    "stop": STOP_STRINGS,
+    "data": TEXT - {"JSON array"},  # as a regular expression
+    "temperature": NON_NEGATIVE,
+    "repetition_penalty": {"0", "1.5"},
+    "frequency_penalty": {"-1", "0", "1.5"},
+    "presence_penalty": {"-1", "0", "1.5"},
+    "diversity_penalty": FINITE,
+    "length_penalty": FINITE,
+    "logit_bias": {"None", "{}", "{1: 2}"},
+    "random_seed": {"-1", "0"} | INT64,
+    "scale": {"None"} | FINITE,
+    "Model(max_cache_bytes)": {"None"} | INT64,
+    "Model.generate_many(prompts)": {"[]", "[text]", "ragged ids"},
+    "Model.generate_many(logprobs)": {"None", "0"},
+    "Model.generate_many(speculation)": {"None", "{}"},
+    "Model.score_many(pairs)": {"[]", "3-D ids"},
+    "Engine.create_event_buffer(capacity)": {"0"},  # with which `run` takes no step
+    "Request.cancel_turn(turn_id)": {"0"},  # it returns that no such turn was running
+    "Request.set_draft_tokens(tokens)": IDS | NO_IDS,
+    "RequestOptions.set_max_session_tokens(count)": {"0"},
+    "TurnOptions.set_max_generated_tokens(count)": {"0"},
+    "TurnOptions.set_min_generated_tokens(count)": {"0"},
+    "TurnOptions.set_do_sample(value)": {"True"},
+    "TurnOptions.set_temperature(value)": NON_NEGATIVE,
+    "TurnOptions.set_top_k(value)": {"0"},
+    "TurnOptions.set_top_p(value)": {"0"},
+    "TurnOptions.set_repetition_penalty(value)": {"0", "1.5"},
+    "TurnOptions.set_no_repeat_ngram_size(value)": {"0"},
+    "TurnOptions.set_seed(seed)": {"0"} | INT64,
+    "TurnOptions.set_stop_strings(strings)": STOP_STRINGS,
+    "TurnOptions.set_active_adapter(name)": {"None"},
+    "Adapters.load(name)": ANY_STRING,
+    "Config.set_provider_option(key)": ANY_STRING,
+    "Generator.set_active_adapter(name)": {"None"},
+    "Generator.stream(max_new_tokens)": {"None", "0"},
+    "Generator.stop_reason(row)": {"0"},
+    "Generator.score(tokens)": IDS | NO_IDS,
+    "Generator.save(path)": {"text", "JSON array", "path"},
+    "Tokenizer.update_options(skip_special_tokens)": {"True"},
+    "Tokenizer.update_options(chat_template_kwargs)": {"None", "empty text"},
+    "Tokenizer.encode(text)": {"empty text"} | TEXT,
+    "Tokenizer.encode_batch(texts)": {"[]", "[text]"},
+    "Tokenizer.decode(tokens)": {"-1", "[-1]"} | IDS | NO_IDS,  # -1 stands for an embedding
+    "Tokenizer.decode_batch(tokens)": {"[-1]", "ragged ids"} | IDS - {"0"} | NO_IDS,
+    "Tokenizer.to_token_id(token)": {"empty text"} | TEXT,
+    "Tokenizer.apply_chat_template(messages)": {"[]", "JSON array"},
+    "Tokenizer.apply_chat_template(template_str)": {"None", "empty text"} | TEXT,
+    "Tokenizer.apply_chat_template(tools)": {"None", "empty text", "[]", "JSON array"},
+    "Tokenizer.apply_chat_template(add_generation_prompt)": {"None", "True"},
+    "Tokenizer.apply_chat_template(continue_final_message)": {"True"},
+    "TokenizerStream.decode(token)": {"0"},
+    "Tensor(array)": {"True", "-1", "1.5", "nan", "inf", "[1.5]", "[nan]", "[-1]", "[2**32+5]"}
+    | {"3-D ids", "uint64 array", "nan tensor", "2-D floats", "bool tensor"}
+    | IDS
+    | NO_IDS
+    | INT64,
+    "sample(logits)": {"2-D floats"},
+    "sample(top_k)": {"0"} | INT64,
+    "generate(top_k)": {"0"} | INT64,
+    "generate(eos_token_id)": {"None", "set"} | IDS | NO_IDS,
+    "trim_kv_cache(n_trim)": {"-1", "0"},
+    "PagedCache(dtype)": {"None"},
+    "PagedCache(device)": {"None"},
+    "decode_attention(window)": {"None"},
+    "register_execution_provider_library(path)": ANY_STRING,  # nothing is loaded
+    "set_log_options(enabled)": {"True"} | ANY_STRING,  # there is no log
+    "set_log_callback(callback)": {"None", "function"},
+}
+# Known faults: these values should be refused, but are accepted. The sweep leaves them out.
+NOT_YET_REFUSED = {
+    "Config.set_provider_option(value)": ANY_STRING,  # as a device_id, which only Model checks
+    "Generator.set_search_options(logit_bias)": {"[]"},
+    "GeneratorParams.set_search_options(logit_bias)": {"[]"},
+    "Tokenizer.decode_batch(tokens)": {"-1", "0"},
+    "Tokenizer.apply_chat_template(template_str)": {"surrogate"},
+    "Tokenizer.apply_chat_template(continue_final_message)": {"empty text"},
+}
 
 
-def world():
-    model = talker().load()
-    generator = new_generator(model, [5, 6, 7, 8], max_length=50)
+def world(model=None):
+    """Return one of each public object, in the middle of its work."""
+    model = model or talker().load()
+    generator = new_generator(model, [5, 6, 7, 8], max_length=50, random_seed=1)
     generator.save("state")
     cache = kvext.PagedCache(1, 2, 8)
     cache[0].update(*torch.ones(2, 1, 2, 3, 8))
-    params, tokenizer = kvext.GeneratorParams(model), kvext.Tokenizer(model)
+    params = kvext.GeneratorParams(model)
+    params.set_search_options(random_seed=1)
+    tokenizer = kvext.Tokenizer(model)
     adapters = kvext.Adapters(model)
     adapters.load(tiny_adapter("phi3_narrow").folder, "a")
     engine = kvext.Engine(model)
-    request, running = engine.create_request(), engine.create_request()
-    turn, buffer = kvext.TurnOptions(request), engine.create_event_buffer(9)
+    request = engine.create_request()
+    running = engine.create_request()
+    turn = kvext.TurnOptions(request)
+    turn.set_do_sample(True)  # so that each sampling option shows in a turn's tokens
+    turn.set_seed(1)
+    turn.set_max_generated_tokens(6)
+    buffer = engine.create_event_buffer(9)
     request.cancel_turn(request.begin_turn([5]))
     running.begin_turn([5])
-    engine.run(buffer), engine.run(buffer)
-    config, pages = kvext.Config(talker().folder), torch.zeros(2, 4, 2, 16, 8)
+    for _ in range(2):
+        engine.run(buffer)
+    config = kvext.Config(talker().folder)
+    pages = torch.zeros(2, 4, 2, 16, 8)
     return SimpleNamespace(**locals())
 
 
 def state(w):
-    return (
-        w.generator.get_sequence(0).tolist(),
-        w.generator.token_count() and w.generator.get_logits().tobytes(),
-        w.params.get_search_options(),
-        w.params.get_speculative_options(),
-        w.config.description.genai.values,
-        w.tokenizer.decode([1, 70]),
-        w.cache[0].seq_len,
-        w.pages.tolist(),
-        w.turn._terms,
-        list(w.adapters._by_name),
-        (setup := w.generator._search.setup).options,
-        (bool(setup.grammar), bool(setup.adapter)),
-        len(w.request._session.sequence),
-    )
+    """Return all that public calls show of a world. It is used up by that."""
+    from_params = kvext.Generator(w.model, w.params)
+    from_params.append_tokens([5])
+    from_config = kvext.Model(w.config)
+    w.request.begin_turn([6], w.turn)
+    events = [
+        (event.request is w.request, event.turn_id, event.flags, event.token, event.finish_reason)
+        for _ in range(8)
+        for event in w.engine.run(w.buffer)
+    ]
+    # Each of these two raises if the names that are loaded have changed.
+    w.adapters.unload("a")
+    w.adapters.load(tiny_adapter("phi3_narrow").folder, "b")
+    return {
+        "generator": (saved(w.generator), w.generator.get_logits().tobytes()),
+        "params": (saved(from_params), w.params.get_speculative_options()),
+        "config": (
+            from_config.device_type,
+            kvext.GeneratorParams(from_config).get_search_options(),
+        ),
+        "engine": (events, w.engine.get_speculative_stats()),
+        "tokenizer": w.tokenizer.decode([1, 70]),
+        "cache": [x.tolist() for x in w.cache[0].update(*torch.zeros(2, 1, 2, 1, 8))],
+        "pages": w.pages.tolist(),
+        "files": sorted(Path().iterdir()),
+    }
+
+
+def saved(generator):
+    """Return a digest of its tokens, K/V, options, grammar, adapter and random state."""
+    generator.save("probe")
+    return hashlib.sha256(Path("probe").read_bytes()).hexdigest()
 
 
 def calls(w):
-    """By name: a function, and good values for all of its arguments."""
+    """Return each public function and good values for all of its arguments, by its name."""
     g, t, p, x = w.generator, w.tokenizer, w.params, torch.ones(1, 2, 1, 8)
     one, folder = torch.tensor([1]).int(), talker().folder
     pages = {"k_pages": w.pages[0], "v_pages": w.pages[1]}
@@ -219,7 +377,7 @@ def run(function, arguments):
 
 
 def is_ours(error):
-    """Raised on purpose, by kvext or its native modules, and not deep in some library."""
+    """Return whether kvext raised it on purpose, and not some library deep inside a call."""
     if isinstance(error, InputError | kvext.CacheFullError):
         return len(str(error)) < 600
     if isinstance(error, OSError):
@@ -233,24 +391,54 @@ def _offline_and_elsewhere(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
+def arguments_by_function():
+    return {name: list(good) for name, (_, good) in calls(world()).items()}
+
+
+def valid_for(name, argument):
+    return VALID.get(f"{name}({argument})", VALID.get(argument, set()))
+
+
 def test_any_wrong_value_is_refused_clearly_and_changes_nothing():
-    w, faults = world(), []
-    before, table = state(w), calls(w)
-    for name in list(table):
-        run(*calls(world())[name])
-        for argument in table[name][1]:
-            for index, value in enumerate(WRONG):
-                function, good = table[name]
+    untouched = state(world())
+    faults = []
+    for name, arguments in arguments_by_function().items():
+        w = world()
+        function, good = calls(w)[name]
+        for argument in arguments:
+            left_out = valid_for(name, argument) | NOT_YET_REFUSED.get(f"{name}({argument})", set())
+            for label in sorted(ODD_VALUES.keys() - left_out):
                 try:
-                    run(function, good | {argument: value})
+                    run(function, good | {argument: ODD_VALUES[label]})
                 except Exception as error:
-                    if not is_ours(error) or state(w) != before:
-                        faults.append(f"{name}({argument}=WRONG[{index}]): {error!r:.150}")
-                if state(w) != before:
+                    if not is_ours(error):
+                        faults.append(f"{name}({argument}={label}): {error!r:.150}")
+                else:
+                    faults.append(f"{name}({argument}={label}) was accepted")
                     w = world()
-                    table = calls(w)
+                    function, good = calls(w)[name]
+        assert_pool_is_sound(w.model)
+        changed = [part for part, found in state(w).items() if found != untouched[part]]
+        if changed:
+            faults.append(f"refused calls of {name} changed {changed}")
     assert not faults, "\n".join(faults)
-    assert_pool_is_sound(w.model)
+
+
+def test_every_value_that_is_listed_as_valid_is_accepted():
+    model = talker().load()
+    faults = []
+    for name, arguments in arguments_by_function().items():
+        cases = {"with good values": {}}
+        for argument in arguments:
+            for label in sorted(valid_for(name, argument)):
+                cases[f"{argument}={label}"] = {argument: ODD_VALUES[label]}
+        for described, change in cases.items():
+            function, good = calls(world(model))[name]
+            try:
+                run(function, good | change)
+            except Exception as error:
+                faults.append(f"{name}({described}): {error!r:.150}")
+    assert not faults, "\n".join(faults)
 
 
 def test_the_sweep_covers_every_public_argument():
