@@ -14,7 +14,6 @@ from torch.nn.functional import scaled_dot_product_attention
 import kvext
 from benchmarks.harness.measure import hardware, medians, new_plot, print_table, seconds
 from benchmarks.harness.workload import SMOL_135M
-from kvext.integrations.paged_cache import truncate
 from kvext.integrations.transformers import KvextCache
 from tests import peer
 
@@ -34,7 +33,7 @@ def layer_steps(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Callable[[], Tenso
     layer.update(k, v)
 
     def paged() -> Tensor:
-        truncate(layer, length - 1)  # a real decode step has no trim to pay for
+        layer.storage.truncate(length - 1)  # a real decode step has no trim to pay for
         return layer.attend(new_q, new_k, new_v)
 
     def preallocated() -> Tensor:

@@ -1,1 +1,1 @@
-"""kvext inside other people's code: their own torch models, and transformers."""
+"""Brings kvext to other code: a user's own torch model, transformers and Ray."""

@@ -1,4 +1,4 @@
-"""Trimming and gathering any of the usual KV caches. Every check comes before any change."""
+"""Trims and gathers any of the usual KV caches. Every check comes before any change."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kvext.checks import INT32_MAX, checked_index, checked_int
 from kvext.errors import InputError
-from kvext.integrations.paged_cache import PagedCache, PagedLayer, gather, pages_of, truncate
+from kvext.integrations.paged_cache import PagedCache, PagedLayer
 
-# transformers' classes that hold K and V and nothing else that follows from the tokens.
-_PLAIN = {
+# These classes of transformers hold no state but K and V, so they can be edited correctly.
+_EDITABLE = {
     "Cache",
     "DynamicCache",
     "CacheLayerMixin",
@@ -22,6 +22,8 @@ _PLAIN = {
 
 
 class _Dense(NamedTuple):
+    """One layer of a cache that holds plain tensors. `store` puts edited ones in their place."""
+
     k: Tensor
     v: Tensor
     store: Callable[[Tensor, Tensor], None]
@@ -36,11 +38,14 @@ def trim_kv_cache(past_kv: Any, n_trim: int) -> Any:
     """Drop the last `n_trim` entries. An object changes in place; tuples come back new."""
     n_trim = max(0, checked_int("n_trim", n_trim, low=-INT32_MAX))
     layers, result = _layers_of(past_kv, is_edited=n_trim > 0)
-    if n_trim > (length := _length(layers)):
+    length = _length(layers)
+    if n_trim > length:
         raise InputError(f"n_trim is {n_trim}, but the cache holds {length} entries")
-    for layer in layers if n_trim else ():
+    if n_trim == 0:
+        return result()
+    for layer in layers:
         if isinstance(layer, PagedLayer):
-            truncate(layer, layer.seq_len - n_trim)
+            layer.storage.truncate(layer.seq_len - n_trim)
         else:
             layer.store(layer.k[..., :-n_trim, :], layer.v[..., :-n_trim, :])
     return result()
@@ -58,9 +63,10 @@ def gather_kv_cache(past_kv: Any, keep_index: Any) -> Any:
             )
     for layer in layers:
         if isinstance(layer, PagedLayer):
-            gather(layer, index)
+            layer.storage.gather(index)
         else:
-            layer.store(*(x.index_select(-2, index.to(x.device)) for x in (layer.k, layer.v)))
+            k, v = (x.index_select(-2, index.to(x.device)) for x in (layer.k, layer.v))
+            layer.store(k, v)
     return result()
 
 
@@ -69,10 +75,10 @@ def _length(layers: list[PagedLayer | _Dense]) -> int:
 
 
 def _layers_of(cache: Any, is_edited: bool) -> tuple[list[Any], Callable[[], Any]]:
-    """The layers that hold anything, and what to return once they have been edited."""
+    """Return the layers that hold anything, and a function that returns the edited cache."""
     if isinstance(cache, PagedCache | list | tuple):
         if len(cache) and all(isinstance(layer, PagedLayer) for layer in cache):
-            return list(dict.fromkeys(cache)), lambda: cache  # layers may share one
+            return list(dict.fromkeys(cache)), lambda: cache  # a shared layer is edited once
         return _layers_of_pairs(list(cache))
     if not (hasattr(cache, "layers") or hasattr(cache, "key_cache")):
         raise TypeError(
@@ -81,7 +87,7 @@ def _layers_of(cache: Any, is_edited: bool) -> tuple[list[Any], Callable[[], Any
         )
     if not is_edited:
         return [], lambda: cache
-    _require_plain("past_kv", cache)
+    _require_editable("past_kv", cache)
     if hasattr(cache, "layers"):
         layers = [_layer_of(f"layer {i} of past_kv", layer) for i, layer in enumerate(cache.layers)]
     else:
@@ -96,7 +102,8 @@ def _layers_of_pairs(pairs: list[Any]) -> tuple[list[_Dense], Callable[[], Any]]
             raise TypeError(
                 f"layer {index} of past_kv must be a pair (k, v) of [..., tokens, head_dim] tensors"
             )
-        if (lengths := [x.shape[-2] for x in pair])[0] != lengths[1]:
+        lengths = [x.shape[-2] for x in pair]
+        if lengths[0] != lengths[1]:
             raise InputError(f"layer {index} of past_kv has k and v of lengths {lengths}")
         return _Dense(pair[0], pair[1], lambda k, v: pairs.__setitem__(index, (k, v)))
 
@@ -105,9 +112,10 @@ def _layers_of_pairs(pairs: list[Any]) -> tuple[list[_Dense], Callable[[], Any]]
 
 
 def _layer_of(name: str, layer: Any) -> PagedLayer | _Dense | None:
-    _require_plain(name, layer)
-    if isinstance(paged := getattr(layer, "paged", None), PagedLayer):
-        return paged if pages_of(paged) else None
+    _require_editable(name, layer)
+    paged = getattr(layer, "paged", None)
+    if isinstance(paged, PagedLayer):
+        return paged if paged.storage.pages else None
     if not _has_tokens(getattr(layer, "keys", None)):
         return None
     window = getattr(layer, "sliding_window", None)
@@ -125,6 +133,8 @@ def _layer_of(name: str, layer: Any) -> PagedLayer | _Dense | None:
 
 
 def _older_layer(cache: Any, index: int) -> _Dense | None:
+    """Return a layer of an older DynamicCache, which has a list of keys and one of values."""
+
     def store(k: Tensor, v: Tensor) -> None:
         cache.key_cache[index], cache.value_cache[index] = k, v
         _set_counts(cache, k.shape[-2])
@@ -142,10 +152,10 @@ def _set_counts(holder: Any, length: int) -> None:
         setattr(holder, name, length)
 
 
-def _require_plain(name: str, holder: Any) -> None:
+def _require_editable(name: str, holder: Any) -> None:
     for kind in type(holder).__mro__:
-        if kind.__module__.startswith("transformers.") and kind.__name__ not in _PLAIN:
+        if kind.__module__.startswith("transformers.") and kind.__name__ not in _EDITABLE:
             raise InputError(
-                f"{name} is a {type(holder).__name__}, which cannot be edited rightly: "
+                f"{name} is a {type(holder).__name__}, which cannot be edited correctly: "
                 "use a DynamicCache or a KvextCache, on a model with attention layers alone"
             )

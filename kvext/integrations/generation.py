@@ -17,10 +17,11 @@ from kvext.checks import (
     checked_floats,
     checked_ids,
     checked_int,
+    checked_row_of_ids,
     checked_type,
 )
 from kvext.errors import InputError
-from kvext.integrations.paged_cache import PagedCache, truncate
+from kvext.integrations.paged_cache import PagedCache
 from kvext.ops import native
 from kvext.ops.uploads import uploaded
 from kvext.runtime.logits import RowLogits
@@ -30,7 +31,7 @@ from kvext.sampling.sampler import sample_all
 
 
 def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
-    """A token for each row: [batch, vocab] gives [batch]. It draws from torch's random state.
+    """Return a token for each row: [batch, vocab] gives [batch]. Draw from torch's random state.
 
     Temperature comes first (0 is greedy); then top-k (0 is off, and ties with the k-th value stay);
     then top-p (a token stays if the probability before it is under `top_p`).
@@ -38,43 +39,50 @@ def sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: floa
     checked_type("logits", logits, Tensor, "a torch.Tensor")
     if logits.ndim != 2 or not logits.shape[1]:
         raise InputError(f"logits has shape {list(logits.shape)}, but must be [batch, vocab]")
-    sampling = SamplingParams(*_checked_settings(temperature, top_k, top_p))
-    stays = logits.is_cuda and logits.is_floating_point() and native.has_kernels_for(logits.device)
-    rows = logits.detach().float() if stays else checked_floats("logits", logits)
-    state, uniforms = torch.get_rng_state(), [0.0] * len(rows)
-    if sampling.temperature > 0:
+    params = _checked_params(temperature, top_k, top_p)
+    on_gpu = logits.is_cuda and logits.is_floating_point() and native.has_kernels_for(logits.device)
+    rows = logits.detach().float() if on_gpu else checked_floats("logits", logits)
+    random_state = torch.get_rng_state()
+    if params.temperature > 0:
         uniforms = torch.rand(len(rows), dtype=torch.float64, device="cpu").tolist()
-    asked = zip(map(RowLogits, rows), uniforms, strict=True)
+    else:
+        uniforms = [0.0] * len(rows)
+    inputs = [
+        SamplingInput(RowLogits(row), None, params, uniform)
+        for row, uniform in zip(rows, uniforms, strict=True)
+    ]
     try:
-        chosen = sample_all([SamplingInput(row, None, sampling, uniform) for row, uniform in asked])
+        samples = sample_all(inputs)
     except InputError:
-        torch.set_rng_state(state)
+        torch.set_rng_state(random_state)
         raise
-    tokens = torch.tensor([choice.token for choice in chosen], dtype=torch.long, device="cpu")
+    tokens = torch.tensor([each.token for each in samples], dtype=torch.long, device="cpu")
     return uploaded(tokens, logits.device)
 
 
-def _checked_settings(temperature: float, top_k: int, top_p: float) -> tuple[float, int, float]:
-    return (
+def _checked_params(temperature: float, top_k: int, top_p: float) -> SamplingParams:
+    return SamplingParams(
         checked_float("temperature", temperature, low=0),
         checked_int("top_k", top_k, high=sys.maxsize),
-        max(checked_float("top_p", top_p, 0, 1), 1e-30),  # the best token always stays
+        max(checked_float("top_p", top_p, 0, 1), 1e-30),  # here, 0 keeps only the best token
     )
 
 
-class Caller(Protocol):
-    """A model, with a cache of the tokens that it has been given."""
+class CachedModel(Protocol):
+    """Runs a model on new tokens, and caches the K/V of all the tokens that it has been given."""
 
     max_seq_len: int
     rope_threshold: int  # past this length, all K/V must be computed again
 
-    def forget(self) -> None: ...
+    def clear_cache(self) -> None: ...
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """[batch, new] gives the last position's logits, [batch, vocab]."""
+        """Run tokens [batch, new], and return the last position's logits, [batch, vocab]."""
 
 
 class _OwnModel:
+    """Runs a model that takes `kv_caches`, with a `PagedCache`."""
+
     rope_threshold = INT32_MAX
 
     def __init__(self, model: Any, batch_size: int, weight: Tensor | None) -> None:
@@ -87,14 +95,20 @@ class _OwnModel:
             return checked_int(f"model.config.{name}", getattr(model.config, name), low=1)
 
         self._model = model
-        sizes = size("n_layers"), size("n_kv_heads"), size("head_dim"), batch_size
-        kind = (None, None) if weight is None else (weight.dtype, weight.device)
-        self._layers = list(PagedCache(*sizes, *kind))
+        cache = PagedCache(
+            size("n_layers"),
+            size("n_kv_heads"),
+            size("head_dim"),
+            batch_size,
+            dtype=None if weight is None else weight.dtype,
+            device=None if weight is None else weight.device,
+        )
+        self._layers = list(cache)
         self.max_seq_len = size("max_seq_len")
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         for layer in self._layers:
-            truncate(layer, 0)
+            layer.storage.truncate(0)
 
     def __call__(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self._model(tokens, kv_caches=self._layers)
@@ -118,18 +132,18 @@ def generate(
     eos_token_id: Any = None,
     context_overflow: str = "error",
 ) -> Tensor:
-    """The prompt [batch, prompt_len] with up to `max_new_tokens` more tokens in each row.
+    """Return the prompt [batch, prompt_len] with up to `max_new_tokens` more tokens in each row.
 
     `model` is a transformers causal model, or has a `config` with n_layers, n_kv_heads, head_dim
     and max_seq_len, and returns logits from `model(tokens, kv_caches=layers)`.
     """
     checked_type("model", model, torch.nn.Module, "a torch.nn.Module")
-    settings = _checked_settings(temperature, top_k, top_p)
+    _checked_params(temperature, top_k, top_p)
     n_new = checked_int("max_new_tokens", max_new_tokens)
     slides = checked_choice("context_overflow", context_overflow, ("error", "slide")) == "slide"
     if eos_token_id is None or isinstance(eos_token_id, set | frozenset):
         eos_token_id = list(eos_token_id or ())
-    stop_ids = checked_ids("eos_token_id", eos_token_id, INT32_MAX)
+    stop_ids = checked_row_of_ids("eos_token_id", eos_token_id, INT32_MAX)
     prompt = torch.from_numpy(checked_ids("prompt_tokens", prompt_tokens, INT32_MAX))
     if prompt.ndim != 2 or not prompt.numel():
         raise InputError(
@@ -139,39 +153,43 @@ def generate(
     batch, length = prompt.shape
     tensors = itertools.chain(model.parameters(), model.buffers())
     weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-    call = _caller(model, batch, weight)
-    if n_new and length + n_new > call.max_seq_len and not slides:
+    cached = _with_cache(model, batch, weight)
+    if n_new and length + n_new > cached.max_seq_len and not slides:
         raise InputError(
             f"prompt_len {length} plus max_new_tokens {n_new} is past max_seq_len "
-            f"{call.max_seq_len}: ask for fewer, or pass context_overflow='slide'"
+            f"{cached.max_seq_len}: ask for fewer, or pass context_overflow='slide'"
         )
 
-    home = prompt_tokens.device if isinstance(prompt_tokens, Tensor) else None
-    device = home if weight is None else weight.device
+    result_device = prompt_tokens.device if isinstance(prompt_tokens, Tensor) else None
+    device = result_device if weight is None else weight.device
     tokens = torch.empty(batch, length + n_new, dtype=torch.long, device=device)
     tokens[:, :length] = prompt
-    stops = torch.from_numpy(stop_ids).flatten().to(tokens)
+    stops = tokens.new_tensor(stop_ids)
     has_ended = tokens.new_zeros(batch, dtype=torch.bool)
-    first = given = 0  # the cache holds tokens[:, first:given]
+    start = end = 0  # the cache holds tokens[:, start:end]
     with _evaluating(model):
         while length < tokens.shape[1] and not (len(stops) and has_ended.all()):
-            if length - first > call.max_seq_len:
-                first = given = length - max(1, call.max_seq_len // 2)
-                call.forget()
-            elif given - first <= call.rope_threshold < length - first:
-                given = first
-                call.forget()
-            chosen = sample(call(tokens[:, given:length].contiguous()), *settings).to(tokens)
-            tokens[:, length] = torch.where(has_ended, tokens[:, length - 1], chosen)
-            has_ended |= torch.isin(chosen, stops)
-            given, length = length, length + 1
-    return tokens[:, :length].to(home).contiguous()
+            if length - start > cached.max_seq_len:  # slide: keep the latest half of the context
+                start = end = length - max(1, cached.max_seq_len // 2)
+                cached.clear_cache()
+            elif end - start <= cached.rope_threshold < length - start:
+                end = start
+                cached.clear_cache()
+            logits = cached(tokens[:, end:length].contiguous())
+            sampled = sample(logits, temperature, top_k, top_p).to(tokens)
+            tokens[:, length] = torch.where(has_ended, tokens[:, length - 1], sampled)
+            has_ended |= torch.isin(sampled, stops)
+            end = length
+            length += 1
+    return tokens[:, :length].to(result_device).contiguous()
 
 
-def _caller(model: torch.nn.Module, batch_size: int, weight: Tensor | None) -> Caller:
-    # By its config, so that a compiled or adapted model counts, and nothing need be imported.
-    kinds = type(getattr(model, "config", None)).__mro__
-    if any(kind.__module__.startswith("transformers.") for kind in kinds) and not any(
+def _with_cache(model: torch.nn.Module, batch_size: int, weight: Tensor | None) -> CachedModel:
+    # We know a transformers model by its config's class. That also finds one that torch.compile or
+    # peft has wrapped, and needs no import of transformers.
+    config_classes = type(getattr(model, "config", None)).__mro__
+    is_transformers = any(each.__module__.startswith("transformers.") for each in config_classes)
+    if is_transformers and not any(
         "kv_caches" in inspect.signature(module.forward).parameters for module in model.modules()
     ):
         from kvext.integrations.transformers import CausalModel
@@ -182,7 +200,9 @@ def _caller(model: torch.nn.Module, batch_size: int, weight: Tensor | None) -> C
 
 @contextlib.contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}  # parents first
+    """Run the block in eval mode and without gradients, and then restore each module's mode."""
+    # Parents come first, which matters because `train` also sets the mode of a module's children.
+    modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
         with torch.no_grad():

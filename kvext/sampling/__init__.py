@@ -1,1 +1,1 @@
-"""From logits to tokens, on the host or on a GPU."""
+"""Samples tokens from logits, on the host or on a GPU."""

@@ -1,4 +1,4 @@
-"""From one row's logits to the tokens it may take. Nothing here sorts the whole vocabulary."""
+"""Applies temperature, top-k, top-p and min-p to one row, without sorting the vocabulary."""
 
 import math
 from typing import NamedTuple
@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 from kvext.errors import InputError
 
 _FLOORS = (1e-2, 1e-3, 2e-4, 3e-5, 1e-6, 1e-8, 0)  # as shares of the best token's weight
-COLDEST, HOTTEST = 1e-30, 1e30  # temperatures beyond these are as good as 0, or as the limit
+MIN_TEMPERATURE = 1e-30  # a lower one is greedy
+MAX_TEMPERATURE = 1e30  # a higher one counts as this
 
 
 class SamplingParams(NamedTuple):
+    """The options that shape the distribution from which a token is drawn."""
+
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -20,32 +23,36 @@ class SamplingParams(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    ids: NDArray[np.intp] | None  # None: the whole vocabulary
+    """The tokens that the sampling parameters leave, with their weights."""
+
+    ids: NDArray[np.intp] | None  # None stands for the whole vocabulary
     weights: NDArray[np.float32]  # proportional to their probabilities
 
     def draw(self, uniform: float) -> int:
-        """`uniform` is from 0 up to, and not including, 1."""
+        """Return the token at which `uniform` falls. It is at least 0 and under 1."""
         running = np.cumsum(self.weights, dtype=np.float64)
         index = int(np.searchsorted(running, uniform * running[-1], side="right"))
         return index if self.ids is None else int(self.ids[index])
 
 
 def greedy(logits: NDArray[np.float32]) -> int:
-    """Ties take the lowest id."""
+    """Return the token with the highest logit, and of equals the lowest id."""
     best = int(logits.argmax())  # or the first NaN
     if not math.isfinite(logits[best]):
-        raise no_choice(best, logits[best])
+        raise no_token_error(best, logits[best])
     return best
 
 
-def no_choice(best: int, top: float) -> InputError:
+def no_token_error(best: int, top: float) -> InputError:
+    """Return the error for a row whose highest logit, `top` at id `best`, is not finite."""
     problem = "no finite value" if top < 0 else f"{top} at id {best}"
-    return InputError(f"cannot choose a token: the logits hold {problem}")
+    return InputError(f"cannot sample a token: the logits hold {problem}")
 
 
 def largest(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:
-    """Where the `count` largest values are, and any that tie with the last, in index order."""
-    # The count-th largest of a few columns' maxima is a floor that only a few values pass.
+    """Return the ascending indices of the `count` largest values, and of ties with the last."""
+    # Fold the values into columns. At least `count` values reach the count-th largest of the
+    # columns' maxima, and usually few more do, so only those need to be partitioned.
     n_columns = min(len(values), max(1024, 4 * count))
     maxima = values[: len(values) // n_columns * n_columns].reshape(-1, n_columns).max(0)
     above = np.flatnonzero(values >= np.partition(maxima, -count)[-count])
@@ -60,18 +67,22 @@ def candidates(
     top_p: float = 1.0,
     min_p: float = 0.0,
 ) -> Candidates:
-    """Temperature; then top-k, where ties with the k-th stay; then top-p, where a token stays
-    while the probability before it is under top_p; then min-p. A limit of 0 is off."""
+    """Apply temperature, top-k, top-p and min-p, in that order. A limit of 0 is off.
+
+    Top-k keeps tokens that tie with the k-th. Top-p keeps a token while the total probability of
+    those before it is under `top_p`.
+    """
     best = greedy(logits)
-    if temperature < COLDEST:
+    if temperature < MIN_TEMPERATURE:
         return Candidates(np.array([best]), np.ones(1, np.float32))
-    top, ids = logits[best], None
+    top = logits[best]
+    ids = None
     if 0 < top_k < len(logits):
         ids = largest(logits, top_k)
         logits = logits[ids]
     with np.errstate(over="ignore", under="ignore"):
         weights = logits - top
-        weights /= np.float32(min(temperature, HOTTEST))
+        weights /= np.float32(min(temperature, MAX_TEMPERATURE))
         np.exp(weights, out=weights)
 
     if 0 < top_p < 1:
@@ -82,7 +93,8 @@ def candidates(
             if floor <= min_p or weights[kept].sum(dtype=np.float64) >= needed:
                 break
         kept = kept[np.argsort(-weights[kept], kind="stable")]
-        kept = kept[: np.searchsorted(np.cumsum(weights[kept], dtype=np.float64), needed) + 1]
+        running = np.cumsum(weights[kept], dtype=np.float64)
+        kept = kept[: np.searchsorted(running, needed) + 1]
     elif min_p > 0:
         kept = np.flatnonzero(weights >= min_p)
     else:

@@ -1,4 +1,4 @@
-"""Answers a step's questions where their logits lie."""
+"""Samples all rows of a step, each on the device that holds its logits."""
 
 from collections.abc import Sequence
 
@@ -9,24 +9,25 @@ from kvext.sampling.inputs import Sample, SamplingInput, sample_on_host
 from kvext.sampling.on_device import sample_on_device
 
 
-def sample_each(questions: Sequence[SamplingInput]) -> list[Sample | InputError]:
-    """A row whose logits allow no choice gives an error in its place, and spoils no other."""
-    on_gpu = [question for question in questions if isinstance(question.logits.stored, Tensor)]
+def sample_each(inputs: Sequence[SamplingInput]) -> list[Sample | InputError]:
+    """Return each row's sample, or an error in its place if its logits allow no token."""
+    on_gpu = [each for each in inputs if isinstance(each.logits.stored, Tensor)]
     from_gpu = iter(sample_on_device(on_gpu) if on_gpu else ())
-    found: list[Sample | InputError] = []
-    for question in questions:
+    results: list[Sample | InputError] = []
+    for each in inputs:
         try:
-            is_on_gpu = isinstance(question.logits.stored, Tensor)
-            found.append(next(from_gpu) if is_on_gpu else sample_on_host(question))
+            is_on_gpu = isinstance(each.logits.stored, Tensor)
+            results.append(next(from_gpu) if is_on_gpu else sample_on_host(each))
         except InputError as error:
-            found.append(error.with_traceback(None))  # its frames would keep the logits alive
-    return found
+            results.append(error.with_traceback(None))  # its frames would keep the logits alive
+    return results
 
 
-def sample_all(questions: Sequence[SamplingInput]) -> list[Sample]:
-    found = []
-    for outcome in sample_each(questions):
-        if isinstance(outcome, InputError):
-            raise InputError(*outcome.args)
-        found.append(outcome)
-    return found
+def sample_all(inputs: Sequence[SamplingInput]) -> list[Sample]:
+    """Return each row's sample, and raise if any row's logits allow no token."""
+    samples = []
+    for result in sample_each(inputs):
+        if isinstance(result, InputError):
+            raise InputError(*result.args)
+        samples.append(result)
+    return samples

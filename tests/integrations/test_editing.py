@@ -105,7 +105,7 @@ def test_a_refused_edit_changes_nothing(kind, edit, argument, error, message):
 @pytest.mark.parametrize(
     ("edit", "argument"), [(kvext.trim_kv_cache, 1), (kvext.gather_kv_cache, [0])]
 )
-def test_a_layer_that_cannot_be_edited_rightly_is_refused_before_any_changes(edit, argument):
+def test_a_layer_that_cannot_be_edited_correctly_is_refused_before_any_changes(edit, argument):
     config = transformers.Qwen2Config(
         num_hidden_layers=2, use_sliding_window=True, sliding_window=10, max_window_layers=1
     )

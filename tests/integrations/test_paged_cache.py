@@ -95,7 +95,7 @@ def test_a_long_row_in_huge_pages_attends_as_float64_does():
     [layer] = kvext.PagedCache(1, 2, 64)
     q, k, v = torch.randn(3, 1, 2, 3001, 64)
     layer.update(k[:, :, :-1], v[:, :, :-1])
-    assert layer._pages[0].block.nbytes > 2 << 20
+    assert layer.storage.pages[0].block.nbytes > 2 << 20
     out = layer.attend(*(x[:, :, -1:] for x in (q, k, v)))
     torch.testing.assert_close(out, reference(q[:, :, -1:], k, v).float())
 
