@@ -9,6 +9,7 @@ elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION
   message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is GCC ${CMAKE_CXX_COMPILER_VERSION}, which is too old")
 endif()
 
+include(CheckCXXSymbolExists)
 include(csrc/shared.cmake)
 find_package(Threads REQUIRED)
 
@@ -20,34 +21,39 @@ set_target_properties(_cpu PROPERTIES UNITY_BUILD ON)
 
 # Keep these in order from the plainest. Of a standard-library function that several builds emit,
 # the linker keeps the first copy, and every later build's processor can run that one.
-function(add_instruction_set name header kernels)
+# `macro` is what the compiler defines for a processor that has the set, if some lack it.
+function(add_instruction_set name header macro kernels)
   list(TRANSFORM kernels REPLACE "(.+)" "csrc/cpu/\\1.cpp")
   add_library(${name} OBJECT ${kernels})
   target_compile_definitions(${name} PRIVATE KVEXT_SIMD_HEADER="cpu/simd/${header}.h")
   target_compile_options(${name} PRIVATE $<$<NOT:$<BOOL:${MSVC}>>:-fno-math-errno> ${ARGN})
-  # `make sanitize` names the sets that its machine can run, and spends no time on the others.
-  if(KVEXT_SANITIZED_SETS AND NOT name IN_LIST KVEXT_SANITIZED_SETS)
-    target_compile_options(${name} PRIVATE -O0 -g0 -fno-sanitize=all)
+  # `make demo` and `make sanitize` spend little time on a set that this processor cannot run.
+  # It is still linked, so the module gives right results on any processor.
+  if(KVEXT_THIS_CPU_ONLY AND macro)
+    set(CMAKE_REQUIRED_FLAGS -march=native)
+    check_cxx_symbol_exists(${macro} "" KVEXT_RUNS_${name})
+    if(NOT KVEXT_RUNS_${name})
+      target_compile_options(${name} PRIVATE -O0 -g0 -fno-sanitize=all)
+    endif()
   endif()
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
 set(kernels activate attention block_linear experts linear look_up norm quantize recurrent rope_append)
-add_instruction_set(portable portable "${kernels}")
+add_instruction_set(portable portable "" "${kernels}")
 # The compiler is asked, because the system's own processor may not be the one that it builds for.
-include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__aarch64__ "" KVEXT_ARM)
 check_cxx_symbol_exists(__x86_64__ "" KVEXT_X86)
 if(KVEXT_ARM)
   # GCC orders instructions before it gives out registers, and then has too few for the tiles.
-  add_instruction_set(neon neon "${kernels}" $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_instruction_set(neon neon "" "${kernels}" $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 elseif(KVEXT_X86)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_instruction_set(avx2 avx2 "${kernels}" ${avx2})
-  add_instruction_set(avx2vnni avx2 "attention;block_linear" ${avx2} -mavxvnni)
-  add_instruction_set(avx512 avx512 "${kernels}" ${avx512})
-  add_instruction_set(avx512vnni avx512 "attention;block_linear" ${avx512} -mavx512vnni)
+  add_instruction_set(avx2 avx2 __AVX2__ "${kernels}" ${avx2})
+  add_instruction_set(avx2vnni avx2 __AVXVNNI__ "attention;block_linear" ${avx2} -mavxvnni)
+  add_instruction_set(avx512 avx512 __AVX512VL__ "${kernels}" ${avx512})
+  add_instruction_set(avx512vnni avx512 __AVX512VNNI__ "attention;block_linear" ${avx512} -mavx512vnni)
 endif()
 
 if(KVEXT_NVCC)

@@ -3,28 +3,44 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
 NATIVE = $(shell find csrc tests benchmarks -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# Most of what the packages hold is never imported, so Python compiles each file at its first import.
+# It must then keep the result, or every process would compile torch again.
+INSTALL := $(RUN) pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+COMPILE := $(RUN) python setup.py --quiet build_ext --inplace
+# Two processes share the cores, so a thread that waits must not spin.
+PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo demo-cuda test older-check lint format bench bench-cuda cuda-report install-check sanitize gpu-check build
-.PHONY: arm-check windows-check macos-check clang-check wheel-check
+.PHONY: demo demo-cuda test test-slow older-check lint format bench bench-cuda cuda-report install-check sanitize
+.PHONY: gpu-check build arm-check windows-check macos-check clang-check wheel-check
 
-demo: build
+# Until another target has set up the development tools, the demo builds only what this machine can run.
+ifeq ($(wildcard .venv/tools)$(filter-out demo,$(MAKECMDGOALS)),)
+export KVEXT_THIS_CPU_ONLY ?= 1
+export KVEXT_CUDA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),1,0)
+endif
+
+demo: .venv/kvext
+	@$(COMPILE)
 	@$(RUN) python examples/demo.py
 
 demo-cuda: build
 	@$(RUN) python -m tests.pretend examples/demo_cuda.py
 
-# Two processes share the cores, so a thread that waits must not spin.
 test: build
-	$(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-slow: build
+	$(PYTEST) -m slow
 
 # The GPU tests on older versions. They go in front of .venv's own,
 # which hides pytest plugins that only the newer packages have.
 OLDER ?= torch==2.11.0 transformers==5.17.0
 older-check: build
 	rm -rf build/older
-	$(RUN) pip install --quiet --target build/older $(OLDER)
-	$(RUN) PYTHONPATH=$(CURDIR)/build/older OMP_WAIT_POLICY=PASSIVE PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		python -m pytest -p xdist.plugin -n 2 --dist loadfile $(or $(TESTS),-m 'gpu and not hub')
+	$(INSTALL) --target build/older $(OLDER)
+	PYTHONPATH=$(CURDIR)/build/older PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(PYTEST) -p xdist.plugin $(or $(TESTS),-m 'gpu and not hub')
 
 lint: build
 	$(RUN) ruff check .
@@ -33,7 +49,7 @@ lint: build
 	$(RUN) lint-imports --no-cache
 	@$(RUN) clang-format --dry-run --Werror $(NATIVE)
 
-format: .venv/ready
+format: .venv/tools
 	$(RUN) ruff check --fix-only .
 	$(RUN) ruff format .
 	@$(RUN) clang-format -i $(NATIVE)
@@ -67,11 +83,11 @@ bench-cuda:
 gpu-check:
 	exec $(PYTHON) -m tests.gpu.check $(ON_A_GPU)
 
-build: .venv/ready
-	@$(RUN) python setup.py --quiet build_ext --inplace
+build: .venv/tools .venv/kvext
+	@$(COMPILE)
 
 # From source, so that llama.cpp is built for this processor.
-.venv/peers: .venv/ready
+.venv/peers: .venv/tools
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(RUN) pip install --quiet \
 		--no-binary llama-cpp-python llama-cpp-python==0.3.36
 	$(RUN) pip install --quiet --no-deps openvino==2026.4.1 openvino-tokenizers==2026.4.1.0 openvino-genai==2026.4.1.0
@@ -84,10 +100,19 @@ build/openvino/ready:
 	build/openvino/bin/pip uninstall --quiet --yes torchvision openvino-telemetry
 	touch $@
 
-# Editable, and built in build/, so that `make build` compiles only what has changed.
-.venv/ready: requirements-dev.txt pyproject.toml
+# The pinned torch, and what compiles the kernels.
+.venv/base: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	@echo "Installing the tools, then compiling the kernels: a few minutes, once."
-	$(RUN) pip install --quiet -r requirements-dev.txt
-	$(RUN) pip install --quiet --no-build-isolation --editable .
+	$(INSTALL) $$(grep -E '^(torch|cmake|ninja|pybind11|setuptools)\b' requirements-dev.txt)
+	touch $@
+
+.venv/tools: .venv/base
+	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+# Editable, and built in build/, so that a later build compiles only what has changed.
+# It waits for the tools if they are wanted too, because two pips must not write at once.
+.venv/kvext: .venv/base pyproject.toml | $(if $(filter-out demo,$(MAKECMDGOALS)),.venv/tools)
+	@echo "Compiling the kernels: a few minutes, once."
+	$(INSTALL) --no-build-isolation --editable .
 	touch $@

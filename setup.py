@@ -79,15 +79,18 @@ def generator() -> list[str]:
 
 
 class CMakeBuild(build_ext):
+    """Builds all the modules in one CMake project, and copies them into the package."""
+
     def build_extensions(self) -> None:
         # Every kind of install shares it, so that each compiles only what has changed.
-        name = f"{sys.implementation.cache_tag}-{'cuda' if NVCC else 'cpu'}"
+        name = sys.implementation.cache_tag
         if compiler := os.environ.get("CXX"):  # CMake never changes a folder's compiler
             name += f"-{zlib.crc32(os.fsencode(compiler)):08x}"
         folder = Path("build", name)
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_COMPILE_WARNING_AS_ERROR": os.environ.get("KVEXT_WERROR", "0"),
+            "KVEXT_THIS_CPU_ONLY": os.environ.get("KVEXT_THIS_CPU_ONLY", "0"),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
             # Without this, Visual Studio would put the modules in a folder of their own.
@@ -117,13 +120,13 @@ class CMakeBuild(build_ext):
         cpu.parent.mkdir(parents=True, exist_ok=True)
         for stale in cpu.parent.glob(f"_*{cpu.suffix}"):
             stale.unlink()
-        for module in folder.glob(f"_*{cpu.suffix}"):
-            shutil.copy(module, cpu.parent)
+        for extension in self.extensions:
+            module = Path(self.get_ext_fullpath(extension.name))
+            shutil.copy(folder / module.name, module)
 
 
+MODULES = ["_cpu", "_cuda"] if NVCC else ["_cpu"]
 setup(
-    ext_modules=[
-        Extension(f"kvext.ops.{name}", sources=[]) for name in ["_cpu"] + ["_cuda"] * bool(NVCC)
-    ],
+    ext_modules=[Extension(f"kvext.ops.{name}", sources=[]) for name in MODULES],
     cmdclass={"build_ext": CMakeBuild},
 )

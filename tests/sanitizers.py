@@ -64,10 +64,7 @@ def pytest_load_initial_conftests():
 
 
 if __name__ == "__main__":
-    from kvext.ops.native import INSTRUCTION_SETS
-
-    sets = f"-DKVEXT_SANITIZED_SETS={';'.join(INSTRUCTION_SETS)}"
-    cmake_build(ROOT, CPU_BUILD, "_cpu", f"-DCMAKE_CXX_FLAGS={CPU_FLAGS}", sets)
+    cmake_build(ROOT, CPU_BUILD, "_cpu", f"-DCMAKE_CXX_FLAGS={CPU_FLAGS}", "-DKVEXT_THIS_CPU_ONLY=1")
     selection = "-m", "not (large or hub or gpu)"
     done = run_under_sanitizers({}, "-p", "tests.sanitizers", *CPU_TESTS, *selection)
     print(done.stdout)
