@@ -1,66 +1,67 @@
-"""Shared pages beside an earlier commit, int8 K/V beside llama.cpp's, and the memory of saving."""
+"""Shared pages beside unshared ones, int8 K/V beside llama.cpp's, and the memory of saving."""
 
 import argparse
-import itertools
 import multiprocessing
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
 import kvext
 from benchmarks.generation import decode_speed, divergences
-from benchmarks.harness import earlier
-from benchmarks.harness.measure import arithmetic_rate, hardware, medians, print_table
+from benchmarks.harness.measure import arithmetic_rate, hardware, medians, print_table, seconds
 from benchmarks.harness.workload import SMOL_135M, prose
 from benchmarks.peers import engines, to_gguf
-from benchmarks.peers.engines import Genai, Recipe
+from benchmarks.peers.engines import Genai, Recipe, Tokens
 from tests import peer
 
 N_ROWS, LONG, LONGEST = 16, 4096, 8192 - 32
-QUESTION_TOKENS = 10
+STEPS = 8
 # A token's operations in SmolLM2-135M: for its weights, and for each key that it attends to.
 WEIGHT_OPERATIONS, KEY_OPERATIONS = 2 * 134.5e6, 4 * 30 * 9 * 64
 
 
+def sampling_rows(folder: Path, prompt: Tokens, n_steps: int, shares_pages: bool) -> Genai:
+    """Return `N_ROWS` rows that sample after one prompt, with one copy of its K/V or one each."""
+    engine = Genai(kvext, kvext.Model(folder, "cpu", prefix_cache=False, max_cache_bytes=4 << 30))
+    length = len(prompt) + n_steps + 2
+    sampling = {"do_sample": True, "top_k": 50, "random_seed": 0}
+    if shares_pages:
+        engine.start(length, num_return_sequences=N_ROWS, **sampling)
+        engine.append(prompt)
+    else:
+        engine.start(length, batch_size=N_ROWS, **sampling)
+        prompts = np.tile(prompt, (N_ROWS, 1))
+        prompts[:, 0] = range(N_ROWS)  # Rows that differ in their first token can share nothing.
+        engine.append(prompts)
+    for _ in range(2):  # The first step needs no pass, and the second records one.
+        engine.step()
+    return engine
+
+
+def step_seconds(engine: Genai) -> float:
+    return sum(seconds(engine.step) for _ in range(STEPS)) / STEPS
+
+
 def shared(folder: Path, options: argparse.Namespace) -> None:
-    file, text = Path(earlier.__file__).with_name("shared_work.py"), prose(2 * LONG).tolist()
-    roots = {"now": earlier.HERE, "then": earlier.built(options.beside)}
-    workers = {n: earlier.Worker(root, file, folder, options.threads) for n, root in roots.items()}
-    document = text[:LONG]
-    samples = {"do_sample": True, "top_k": 50, "random_seed": 0, "num_return_sequences": N_ROWS}
-
-    def questions(turn: int) -> tuple:
-        """New ones each time, so that only the document is cached."""
-        starts = (LONG + (turn * N_ROWS + row) * QUESTION_TOKENS for row in range(N_ROWS))
-        return "questions", [document + text[at : at + QUESTION_TOKENS] for at in starts], 16
-
-    # Each work's call, then its tokens and their context.
-    works = {
-        "a step of one row at 4096": (lambda _: ("step", document, {"do_sample": False}), 1, LONG),
-        "a step of 16 samples at 4096": (lambda _: ("step", document, samples), N_ROWS, LONG),
-        "a step of 16 beams at 4096": (lambda _: ("step", document, {"num_beams": 16}), 16, LONG),
-        "16 questions": (questions, N_ROWS * (QUESTION_TOKENS + 15), LONG),
-        "a step of 16 samples at 128": (lambda _: ("step", text[:128], samples), N_ROWS, 128),
-    }
-    rows, results, turns = [], {}, {name: itertools.count() for name in workers}
-
-    def run(name: str, call: Callable[[int], tuple]) -> float:
-        time, results[name] = workers[name](*call(next(turns[name]) % 24))
-        return time
-
-    for work, (call, n_tokens, context) in works.items():
-        races = {name: partial(run, name, call) for name in workers}
+    rows = []
+    for context in options.contexts:
+        start = partial(sampling_rows, folder, prose(context), STEPS * options.rounds)
+        pair = start(shares_pages=True), start(shares_pages=False)
+        sizes = [f"{engine.model.cache_stats().used_bytes / 1e6:.0f}" for engine in pair]
+        races = {engine: partial(step_seconds, engine) for engine in pair}
         found = medians(races | {"limit": arithmetic_rate}, options.rounds)
-        now, then = found["now"], found["then"]
-        share = n_tokens * (WEIGHT_OPERATIONS + context * KEY_OPERATIONS) / now / found["limit"]
-        n_equal = sum(a == b for a, b in zip(*results.values(), strict=True))
-        times = f"{now * 1e3:.0f}", f"{then * 1e3:.0f}", f"{then / now:.2f}"
-        rows.append([work, *times, f"{share:.0%} of {found['limit'] / 1e9:.0f}", f"{n_equal}"])
-    print_table(["work", "ms", options.beside, "ratio", "share of GFLOP/s", "equal rows"], rows)
+        with_sharing, without, limit = found.values()
+        operations = N_ROWS * (WEIGHT_OPERATIONS + context * KEY_OPERATIONS)
+        share = f"{operations / with_sharing / limit:.0%} of {limit / 1e9:.0f}"
+        times = f"{with_sharing * 1e3:.0f}", f"{without * 1e3:.0f}", f"{without / with_sharing:.2f}"
+        rows.append([str(context), *times, *sizes, share])
+    header = ["context", "shared, ms", "unshared, ms", "ratio", "shared, MB", "unshared, MB"]
+    print_table([*header, "share of GFLOP/s"], rows)
 
 
 def int8(folder: Path, options: argparse.Namespace) -> None:
@@ -124,7 +125,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (shared, int8, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
-    parser.add_argument("--beside", default=earlier.FIRST_RELEASE, metavar="COMMIT")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[128, 1024, LONG])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()

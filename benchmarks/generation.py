@@ -161,10 +161,13 @@ def in_a_new_process(recipe: Recipe, threads: int, prompt: Tokens, n_steps: int)
 
 
 def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> list[list[str]]:
-    file, rows = Path(earlier.__file__).with_name("plain_work.py"), []
+    rows = []
     roots = earlier.HERE, earlier.built(options.beside)
     for precision in None, "int8", "int4":
-        workers = [earlier.Worker(root, file, folder, options.threads, precision) for root in roots]
+        workers = [
+            earlier.Worker(root, "plain_work.py", folder, options.threads, precision)
+            for root in roots
+        ]
         row = [precision or "default"]
         for rounds, *call in (
             (options.decode_rounds, "load"),

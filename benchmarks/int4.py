@@ -1,14 +1,14 @@
-"""The divergence and size of `quantize="int4"` on three kinds of text, beside an earlier commit."""
+"""The divergence and size of `quantize="int4"` on three kinds of text."""
 
-import argparse
 import inspect
 import json.decoder
-from pathlib import Path
+
+import torch
 
 import kvext
-from benchmarks.harness import earlier
 from benchmarks.harness.measure import print_table
 from benchmarks.harness.workload import SMOL_135M, prose
+from benchmarks.peers.engines import Tokens
 from tests import peer
 
 _GERMAN = (
@@ -22,22 +22,30 @@ _GERMAN = (
 )
 
 
+def log_probabilities(model: kvext.Model, tokens: Tokens) -> torch.Tensor:
+    generator = kvext.Generator(model, kvext.GeneratorParams(model))
+    generator.append_tokens(tokens)
+    return torch.from_numpy(generator.get_output("logits")[0]).log_softmax(1)
+
+
+def mean_divergence(exact: kvext.Model, rounded: kvext.Model, tokens: Tokens) -> float:
+    p, q = (log_probabilities(model, tokens) for model in (exact, rounded))
+    return float((p.exp() * (p - q)).sum(1).mean())
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--beside", default=earlier.FIRST_RELEASE, metavar="COMMIT")
-    commit, rows = parser.parse_args().beside, []
-    file, encode = (
-        Path(earlier.__file__).with_name("plain_work.py"),
-        kvext.Tokenizer(SMOL_135M).encode,
-    )
+    encode = kvext.Tokenizer(SMOL_135M).encode
     code = encode(inspect.getsource(json.decoder))[400:912]
     texts = {"English": prose(512), "code": code, "German": encode(_GERMAN)}
-    for model in SMOL_135M, SMOL_135M.replace("135", "360"):
-        for name, root in {"this": earlier.HERE, commit: earlier.built(commit)}.items():
-            worker = earlier.Worker(root, file, peer.hub_folder(model), 2, "int4")
-            *divergences, size = worker("divergences", [text.tolist() for text in texts.values()])
-            rows.append([model, name, *(f"{kl:.3f}" for kl in divergences), f"{size / 1e6:.0f}"])
-    print_table(["model", "commit", *texts, "weights, MB"], rows)
+    rows = []
+    for name in SMOL_135M, SMOL_135M.replace("135", "360"):
+        folder = peer.hub_folder(name)
+        exact = kvext.Model(folder, "cpu", "float32")
+        rounded = kvext.Model(folder, "cpu", quantize="int4")
+        divergences = [f"{mean_divergence(exact, rounded, text):.3f}" for text in texts.values()]
+        megabytes = rounded.core.runtime._decoder.backend.weight_bytes / 1e6
+        rows.append([name, *divergences, f"{megabytes:.0f}"])
+    print_table(["model", *texts, "weights, MB"], rows)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,9 @@ def pytest_load_initial_conftests():
 
 
 if __name__ == "__main__":
-    cmake_build(ROOT, CPU_BUILD, "_cpu", f"-DCMAKE_CXX_FLAGS={CPU_FLAGS}", "-DKVEXT_THIS_CPU_ONLY=1")
+    cmake_build(
+        ROOT, CPU_BUILD, "_cpu", f"-DCMAKE_CXX_FLAGS={CPU_FLAGS}", "-DKVEXT_THIS_CPU_ONLY=1"
+    )
     selection = "-m", "not (large or hub or gpu)"
     done = run_under_sanitizers({}, "-p", "tests.sanitizers", *CPU_TESTS, *selection)
     print(done.stdout)

@@ -1,6 +1,5 @@
-"""Loading, prefill and decode, for `benchmarks.harness.earlier` to run at any commit."""
+"""Loading, prefill and decode, for a `Worker` to run in any checkout."""
 
-import gc
 import time
 
 import torch
@@ -36,20 +35,3 @@ class Work:
         for _ in range(STEPS):
             self._generator.generate_next_token()
         return time.perf_counter() - start
-
-    def divergences(self, texts: list[list[int]]) -> list[float]:
-        """No seconds, but each text's mean KL from reference precision, then the weights' bytes."""
-        self.load()
-        exact, found = kvext.Model(self._folder, "cpu", "float32"), []
-        for text in texts:
-            logs = []
-            for model in exact, self._model:
-                generator = kvext.Generator(model, kvext.GeneratorParams(model))
-                generator.append_tokens(text)
-                logs.append(torch.from_numpy(generator.get_output("logits")[0]).log_softmax(1))
-            found.append(float((logs[0].exp() * (logs[0] - logs[1])).sum(1).mean()))
-        # No public name gives them, and the private ones have moved.
-        [backend] = [
-            x for x in gc.get_objects() if type(x).__name__ == "CpuBackend" and x._quantize
-        ]
-        return [*found, backend.weight_bytes]
