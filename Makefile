@@ -7,12 +7,11 @@ NATIVE = $(shell find csrc tests benchmarks -name '*.[ch]' -o -name '*.cpp' -o -
 # It must then keep the result, or every process would compile torch again.
 INSTALL := $(RUN) pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-COMPILE := $(RUN) python setup.py --quiet build_ext --inplace
-# Two processes share the cores, so a thread that waits must not spin.
-PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist worksteal
+# Two processes share the cores. So a test has one thread unless it asks for more, and a thread that waits must not spin.
+PYTEST := $(RUN) OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE python -m pytest -n 2 --dist worksteal
 
 .PHONY: demo demo-cuda test test-slow older-check lint format bench bench-cuda cuda-report install-check sanitize
-.PHONY: gpu-check build arm-check windows-check macos-check clang-check wheel-check
+.PHONY: gpu-check build modules arm-check windows-check macos-check clang-check wheel-check
 
 # Until another target has set up the development tools, the demo builds only what this machine can run.
 ifeq ($(wildcard .venv/tools)$(filter-out demo,$(MAKECMDGOALS)),)
@@ -20,8 +19,7 @@ export KVEXT_THIS_CPU_ONLY ?= 1
 export KVEXT_CUDA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),1,0)
 endif
 
-demo: .venv/kvext
-	@$(COMPILE)
+demo: .venv/kvext modules
 	@$(RUN) python examples/demo.py
 
 demo-cuda: build
@@ -83,8 +81,11 @@ bench-cuda:
 gpu-check:
 	exec $(PYTHON) -m tests.gpu.check $(ON_A_GPU)
 
-build: .venv/tools .venv/kvext
-	@$(COMPILE)
+build: .venv/tools .venv/kvext modules
+
+# This compiles only what has changed, in build/.
+modules: .venv/base
+	@$(RUN) python setup.py --quiet build_ext --inplace
 
 # From source, so that llama.cpp is built for this processor.
 .venv/peers: .venv/tools
@@ -103,6 +104,7 @@ build/openvino/ready:
 # The pinned torch, and what compiles the kernels.
 .venv/base: requirements-dev.txt
 	$(PYTHON) -m venv .venv
+	@echo "Installing torch, then compiling the kernels: a few minutes, once."
 	$(INSTALL) $$(grep -E '^(torch|cmake|ninja|pybind11|setuptools)\b' requirements-dev.txt)
 	touch $@
 
@@ -110,9 +112,7 @@ build/openvino/ready:
 	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
-# Editable, and built in build/, so that a later build compiles only what has changed.
-# It waits for the tools if they are wanted too, because two pips must not write at once.
-.venv/kvext: .venv/base pyproject.toml | $(if $(filter-out demo,$(MAKECMDGOALS)),.venv/tools)
-	@echo "Compiling the kernels: a few minutes, once."
+# This waits for the modules, and for the tools if they are wanted, because it writes to the same folders.
+.venv/kvext: .venv/base pyproject.toml | modules $(if $(filter-out demo,$(MAKECMDGOALS)),.venv/tools)
 	$(INSTALL) --no-build-isolation --editable .
 	touch $@

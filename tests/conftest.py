@@ -57,9 +57,9 @@ def _leave_a_broken_context(request):
 
 
 def use_build(name, monkeypatch):
-    """Routes kvext to that build, and returns the device that its tensors go on."""
+    """Route kvext to that build, and return the device that its tensors go on."""
     if name.startswith("cuda"):
-        # Set, not found: the self-check would hide a broken fast path from its tests.
+        # The self-check is skipped, because it would hide a broken fast path from its tests.
         paths = native.FastPaths() if name == "cuda" else native.PLAIN
         monkeypatch.setattr(self_check, "_found", {GPU: paths})
         monkeypatch.setattr(device_check, "_checked", {GPU})
@@ -77,13 +77,22 @@ def build(request):
 
 
 @pytest.fixture
-def device(build, monkeypatch):
+def two_threads():
+    """`make test` gives torch one thread. A test with this fixture can also show a race."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def device(build, monkeypatch, two_threads):
     """Every build of the kernels."""
     return use_build(build, monkeypatch)
 
 
 @pytest.fixture(params=["portable", "neon", "avx2", "avx2vnni", "avx512", "avx512vnni"])
-def instruction_set(request, monkeypatch):
+def instruction_set(request, monkeypatch, two_threads):
     use_build(request.param, monkeypatch)
 
 

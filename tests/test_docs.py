@@ -32,7 +32,13 @@ def test_every_link_leads_somewhere():
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], link
 
 
-@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(
+    "block",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if "import ray" in code else name
+        for name, code in BLOCKS.items()
+    ],
+)
 def test_each_script_prints_what_its_comments_say(block, capsys, request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     # One script puts kvext in onnxruntime-genai's place. This undoes that after the test.
@@ -54,6 +60,7 @@ def test_the_demo_answers_twice(capsys, monkeypatch):
     assert "scattering" in printed
 
 
+@pytest.mark.slow
 def test_the_cuda_demo_replays_each_step_and_agrees_at_both_precisions(cuda, capsys):
     runpy.run_path(str(ROOT / "examples" / "demo_cuda.py"))  # It exits if a check fails.
     printed = capsys.readouterr().out
@@ -73,7 +80,7 @@ def test_the_rope_example_crosses_both_ways_exactly(capsys):
     ("name", "promised"),
     [
         ("best_of_n", "40 tokens computed for 8 prompts of 40"),
-        ("ask_about_an_image", "equal tokens: True"),
+        pytest.param("ask_about_an_image", "equal tokens: True", marks=pytest.mark.slow),
         ("score_choices", "answer: honey and wax."),
         ("speculate", "equal text: True"),
         ("ternary_model", "equal tokens: True"),

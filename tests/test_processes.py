@@ -7,7 +7,6 @@ import threading
 from pathlib import Path
 
 import pytest
-import torch
 
 import kvext
 from tests.checkpoints import assert_close, new_generator, random_tokens, tiny
@@ -32,14 +31,6 @@ def in_a_fork(work):
 def python(script, *arguments):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
-
-
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
 
 
 def test_a_fork_goes_on_with_its_parents_generator_and_leaves_it_alone(two_threads):

@@ -14,7 +14,7 @@ from tests.loading.gguf_files import characters, pieces, write_gguf
 from tests.sanitizers import ROOT
 
 SEEDS = ROOT / "build" / "fuzz"
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 
 NEWER = "gemma4", "gpt_oss", "lfm2", "qwen3_5", "qwen3_yarn"

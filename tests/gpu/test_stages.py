@@ -17,6 +17,8 @@ from tests.extras import MAY_BE_MISSING
 from tests.gpu import check, stages, timings
 from tests.sanitizers import ROOT
 
+pytestmark = pytest.mark.slow
+
 # It starts a process that leaves its session and its parent, and prints that one's id. Then it
 # ignores Ctrl-C, and hangs.
 HANG = """

@@ -9,6 +9,8 @@ from tests.adapters import tiny_adapter
 from tests.checkpoints import talker
 from tests.test_adapters import assert_greedy
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"max_new_tokens": 20, "stop": "k", "do_sample": True, "random_seed": 2, "batch_size": 2}
 
 

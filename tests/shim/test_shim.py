@@ -54,6 +54,7 @@ CHECK_OF = {
 }
 
 
+@pytest.mark.slow
 def test_the_kernels_are_clean_under_the_sanitizers():
     done = sanitized_pytest("sanitized", "tests/ops", "-m", "gpu and not large")
     assert done.returncode == 0, done.stdout
@@ -90,6 +91,7 @@ def assert_caught(variant, name, source, monkeypatch):
         assert not passes_in_a_child(check, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "index"), BARRIERS)
 def test_the_shim_catches_each_missing_barrier(name, index, monkeypatch):
     parts = (KERNELS / name).read_text().split(BARRIER)
@@ -97,6 +99,7 @@ def test_the_shim_catches_each_missing_barrier(name, index, monkeypatch):
     assert_caught(f"no_barrier_{name.replace('.', '_')}_{index}", name, source, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "name", "right", "wrong"),
     [
@@ -109,6 +112,7 @@ def test_the_shim_catches_work_that_is_not_waited_for(variant, name, right, wron
     assert_caught(variant, name, (KERNELS / name).read_text().replace(right, wrong), monkeypatch)
 
 
+@pytest.mark.slow
 def test_the_shim_catches_a_read_outside_the_pool():
     header = (KERNELS / "attention.cuh").read_text().replace("#pragma once", "")
     unguarded = header.replace("a.pool.has_page(page)", "page >= 0")
