@@ -35,7 +35,7 @@ def checked_int(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> i
         if isinstance(value, bool):
             raise TypeError
         number = operator.index(value)
-    except (TypeError, RuntimeError):  # arrays and tensors all claim to be indices
+    except (TypeError, RuntimeError):  # an array or a tensor has __index__, which may raise
         kind = type(value).__name__
         raise TypeError(f"{name} must be an integer, not {kind} ({shown(value)})") from None
     if not low <= number <= high:
@@ -44,7 +44,7 @@ def checked_int(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> i
 
 
 def checked_whole(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
-    """An option's value. Options are reported as floats, and must be good to pass back."""
+    """Check an integer that may be given as a float, since `get_search_options` returns floats."""
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         if not float(value).is_integer():
             raise InputError(f"{name} is {value}, but must be a whole number")
@@ -90,7 +90,7 @@ def checked_text(name: str, text: str) -> str:
 
 
 def checked_items(name: str, value: Any, described: str) -> Iterator[Any]:
-    """Of any collection but text or a mapping, which are never meant as one."""
+    """Return an iterator over a collection. Refuse text and mappings, which are mistakes here."""
     if not isinstance(value, str | bytes | Mapping):
         with contextlib.suppress(TypeError):
             items: Iterator[Any] = iter(value)
@@ -101,14 +101,14 @@ def checked_items(name: str, value: Any, described: str) -> Iterator[Any]:
 def checked_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a string or a Path, not {type(value).__name__}")
-    # The other surrogates stand for a name's bytes that are not UTF-8.
+    # U+DC80 to U+DCFF are allowed: Python uses them for the bytes of a name that are not UTF-8.
     if not re.fullmatch("[^\0\ud800-\udc7f\udd00-\udfff]+", os.fspath(value)):
         raise InputError(f"{name} is {shown(value)}, which can be no file's name")
     return Path(os.path.expanduser(value))
 
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
-    """A list, tuple, scalar, NumPy array or torch tensor, as an array that may share its memory."""
+    """Convert a list, tuple, scalar, array or torch tensor to an array, which may share memory."""
     if isinstance(value, range) and value[_LONGEST_RANGE:]:
         raise InputError(f"{name} is {shown(value)}, but may hold at most {_LONGEST_RANGE} values")
     if hasattr(value, "detach"):
@@ -124,7 +124,7 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
 
 
 def checked_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> NDArray[np.int32]:
-    """A copy of `value` as token ids, in its own shape."""
+    """Return a copy of `value` as token ids, in its own shape."""
     ids = as_array(name, value)
     # NumPy holds integers past 64 bits as objects.
     is_huge = ids.dtype == object and all(isinstance(token, int) for token in ids.flat)
@@ -133,10 +133,10 @@ def checked_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) -> NDAr
         raise TypeError(f"{name} must be integer token ids, not {found}")
     outside = np.flatnonzero((ids < lowest) | (ids >= vocab_size))
     if outside.size:
+        limit = "ids run" if vocab_size == INT32_MAX else "the vocabulary runs"
         raise InputError(
             f"{name} holds the id {shown(int(ids.flat[outside[0]]))} at index {outside[0]}, "
-            f"but {'ids run' if vocab_size == INT32_MAX else 'the vocabulary runs'} "
-            f"from 0 to {vocab_size - 1}"
+            f"but {limit} from 0 to {vocab_size - 1}"
         )
     return ids.astype(np.int32)
 
@@ -149,13 +149,14 @@ def checked_row_of_ids(name: str, value: Any, vocab_size: int, lowest: int = 0) 
 
 
 def checked_index(name: str, value: Any, length: int) -> NDArray[np.int64]:
-    """A copy of `value` as a 1-D index into `length` entries."""
+    """Return a copy of `value` as a 1-D index into `length` entries."""
     index = as_array(name, value)
     if index.size and index.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers of up to 64 bits, not {index.dtype}")
     if index.ndim != 1:
         raise InputError(f"{name} has shape {list(index.shape)}, but must be 1-D")
-    if (outside := np.flatnonzero((index < 0) | (index >= length))).size:
+    outside = np.flatnonzero((index < 0) | (index >= length))
+    if outside.size:
         raise InputError(
             f"{name}[{outside[0]}] is {index[outside[0]]}, but must be at least 0 "
             f"and under the length, which is {length}"
@@ -165,7 +166,8 @@ def checked_index(name: str, value: Any, length: int) -> NDArray[np.int64]:
 
 def checked_ascending(name: str, value: Any, length: int) -> list[int]:
     index = checked_index(name, value, length)
-    if (falls := np.flatnonzero(np.diff(index) <= 0) + 1).size:
+    falls = np.flatnonzero(np.diff(index) <= 0) + 1
+    if falls.size:
         raise InputError(
             f"{name}[{falls[0]}] is {index[falls[0]]}, but indices must ascend, "
             f"and the one before it is {index[falls[0] - 1]}"
@@ -174,7 +176,7 @@ def checked_ascending(name: str, value: Any, length: int) -> list[int]:
 
 
 def checked_floats(name: str, value: Any) -> NDArray[np.float32]:
-    """A copy of `value` as float32, in its own shape."""
+    """Return a copy of `value` as float32, in its own shape."""
     array = as_array(name, value)
     if array.dtype.kind not in "fiu":
         raise TypeError(f"{name} must be an array of numbers, not {array.dtype}")

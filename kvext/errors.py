@@ -6,7 +6,7 @@ from typing import Any
 
 
 class InputError(ValueError, RuntimeError):
-    """A bad value. Also a RuntimeError, which scripts for onnxruntime-genai catch."""
+    """A value is bad. It is also a RuntimeError, which scripts for onnxruntime-genai catch."""
 
 
 class CacheFullError(RuntimeError):
@@ -18,7 +18,7 @@ class TerminatedError(RuntimeError):
 
 
 def shown(value: object) -> str:
-    """For a message: short, whatever the value."""
+    """Return a repr for an error message, which is short whatever the value."""
     try:
         return reprlib.repr(value)
     except ValueError:  # Python will not print an integer of thousands of digits
@@ -26,6 +26,7 @@ def shown(value: object) -> str:
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or raise an error that says how to install its extra."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

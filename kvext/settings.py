@@ -10,12 +10,12 @@ from kvext.text_files import read_text
 
 T = TypeVar("T")
 
-# Far above any real model, and low enough that sizes cannot overflow in the kernels.
+# This is far above any real model's sizes, and low enough that none can overflow in the kernels.
 LARGEST_SIZE = 1 << 24
 
 
 class Settings:
-    """A JSON object whose values are checked as they are read. Null counts as absent."""
+    """Holds a JSON object, and checks each value as it is read. Null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
@@ -26,13 +26,14 @@ class Settings:
         return key in self.values
 
     def with_defaults(self, **defaults: Any) -> "Settings":
-        """A null stays one."""
+        """Return a copy with defaults for the missing keys. A key that is null gets no default."""
         return Settings(defaults | dict.fromkeys(self.nulls) | self.values, self.origin)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.origin}: {problem}")
 
     def read(self, key: str, default: T | None, check: Callable[[Any], T]) -> T:
+        """Return the key's value after `check`. If `default` is None, the key is required."""
         if key not in self.values:
             if default is None:
                 raise self.error(f"{key} is missing")
@@ -55,7 +56,7 @@ class Settings:
         return self.read(key, default, lambda value: checked_float(key, value, low))
 
     def items(self, key: str, length: int | None = None) -> "Settings":
-        """A list, under the keys `key[0]`, `key[1]` and so on."""
+        """Return a list's entries as settings, under the keys `key[0]`, `key[1]` and so on."""
         values = self._typed(key, None, list, "a list")
         if length not in (None, len(values)):
             raise self.error(f"{key} has {len(values)} entries, but must have {length}")
@@ -69,7 +70,7 @@ class Settings:
         return [items.number(index) for index in items.values]
 
     def ids(self, key: str) -> list[int]:
-        """A token id or a list of them. Some configs write a negative id for none."""
+        """Read a token id or a list of them. Some configs write a negative id for none."""
 
         def check(value: Any) -> list[int]:
             ids = value if isinstance(value, list) else [value]
@@ -84,7 +85,8 @@ class Settings:
         return self._typed(key, default, str, "a string")
 
     def choice(self, key: str, default: str | None, known: Mapping[str, T]) -> T:
-        if (name := self.text(key, default)) not in known:
+        name = self.text(key, default)
+        if name not in known:
             raise self.error(f"{key} is {name!r}, but kvext implements only {', '.join(known)}")
         return known[name]
 

@@ -9,7 +9,7 @@ from kvext.checks import as_array
 
 
 class Tensor:
-    """What `encode_batch` returns. Any call that takes one also takes a plain array."""
+    """Wraps an array, as `encode_batch` returns it. Any call that takes one also takes an array."""
 
     def __init__(self, array: Any) -> None:
         self._array = as_array("array", array)
@@ -20,7 +20,7 @@ class Tensor:
         return list(self._array.shape)
 
     def as_numpy(self) -> NDArray[Any]:
-        """The array itself, not a copy."""
+        """Return the array itself, not a copy."""
         return self._array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:

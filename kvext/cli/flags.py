@@ -1,4 +1,4 @@
-"""What the flags that commands share mean to the library."""
+"""Turns the flags that several commands share into a model, options and adapters."""
 
 import json
 import os
@@ -26,14 +26,13 @@ def load_model(flags: Namespace) -> Model:
     if flags.max_cache_bytes is not None:
         checked_int("--max-cache-bytes", flags.max_cache_bytes, 1, sys.maxsize)
     if flags.device != "auto":
-        usable_device(flags.device)  # before anything is fetched
-    torch.set_num_threads(
-        allowance.threads(torch.get_num_threads())
-        if flags.threads is None
-        else checked_int("--threads", flags.threads, 1, 1024)
-    )
+        usable_device(flags.device)  # refuse a bad device before anything is downloaded
+    if flags.threads is None:
+        torch.set_num_threads(allowance.threads(torch.get_num_threads()))
+    else:
+        torch.set_num_threads(checked_int("--threads", flags.threads, 1, 1024))
     config = Config(flags.model, revision=flags.revision)
-    if flags.threads is not None:  # in place of any number that an exported folder has
+    if flags.threads is not None:  # the flag overrides any number that an exported folder names
         session = {"session_options": {"intra_op_num_threads": flags.threads}}
         config.overlay(json.dumps({"model": {"decoder": session}}))
     return Model(
@@ -65,7 +64,7 @@ def new_generator(model: Model, **options: Any) -> Generator:
 
 
 def json_schema(flags: Namespace) -> tuple[str, Any] | None:
-    """As guidance."""
+    """Return the schema of --json-schema as the type and data of guidance, if there is one."""
     if flags.json_schema is None:
         return None
     path = checked_path("--json-schema", flags.json_schema)
@@ -73,7 +72,7 @@ def json_schema(flags: Namespace) -> tuple[str, Any] | None:
 
 
 def named_adapters(given: list[str]) -> dict[str, str]:
-    """Their paths, by name."""
+    """Return the path of each --adapter NAME=PATH, by its name."""
     paths = {}
     for each in given:
         name, _, path = each.partition("=")
@@ -86,11 +85,13 @@ def named_adapters(given: list[str]) -> dict[str, str]:
 
 
 def split_adapters(given: list[str]) -> tuple[str | None, dict[str, str]]:
-    """The one that has no name, if any, and the others. A folder's own name may hold "="."""
+    """Return the path of the --adapter that has no name, if any, and the others' paths by name."""
+    # An existing folder is a bare path, even if its own name holds "=".
     bare = [each for each in given if "=" not in each or os.path.isdir(each)]
     if len(bare) > 1:
         raise InputError(f"--adapter has {len(bare)} paths without a name, but only one can apply")
-    return next(iter(bare), None), named_adapters([each for each in given if each not in bare])
+    named = named_adapters([each for each in given if each not in bare])
+    return (bare[0] if bare else None), named
 
 
 def system_messages(flags: Namespace) -> list[Message]:

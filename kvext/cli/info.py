@@ -1,4 +1,4 @@
-"""`kvext info`"""
+"""`kvext info` prints the versions, the CPU's instruction set and the state of CUDA."""
 
 from argparse import Namespace
 

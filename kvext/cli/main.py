@@ -14,12 +14,10 @@ def _add_model_arguments(
     parser: argparse.ArgumentParser, temperature: float, serves: bool = False
 ) -> None:
     add = parser.add_argument
-    # What a server's requests leave out follows OpenAI's defaults.
-    usual = (
-        ("no limit in a chat", "0", "1")
-        if serves
-        else ("512", "the model's, or 50", "the model's, or 1")
-    )
+    # The server has OpenAI's defaults for whatever a request leaves out.
+    default_length = "no limit in a chat" if serves else "512"
+    default_top_k = "0" if serves else "the model's, or 50"
+    default_top_p = "1" if serves else "the model's, or 1"
     add("model", help="a folder, a GGUF file, or a Hugging Face hub id: ORG/REPO[/PATH]")
     add("--revision", metavar="NAME", help="of a hub id: a branch, a tag or a commit")
     add("--system", metavar="TEXT", help="a system prompt")
@@ -28,12 +26,12 @@ def _add_model_arguments(
         type=int,
         default=None if serves else 512,
         metavar="N",
-        help=f"in a reply (default: {usual[0]})",
+        help=f"in a reply (default: {default_length})",
     )
     add("--max-length", type=int, metavar="N", help="tokens in all (default: the model's context)")
     add("--temperature", type=float, default=temperature, help="0 is greedy (default: %(default)g)")
-    add("--top-k", type=int, metavar="K", help=f"0 is off (default: {usual[1]})")
-    add("--top-p", type=float, metavar="P", help=f"1 is off (default: {usual[2]})")
+    add("--top-k", type=int, metavar="K", help=f"0 is off (default: {default_top_k})")
+    add("--top-p", type=float, metavar="P", help=f"1 is off (default: {default_top_p})")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--dtype", default="auto", choices=["auto", "float32"], help="float32: reference precision")
@@ -45,8 +43,8 @@ def _add_model_arguments(
 
 def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    # Not nargs="?", with which argparse loses a prompt that follows a flag.
-    add("prompt", help="the prompt, or - for standard input; none with --input").required = False
+    prompt = add("prompt", help="the prompt, or - for standard input; none with --input")
+    prompt.required = False  # with nargs="?", argparse would lose a prompt that follows a flag
     add("--raw", action="store_true", help="continue the text: no chat template")
     add("--stop", action="append", default=[], metavar="TEXT", help="ends a reply; may be repeated")
     add("--json-schema", metavar="FILE", help="hold each reply to this schema")
@@ -104,9 +102,8 @@ def new_parser() -> argparse.ArgumentParser:
     generate = command("generate", "answer one prompt, or a file of them")
     _add_model_arguments(generate, temperature=0)
     _add_prompt_arguments(generate)
-    _add_model_arguments(
-        command("chat", "chat, with /undo, /retry, /save and /load"), temperature=0.7
-    )
+    chat = command("chat", "chat, with /undo, /retry, /save and /load")
+    _add_model_arguments(chat, temperature=0.7)
     serve = command("serve", "answer OpenAI clients over HTTP")
     _add_model_arguments(serve, temperature=1, serves=True)
     _add_server_arguments(serve)
@@ -116,14 +113,15 @@ def new_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     console.prepare_streams()
-    options = new_parser().parse_args(arguments)
+    flags = new_parser().parse_args(arguments)
     try:
-        return int(importlib.import_module(f"kvext.cli.{options.command}").run(options))
+        command = importlib.import_module(f"kvext.cli.{flags.command}")
+        return int(command.run(flags))
     except (InputError, CacheFullError, ImportError, OSError, UnicodeError) as error:
         if console.has_lost_reader(error):
             console.discard_output()  # or Python's last flush would complain
-            return 141
+            return 141  # as a shell reports SIGPIPE
         report(f"kvext: {error}")
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 130  # as a shell reports SIGINT

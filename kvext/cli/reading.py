@@ -1,4 +1,4 @@
-"""Messages from a terminal."""
+"""Reads a chat's messages from a terminal, with line editing."""
 
 import re
 from collections.abc import Callable
@@ -13,12 +13,16 @@ COMMAND = re.compile(r"/\w+(\s.*)?")
 
 
 def from_terminal() -> Callable[[], str]:
-    """Pasted lines are one message, and the arrow keys bring back earlier ones."""
+    """Return a function that prompts for a message and returns it.
+
+    Pasted lines make one message, and the arrow keys bring back earlier messages.
+    """
     keys = KeyBindings()
 
     @keys.add("enter")
     def send(event: KeyPressEvent) -> None:
-        # Where the terminal does not bracket a paste, its lines still arrive all at once.
+        # Some terminals do not bracket a paste. Its lines still arrive all at once, so we take
+        # Enter for part of a paste if more keys are waiting. A cursor position report is no key.
         is_pasted = any(key.key != Keys.CPRResponse for key in event.app.key_processor.input_queue)
         if is_pasted and not COMMAND.fullmatch(event.current_buffer.text):
             event.current_buffer.insert_text("\n")
@@ -30,4 +34,5 @@ def from_terminal() -> Callable[[], str]:
         event.current_buffer.insert_text("\n")
 
     output = create_output(always_prefer_tty=True)
-    return partial(PromptSession[str](key_bindings=keys, output=output).prompt, "> ")
+    session = PromptSession[str](key_bindings=keys, output=output)
+    return partial(session.prompt, "> ")

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, Self
 
 from kvext.checks import checked_type
 from kvext.errors import InputError, shown
@@ -17,23 +17,29 @@ from kvext.text_files import read_text
 GGUF_MAGIC = b"GGUF"
 _LFS_POINTER = b"version https://git-lfs"
 _LATER_SPLIT = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
-_MOST_DEPTH, _MOST_FOLDERS, _MOST_CHOICES = 4, 2000, 40  # in a search for models
+# These limit the search for models in the subfolders of a folder that is no model itself.
+_MOST_DEPTH = 4
+_MOST_FOLDERS = 2000
+_MOST_CHOICES = 40
 
 
 class Source:
+    """Finds and reads a model's files by name, in a local folder or on the hub."""
+
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"source must be a folder or a hub id, not {type(source).__name__}")
         checked_type("revision", revision, str | None, "a string or None")
         self.name = os.fspath(source)
-        self.gguf: str | None = None  # the file that it names, in its folder
-        self._kept: dict[str, bytes | InputError | None] = {}
+        self.gguf: str | None = None  # the file's name, if the source is one GGUF file
+        self._kept: dict[str, bytes | InputError | None] = {}  # see `keeping`
         self._place: Path | hub.Folder
         path = Path(os.path.expanduser(source))
         if os.path.isfile(path):
             if path.suffix.lower() != ".gguf" and not _starts_with(path, GGUF_MAGIC):
                 raise InputError(f"{self.name} is a file: give the folder that holds it")
-            self._place, self.gguf = path.absolute().parent, path.name
+            self._place = path.absolute().parent
+            self.gguf = path.name
         elif self.name and os.path.isdir(path):
             self._place = path.absolute()
         elif isinstance(source, str) and (found := hub.parse(source, revision)):
@@ -52,17 +58,22 @@ class Source:
         return self.name if name == self.gguf else f"{name} in {self.name}"
 
     def has(self, name: str) -> bool:
-        """On the hub this fetches the file, because not every mirror can list a repository. With
-        no network, the cache is all that there is."""
+        """Return whether the file exists.
+
+        On the hub this downloads the file, because not every mirror can list a repository. With no
+        network, only the files in the hub's cache exist.
+        """
         if name in self._kept:
             return self._kept[name] is not None
         if isinstance(self._place, hub.Folder):
             return self._place.has(name)
-        return os.path.isfile(path := self._place / name) or os.path.islink(path)
+        path = self._place / name
+        return os.path.isfile(path) or os.path.islink(path)
 
     def file(self, name: str) -> Path:
-        # By name, not by where links lead: the hub's cache is made of links out of the folder.
-        # Read as Windows would, which also has drives and backslashes.
+        """Return the path of a file, whose name must not lead out of the model's folder."""
+        # We judge the name and not where links lead, because the hub's cache is made of links out
+        # of the folder. We parse it as Windows would, to catch drives and backslashes too.
         if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
             raise InputError(
                 f"{self.name} refers to {name!r}, which lies outside the model's folder"
@@ -71,27 +82,35 @@ class Source:
             raise self._missing(name)
         if isinstance(self._place, hub.Folder):
             return self._place.file(name)
-        if not (path := self._place / name).exists():
+        path = self._place / name
+        if not path.exists():
             raise InputError(f"{self.described(name)} is a link to nothing: fetch it again")
         return path
 
     def data_file(self, name: str, named_by: str) -> Path:
-        """A link may leave the folder only for where the file that names it is, or for the place
-        that the hub's cache keeps it in."""
-        path, own = self.file(name), self.file(named_by)
-        real = path.resolve()
-        is_near = real.is_relative_to(own.parent.resolve()) or real.parent == own.resolve().parent
-        if not (is_near or hub.is_in_same_cache(real, own)):
+        """Return the path of a file that another file, `named_by`, refers to.
+
+        If it is a link, it may lead only into the folder of `named_by`, to the folder that
+        `named_by` itself links to, or into the same cache of the hub.
+        """
+        path = self.file(name)
+        referrer = self.file(named_by)
+        target = path.resolve()
+        is_inside = target.is_relative_to(referrer.parent.resolve())
+        is_beside = target.parent == referrer.resolve().parent
+        if not (is_inside or is_beside or hub.is_in_same_cache(target, referrer)):
             raise InputError(
                 f"{self.described(name)} is a link that leads outside the model's folder"
             )
         return path
 
-    def keeping(self, names: Iterable[str]) -> "Source":
-        """A copy for which those files stay as they are now. One that cannot be read raises only
-        when it is wanted."""
-        kept = copy.copy(self)
-        kept._kept = {name: self._contents(name) for name in names}  # noqa: SLF001
+    def keeping(self, names: Iterable[str]) -> Self:
+        """Return a copy that holds those files in memory, so later changes on disk do not show.
+
+        A file that cannot be read raises its error only when it is asked for.
+        """
+        kept: Self = copy.copy(self)
+        kept._kept = {name: self._contents(name) for name in names}
         return kept
 
     def text(self, name: str) -> str:
@@ -106,14 +125,15 @@ class Source:
         return Settings(self.json(name, optional=optional), self.described(name))
 
     def damaged(self, name: str, cause: object) -> InputError:
+        """Return the error for a file that cannot be parsed. Raise if it is a Git LFS pointer."""
         if name not in self._kept:
-            self._whole(name)
+            self._real_file(name)
         return InputError(
             f"{self.described(name)} is damaged or cut short: fetch it again ({cause})"
         )
 
     def choices(self) -> str:
-        """For a message about a folder that is no model: the models further down, if any."""
+        """Return a hint that lists the models in subfolders, or "" if there are none."""
         place = self._place
         files = place.listing() if isinstance(place, hub.Folder) else _listing(place)
         models = {
@@ -123,9 +143,12 @@ class Source:
             or (name.suffix == ".gguf" and not _LATER_SPLIT.search(name.name))
         }
         names = sorted(f"{self.name.rstrip('/')}/{model}" for model in models if model.parts)
-        listed = "".join(f"\n  {name}" for name in names[:_MOST_CHOICES])
-        more = f"\n  and {len(names) - _MOST_CHOICES} more" * (len(names) > _MOST_CHOICES)
-        return f"give one of the models in it:{listed}{more}" if names else ""
+        if not names:
+            return ""
+        lines = ["give one of the models in it:", *names[:_MOST_CHOICES]]
+        if len(names) > _MOST_CHOICES:
+            lines.append(f"and {len(names) - _MOST_CHOICES} more")
+        return "\n  ".join(lines)
 
     def _contents(self, name: str) -> bytes | InputError | None:
         if not self.has(name):
@@ -136,12 +159,15 @@ class Source:
             return InputError(str(error))
 
     def _bytes(self, name: str) -> bytes:
-        if isinstance(kept := self._kept.get(name), InputError):
+        kept = self._kept.get(name)
+        if isinstance(kept, InputError):
             raise kept
-        return self._whole(name).read_bytes() if kept is None else kept
+        return self._real_file(name).read_bytes() if kept is None else kept
 
-    def _whole(self, name: str) -> Path:
-        if _starts_with(path := self.file(name), _LFS_POINTER):
+    def _real_file(self, name: str) -> Path:
+        """Return the file's path, unless it is only a Git LFS pointer."""
+        path = self.file(name)
+        if _starts_with(path, _LFS_POINTER):
             raise InputError(f"{self.described(name)} is a Git LFS pointer: run `git lfs pull`")
         return path
 
@@ -156,9 +182,11 @@ class Source:
             return self._place.not_fetched(name)
         if name == "tokenizer.json" and not remedy:
             remedy = "transformers' AutoTokenizer writes one with save_pretrained"
-        remedy = remedy or ("" if name == "config.json" else "fetch it again")
+        if name != "config.json" and not remedy:
+            remedy = "fetch it again"
         where = f"the folder of {self.name}" if self.gguf else self.name
-        return InputError(f"{where} has no {name:.200}{remedy and ': '}{remedy}")
+        problem = f"{where} has no {name:.200}"
+        return InputError(f"{problem}: {remedy}" if remedy else problem)
 
 
 def _starts_with(path: Path, start: bytes) -> bool:

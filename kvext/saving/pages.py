@@ -1,16 +1,21 @@
-"""Rows' K/V as stored tensors, and back. The file has a tensor for each layer and a page table for
-each window, so it does not depend on how a model packs its layers into pages."""
+"""Turns rows' K/V and recurrent snapshots into a saved file's tensors, and back.
+
+The file has a tensor for each layer and a page table for each window size, so it does not depend on
+how a model packs its layers into pages. Its keys call a snapshot a "checkpoint" or a "state".
+"""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvext.cache.row import FREED, Row
+from kvext.checks import INT32_MAX
 from kvext.ops.backend import CELL
 from kvext.runtime.runtime import Runtime
 from kvext.saving.state_file import Streamed
@@ -28,140 +33,201 @@ def _groups_by_window(runtime: Runtime) -> dict[int, list[int]]:
 
 
 class PageWriter:
-    """Pages that rows share are stored once."""
+    """Numbers the pages and snapshots that rows use, so that the file holds shared ones once."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._groups = runtime, _groups_by_window(runtime)
-        # For each window, by its groups' pages for the same tokens: their number in the file.
-        self._numbers: dict[int, dict[tuple[int, ...], int]] = {w: {} for w in self._groups}
-        self._n_used: dict[tuple[int, ...], int] = {}  # slots
-        self._snapshots: dict[tuple[int, ...], int] = {}  # by its pages: its number in the file
+        self._runtime = runtime
+        self._groups = _groups_by_window(runtime)
+        # A page in the file stands for one page of the pool in each of a window's layer groups.
+        # For each window, this maps such a tuple of the pool's pages to its number in the file.
+        self._page_numbers: dict[int, dict[tuple[int, ...], int]] = {w: {} for w in self._groups}
+        self._n_used_slots: dict[tuple[int, ...], int] = {}
+        self._snapshot_numbers: dict[tuple[int, ...], int] = {}  # by the snapshot's pages
 
     def tables(self, row: Row) -> dict[str, list[int]]:
-        rows, found = self._runtime.rows, {}
-        for window, groups in self._groups.items():
-            numbers, table = self._numbers[window], []
-            columns = (row.pages[group :: rows.n_groups] for group in groups)
-            for index, pages in enumerate(zip(*columns, strict=True)):
-                table.append(FREED if FREED in pages else numbers.setdefault(pages, len(numbers)))
-                n_slots = min(row.n_cached - index * rows.page_size, rows.page_size)
-                self._n_used[pages] = max(self._n_used.get(pages, 0), n_slots)
-            found[f"pages.{window}"] = table
-        # The last two, since a row that has lost its logits runs its last token again.
-        kept = sorted({*sorted(row.snapshots)[-2:], *row.snapshots.keys() & row.resume_points[-1:]})
-        if rows.snapshot_pages:
-            known = self._snapshots
-            found["checkpoints"] = [
-                known.setdefault(tuple(row.snapshots[at]), len(known)) for at in kept
+        """Add a row, and return its page tables and snapshots in the file's numbering."""
+        tables = {f"pages.{window}": self._page_table(row, window) for window in self._groups}
+        if self._runtime.rows.snapshot_pages:
+            # Keep the last two snapshots, since a row that has lost its logits runs its last token
+            # again. Also keep the one at the row's latest resume point.
+            last_two = sorted(row.snapshots)[-2:]
+            at_resume_point = row.snapshots.keys() & row.resume_points[-1:]
+            lengths = sorted({*last_two, *at_resume_point})
+            numbers = self._snapshot_numbers
+            tables["checkpoints"] = [
+                numbers.setdefault(tuple(row.snapshots[length]), len(numbers)) for length in lengths
             ]
-            found["checkpoint_lengths"] = kept
-        return found
+            tables["checkpoint_lengths"] = lengths
+        return tables
+
+    def _page_table(self, row: Row, window: int) -> list[int]:
+        rows = self._runtime.rows
+        numbers = self._page_numbers[window]
+        columns = [row.pages[group :: rows.n_groups] for group in self._groups[window]]
+        table = []
+        for index, pages in enumerate(zip(*columns, strict=True)):
+            table.append(FREED if FREED in pages else numbers.setdefault(pages, len(numbers)))
+            n_slots = min(row.n_cached - index * rows.page_size, rows.page_size)
+            self._n_used_slots[pages] = max(self._n_used_slots.get(pages, 0), n_slots)
+        return table
 
     def tensors(self) -> dict[str, Streamed]:
-        """They read the pool, so the model must be held until they are written."""
-        storage, found = self._runtime.storage, {}
+        """Return the tensors of all rows that were added.
+
+        They read from the pool as they are written, so hold the model's lock until then.
+        """
+        storage = self._runtime.storage
+        tensors = {}
 
         def fetch(layer: int, part: int, pages: list[int], used: list[int], at: slice) -> Tensor:
             return storage.read(layer, part, pages[at], used[at])
 
         for window, groups in self._groups.items():
-            used = [self._n_used[pages] for pages in self._numbers[window]]
+            used = [self._n_used_slots[each] for each in self._page_numbers[window]]
             for column, group in enumerate(groups):
-                own = [pages[column] for pages in self._numbers[window]]
+                pages = [each[column] for each in self._page_numbers[window]]
                 for layer in storage.groups[group].layers:
                     for part, (shape, dtype) in enumerate(storage.caches[layer].parts):
-                        read = partial(fetch, layer, part, own, used)
-                        found[f"{_PARTS[part]}.{layer}"] = Streamed(dtype, (len(own), *shape), read)
-        for snapshot, number in self._snapshots.items():
+                        name = f"{_PARTS[part]}.{layer}"
+                        read = partial(fetch, layer, part, pages, used)
+                        tensors[name] = Streamed(dtype, (len(pages), *shape), read)
+        for snapshot, number in self._snapshot_numbers.items():
             read = partial(storage.read_cells, snapshot)
-            found[f"state.{number}"] = Streamed(torch.float32, (storage.n_cells, CELL), read)
-        return found
+            tensors[f"state.{number}"] = Streamed(torch.float32, (storage.n_cells, CELL), read)
+        return tensors
+
+
+class _KvTensor(NamedTuple):
+    """One of the file's tensors, with the layers whose pages it holds."""
+
+    tensor: Streamed
+    layers: range
+    part: int  # an index into _PARTS
+
+
+class _SavedRow(NamedTuple):
+    """A row that is to be restored, with what the file says about it."""
+
+    row: Row
+    n_cached: int
+    tables: dict[int, Ints]  # by window
+    snapshots: dict[int, int]  # by length: the snapshot's number in the file
 
 
 class PageReader:
-    """Versions 1 and 2 have one tensor for all layers, and one page table for each row."""
+    """Checks a file's pages and snapshots, and then copies those that rows need into the pool."""
 
     def __init__(self, runtime: Runtime, stored: StoredTensors) -> None:
-        self._runtime, self._stored, caches = runtime, stored, runtime.storage.caches
-        self._rows: list[tuple[Row, int, Mapping[int, Ints]]] = []  # its n_cached and tables
-        self._counts: dict[int, int] = {}  # of stored pages, by window
-        # Each tensor, and the layers and the part that it holds.
-        self._sources: list[tuple[Streamed, range, int]] = []
-        self._snapshots: list[tuple[Row, int, int]] = []  # its length, and its number in the file
-        self._states: dict[int, Streamed] = {}
-        are_alike = len({cache[1:3] for cache in caches.values()}) == 1
-        self._is_one = "kv" in stored and are_alike and len(caches) == runtime.architecture.n_layers
-        if self._is_one:
-            if any(cache.dtype == torch.int8 for cache in caches.values()):
-                raise stored.error("its K/V is not int8")
-            kv = stored.tensor("kv", _FLOATS, None, len(caches), *caches[0].parts[0][0])
-            self._sources.append((kv, range(len(caches)), 0))
-            self._counts = dict.fromkeys(runtime.rows.windows, kv.shape[0])
-        for layer, cache in () if self._is_one else caches.items():
-            for part, (shape, dtype) in enumerate(cache.parts):
-                types = _FLOATS if dtype.is_floating_point else (dtype,)
-                count = self._counts.get(cache.window)
-                tensor = stored.tensor(f"{_PARTS[part]}.{layer}", types, count, *shape)
-                self._counts[cache.window] = tensor.shape[0]
-                self._sources.append((tensor, range(layer, layer + 1), part))
-        # Whether a layer that needs float32 was stored with less.
+        self._runtime = runtime
+        self._stored = stored
+        self._rows: list[_SavedRow] = []
+        self._n_pages: dict[int, int] = {}  # in the file, by window
+        self._kv: list[_KvTensor] = []
+        self._snapshots: dict[int, Streamed] = {}  # by their numbers in the file
+        caches = runtime.storage.caches
+        are_alike = len({(cache.n_kv_heads, cache.head_dim) for cache in caches.values()}) == 1
+        all_have_kv = len(caches) == runtime.architecture.n_layers
+        # Versions 1 and 2 have one tensor for all layers, and one page table for each row.
+        self._is_joint = "kv" in stored and are_alike and all_have_kv
+        if self._is_joint:
+            self._find_joint_tensor()
+        else:
+            self._find_layer_tensors()
+        # Whether a layer that needs float32 was stored in a narrower type.
         self.is_too_coarse = any(
-            caches[layer].dtype == torch.float32 != tensor.dtype
-            for tensor, layers, _ in self._sources
-            for layer in layers
+            caches[layer].dtype == torch.float32 and kv.tensor.dtype != torch.float32
+            for kv in self._kv
+            for layer in kv.layers
         )
 
+    def _find_joint_tensor(self) -> None:
+        caches = self._runtime.storage.caches
+        if any(cache.dtype == torch.int8 for cache in caches.values()):
+            raise self._stored.error("its K/V is not int8")
+        page_shape, _ = caches[0].parts[0]
+        tensor = self._stored.tensor("kv", _FLOATS, None, len(caches), *page_shape)
+        self._kv.append(_KvTensor(tensor, range(len(caches)), part=0))
+        self._n_pages = dict.fromkeys(self._runtime.rows.windows, tensor.shape[0])
+
+    def _find_layer_tensors(self) -> None:
+        for layer, cache in self._runtime.storage.caches.items():
+            for part, (shape, dtype) in enumerate(cache.parts):
+                types = _FLOATS if dtype.is_floating_point else (dtype,)
+                n_pages = self._n_pages.get(cache.window)  # a window's first tensor sets it
+                tensor = self._stored.tensor(f"{_PARTS[part]}.{layer}", types, n_pages, *shape)
+                self._n_pages[cache.window] = tensor.shape[0]
+                self._kv.append(_KvTensor(tensor, range(layer, layer + 1), part))
+
     def add(self, name: str, row: Row, n_cached: int) -> None:
-        tables, n_pages = {}, self._runtime.rows.pages_for(n_cached)
-        for window, count in self._counts.items():
-            key = f"{name}.pages" if self._is_one else f"{name}.pages.{window}"
-            table = self._stored.ints(key, n_pages, FREED if window else 0, count)
-            if np.any(np.diff((table == FREED).astype(int)) > 0):
+        """Check the tables that the file has under `name`, and have `restore` fill that row."""
+        tables = {}
+        table_length = self._runtime.rows.pages_for(n_cached)
+        for window, n_pages in self._n_pages.items():
+            key = f"{name}.pages" if self._is_joint else f"{name}.pages.{window}"
+            table = self._stored.ints(key, table_length, FREED if window else 0, n_pages)
+            is_freed = table == FREED
+            if np.any(is_freed[1:] & ~is_freed[:-1]):
                 raise self._stored.error(f"{key} lacks a page in its middle")
             tables[window] = table
-        self._rows.append((row, n_cached, tables))
+        snapshots = {}
         if n_cells := self._runtime.storage.n_cells:
             lengths = self._stored.ascending(f"{name}.checkpoint_lengths", None, n_cached + 1)
-            numbers = self._stored.ints(f"{name}.checkpoints", len(lengths), 0, 2**31 - 1).tolist()
+            numbers = self._stored.ints(f"{name}.checkpoints", len(lengths), 0, INT32_MAX).tolist()
             for length, number in zip(lengths, numbers, strict=True):
-                state = self._stored.tensor(f"state.{number}", (torch.float32,), n_cells, CELL)
-                self._states[number] = state
-                self._snapshots += [(row, length, number)] if length else []
+                key = f"state.{number}"
+                self._snapshots[number] = self._stored.tensor(key, (torch.float32,), n_cells, CELL)
+                if length:
+                    snapshots[length] = number
+        self._rows.append(_SavedRow(row, n_cached, tables, snapshots))
 
     def restore(self) -> None:
-        rows, storage = self._runtime.rows, self._runtime.storage
-        # Each row's entries as a group and a stored page, without those behind its windows.
-        wanted = []
-        for row, n_cached, tables in self._rows:
-            firsts = [rows.first_kept(row, group, n_cached) for group in range(rows.n_groups)]
-            wanted.append(
-                [
-                    (group, int(tables[window][index]) if index >= firsts[group] else FREED)
-                    for index in range(rows.pages_for(n_cached))
-                    for group, window in enumerate(rows.windows)
-                ]
-            )
-        needed = sorted({entry for entries in wanted for entry in entries if entry[1] != FREED})
+        """Take pages from the pool, fill them from the file, and give them to the added rows."""
+        rows = self._runtime.rows
+        tables = [self._wanted_pages(saved) for saved in self._rows]
+        needed = sorted({(group, at) for table in tables for group, at in table if at != FREED})
         rows.collect()
-        pages = dict(zip(needed, rows.pool.take(len(needed)), strict=True))
-        states = {number: rows.pool.take(rows.snapshot_pages) for number in self._states}
-        for number, state in self._states.items():
-            for piece, contents in state.pieces():
-                storage.write_cells(states[number], piece, contents)
-        for tensor, layers, part in self._sources:
-            for piece, contents in tensor.pieces():
-                by_layer = contents.unbind(1) if self._is_one else [contents]
-                for layer, own in zip(layers, by_layer, strict=True):
-                    group = storage.layers[layer][0]
-                    kept = [i for i in range(len(own)) if (group, piece.start + i) in pages]
-                    targets = [pages[group, piece.start + i] for i in kept]
-                    storage.write(layer, part, targets, own if len(kept) == len(own) else own[kept])
-        for (row, n_cached, _), entries in zip(self._rows, wanted, strict=True):
-            row.pages.extend(pages.get(entry, FREED) for entry in entries)
-            row.n_cached, row.is_loaded = n_cached, n_cached > 0
+        kv_pages = dict(zip(needed, rows.pool.take(len(needed)), strict=True))
+        snapshot_pages = {number: rows.pool.take(rows.snapshot_pages) for number in self._snapshots}
+        for number, snapshot in self._snapshots.items():
+            for piece, contents in snapshot.pieces():
+                self._runtime.storage.write_cells(snapshot_pages[number], piece, contents)
+        for kv in self._kv:
+            self._copy_kv(kv, kv_pages)
+        for saved, table in zip(self._rows, tables, strict=True):
+            row = saved.row
+            row.pages.extend(kv_pages.get(entry, FREED) for entry in table)
+            row.n_cached = saved.n_cached
+            row.is_loaded = saved.n_cached > 0
             rows.pool.share(row.pages)
-        for row, length, number in self._snapshots:
-            rows.pool.share(states[number])
-            row.snapshots[length] = states[number]
-            row.add_resume_point(length)
-        rows.pool.release(itertools.chain(pages.values(), *states.values()))
+            for length, number in saved.snapshots.items():
+                rows.pool.share(snapshot_pages[number])
+                row.snapshots[length] = snapshot_pages[number]
+                row.add_resume_point(length)
+        rows.pool.release(itertools.chain(kv_pages.values(), *snapshot_pages.values()))
+
+    def _wanted_pages(self, saved: _SavedRow) -> list[tuple[int, int]]:
+        """Return a layer group and a page of the file for each entry of the row's page table.
+
+        A page that lies behind its group's window is FREED.
+        """
+        rows = self._runtime.rows
+        groups = range(rows.n_groups)
+        first_kept = [rows.first_kept(saved.row, group, saved.n_cached) for group in groups]
+        return [
+            (group, int(saved.tables[window][index]) if index >= first_kept[group] else FREED)
+            for index in range(rows.pages_for(saved.n_cached))
+            for group, window in enumerate(rows.windows)
+        ]
+
+    def _copy_kv(self, kv: _KvTensor, pool_pages: Mapping[tuple[int, int], int]) -> None:
+        """Copy each page that `pool_pages` maps from a group and a page of the file to the pool."""
+        storage = self._runtime.storage
+        for piece, contents in kv.tensor.pieces():
+            by_layer = contents.unbind(1) if self._is_joint else [contents]
+            for layer, pages in zip(kv.layers, by_layer, strict=True):
+                group, _ = storage.layers[layer]
+                kept = [i for i in range(len(pages)) if (group, piece.start + i) in pool_pages]
+                targets = [pool_pages[group, piece.start + i] for i in kept]
+                if len(kept) < len(pages):
+                    pages = pages[kept]
+                storage.write(layer, kv.part, targets, pages)

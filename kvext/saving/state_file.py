@@ -1,6 +1,7 @@
 """The safetensors file that holds a saved generator, with a checksum.
 
-The library would hold all of the K/V a second time, so its bytes pass through here in pieces.
+The safetensors library would hold a second copy of all the K/V in memory. So this module writes
+and reads the format itself, a piece of a tensor at a time.
 """
 
 import contextlib
@@ -19,8 +20,9 @@ from kvext.checks import checked_path
 from kvext.errors import InputError
 from kvext.settings import parse_object
 
-_FORMAT, _VERSION = "kvext-state", "3"
-_READABLE = ("1", "2", "3")
+_FORMAT = "kvext-state"
+_VERSION = "3"
+_READABLE_VERSIONS = ("1", "2", "3")
 _PIECE_BYTES = 1 << 20
 _TYPES = {
     "F32": torch.float32,
@@ -32,7 +34,7 @@ _TYPES = {
 
 
 class Streamed(NamedTuple):
-    """A tensor that is fetched a piece of its first axis at a time."""
+    """Stands for a tensor, and fetches it in pieces along its first axis."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -58,15 +60,17 @@ class Streamed(NamedTuple):
 
 
 def write(file: BinaryIO, state: dict[str, Any], tensors: Mapping[str, Streamed]) -> None:
-    text, spelling = json.dumps(state), {dtype: name for name, dtype in _TYPES.items()}
-    entries, end = {}, 0
+    text = json.dumps(state)
+    type_names = {dtype: name for name, dtype in _TYPES.items()}
+    entries = {}
+    offset = 0
     for name, tensor in sorted(tensors.items()):
-        span = [end, end := end + tensor.n_bytes]
         entries[name] = {
-            "dtype": spelling[tensor.dtype],
+            "dtype": type_names[tensor.dtype],
             "shape": tensor.shape,
-            "data_offsets": span,
+            "data_offsets": [offset, offset + tensor.n_bytes],
         }
+        offset += tensor.n_bytes
 
     def header(checksum: str) -> bytes:
         metadata = {"format": _FORMAT, "version": _VERSION, "state": text, "checksum": checksum}
@@ -74,7 +78,8 @@ def write(file: BinaryIO, state: dict[str, Any], tensors: Mapping[str, Streamed]
         data += b" " * (-len(data) % 8)
         return len(data).to_bytes(8, "little") + data
 
-    file.seek(len(header(hashlib.sha256().hexdigest())))  # any checksum has the same length
+    # The header holds the checksum, so it is written last. Every checksum has the same length.
+    file.seek(len(header(hashlib.sha256().hexdigest())))
     checksum = _checksum(text, tensors, file.write)
     file.seek(0)
     file.write(header(checksum))
@@ -82,20 +87,25 @@ def write(file: BinaryIO, state: dict[str, Any], tensors: Mapping[str, Streamed]
 
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], dict[str, Streamed]]]:
-    if not (source := checked_path("path", path)).is_file():
+    """Verify a saved file, and yield its state and its tensors, to be read inside the block."""
+    source = checked_path("path", path)
+    if not source.is_file():
         raise InputError(f"there is no file at {os.fspath(path)!r}")
     with source.open("rb") as file:
         try:
-            safetensors.safe_open(source, "numpy")  # which checks the header against the size
+            safetensors.safe_open(source, "numpy")  # this checks the header against the size
         except safetensors.SafetensorError as error:
             raise InputError(
                 f"{path} is damaged, cut short or no saved generator: {error}"
             ) from error
-        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        metadata, start = entries.pop("__metadata__", None) or {}, file.tell()
+        header_size = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(header_size))
+        metadata = entries.pop("__metadata__", None) or {}
+        start = file.tell()
         if metadata.get("format") != _FORMAT:
             raise InputError(f"{path} is a safetensors file, but no saved kvext generator")
-        if (version := metadata.get("version")) not in _READABLE:
+        version = metadata.get("version")
+        if version not in _READABLE_VERSIONS:
             raise InputError(
                 f"{path} has format version {version!r:.20}, but this kvext reads only "
                 f"up to version {_VERSION}: upgrade kvext"
@@ -111,7 +121,8 @@ def opened(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], dict[
 
 
 def _stored(file: BinaryIO, start: int, entry: dict[str, Any]) -> Streamed:
-    dtype, shape = _TYPES[entry["dtype"]], tuple(entry["shape"])
+    dtype = _TYPES[entry["dtype"]]
+    shape = tuple(entry["shape"])
 
     def fetch(piece: slice) -> Tensor:
         found = torch.zeros(piece.stop - piece.start, *shape[1:], dtype=dtype, device="cpu")
@@ -124,8 +135,9 @@ def _stored(file: BinaryIO, start: int, entry: dict[str, Any]) -> Streamed:
 
 
 def is_another_file(path: str) -> bool:
-    """Whether saving there would replace something that is no saved generator."""
-    if not (target := checked_path("path", path)).is_file():
+    """Return whether saving there would replace a file that is not a saved generator."""
+    target = checked_path("path", path)
+    if not target.is_file():
         return False
     try:
         with safetensors.safe_open(target, "pt") as file:
@@ -139,14 +151,16 @@ def _bytes(tensor: Tensor) -> memoryview:
 
 
 def _checksum(
-    text: str, tensors: Mapping[str, Streamed], also: Callable[[memoryview], object] = len
+    text: str, tensors: Mapping[str, Streamed], write: Callable[[memoryview], object] | None = None
 ) -> str:
-    """`also` is given the tensors' bytes as they pass."""
+    """Return the checksum. Also pass each piece to any `write`, so that a save reads it once."""
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         described = [name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
         digest.update(json.dumps(described).encode())
         for _, piece in tensor.pieces():
-            digest.update(data := _bytes(piece))
-            also(data)
+            data = _bytes(piece)
+            digest.update(data)
+            if write is not None:
+                write(data)
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""A saved state's tensors. Anyone can write a good checksum, so each is checked as it is taken."""
+"""Checks a saved state's tensors as they are read. Anyone can write a valid checksum."""
 
 from collections.abc import Mapping
 
@@ -13,19 +13,25 @@ Ints = NDArray[np.int32]
 
 
 class StoredTensors:
-    """In a shape, a size of None is free."""
+    """Returns the file's tensors if their types, shapes and values are as the caller expects.
+
+    In an expected shape, None allows any size.
+    """
 
     def __init__(self, tensors: Mapping[str, Streamed], state: Settings) -> None:
-        self._tensors, self.error = tensors, state.error
+        self._tensors = tensors
+        self.error = state.error
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def tensor(self, name: str, dtypes: tuple[torch.dtype, ...], *shape: int | None) -> Streamed:
-        if (found := self._tensors.get(name)) is None:
+        found = self._tensors.get(name)
+        if found is None:
             raise self.error(f"the tensor {name} is missing")
-        sizes = zip(shape, found.shape, strict=False)
-        fits = len(found.shape) == len(shape) and all(own in (None, size) for own, size in sizes)
+        fits = len(found.shape) == len(shape) and all(
+            expected in (None, size) for expected, size in zip(shape, found.shape, strict=True)
+        )
         if not fits or found.dtype not in dtypes:
             raise self.error(
                 f"{name} is {found.dtype} {list(found.shape)}, "
@@ -34,11 +40,14 @@ class StoredTensors:
         return found
 
     def floats(self, name: str, *shape: int | None) -> NDArray[np.float32] | None:
-        return self.tensor(name, (torch.float32,), *shape).whole().numpy() if name in self else None
+        if name not in self:
+            return None
+        return self.tensor(name, (torch.float32,), *shape).whole().numpy()
 
     def ints(self, name: str, length: int | None, low: int, end: int) -> Ints:
         values: Ints = self.tensor(name, (torch.int32,), length).whole().numpy()
-        if (outside := values[(values < low) | (values >= end)]).size:
+        outside = values[(values < low) | (values >= end)]
+        if outside.size:
             raise self.error(f"{name} holds {outside[0]}, outside {low} to {end - 1}")
         return values
 

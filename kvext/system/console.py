@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 
 def prepare_streams() -> None:
-    # In order, so that each closed one takes its own descriptor, and no file of ours gets it.
+    """Give each closed standard stream the null device and, on Windows, make them all UTF-8."""
+    # We open them in order, so that each takes its own descriptor, and no file of ours gets that.
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
@@ -21,7 +22,7 @@ def prepare_streams() -> None:
 
 
 def has_lost_reader(error: Exception) -> bool:
-    """Whether that is what a write raises once its pipe is closed at the other end."""
+    """Return whether the error comes from writing to a pipe whose reader has closed it."""
     if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
         return error.filename is None and error.winerror is None
     return isinstance(error, BrokenPipeError)

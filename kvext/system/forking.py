@@ -1,4 +1,4 @@
-"""What lets a forked process, as `multiprocessing` makes, go on with its parent's models."""
+"""Lets a forked process, such as `multiprocessing` makes, go on with its parent's models."""
 
 from __future__ import annotations
 
@@ -15,14 +15,15 @@ from kvext.system import openmp
 
 _OMP_PAUSE_SOFT = 1
 _locks: WeakSet[threading.RLock] = WeakSet()
-_registry = threading.RLock()
+_registry = threading.RLock()  # guards _locks
 _held: list[threading.RLock] = []
 
 
 def new_lock() -> threading.RLock:
-    """A fork waits for it, so that no child starts in the middle of another thread's call."""
+    """Return a lock that a fork waits for, so that no child starts amid another thread's call."""
+    lock = threading.RLock()
     with _registry:
-        _locks.add(lock := threading.RLock())
+        _locks.add(lock)
     return lock
 
 
@@ -33,7 +34,10 @@ def _hold_all() -> None:
 
 
 def _hold(lock: threading.RLock) -> None:
-    """Python forks whatever is raised here, so to give up on Ctrl-C would leave the child stuck."""
+    """Acquire the lock, even through Ctrl-C.
+
+    Python forks even if this hook raises, and the child would then wait for the lock forever.
+    """
     is_held = False
     while not is_held:
         with contextlib.suppress(KeyboardInterrupt):
@@ -48,8 +52,9 @@ def _release_all() -> None:
 
 if sys.platform != "win32":  # which has no fork
     os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_release_all)
-    # A child has none of OpenMP's worker threads, and would wait for them forever. So end them
-    # first; both sides start new ones. Older torch wheels bundle an OpenMP that cannot.
+    # A child has none of OpenMP's worker threads, and would wait for them forever. So we end them
+    # before the fork, and both processes start new ones. The OpenMP in older torch wheels cannot
+    # end them, so there the child runs on one thread.
     if _end_workers := openmp.function("omp_pause_resource_all"):
         os.register_at_fork(before=partial(_end_workers, _OMP_PAUSE_SOFT))
     else:

@@ -8,9 +8,11 @@ import sys
 import torch
 from torch import Tensor
 
+from kvext.checks import ceil_div
+
 
 def _rounded_up(n_bytes: int, unit: int) -> int:
-    return -(-n_bytes // unit) * unit
+    return ceil_div(n_bytes, unit) * unit
 
 
 if sys.platform == "win32":
@@ -18,11 +20,18 @@ if sys.platform == "win32":
 
     from kvext.system import windows
 
-    _COMMIT, _RESERVE, _DECOMMIT, _RELEASE, _READ_WRITE = 0x1000, 0x2000, 0x4000, 0x8000, 4
+    _COMMIT = 0x1000
+    _RESERVE = 0x2000
+    _DECOMMIT = 0x4000
+    _RELEASE = 0x8000
+    _READ_WRITE = 4
     _COMMIT_BYTES = 64 << 20
 
     class Reservation:
-        """Windows charges for committed memory, used or not, so we commit 64 MiB at a time."""
+        """Reserves address space, and commits it 64 MiB at a time.
+
+        Windows charges for committed memory whether it is used or not.
+        """
 
         def __init__(self, n_bytes: int) -> None:
             self._address = windows.virtual_alloc(0, n_bytes, _RESERVE, _READ_WRITE)
@@ -38,7 +47,8 @@ if sys.platform == "win32":
             return usable
 
         def release_behind(self, n_bytes: int) -> None:
-            if (start := _rounded_up(n_bytes, mmap.PAGESIZE)) < len(self._bytes):
+            start = _rounded_up(n_bytes, mmap.PAGESIZE)
+            if start < len(self._bytes):
                 windows.virtual_free(self._address + start, len(self._bytes) - start, _DECOMMIT)
 
 else:
@@ -50,7 +60,7 @@ else:
         _RELEASE = mmap.MADV_FREE  # on macOS, MADV_DONTNEED keeps the contents
 
     class Reservation:
-        """Bytes that start as zeros and never move. They last while any view of them does."""
+        """Reserves bytes that start as zeros, never move, and last as long as any view of them."""
 
         def __init__(self, n_bytes: int) -> None:
             self._mapped = mmap.mmap(-1, n_bytes, flags=_FLAGS)
@@ -60,22 +70,23 @@ else:
                     self._mapped.madvise(mmap.MADV_HUGEPAGE)
 
         def usable(self, n_bytes: int) -> Tensor:
-            """The first `n_bytes` or more. Raises OSError if the system has no memory for them."""
+            """Return the first `n_bytes` or more. Raise OSError if there is no memory for them."""
             return torch.frombuffer(self._mapped, dtype=torch.uint8)
 
         def release_behind(self, n_bytes: int) -> None:
-            """Bytes after the first `n_bytes` become undefined, and need `usable` again."""
-            if (start := _rounded_up(n_bytes, mmap.PAGESIZE)) < len(self._mapped):
+            """Free all but the first `n_bytes`. The rest is undefined, and needs `usable` again."""
+            start = _rounded_up(n_bytes, mmap.PAGESIZE)
+            if start < len(self._mapped):
                 self._mapped.madvise(_RELEASE, start)
 
 
 def reserve(n_bytes: int) -> Tensor:
-    """Zeroed bytes that become resident only once they are written."""
+    """Return zeroed bytes that become resident only once they are written."""
     return Reservation(n_bytes).usable(n_bytes)
 
 
 def trim_heap() -> None:
-    """Has glibc return freed memory to the system. Other allocators need no asking."""
+    """Ask glibc to return freed memory to the system. Other allocators do that by themselves."""
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)

@@ -18,14 +18,14 @@ def _libraries() -> list[ctypes.CDLL]:
             with contextlib.suppress(OSError):
                 return [ctypes.CDLL(name, handle=windows.module_handle(name))]
         return []
-    # A search of a library goes on into those that it links.
-    own = ctypes.CDLL(torch._C.__file__)  # noqa: SLF001
+    # Looking up a symbol in torch's library also searches the libraries that it links.
+    own = ctypes.CDLL(torch._C.__file__)
     # On Linux, torch's own calls go first to what is global, such as a runtime in LD_PRELOAD.
     return [ctypes.CDLL(None), own] if sys.platform == "linux" else [own]
 
 
 def function(name: str) -> Any:
-    """None if torch's runtime lacks it, or torch has no OpenMP."""
+    """Return that OpenMP function, or None if torch's runtime lacks it or torch has no OpenMP."""
     for library in _libraries():
         with contextlib.suppress(AttributeError):
             return library[name]

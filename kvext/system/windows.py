@@ -12,19 +12,22 @@ _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 
 
 def _function(name: str, result: Any, *arguments: Any, failure: int = 0) -> Callable[..., int]:
-    """One that raises OSError where it would return `failure`."""
+    """Wrap a function of kernel32, so that it raises OSError where it would return `failure`."""
     native = _kernel32[name]
-    native.restype, native.argtypes = result, arguments
+    native.restype = result
+    native.argtypes = arguments
 
     def call(*values: object) -> int:
-        if (returned := native(*values)) == failure:
+        returned = native(*values)
+        if returned == failure:
             raise ctypes.WinError(ctypes.get_last_error())
         return int(returned)
 
     return call
 
 
-_Handle, _Word = ctypes.c_ssize_t, c_uint32
+_Handle = ctypes.c_ssize_t
+_Word = c_uint32
 virtual_alloc = _function("VirtualAlloc", c_size_t, c_size_t, c_size_t, _Word, _Word)
 virtual_free = _function("VirtualFree", c_int, c_size_t, c_size_t, _Word)
 memory_status = _function("GlobalMemoryStatusEx", c_int, c_void_p)
