@@ -86,8 +86,9 @@ def prefill(loaded: dict[Recipe, Engine], prompt: Tokens, rounds: int) -> Figure
 def operations(engine: Genai, context: int) -> float:
     """For each token of a prompt: what a plain pass has, short of the head."""
     arch = engine.model.core.runtime.architecture
-    q_size, mlp = arch.mixed_size(0), 3 * arch.mlp_size
-    n_weights = arch.hidden_size * (sum(arch.input_sizes(0)) + q_size + mlp)
+    attention, mlp = arch.layers[0].mixer, arch.layers[0].feed_forward
+    q_size = attention.n_heads * attention.head_dim
+    n_weights = arch.hidden_size * (sum(attention.qkv_sizes) + q_size + 3 * mlp.size)
     return 2 * arch.n_layers * (n_weights + q_size * context)
 
 

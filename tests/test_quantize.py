@@ -89,8 +89,8 @@ def test_a_state_from_the_first_int4_goes_on_as_a_fresh_pass(is_compacted, tmp_p
     with monkeypatch.context() as patch:
         patch.setattr("kvext.saving.generators._INT4_METHOD", None)
         patch.setattr(
-            "kvext.loading.weights.Role",
-            Mock(wraps=Role, **{**Role.__members__, "SENSITIVE": Role.LAYER}),
+            "kvext.ops.blocks.Role",
+            Mock(wraps=Role, **{**Role.__members__, "SENSITIVE": None}),
         )
         old = new_generator(checkpoint.load(quantize="int4"), tokens)
         longer = old.fork()

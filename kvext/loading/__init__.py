@@ -1,1 +1,1 @@
-"""From a checkpoint to all that a running model needs."""
+"""Reads a model's files into data: its architecture, its weights and its vocabulary."""

@@ -1,11 +1,10 @@
 """Reads a LoRA adapter as peft saves one, and lays it out for the decoder."""
 
 import hashlib
-import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import safetensors
@@ -15,8 +14,10 @@ from torch import Tensor
 
 from kvext.errors import InputError
 from kvext.loading.source import Source
-from kvext.nn.adapter import Adapter, LowRank, Place, Up
+from kvext.nn.adapter import EMBEDDING, HEAD, Adapter, LowRank, MatrixId, Up
 from kvext.nn.architecture import Architecture, Tensors
+from kvext.nn.names import FUSED_NAMES, USUAL_NAMES, TensorNames
+from kvext.nn.specs import MatrixSpec
 from kvext.ops.backend import Backend
 from kvext.ops.blocks import Role
 from kvext.settings import Settings
@@ -26,52 +27,69 @@ _OTHER_KINDS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "layer_replication"),
     *("trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config"),
 )
-# Peft changes the base model's weights when it loads an adapter that was started in these ways.
-_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Peft changes the base model's weights when it loads an adapter that was initialised in these ways.
+_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_MODULE = r"base_model\.model\.(?P<module>.+)"
 _PART = re.compile(
-    r"base_model\.model\.(.+)\.(?:lora_(?:embedding_)?([AB])(?:\.weight)?|base_layer\.weight)"
+    _MODULE + r"\.(?:lora_(?:embedding_)?(?P<half>[AB])(?:\.weight)?|base_layer\.weight)"
 )
+_WHOLE = re.compile(_MODULE + r"\.weight")
 _MULTIMODAL = re.compile(r"^(model\.(language|text)_model|language_model\.model)\.")
-_MODULE = re.compile(r"(?:model\.layers|transformer\.h)\.(\d{1,9})\.(.+)")
 
 
 class _Target(NamedTuple):
-    place: Place
+    """The part of one of the decoder's matrices that a module of the original model stands for."""
+
+    matrix_id: MatrixId
     n_inputs: int
-    outputs: slice  # that this module has, of the decoder's matrix
-    n_outputs: int
+    n_outputs: int  # of the whole matrix
+    outputs: slice  # the module's own
 
 
-def _target(arch: Architecture, module: str) -> _Target | None:
-    hidden, vocab, module = arch.hidden_size, arch.vocab_size, _MULTIMODAL.sub("model.", module)
-    if module in ("lm_head", "language_model.lm_head"):
-        return _Target((-1, "head"), hidden, slice(0, vocab), vocab)
-    if module in ("model.embed_tokens", "transformer.wte"):
-        return _Target((-1, "embedding"), vocab, slice(0, hidden), hidden)
-    if not (match := _MODULE.fullmatch(module)) or (index := int(match[1])) >= arch.n_layers:
-        return None
-    kind, sizes = arch.layers[index], arch.input_sizes(index)
-    # For each matrix: its inputs, its parts' sizes, the names of all of it, and those of each part.
-    matrices: dict[str, tuple[int, list[int], str, list[str]]] = {}
-    if kind.recurrent:
-        parts = [f"linear_attn.in_proj_{x}" for x in ("qkv", "z", "b", "a")]
-        matrices["qkv"] = hidden, sizes, "conv.in_proj", parts
-        outs = "conv.out_proj linear_attn.out_proj"
-    else:
-        parts = [f"self_attn.{x}_proj" for x in ("q" if kind.has_keys_as_values else "qkv")]
-        matrices["qkv"] = hidden, sizes, "self_attn.qkv_proj attn.c_attn", parts
-        outs = "self_attn.o_proj self_attn.out_proj attn.c_proj"
-    matrices["attention_out"] = arch.mixed_size(index), [hidden], outs, []
-    if not (kind.has_experts or arch.layout.interleaved_gates):
-        parts = ["mlp.gate_proj feed_forward.w1", "mlp.up_proj feed_forward.w3"]
-        matrices["up"] = hidden, arch.up_sizes(kind.mlp_size), "mlp.gate_up_proj mlp.c_fc", parts
-        matrices["down"] = kind.mlp_size, [hidden], "mlp.down_proj mlp.c_proj feed_forward.w2", []
-    for role, (n_inputs, sizes, whole, parts) in matrices.items():
-        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        for names, span in [(whole, (0, sum(sizes))), *zip(parts, edges, strict=False)]:
-            if match[2] in names.split():
-                return _Target((index, role), n_inputs, slice(*span), sum(sizes))
-    return None
+class _Update(NamedTuple):
+    """LoRA's two matrices for one module."""
+
+    a: Tensor  # [rank, n_inputs]
+    b: Tensor  # [the module's outputs, rank], already scaled
+    target: _Target
+
+
+def _targets(arch: Architecture) -> dict[str, _Target]:
+    """Return the modules that can be adapted, by their names in transformers."""
+    hidden_size = arch.hidden_size
+    vocab_size = arch.vocab_size
+    own = arch.hub_names
+    head = _Target(HEAD, hidden_size, vocab_size, slice(0, vocab_size))
+    embedding = _Target(EMBEDDING, vocab_size, hidden_size, slice(0, hidden_size))
+    targets = {own.head: head, f"language_model.{own.head}": head}
+    targets[own.optional_prefix + own.embedding] = embedding
+    # An export does not say whether its original had q, k and v as one module, so both forms fit.
+    for names in USUAL_NAMES, FUSED_NAMES, own:
+        for index, key, spec in _adaptable_matrices(arch, names):
+            first = 0
+            for name, size in spec.tensors:
+                # Where one tensor serves as both K and V, no single part stands for it.
+                if spec.names.count(name) == 1:
+                    outputs = slice(first, first + size)
+                    module = names.optional_prefix + name.format(layer=index)
+                    targets[module] = _Target((index, key), spec.n_inputs, sum(spec.parts), outputs)
+                first += size
+    return targets
+
+
+def _adaptable_matrices(
+    arch: Architecture, names: TensorNames
+) -> Iterator[tuple[int, str, MatrixSpec]]:
+    """Yield the layer's index, the key and the spec of each matrix that can be adapted.
+
+    That leaves out a mixer or a feed-forward that has experts, or whose outputs are reordered.
+    """
+    for index, layer in enumerate(arch.layers):
+        for part in layer.mixer, layer.feed_forward:
+            specs = part.declare(names, arch.hidden_size).items()
+            matrices = {key: spec for key, spec in specs if isinstance(spec, MatrixSpec)}
+            if not any(spec.n_experts or spec.reorder for spec in matrices.values()):
+                yield from ((index, key, spec) for key, spec in matrices.items())
 
 
 def has_adapter(source: Source) -> bool:
@@ -81,12 +99,17 @@ def has_adapter(source: Source) -> bool:
 def read_adapter(
     source: Source, arch: Architecture, backend: Backend, base: Callable[[], Tensors]
 ) -> Adapter:
-    """`base` opens the model's own tensors, for an adapter that holds copies of some."""
+    """Read the adapter in `source`, and check it against the model.
+
+    `base` opens the model's own tensors, for an adapter that holds copies of some of them.
+    """
     config = _checked_config(source)
+    targets = _targets(arch)
     digest = hashlib.sha256()
-    stacks: dict[Place, list[tuple[Tensor, Tensor, _Target]]] = defaultdict(list)
+    updates: dict[MatrixId, list[_Update]] = defaultdict(list)
     for module, pair in sorted(_pairs(source, base).items()):
-        if (target := _target(arch, module)) is None:
+        target = targets.get(_MULTIMODAL.sub("model.", module))
+        if target is None:
             raise InputError(
                 f"{source.name} adapts {module:.200}, which kvext cannot adapt in this model"
             )
@@ -97,22 +120,24 @@ def read_adapter(
                 f"{source.name} is not for this model: {module} has shapes {list(a.shape)} and "
                 f"{list(b.shape)}, but must have [rank, {target.n_inputs}] and [{n_own}, rank]"
             )
-        stacks[target.place].append((a, b * (scale := _scale(config, module, len(a))), target))
+        scale = _scale(config, module, len(a))
+        updates[target.matrix_id].append(_Update(a, b * scale, target))
         digest.update(f"{module} {scale:.6g}".encode() + a.numpy().tobytes() + b.numpy().tobytes())
-    if not stacks:
+    if not updates:
         raise InputError(f"{_WEIGHTS} in {source.name} holds no LoRA weights")
-
-    parts = {place: _low_rank(arch, backend, modules) for place, modules in stacks.items()}
+    parts = {matrix_id: _low_rank(arch, backend, own) for matrix_id, own in updates.items()}
     return Adapter(parts, digest.hexdigest())
 
 
-def _low_rank(
-    arch: Architecture, backend: Backend, modules: list[tuple[Tensor, Tensor, _Target]]
-) -> LowRank:
-    down, rank, pieces = torch.cat([a for a, _, _ in modules]), 0, []
-    for a, b, target in modules:
-        pieces.append((b, slice(rank, rank := rank + len(a)), target.outputs))
-    if target.place[1] == "embedding":
+def _low_rank(arch: Architecture, backend: Backend, updates: list[_Update]) -> LowRank:
+    """Join the updates of the modules that make up one matrix."""
+    down = torch.cat([update.a for update in updates])
+    pieces = []
+    rank = 0
+    for a, b, target in updates:
+        pieces.append((b, slice(rank, rank + len(a)), target.outputs))
+        rank += len(a)
+    if target.matrix_id == EMBEDDING:
         down = down.T * arch.embedding_scale
     if not backend.is_host:  # on a GPU, another launch costs more than reading zeros
         whole = down.new_zeros(target.n_outputs, rank)
@@ -135,13 +160,14 @@ def _checked_config(source: Source) -> Settings:
             raise config.error(f"it sets {key}, {way_out}")
     if (bias := config.text("bias", "none")) != "none":
         raise config.error(f"bias is {bias!r:.40}, {way_out}")
-    if (start := str(config.values.get("init_lora_weights"))).lower().startswith(_CHANGING_STARTS):
-        raise config.error(f"init_lora_weights is {start!r:.40}, {way_out}")
+    init = str(config.values.get("init_lora_weights"))
+    if init.lower().startswith(_CHANGING_INITS):
+        raise config.error(f"init_lora_weights is {init!r:.40}, {way_out}")
     return config
 
 
 def _pairs(source: Source, base: Callable[[], Tensors]) -> dict[str, dict[str, Tensor]]:
-    """By module: its A and its B."""
+    """Return each adapted module's matrices, under the keys "A" and "B"."""
     if not source.has(_WEIGHTS):
         raise InputError(f"{source.name} has no {_WEIGHTS}: kvext reads no pickled weights")
     try:
@@ -150,10 +176,11 @@ def _pairs(source: Source, base: Callable[[], Tensors]) -> dict[str, dict[str, T
         raise source.damaged(_WEIGHTS, error) from error
     pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        whole = re.fullmatch(r"base_model\.model\.(.+)\.weight", name)
-        if (match := _PART.fullmatch(name)) and match[2]:
-            pairs[match[1]][match[2]] = tensor
-        elif not ((found := match or whole) and _is_copy(base(), found[1], tensor)):
+        match = _PART.fullmatch(name) or _WHOLE.fullmatch(name)
+        half = match and match.groupdict().get("half")
+        if match and half:
+            pairs[match["module"]][half] = tensor
+        elif not (match and _is_copy(base(), match["module"], tensor)):
             raise InputError(
                 f"{source.name} holds {name:.200}, which is neither LoRA's nor the model's own: "
                 "merge the adapter into its model with peft"
@@ -162,20 +189,17 @@ def _pairs(source: Source, base: Callable[[], Tensors]) -> dict[str, dict[str, T
 
 
 def _is_copy(base: Tensors, module: str, tensor: Tensor) -> bool:
-    """Peft saves a table whole if it is adapted. A tied head is stored as the embedding."""
-    tables = ["model.embed_tokens", "transformer.wte", "wte"] * (
-        module in ("lm_head", "transformer.wte")
-    )
-    name = next((name for m in (module, *tables) if (name := f"{m}.weight") in base), None)
-    return (
-        name is not None
-        and isinstance(own := base[name], Tensor)
-        and torch.equal(own.float(), tensor.float())
-    )
+    """Return whether the tensor equals the model's own. Peft saves an adapted table whole."""
+    names = [f"{module}.weight"]
+    if module in ("lm_head", "transformer.wte"):  # a tied head is stored as the embedding
+        names += ["model.embed_tokens.weight", "transformer.wte.weight", "wte.weight"]
+    own = next((base[name] for name in names if name in base), None)
+    return isinstance(own, Tensor) and torch.equal(own.float(), tensor.float())
 
 
 def _scale(config: Settings, module: str, rank: int) -> float:
-    patterns, alpha = config.section("alpha_pattern"), config.number("lora_alpha", 8, low=-math.inf)
+    patterns = config.section("alpha_pattern")
+    alpha = config.number("lora_alpha", 8, low=-math.inf)
     try:
         key = next(
             (key for key in patterns.values if re.fullmatch(rf"(.*\.)?({key})", module)), None

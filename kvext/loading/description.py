@@ -15,6 +15,7 @@ from kvext.loading.texts import FolderTexts, Texts, tokenizers_eos
 from kvext.nn.architecture import Checkpoint
 from kvext.nn.families import FAMILIES, language_model
 from kvext.nn.families.phi import SMALL_END_OF_TURN
+from kvext.nn.layers.experts import Experts
 from kvext.settings import LARGEST_SIZE, Settings
 from kvext.text.token_ids import TokenIds
 
@@ -121,7 +122,7 @@ def read_checkpoint(description: Description) -> Checkpoint:
         raise config.error("is_causal is false, but kvext implements only causal attention")
     if "quantization_config" in config:
         method = config.section("quantization_config").text("quant_method", "an unnamed method")
-        if method != "mxfp4" or not architecture.routing:
+        if method != "mxfp4" or not isinstance(architecture.base_feed_forward, Experts):
             raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
     tensors = HubTensors(SafetensorsFiles(description.source), architecture)
-    return Checkpoint(text.text("model_type"), tensors.fitted(architecture), tensors)
+    return Checkpoint(text.text("model_type"), architecture, tensors.names(), tensors)

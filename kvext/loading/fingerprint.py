@@ -9,14 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvext.checks import ceil_div
 from kvext.nn.architecture import Architecture, Tensors
+from kvext.nn.layers.experts import Experts
 from kvext.ops.quantized import Weight
 
 _SAMPLES = 1024
 
 
 class Fingerprinter:
-    """A checkpoint's tensors, each summed as it is read. To hash all would double the load time."""
+    """Wraps a checkpoint's tensors, and takes a checksum of each as it is read.
+
+    A hash of every byte would double the time that a load takes.
+    """
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
@@ -31,22 +36,45 @@ class Fingerprinter:
             self._digests[name] = list(map(_digest, _parts(weight)))
         return weight
 
-    def result(self, a: Architecture) -> str:
-        """Once every weight has been read. The rope is left out: its last bits vary by machine."""
-        jitter = a.routing.jitter if a.routing else 0
-        settings: list[Any] = [
-            [a.n_heads, a.n_kv_heads, a.head_dim, a.rope.threshold, a.layer_norm, a.activation],
-            [f"{x:.6g}" for x in (a.norm_eps, a.activation_limit, jitter)],
-            [f"{x:.6g}" for x in (a.embedding_scale, a.logit_scale)],
-            [[f"{rule.scale:.6g}", rule.window, rule.sparsity] for rule in a.attention],
-        ]
-        # Families that came later have more, which must add nothing for those before.
-        if a.routing and a.routing.kind != "sparse_mixer":
-            settings.append(a.routing[:4])
-        if a.other_layers or a.logit_cap:
-            settings.append([a.logit_cap, [[a.ropes.index(k.rope), k.reads] for k in a.layers]])
-        text = json.dumps([settings, sorted(self._digests.items())])
+    def result(self, arch: Architecture) -> str:
+        """Return the model's fingerprint. Call this once every weight has been read."""
+        text = json.dumps([_settings(arch), sorted(self._digests.items())])
         return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _settings(arch: Architecture) -> list[Any]:
+    """Return the settings that change the logits without changing a weight.
+
+    The rope's frequencies are left out, because their last bits vary from machine to machine.
+    """
+    base = arch.base_attention
+    feed_forward = arch.base_feed_forward
+    experts = feed_forward if isinstance(feed_forward, Experts) else None
+    mlp = feed_forward.mlp if isinstance(feed_forward, Experts) else feed_forward
+    # A recurrent layer is listed as if it had the base attention.
+    attentions = [arch.attentions.get(index, base) for index in range(arch.n_layers)]
+    heads = [base.n_heads, base.n_kv_heads, base.head_dim]
+    settings: list[Any] = [
+        [*heads, arch.rope.threshold, arch.layer_norm, mlp.activation],
+        [
+            f"{x:.6g}"
+            for x in (arch.norm_eps, mlp.activation_limit, experts.jitter if experts else 0)
+        ],
+        [f"{x:.6g}" for x in (arch.embedding_scale, arch.logit_scale)],
+        [[f"{each.rule.scale:.6g}", each.rule.window, each.rule.sparsity] for each in attentions],
+    ]
+    # An entry is added only for the models that need it, so that no other's fingerprint changes.
+    if experts and experts.routing != "sparse_mixer":
+        settings.append([experts.n_experts, experts.n_chosen, mlp.size, experts.routing])
+    is_uniform = (
+        len(arch.ropes) == 1
+        and len(arch.attentions) == arch.n_layers
+        and all(layer.feed_forward == feed_forward for layer in arch.layers)
+    )
+    if arch.logit_cap or not is_uniform:
+        layers = [[arch.ropes.index(each.rope), each.kv_source] for each in attentions]
+        settings.append([arch.logit_cap, layers])
+    return settings
 
 
 def _parts(weight: Weight) -> Sequence[Tensor]:
@@ -55,13 +83,14 @@ def _parts(weight: Weight) -> Sequence[Tensor]:
     if len(weight.stored) != 2 or weight.format.bits != 4 or weight.format.group <= 32:
         return weight.stored
     # Saved states know a symmetric int4 export by its codes and scales in groups of 32.
-    (codes, scales), n_blocks = weight.stored, -(-weight.n_inputs // 32)
+    codes, scales = weight.stored
+    n_blocks = ceil_div(weight.n_inputs, 32)
     repeated = scales.repeat_interleave(weight.format.group // 32, 1)
     return codes[:, : 16 * n_blocks], repeated[:, :n_blocks]
 
 
 def _digest(tensor: Tensor) -> str:
-    """The sum sees a change anywhere, and the sample sees a change of order."""
+    """Hash a sum, which shows a change anywhere, and a sample, which shows a change of order."""
     if tensor.ndim == 2 and tensor.T.is_contiguous():
         tensor = tensor.T
     data = tensor.reshape(-1).view(torch.uint8).numpy()

@@ -1,5 +1,4 @@
-"""A Hugging Face checkpoint's tensors, under the names that a text-only one with a tensor for each
-expert would give them."""
+"""Hides the differences between the forms in which the Hugging Face hub has a model."""
 
 import re
 from dataclasses import replace
@@ -9,7 +8,9 @@ from torch import Tensor
 
 from kvext.errors import InputError
 from kvext.loading.safetensors_files import SafetensorsFiles
-from kvext.nn.architecture import LAYER, Architecture
+from kvext.nn.architecture import Architecture
+from kvext.nn.layers.experts import Experts
+from kvext.nn.names import LAYER, TensorNames
 from kvext.ops.quantized import MXFP4, Groups, QuantizedWeight, Weight, mxfp4_groups, nibbles
 
 # What a multimodal checkpoint has in place of "model."
@@ -19,21 +20,24 @@ _FUSED = LAYER + "mlp.experts.{expert}."
 
 
 class HubTensors:
+    """A folder's tensors, named as if the model were text-only and had a tensor for each expert."""
+
     def __init__(self, files: SafetensorsFiles, arch: Architecture) -> None:
-        self._files, self._is_transposed = files, arch.layout.transposed_experts
-        table = arch.layout.embedding.removeprefix("model.") + ".weight"
+        self._files = files
+        self._arch = arch
+        table = arch.hub_names.embedding.removeprefix("model.") + ".weight"
         self._prefix = next((p for p in _PREFIXES if p + table in files), "model.")
 
-    def fitted(self, arch: Architecture) -> Architecture:
-        """With the layout of experts that are stored as one tensor, if they are."""
-        layers = (index for index, kind in enumerate(arch.layers) if kind.has_experts)
-        if (_FUSED + "gate_up_proj.weight").format(layer=next(layers, 0), expert=0) not in self:
-            return arch
-        router = arch.layout.router.replace("block_sparse_moe", "mlp")
-        up, down = (_FUSED + "gate_up_proj",), _FUSED + "down_proj"
-        return replace(
-            arch, layout=replace(arch.layout, router=router, expert_up=up, expert_down=down)
-        )
+    def names(self) -> TensorNames:
+        """Return the family's names, adjusted if each layer's experts are stored as one tensor."""
+        names = self._arch.hub_names
+        feed_forwards = enumerate(layer.feed_forward for layer in self._arch.layers)
+        first = next((index for index, each in feed_forwards if isinstance(each, Experts)), 0)
+        up = _FUSED + "gate_up_proj"
+        if f"{up}.weight".format(layer=first, expert=0) not in self:
+            return names
+        router = names.router.replace("block_sparse_moe", "mlp")
+        return replace(names, router=router, expert_up=(up,), expert_down=_FUSED + "down_proj")
 
     def __contains__(self, name: object) -> bool:
         return self._place(str(name)) is not None
@@ -46,7 +50,8 @@ class HubTensors:
             return self._files[stored]
         tensor = self._part(stored, expert)
         if not stored.endswith("_blocks"):
-            return tensor.T if self._is_transposed and tensor.ndim == 2 else tensor
+            is_transposed = self._arch.hub_names.transposed_experts and tensor.ndim == 2
+            return tensor.T if is_transposed else tensor
         scales = self._part(stored.removesuffix("_blocks") + "_scales", expert)
         are_bytes = tensor.dtype == scales.dtype == torch.uint8
         if not are_bytes or scales.ndim != 2 or tensor.shape != (*scales.shape, 16):
@@ -54,7 +59,7 @@ class HubTensors:
         return QuantizedWeight(MXFP4, scales.shape[1] * 32, (tensor, scales), _groups)
 
     def _place(self, name: str) -> tuple[str, int | None] | None:
-        """The stored tensor's name, and the expert whose part of it is meant."""
+        """Return the stored tensor's name, and the expert whose part of it is meant, if any."""
         if name.startswith("model."):
             name = self._prefix + name.removeprefix("model.")
         for stored in name, f"language_model.{name}":
@@ -67,9 +72,11 @@ class HubTensors:
         return None
 
     def _part(self, name: str, expert: int) -> Tensor:
-        if name not in self._files or (whole := self._files[name]).ndim < 2 or expert >= len(whole):
-            raise InputError(f"the checkpoint has no tensor {name} with an expert {expert}")
-        return whole[expert]
+        if name in self._files:
+            whole = self._files[name]
+            if whole.ndim >= 2 and expert < len(whole):
+                return whole[expert]
+        raise InputError(f"the checkpoint has no tensor {name} with an expert {expert}")
 
 
 def _groups(blocks: Tensor, exponents: Tensor) -> Groups:

@@ -1,1 +1,1 @@
-"""The one decoder, and the reading of checkpoints for it. Model families are data."""
+"""The one decoder, the layers that it runs, and the model families, which are data."""

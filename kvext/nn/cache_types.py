@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from kvext.nn.adapter import Adapter
+from kvext.nn.adapter import Adapter, padded_rank
 from kvext.nn.architecture import Architecture
-from kvext.nn.layers.attention import HeadViews
 from kvext.nn.weights import Weights
 from kvext.ops.backend import Backend
 
@@ -28,8 +27,11 @@ _ADAPTER_SLACK = 2  # so that an ordinary adapter on a layer near the limit is n
 
 
 class _Samples(NamedTuple):
-    """[n_probes, n_kv_heads, heads in a group or 1, head_dim]. Q and k have the sizes that rope
-    would give them, and q has attention's scale."""
+    """A layer's q, k and v for the probes: [n_probes, n_kv_heads, group size or 1, head_dim].
+
+    The elements of q and k have the magnitudes that rope would give them, and q is multiplied by
+    attention's scale.
+    """
 
     q: Tensor
     k: Tensor
@@ -37,22 +39,21 @@ class _Samples(NamedTuple):
 
 
 class CacheTypes:
+    """Chooses the narrowest safe type for each layer's K/V. The result is in `chosen`."""
+
     def __init__(
         self, arch: Architecture, weights: Weights, backend: Backend, asks_int8: bool
     ) -> None:
-        self._arch, self._weights, self._backend = arch, weights, backend
-        choices = [torch.int8] * asks_int8 + [backend.kv_dtype, torch.float32]
-        self.chosen = {i: torch.float32 for i, kind in enumerate(arch.layers) if kind.keeps_kv}
+        self._arch = arch
+        self._weights = weights
+        self._backend = backend
+        choices = [backend.kv_dtype, torch.float32]
+        if asks_int8:
+            choices.insert(0, torch.int8)
+        self.chosen = dict.fromkeys(arch.kv_caches, torch.float32)
         if choices[0] == torch.float32:
             return
-        ids = np.random.default_rng(0).integers(0, arch.vocab_size, _N_PROBES)
-        tokens = torch.empty(
-            _N_PROBES, arch.hidden_size, dtype=torch.float32, device=backend.device
-        )
-        on_device = torch.tensor(ids, dtype=torch.int32, device=backend.device)
-        backend.queue().look_up(tokens, weights.embedding.weights, on_device, 1)
-        tokens = rms_norm(tokens, [arch.hidden_size], eps=1e-20)
-        self._probes = torch.cat([_signs(_N_PROBES, arch.hidden_size).to(tokens), tokens])
+        self._probes = self._make_probes()
         for index in self.chosen:
             samples = self._samples(index)
             self.chosen[index] = next(t for t in choices if self._holds(index, t, samples))
@@ -64,46 +65,65 @@ class CacheTypes:
             warnings.warn(f"{message}, so they keep a wider type", stacklevel=2)
 
     def check(self, adapter: Adapter, name: str) -> None:
-        """The types are fixed by now, so all that can be done is to warn."""
+        """Warn if the adapter's K/V do not fit a layer's type, which can no longer change."""
         for index, dtype in self.chosen.items():
-            is_at_risk = dtype != torch.float32 and (index, "qkv") in adapter.parts
-            if is_at_risk and not self._holds(
-                index, dtype, self._samples(index, adapter), _ADAPTER_SLACK
-            ):
-                return _warn(f"with {name}, layer {index}'s keys and values", dtype)
+            if dtype == torch.float32 or (index, "qkv") not in adapter.parts:
+                continue
+            if not self._holds(index, dtype, self._samples(index, adapter), _ADAPTER_SLACK):
+                _warn(f"with {name}, layer {index}'s keys and values", dtype)
+                return
+
+    def _make_probes(self) -> Tensor:
+        """Return the fixed inputs, [2 * _N_PROBES, hidden_size], each with an RMS of 1."""
+        hidden_size = self._arch.hidden_size
+        device = self._backend.device
+        ids = np.random.default_rng(0).integers(0, self._arch.vocab_size, _N_PROBES)
+        on_device = torch.tensor(ids, dtype=torch.int32, device=device)
+        embeddings = torch.empty(_N_PROBES, hidden_size, dtype=torch.float32, device=device)
+        self._backend.queue().look_up(embeddings, self._weights.embedding.weights, on_device, 1)
+        embeddings = rms_norm(embeddings, [hidden_size], eps=1e-20)
+        return torch.cat([_signs(_N_PROBES, hidden_size).to(embeddings), embeddings])
 
     @torch.inference_mode()
     def _samples(self, index: int, adapter: Adapter | None = None) -> _Samples:
-        arch, layer, backend = self._arch, self._weights.layers[index], self._backend
-        heads, n_pairs = arch.layers[index].heads, arch.layers[index].rope.n_pairs
-        norm, queue = layer.attention_norm, backend.queue()
+        attention = self._arch.attentions[index]
+        weights = self._weights.layers[index]
+        backend = self._backend
+        queue = backend.queue()
+        norm = weights.norms["mixer_norm"]
         x = self._probes * norm.weight + (0 if norm.bias is None else norm.bias)
-        x, qkv = x.to(backend.activation_dtype), x.new_empty(len(x), sum(arch.input_sizes(index)))
-        backend.multiply(queue, qkv, x, layer.qkv)
+        qkv = x.new_empty(len(x), sum(attention.qkv_sizes))
+        x = x.to(backend.activation_dtype)
+        backend.multiply(queue, qkv, x, weights.matrices["qkv"])
         if adapter:
-            down, ups, rank = adapter.parts[index, "qkv"]
-            backend.multiply(
-                queue, low := x.new_empty(len(x), -(-rank // 8) * 8)[:, :rank], x, down
-            )
-            for matrix, ranks, outputs in ups:
-                backend.multiply(queue, qkv[:, outputs], low[:, ranks], matrix, adds=True)
-        views, parts = HeadViews.of(qkv.cpu().double(), heads, arch.has_attention_gate), []
-        for name, part in zip("qkv", views[:3], strict=True):
-            if own := layer.head_norms.get(name):
-                part = rms_norm(part, [heads.head_dim], own.weight.cpu().double())
-            parts.append(part.unflatten(1, (heads.n_kv_heads, -1)))
-        q, k, v = parts
+            update = adapter.parts[index, "qkv"]
+            low = x.new_empty(len(x), padded_rank(update.rank))[:, : update.rank]
+            backend.multiply(queue, low, x, update.down)
+            update.add_ups(backend, queue, qkv, low, None)
+
+        def normed(key: str, heads: Tensor) -> Tensor:
+            if key in weights.norms:
+                gain = weights.norms[key].weight.cpu().double()
+                heads = rms_norm(heads, [attention.head_dim], gain)
+            return torch.unflatten(heads, 1, (attention.n_kv_heads, -1))
+
+        views = attention.split(qkv.cpu().double())
+        q = normed("q_norm", views.q)
+        k = normed("k_norm", views.k)
+        n_pairs = attention.rope.n_pairs
         for part in q, k:  # rope mixes the two elements of each pair
             pairs = part[..., : 2 * n_pairs].unflatten(3, (2, n_pairs))
             pairs[:] = pairs.square().mean(3, keepdim=True).sqrt()
-        return _Samples(q * arch.attention[index].scale, k, v)
+        return _Samples(q * attention.rule.scale, k, normed("v_norm", views.v))
 
     def _holds(self, index: int, dtype: torch.dtype, samples: _Samples, slack: float = 1) -> bool:
+        """Return whether the layer's K and V can be rounded to that type without harm."""
         if dtype == torch.float32:
             return True
         q, k, v = samples
-        # A GPU's prefill also rounds the queries to the type of the keys.
-        rounded = [k, v] if self._backend.is_host else [k, v, q / self._arch.attention[index].scale]
+        rounded = [k, v]
+        if not self._backend.is_host:  # a GPU's prefill also rounds the queries to the keys' type
+            rounded.append(q / self._arch.attentions[index].rule.scale)
         if dtype != torch.int8 and not all(self._is_in_range(dtype, part) for part in rounded):
             return False
         in_scores = (q * _noise(dtype, k)).square().sum(3).mean(0).sqrt().max()
@@ -112,26 +132,32 @@ class CacheTypes:
 
     @torch.inference_mode()
     def _share_of_result(self, index: int, v: Tensor, noise: Tensor) -> float:
-        """The output matrix may cancel what is large in the values, or magnify what is small."""
-        heads, backend = self._arch.layers[index].heads, self._backend
+        """Return the size of the noise relative to the values, after the output matrix.
+
+        That matrix may cancel what is large in the values, or magnify what is small.
+        """
+        attention = self._arch.attentions[index]
+        backend = self._backend
         both = torch.stack([v, noise * _signs(*v.shape)])
-        sizes = (
-            both.flatten(1).abs().amax(1).clamp(min=1e-30)
-        )  # so that any activation type holds both
+        # Each is divided by its largest element, so that any activation type can hold it.
+        sizes = both.flatten(1).abs().amax(1).clamp(min=1e-30)
         x = (both.flatten(1) / sizes[:, None]).view(-1, *v.shape[1:])
-        x = x.expand(-1, -1, heads.n_heads // heads.n_kv_heads, -1).flatten(1)
+        x = x.expand(-1, -1, attention.n_heads // attention.n_kv_heads, -1).flatten(1)
         x = x.to(backend.device, backend.activation_dtype).contiguous()
         out = x.new_empty(len(x), self._arch.hidden_size, dtype=torch.float32)
-        matrix = self._weights.layers[index].attention_out._replace(bias=None)
+        matrix = self._weights.layers[index].matrices["attention_out"]._replace(bias=None)
         backend.multiply(backend.queue(), out, x, matrix)
         result, error = (out.cpu().double().view(2, -1).norm(dim=1) * sizes).tolist()
         return float(error / result) if result else 0.0
 
     def _is_in_range(self, dtype: torch.dtype, samples: Tensor) -> bool:
-        """An input that lines up with a row of weights gives sqrt(hidden_size) times the usual."""
-        largest, limits = float(samples.square().mean(0).sqrt().max()), torch.finfo(dtype)
+        """Return whether such values would neither overflow nor underflow that type."""
+        limits = torch.finfo(dtype)
+        largest = float(samples.square().mean(0).sqrt().max())
         is_tiny = 0 < largest < 4 * limits.smallest_normal
-        return not (is_tiny or largest * math.sqrt(self._arch.hidden_size) > limits.max)
+        # An input that lines up with a row of weights gives sqrt(hidden_size) times the usual size.
+        may_overflow = largest * math.sqrt(self._arch.hidden_size) > limits.max
+        return not (is_tiny or may_overflow)
 
 
 def _signs(*shape: int) -> Tensor:
@@ -139,13 +165,13 @@ def _signs(*shape: int) -> Tensor:
 
 
 def _noise(dtype: torch.dtype, heads: Tensor) -> Tensor:
-    """The deviation of each element's rounding error."""
+    """Return the standard deviation of each element's rounding error."""
     if dtype == torch.int8:
-        steps = (heads.abs().amax(3, keepdim=True) / 127).expand_as(heads)
+        spacing = (heads.abs().amax(3, keepdim=True) / 127).expand_as(heads)
     else:
         limits = torch.finfo(dtype)
-        steps = heads.abs().clamp(min=limits.smallest_normal) * limits.eps * 0.75
-    return steps / math.sqrt(12)
+        spacing = heads.abs().clamp(min=limits.smallest_normal) * limits.eps * 0.75
+    return spacing / math.sqrt(12)
 
 
 def _warn(what: str, dtype: torch.dtype) -> None:

@@ -138,7 +138,7 @@ def longrope(
     return FrequencyRope(len(periods), threshold, frequencies.numpy(), magnitudes)
 
 
-def slowed(rope: Rope, settings: Settings, key: str) -> Rope:
+def divided(rope: Rope, settings: Settings, key: str) -> Rope:
     """With each pair's frequency divided by its own factor, which is how GGUF holds llama3's."""
     if not isinstance(rope, FrequencyRope):
         raise settings.error(f"{key} has no frequencies to change")

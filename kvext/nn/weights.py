@@ -1,6 +1,6 @@
 """A model's weights, laid out for its device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -9,45 +9,36 @@ from kvext.ops.backend import Matrix
 
 @dataclass(frozen=True)
 class Norm:
-    weight: Tensor  # [width] float32
+    """The weights of an RMSNorm or a LayerNorm."""
+
+    weight: Tensor  # float32 [width]
     bias: Tensor | None
 
 
 @dataclass(frozen=True)
-class Mlp:
-    up: Matrix  # gates first
-    down: Matrix
+class LayerWeights:
+    """One layer's weights, under the keys by which it declared them."""
 
-
-@dataclass(frozen=True)
-class Layer:
-    """A recurrent layer has its kernels in attention's place, and the same names around them."""
-
-    attention_norm: Norm
-    qkv: Matrix
-    head_norms: dict[str, Norm]  # of "q", "k" and "v", if it has them
-    vectors: list[Tensor]  # attention's sinks, or a recurrent layer's small weights
-    attention_out: Matrix
-    mlp_norm: Norm
-    mlp: Mlp  # with a router, all the experts end to end
-    router: Matrix | None
-    after_norms: list[Norm]  # none, or one on each update before it joins the residual stream
-    input_mlp: Mlp | None  # that its per-layer input gates
-    scale: float  # of the residual stream at its end
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+    norms: dict[str, Norm] = field(default_factory=dict)
+    vectors: dict[str, Tensor] = field(default_factory=dict)
+    scalars: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class InputTables:
-    """What each layer's own input is made from."""
+    """The weights from which Gemma 4 makes each token's input for each layer."""
 
     table: Matrix
-    projection: Matrix  # of the token's embedding
+    projection: Matrix  # is applied to the token's embedding
     norm: Norm
 
 
 @dataclass(frozen=True)
 class Weights:
-    layers: list[Layer]
+    """All the weights of a model."""
+
+    layers: list[LayerWeights]
     final_norm: Norm
     embedding: Matrix
     positions: Matrix | None

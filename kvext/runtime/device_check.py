@@ -102,9 +102,9 @@ def _tiny_llama(dtype: torch.dtype) -> Checkpoint:
         "max_position_embeddings": 128,
     }
     architecture = FAMILIES["llama"](Settings(config, "the self-check's model"))
-    names = architecture.layout
+    names = architecture.hub_names
     matrices = names.embedding, names.head, *names.qkv, names.attention_out, *names.up, names.down
-    norms = names.attention_norm, names.mlp_norm, names.final_norm
+    norms = names.mixer_norm, names.mlp_norm, names.final_norm
     random = np.random.default_rng(0)
     tensors = {}
     for layer, name in itertools.product(range(_N_LAYERS), matrices + norms):
@@ -115,4 +115,4 @@ def _tiny_llama(dtype: torch.dtype) -> Checkpoint:
         # Rounding to bfloat16 first gives all three dtypes the same weights.
         weight = torch.from_numpy(values).bfloat16().to(dtype)
         tensors[f"{name.format(layer=layer)}.weight"] = weight
-    return Checkpoint("llama", architecture, tensors)
+    return Checkpoint("llama", architecture, names, tensors)

@@ -8,31 +8,38 @@ from torch import Tensor
 
 from kvext.cache.step import Step
 from kvext.nn.adapter import AdapterRun, adapter_runs
-from kvext.nn.decoder import Activations, Decoder, Stretch
+from kvext.nn.decoder import Decoder, LayerRange
+from kvext.nn.layers.context import StepCache
 from kvext.ops.backend import States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.storage import PageStorage
 
 _NARROWEST_TABLE = 64
-_MOST_PARTED = 16  # wanted tokens: they attend one at a time, which pays only if they are few
-# A token that pads a step: any id, position and row, and no keys. It has no slots either.
-_N_COLUMNS = 4
+# If the logits of at most this many tokens are wanted, only they run past the last K/V. They then
+# attend one at a time, which pays only if they are few.
+_MOST_SELECTED = 16
+_N_TOKEN_FIELDS = 4  # each token's id, position, row and number of keys
 
 
 class Shape(NamedTuple):
+    """The sizes that decide a frame's buffers. Steps of one shape can share a recording."""
+
     n_tokens: int
     n_rows: int
     table_width: int  # a power of two, so that a growing row rarely needs a new frame
-    n_snapshots: int  # the same
+    n_snapshots: int  # a power of two as well, or 0
     wants_all_logits: bool
     runs: tuple[AdapterRun, ...]
     masks_adapters: bool  # whether each run spans the step, with a mask that is one of its inputs
 
     @classmethod
     def of(cls, step: Step, n_tokens: int, masks_adapters: bool) -> "Shape":
-        """`n_tokens` may pad the step. Rows are padded alike. With `masks_adapters`, the shape
-        depends on which adapters the step has, but not on which tokens have them."""
+        """Return the shape of a step that is padded to `n_tokens`. Its rows are padded too.
+
+        With `masks_adapters`, the shape depends on which adapters the step has, but not on which
+        tokens have them.
+        """
         n_rows = min(n_tokens, _power_of_two(len(step.page_tables)))
         n_pages = max(_NARROWEST_TABLE, max(map(len, step.page_tables)) // len(step.slots))
         wants_all_logits = len(step.logit_index) == len(step.tokens) and not step.wants_hidden
@@ -52,127 +59,141 @@ def _power_of_two(least: int) -> int:
 
 
 class Frame:
+    """Runs steps of one shape: it copies each into its buffers, and then runs the decoder."""
+
     def __init__(
         self, decoder: Decoder, shape: Shape, storage: PageStorage, replay_logits: Tensor | None
     ) -> None:
-        """With `replay_logits`, a buffer that frames share, the pass is recorded and replayed."""
-        self._decoder, backend, n_tokens = decoder, decoder.backend, shape.n_tokens
+        """Make the buffers.
+
+        With `replay_logits`, a buffer that frames share, the pass is recorded once and replayed.
+        """
+        self._decoder = decoder
+        self._ropes = decoder.architecture.ropes
         self._is_replayed = replay_logits is not None
         self._recorder: Kernels | None = None
         # The head is part of the recording if it is for every token, as in a decode step.
         self._logits = None
         if replay_logits is not None and shape.wants_all_logits:
-            self._logits = replay_logits[:n_tokens]
-
-        # Inputs are filled on the host, and go up in one copy. On the CPU they are already there.
-        n_groups, self._ropes = len(storage.groups), decoder.architecture.ropes
+            self._logits = replay_logits[: shape.n_tokens]
         self._masked = [run.adapter for run in shape.runs] if shape.masks_adapters else []
-        shapes: list[tuple[int, ...]] = [
-            (_N_COLUMNS + n_groups, n_tokens),
-            (n_groups, shape.n_rows, shape.table_width),
-            (shape.n_snapshots, storage.snapshot_pages),
-            (shape.n_rows, 3),
-            (n_tokens,),
-            (len(self._masked), n_tokens),
-            *((n_tokens, 2, rope.n_pairs) for rope in self._ropes),
-        ]
-        sizes = list(map(math.prod, shapes))
+
+        # The inputs are views of one buffer, which is filled on the host and uploaded in one copy.
+        # On the CPU, the host's buffer is the device's.
+        n_groups = len(storage.groups)
+        shapes: dict[str, tuple[int, ...]] = {
+            "per_token": (_N_TOKEN_FIELDS + n_groups, shape.n_tokens),  # and a slot in each group
+            "page_tables": (n_groups, shape.n_rows, shape.table_width),
+            "snapshots": (shape.n_snapshots, storage.snapshot_pages),
+            "segments": (shape.n_rows, 3),
+            "targets": (shape.n_tokens,),
+            "masks": (len(self._masked), shape.n_tokens),
+        }
+        rotation_shapes = [(shape.n_tokens, 2, rope.n_pairs) for rope in self._ropes]
+        sizes = list(map(math.prod, [*shapes.values(), *rotation_shapes]))
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
-        self._device = uploaded(self._host, backend.device)
+        self._device = uploaded(self._host, decoder.backend.device)
 
-        def parts(whole: Tensor) -> list[Tensor]:
-            views = [part.view(own) for part, own in zip(whole.split(sizes), shapes, strict=True)]
-            return views[:6] + [view.view(torch.float32) for view in views[6:]]
+        def views(whole: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
+            pieces = iter(whole.split(sizes))
+            integers = {name: next(pieces).view(own) for name, own in shapes.items()}
+            return integers, [next(pieces).view(own).view(torch.float32) for own in rotation_shapes]
 
-        (
-            self._per_token,
-            self._table,
-            self._snapshots,
-            self._runs,
-            self._targets,
-            self._masks,
-            *self._rotations,
-        ) = (part.numpy() for part in parts(self._host))
-        per_token, table, snapshots, runs, targets, masks, *rotations = parts(self._device)
-        tokens, positions, rows, kv_lens, *slots = per_token
-        self._indices = [
-            StepIndices(own, rows, kv_lens, pages) for own, pages in zip(slots, table, strict=True)
+        on_host, rotations_on_host = views(self._host)
+        self._inputs = {name: view.numpy() for name, view in on_host.items()}
+        self._rotations = [view.numpy() for view in rotations_on_host]
+
+        inputs, rotations = views(self._device)
+        tokens, positions, rows, kv_lens, *slots = inputs["per_token"]
+        self._groups = [
+            StepIndices(own_slots, rows, kv_lens, table)
+            for own_slots, table in zip(slots, inputs["page_tables"], strict=True)
         ]
-        self._recurrence = snapshots, runs, targets
-        adapted = shape.runs
+        self._state_indices = inputs["snapshots"], inputs["segments"], inputs["targets"]
+        runs = shape.runs
         if self._masked:
-            adapted = tuple(r._replace(mask=mask) for r, mask in zip(adapted, masks, strict=True))
-        self._activations = Activations(decoder, tokens, positions, rotations, adapted)
+            masks = inputs["masks"]
+            runs = tuple(run._replace(mask=mask) for run, mask in zip(runs, masks, strict=True))
+        self._activations = decoder.activations(tokens, positions, rotations, runs)
 
     def run(self, step: Step, storage: PageStorage) -> Tensor | None:
-        """The logits that the step wants, if any: float32 [n_wanted, vocab_size]."""
-        decoder, backend = self._decoder, self._decoder.backend
+        """Run the step, and return any logits that it wants: float32 [n_wanted, vocab_size]."""
+        decoder = self._decoder
+        backend = decoder.backend
         self._load(step)
-        n_wanted, a = len(step.logit_index), self._activations
-        is_few = n_wanted < len(step.tokens) and n_wanted <= _MOST_PARTED
-        is_parted = is_few and not self._is_replayed and decoder.last_kv_layer is not None
-        if not self._is_replayed:
-            self._submit(backend.queue(), storage, Stretch.UP_TO_KV if is_parted else Stretch.WHOLE)
+        n_tokens = len(step.tokens)
+        n_wanted = len(step.logit_index)
+        is_few = n_wanted < n_tokens and n_wanted <= _MOST_SELECTED
+        stops_early = is_few and not self._is_replayed and decoder.last_kv_layer is not None
+        if self._is_replayed:
+            backend.replay(self._recording(storage))
         else:
-            if self._recorder is None:
-                self._submit(recorder := backend.recorder(), storage)
-                self._recorder = recorder
-            backend.replay(self._recorder)
+            which = LayerRange.UP_TO_LAST_KV if stops_early else LayerRange.ALL
+            cache = self._cache(storage, self._groups)
+            decoder.layers(backend.queue(), self._activations, cache, which)
 
-        if not step.logit_index:
+        if not n_wanted:
             return None
         if self._logits is not None:
-            return decoder.finished(self._logits[: len(step.tokens)].clone())
-        hidden = a.normed[: len(step.tokens)]
+            return decoder.finish_logits(self._logits[:n_tokens].clone())
+        hidden = self._activations.normed[:n_tokens]
         runs = adapter_runs([step.adapters[index] for index in step.logit_index])
-        if n_wanted < len(hidden):
+        if n_wanted < n_tokens:
             index = uploaded(torch.tensor(step.logit_index, device="cpu"), backend.device)
-            hidden = self._finish(index, runs, storage) if is_parted else hidden[index]
+            hidden = self._run_selected(index, runs, storage) if stops_early else hidden[index]
         if step.wants_hidden:
             return hidden.to(torch.float32, copy=True)
-        logits = hidden.new_empty(len(hidden), decoder.architecture.vocab_size, dtype=torch.float32)
-        decoder.head(backend.queue(), a, logits, hidden, runs)
-        return decoder.finished(logits)
+        logits = hidden.new_empty(n_wanted, decoder.architecture.vocab_size, dtype=torch.float32)
+        decoder.head(backend.queue(), self._activations, logits, hidden, runs)
+        return decoder.finish_logits(logits)
 
-    def _finish(self, index: Tensor, runs: tuple[AdapterRun, ...], storage: PageStorage) -> Tensor:
-        """The final hidden states of those tokens, whose K/V is stored."""
-        decoder, few = self._decoder, self._activations.of_tokens(self._decoder, index, runs)
+    def _recording(self, storage: PageStorage) -> Kernels:
+        """Return the recorded pass, and record it first if this is the frame's first step."""
+        if self._recorder is None:
+            activations = self._activations
+            recorder = self._decoder.backend.recorder()
+            self._decoder.layers(recorder, activations, self._cache(storage, self._groups))
+            if self._logits is not None:
+                hidden = activations.normed
+                self._decoder.head(recorder, activations, self._logits, hidden, activations.runs)
+            self._recorder = recorder
+        return self._recorder
+
+    def _run_selected(
+        self, index: Tensor, runs: tuple[AdapterRun, ...], storage: PageStorage
+    ) -> Tensor:
+        """Take the tokens at `index` on from the last K/V, and return their final hidden states."""
+        decoder = self._decoder
+        selected = decoder.select(self._activations, index, runs)
         groups = [
-            StepIndices(few.no_slots, own.rows[index], own.kv_lens[index], own.page_table)
-            for own in self._indices
+            StepIndices(selected.no_slots, own.rows[index], own.kv_lens[index], own.page_table)
+            for own in self._groups
         ]
-        states = States(storage.cells, *self._recurrence)
-        decoder.layers(
-            decoder.backend.queue(), few, groups, storage.layers, states, Stretch.AFTER_KV
-        )
-        return few.normed
+        cache = self._cache(storage, groups)
+        decoder.layers(decoder.backend.queue(), selected, cache, LayerRange.FROM_LAST_KV)
+        return selected.normed
 
-    def _submit(
-        self, queue: Kernels, storage: PageStorage, stretch: Stretch = Stretch.WHOLE
-    ) -> None:
-        states = States(storage.cells, *self._recurrence)
-        self._decoder.layers(
-            queue, self._activations, self._indices, storage.layers, states, stretch
-        )
-        if self._logits is not None:
-            a = self._activations
-            self._decoder.head(queue, a, self._logits, a.normed, a.runs)
+    def _cache(self, storage: PageStorage, groups: list[StepIndices]) -> StepCache:
+        return StepCache(groups, storage.layers, States(storage.cells, *self._state_indices))
 
     def _load(self, step: Step) -> None:
+        """Copy the step into the input buffers."""
         n_tokens = len(step.tokens)
-        columns = step.tokens, step.positions, step.rows, step.kv_lens, *step.slots
-        self._per_token[:, :n_tokens] = columns
-        if n_tokens < self._per_token.shape[1]:
-            self._per_token[:_N_COLUMNS, n_tokens:], self._per_token[_N_COLUMNS:, n_tokens:] = 0, -1
-        n_groups = len(self._indices)
-        for group, (indices, tables) in enumerate(zip(self._indices, self._table, strict=True)):
-            indices.segments = step.segments
+        per_token = self._inputs["per_token"]
+        per_token[:, :n_tokens] = step.tokens, step.positions, step.rows, step.kv_lens, *step.slots
+        if n_tokens < per_token.shape[1]:
+            # A token that pads the step has no keys to attend to, and no slots to write.
+            per_token[:_N_TOKEN_FIELDS, n_tokens:] = 0
+            per_token[_N_TOKEN_FIELDS:, n_tokens:] = -1
+        n_groups = len(self._groups)
+        for group, tables in enumerate(self._inputs["page_tables"]):
+            self._groups[group].segments = step.segments
             for table, pages in zip(tables, step.page_tables, strict=False):
                 table[: len(pages) // n_groups] = pages[group::n_groups]
         for rope, rotation in zip(self._ropes, self._rotations, strict=True):
             rope.rotate(rotation[:n_tokens], step.positions, step.regimes)
         for index, adapter in enumerate(self._masked):
-            self._masks[index, :n_tokens] = [own is adapter for own in step.adapters]
+            self._inputs["masks"][index, :n_tokens] = [own is adapter for own in step.adapters]
         if step.sources:
             self._load_snapshots(step)
         upload(self._device, self._host)
@@ -180,12 +201,14 @@ class Frame:
             self._decoder.place_embeddings(step.embeddings, self._activations)
 
     def _load_snapshots(self, step: Step) -> None:
-        for table, pages in zip(self._snapshots, step.snapshots, strict=False):
+        for table, pages in zip(self._inputs["snapshots"], step.snapshots, strict=False):
             table[:] = pages
-        self._runs[len(step.sources) :] = 0
-        self._runs[: len(step.sources)] = [
+        segments = self._inputs["segments"]
+        segments[len(step.sources) :] = 0
+        segments[: len(step.sources)] = [
             (segment.first, segment.size, source)
             for segment, source in zip(step.segments, step.sources, strict=True)
         ]
-        self._targets[:] = -1
-        self._targets[list(step.targets)] = list(step.targets.values())
+        targets = self._inputs["targets"]
+        targets[:] = -1
+        targets[list(step.targets)] = list(step.targets.values())

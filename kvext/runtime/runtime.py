@@ -44,7 +44,7 @@ class Runtime:
         self.architecture = arch = decoder.architecture
         self._decoder = decoder
         caches = {
-            index: LayerCache(arch.window(index), *arch.layers[index].heads[1:], dtype)
+            index: LayerCache(*arch.kv_caches[index], dtype)
             for index, dtype in decoder.cache_types.items()
         }
         self.storage = storage = PageStorage(

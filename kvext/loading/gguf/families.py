@@ -1,43 +1,42 @@
-"""Each `general.architecture`: its tensors' names, and the keys that only it has."""
+"""The tensor names and the metadata keys of each `general.architecture` that kvext reads."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kvext.nn.architecture import Layout
+from kvext.nn.names import TensorNames
 from kvext.settings import Settings
 
 _LAYER = "blk.{layer}."
-LLAMA = Layout(
+LLAMA = TensorNames(
     embedding="token_embd",
     final_norm="output_norm",
     head="output",
-    attention_norm=_LAYER + "attn_norm",
+    mixer_norm=_LAYER + "attn_norm",
     qkv=tuple(f"{_LAYER}attn_{x}" for x in "qkv"),
+    q_norm=_LAYER + "attn_q_norm",
+    k_norm=_LAYER + "attn_k_norm",
+    sinks=_LAYER + "attn_sinks.weight",
     attention_out=_LAYER + "attn_output",
+    recurrent_in=(_LAYER + "shortconv.in_proj",),
+    recurrent_out=_LAYER + "shortconv.out_proj",
+    convolution=_LAYER + "shortconv.conv",
+    post_mixer_norm=_LAYER + "post_attention_norm",
     mlp_norm=_LAYER + "ffn_norm",
     router=_LAYER + "ffn_gate_inp",
     up=(_LAYER + "ffn_gate", _LAYER + "ffn_up"),
     down=_LAYER + "ffn_down",
     expert_up=(_LAYER + "ffn_gate_exps.{expert}", _LAYER + "ffn_up_exps.{expert}"),
     expert_down=_LAYER + "ffn_down_exps.{expert}",
+    post_mlp_norm=_LAYER + "post_ffw_norm",
 )
 _FUSED = replace(LLAMA, qkv=(_LAYER + "attn_qkv",), up=(_LAYER + "ffn_up",))
-_QWEN3 = replace(LLAMA, qk_norms=(_LAYER + "attn_q_norm", _LAYER + "attn_k_norm"))
-_GEMMA3 = replace(_QWEN3, after_norms=(_LAYER + "post_attention_norm", _LAYER + "post_ffw_norm"))
-_GPT_OSS = replace(
-    LLAMA, mlp_norm=_LAYER + "post_attention_norm", sinks=_LAYER + "attn_sinks.weight"
-)
-_LFM2 = replace(
-    _QWEN3,
-    final_norm="token_embd_norm",
-    recurrent_in=(_LAYER + "shortconv.in_proj",),
-    recurrent_out=_LAYER + "shortconv.out_proj",
-    recurrent_vectors=(_LAYER + "shortconv.conv.weight",),
-)
+_GPT_OSS = replace(LLAMA, mlp_norm=_LAYER + "post_attention_norm")
+_LFM2 = replace(LLAMA, final_norm="token_embd_norm")
 _GEMMA3_27B_LAYERS = 62
 
-# From the file's own settings and the keys that all have, more of the family's config.json.
+# Gives the keys of config.json that only this family has. Its arguments are the file's metadata,
+# and the keys that all families share.
 Keys = Callable[[Settings, dict[str, Any]], dict[str, Any]]
 
 
@@ -53,7 +52,7 @@ def _granite(own: Settings, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gemma3(own: Settings, config: dict[str, Any]) -> dict[str, Any]:
-    """The file has no query scale, and only the largest model's is not its head size."""
+    # The file has no query scale. That is the head size, except in the largest model.
     is_largest = config["num_hidden_layers"] == _GEMMA3_27B_LAYERS
     scalar = (
         config["hidden_size"] // config["num_attention_heads"] if is_largest else config["head_dim"]
@@ -78,7 +77,7 @@ def _gpt_oss(own: Settings, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lfm2(own: Settings, config: dict[str, Any]) -> dict[str, Any]:
-    """A layer without KV heads is a convolution."""
+    # A layer without KV heads is a convolution.
     listed = own.items("attention.head_count_kv", config["num_hidden_layers"])
     counts = [listed.size(key, low=0) for key in listed.values]
     return {
@@ -95,25 +94,27 @@ def _qwen3_moe(own: Settings, config: dict[str, Any]) -> dict[str, Any]:
 
 
 class Family(NamedTuple):
-    name: str  # ours
-    layout: Layout
+    """How a GGUF architecture maps to one of kvext's families."""
+
+    name: str  # its key in `FAMILIES`
+    tensor_names: TensorNames
     keys: Keys = lambda own, config: {}
-    turns_neighbours: bool = False  # whether q and k are stored for such a rope
-    windows_all: bool = False  # whether the file's window is every layer's
+    has_interleaved_rope: bool = False  # q and k are stored for a rope that pairs neighbours
+    has_window_everywhere: bool = False  # the file's window applies to every layer
 
 
-# Mistral and Mixtral are a "llama".
+# GGUF files of Mistral and Mixtral say "llama".
 GGUF_FAMILIES = {
-    "llama": Family("llama", LLAMA, turns_neighbours=True, windows_all=True),
-    "smollm3": Family("smollm3", LLAMA, turns_neighbours=True),
-    "granite": Family("granite", LLAMA, _granite, turns_neighbours=True),
-    "gemma3": Family("gemma3_text", _GEMMA3, _gemma3),
+    "llama": Family("llama", LLAMA, has_interleaved_rope=True, has_window_everywhere=True),
+    "smollm3": Family("smollm3", LLAMA, has_interleaved_rope=True),
+    "granite": Family("granite", LLAMA, _granite, has_interleaved_rope=True),
+    "gemma3": Family("gemma3_text", LLAMA, _gemma3),
     "gpt-oss": Family("gpt_oss", _GPT_OSS, _gpt_oss),
     "lfm2": Family("lfm2", _LFM2, _lfm2),
     "qwen2": Family("qwen2", LLAMA),
-    "qwen3": Family("qwen3", _QWEN3),
-    "qwen3moe": Family("qwen3_moe", _QWEN3, _qwen3_moe),
-    "phi3": Family("phi3", _FUSED, windows_all=True),
-    "phimoe": Family("phimoe", LLAMA, windows_all=True),
+    "qwen3": Family("qwen3", LLAMA),
+    "qwen3moe": Family("qwen3_moe", LLAMA, _qwen3_moe),
+    "phi3": Family("phi3", _FUSED, has_window_everywhere=True),
+    "phimoe": Family("phimoe", LLAMA, has_window_everywhere=True),
     "gpt2": Family("gpt2", replace(_FUSED, positions="position_embd")),
 }

@@ -1,20 +1,28 @@
-"""From a GGUF file's metadata to the architecture of one of our families."""
+"""Translates a GGUF file's metadata into the architecture of one of kvext's families."""
 
 from dataclasses import replace
 from typing import Any
 
+from kvext.checks import ceil_div
 from kvext.loading.gguf.families import GGUF_FAMILIES, LLAMA
 from kvext.loading.gguf.header import Header
 from kvext.loading.gguf.tensors import GgufTensors
 from kvext.loading.source import Source
 from kvext.nn import rope
-from kvext.nn.architecture import Architecture, Checkpoint, check_head_dim
+from kvext.nn.architecture import Architecture, Checkpoint
 from kvext.nn.families import FAMILIES
 from kvext.nn.families.llama import MOST_LAYERS
+from kvext.nn.layers.attention import Attention, check_head_dim
+from kvext.nn.layers.experts import Experts
+from kvext.nn.names import TensorNames
+from kvext.nn.specs import MatrixSpec, NormSpec, ScalarSpec, VectorSpec
 from kvext.ops.quantized import dense
 from kvext.settings import Settings
 
-_SLOWING, _SHORT, _LONG = "rope_freqs", "rope_factors_short", "rope_factors_long"
+# The tensors that hold a factor for each of the rope's frequencies.
+_DIVISORS = "rope_freqs"
+_SHORT = "rope_factors_short"
+_LONG = "rope_factors_long"
 _ROPE_TYPES = ("none", "longrope", "linear", "yarn")
 
 
@@ -29,67 +37,97 @@ def read_gguf(source: Source, header: Header) -> Checkpoint:
     if (kind := metadata.text("general.type", "model")) != "model":
         raise metadata.error(f"general.type is {kind!r:.40}, but kvext reads only a model")
     known = metadata.choice("general.architecture", None, GGUF_FAMILIES)
-    layout, family, prefix = known.layout, known.name, metadata.text("general.architecture") + "."
-    own = {key.removeprefix(prefix): value for key, value in metadata.values.items()}
-    settings, tensors = (
-        Settings(own, f"{metadata.origin}, {prefix[:-1]}"),
-        GgufTensors(source, header),
-    )
+    prefix = metadata.text("general.architecture")
+    own = {key.removeprefix(f"{prefix}."): value for key, value in metadata.values.items()}
+    settings = Settings(own, f"{metadata.origin}, {prefix}")
     if not settings.flag("attention.causal", True) or settings.size("pooling_type", 0, low=0):
         raise settings.error("it is an embedding model, but kvext runs only causal language models")
     has_experts = bool(settings.size("expert_count", 0, low=0))
-    family = "mixtral" if has_experts and family == "llama" else family
+    family = "mixtral" if has_experts and known.name == "llama" else known.name
 
+    tensors = GgufTensors(source, header)
     config = _config(settings, tensors, family) | {"vocab_size": vocab_size(header)}
     arch = FAMILIES[family](Settings(config | known.keys(settings, config), metadata.origin))
-    if has_experts and not arch.routing:
+    if has_experts and not isinstance(arch.base_feed_forward, Experts):
         raise settings.error(f"it has experts, which kvext does not implement for {family}")
     window = settings.size("attention.sliding_window", 0, low=0)
-    biased = {
-        "qkv": layout.qkv[0],
-        "attention_out": layout.attention_out,
-        "router": layout.router,
-        "mlp": layout.expert_down if arch.routing else layout.down,
-        "head": layout.head,
-    }
-    arch = replace(
-        arch,
-        layout=layout,
-        tied_head=f"{layout.head}.weight" not in tensors,
-        biased=frozenset(
-            role
-            for role, name in biased.items()
-            if f"{name.format(layer=0, expert=0)}.bias" in tensors
-        ),
-        attention=tuple(rule._replace(window=window) for rule in arch.attention)
-        if known.windows_all
-        else arch.attention,
-    )
-    if f"{_SLOWING}.weight" in tensors:
-        factors = Settings({_SLOWING: _floats(tensors, _SLOWING)}, metadata.origin)
-        arch = replace(arch, rope=rope.slowed(arch.rope, factors, _SLOWING))
-    _check_all_are_used(header, arch)
+    if known.has_window_everywhere:
+        arch = arch.with_attention(lambda _, attention: attention.with_window(window))
+    if f"{_DIVISORS}.weight" in tensors:
+        arch = _with_divided_rope(arch, tensors, metadata.origin)
+    names = known.tensor_names
+    is_tied = f"{names.head}.weight" not in tensors
+    arch = replace(arch, tied_head=is_tied, biased=_biased(arch, names, tensors))
+    # A tensor that would not be read means a model that would not run rightly.
+    if unused := header.tensors.keys() - _expected_tensors(arch, names):
+        raise metadata.error(f"it has the tensor {min(unused):.80}, which its family lacks")
     tensors.warn_of_widening()
-    paired_head_dim = arch.head_dim if known.turns_neighbours else 0
-    return Checkpoint(family, arch, GgufTensors(source, header, paired_head_dim))
+    interleaved_head_dim = arch.base_attention.head_dim if known.has_interleaved_rope else 0
+    return Checkpoint(family, arch, names, GgufTensors(source, header, interleaved_head_dim))
+
+
+def _with_divided_rope(arch: Architecture, tensors: GgufTensors, origin: str) -> Architecture:
+    divisors = Settings({_DIVISORS: _floats(tensors, _DIVISORS)}, origin)
+    divided = rope.divided(arch.rope, divisors, _DIVISORS)
+
+    def change(_: int, attention: Attention) -> Attention:
+        return replace(attention, rope=divided) if attention.rope is arch.rope else attention
+
+    base = replace(arch.base_attention, rope=divided)
+    return replace(arch.with_attention(change), base_attention=base)
+
+
+def _biased(arch: Architecture, names: TensorNames, tensors: GgufTensors) -> frozenset[str]:
+    """Return the keys of the matrices that have a bias in the first layer that declares them."""
+    first_names = {"head": names.head}
+    for index, layer in enumerate(arch.layers):
+        for key, spec in layer.declare(names, arch.hidden_size).items():
+            if isinstance(spec, MatrixSpec):
+                first_names.setdefault(key, spec.names[0].format(layer=index, expert=0))
+    return frozenset(key for key, name in first_names.items() if f"{name}.bias" in tensors)
+
+
+def _expected_tensors(arch: Architecture, names: TensorNames) -> set[str]:
+    """Return the name of each tensor that a file of this architecture may have."""
+
+    def of(module: str, has_bias: bool) -> list[str]:
+        return [f"{module}.weight", f"{module}.bias"] if has_bias else [f"{module}.weight"]
+
+    tables = names.embedding, names.positions, _DIVISORS, _SHORT, _LONG
+    expected = {f"{name}.weight" for name in tables if name}
+    expected.update(of(names.head, "head" in arch.biased), of(names.final_norm, arch.layer_norm))
+    for index, layer in enumerate(arch.layers):
+        own: list[str] = []
+        for key, spec in layer.declare(names, arch.hidden_size).items():
+            match spec:
+                case MatrixSpec():
+                    for name in spec.names:  # all of a layer's experts are one tensor
+                        own += of(name.removesuffix(".{expert}"), key in arch.biased)
+                case NormSpec():
+                    own += of(spec.name, arch.layer_norm)
+                case VectorSpec() | ScalarSpec():
+                    own.append(spec.name)
+        expected.update(name.format(layer=index) for name in own)
+    return expected
 
 
 def _config(settings: Settings, tensors: GgufTensors, family: str) -> dict[str, Any]:
-    """As the family's config.json would have it."""
-    hidden, n_heads = settings.size("embedding_length"), settings.size("attention.head_count")
+    """Return the keys that all families share, as config.json would have them."""
+    hidden = settings.size("embedding_length")
+    n_heads = settings.size("attention.head_count")
     n_layers = settings.size("block_count", high=MOST_LAYERS)
-    mlp_size, context = settings.size("feed_forward_length"), settings.size("context_length")
+    mlp_size = settings.size("feed_forward_length")
+    context = settings.size("context_length")
     if family == "gpt2":
         sizes = {"n_embd": hidden, "n_head": n_heads, "n_layer": n_layers, "n_inner": mlp_size}
         eps = settings.number("attention.layer_norm_epsilon")
         return sizes | {"n_positions": context, "layer_norm_epsilon": eps}
-    head_dim = check_head_dim(settings.size("attention.key_length", -(-hidden // n_heads)))
-    settings.size("attention.value_length", head_dim, head_dim, head_dim)
-    n_turned = settings.size(
-        "rope.dimension_count", head_dim, 2 if family == "phi3" else head_dim, head_dim
-    )
-    # Half an element more, so that the product does not round down to one less.
-    share = min((n_turned + 0.5) / head_dim, 1)
+    head_dim = check_head_dim(settings.size("attention.key_length", ceil_div(hidden, n_heads)))
+    settings.size("attention.value_length", head_dim, low=head_dim, high=head_dim)  # only a check
+    fewest_rotated = 2 if family == "phi3" else head_dim
+    n_rotated = settings.size("rope.dimension_count", head_dim, low=fewest_rotated, high=head_dim)
+    # Add half an element, so that share * head_dim does not round down to one element less.
+    share = min((n_rotated + 0.5) / head_dim, 1)
     return {
         "hidden_size": hidden,
         "intermediate_size": mlp_size,
@@ -115,20 +153,17 @@ def _rope_parameters(settings: Settings, tensors: GgufTensors) -> dict[str, Any]
         raise settings.error(f"rope.scaling.type is {kind!r:.40}, which kvext does not implement")
     magnitude = settings.number("rope.scaling.attn_factor", 1.0)
     if kind in ("linear", "yarn") and is_scaled:
-        for key in "attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier":
-            if f"rope.scaling.{key}" in settings:
-                raise settings.error(
-                    f"rope.scaling.{key} is set, which kvext cannot join to {kind}"
-                )
+        unsupported = "attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier"
+        if found := [key for key in unsupported if f"rope.scaling.{key}" in settings]:
+            raise settings.error(
+                f"rope.scaling.{found[0]} is set, which kvext cannot join to {kind}"
+            )
         ours = {"original_max_position_embeddings": "original_context_length"}
         ours |= {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
         given = {key: settings.values.get(f"rope.scaling.{name}") for key, name in ours.items()}
         return given | {"rope_type": kind, "factor": factor}
-    if (
-        kind != "longrope"
-        and magnitude == 1
-        and not any(f"{x}.weight" in tensors for x in (_SHORT, _LONG))
-    ):
+    has_factors = any(f"{name}.weight" in tensors for name in (_SHORT, _LONG))
+    if kind != "longrope" and magnitude == 1 and not has_factors:
         return {}
     return {
         "rope_type": "longrope",
@@ -139,37 +174,6 @@ def _rope_parameters(settings: Settings, tensors: GgufTensors) -> dict[str, Any]
 
 
 def _floats(tensors: GgufTensors, name: str) -> list[float] | None:
-    """No head has more pairs than the slice keeps, so a longer tensor is refused without a copy."""
     name += ".weight"
+    # No head has as many pairs as the slice keeps, so a huge tensor is refused without a copy.
     return dense(tensors[name][:1024]).tolist() if name in tensors else None
-
-
-def _check_all_are_used(header: Header, arch: Architecture) -> None:
-    """A tensor that we would not read means a model that we would not run rightly."""
-    layout = arch.layout
-    norms = [layout.final_norm, layout.attention_norm, layout.mlp_norm, *layout.qk_norms]
-    norms += layout.after_norms
-    roles = {
-        "qkv": layout.qkv,
-        "attention_out": [layout.attention_out],
-        "router": [layout.router] * bool(arch.routing),
-        "mlp": [*layout.expert_up, layout.expert_down]
-        if arch.routing
-        else [*layout.up, layout.down],
-        "head": [layout.head],
-    }
-    biases = [name for role in arch.biased for name in roles[role]] + norms * arch.layer_norm
-    weights = [name for names in roles.values() for name in names] + norms
-    weights += [layout.embedding, layout.positions or "", _SLOWING, _SHORT, _LONG]
-    weights += [*layout.recurrent_in, layout.recurrent_out]
-    weights += [
-        name.removesuffix(".weight") for name in (*layout.recurrent_vectors, layout.sinks or "")
-    ]
-    known = {
-        f"{name.removesuffix('.{expert}').format(layer=layer)}.{suffix}"
-        for suffix, names in (("weight", weights), ("bias", biases))
-        for name in names
-        for layer in range(arch.n_layers)
-    }
-    if others := header.tensors.keys() - known:
-        raise header.metadata.error(f"it has the tensor {min(others):.80}, which its family lacks")

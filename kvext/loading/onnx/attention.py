@@ -26,7 +26,9 @@ _REPEAT = [
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionNodes:
+    """What was found in the graph for one layer's attention."""
+
     node: Node
     qkv: list[parts.Linear]
     qk_norms: list[tuple[Any, float]]  # none, or q's and k's: the stored weight and epsilon
@@ -38,7 +40,7 @@ class Attention:
 
 def attention(
     graph: Graph, value: str, heads: tuple[int, int], head_dim: int, probes: Sequence[Probe]
-) -> Attention:
+) -> AttentionNodes:
     """`heads` is the number of query heads, and of KV heads. The first probe is a short prompt."""
     norms: list[tuple[Any, float]] = []
     if graph.is_made_by(value, "MultiHeadAttention"):
@@ -90,7 +92,7 @@ def attention(
     if (window := graph.number(node, "local_window_size", -1, low=-1)) == 0:
         raise graph.refuse(node, "its local_window_size is 0")
     rule = AttentionRule(scale, max(window, 0))
-    return Attention(node, qkv, norms, rule, tables, rotations, cache)
+    return AttentionNodes(node, qkv, norms, rule, tables, rotations, cache)
 
 
 def _grouped(graph: Graph, value: str, heads: tuple[int, int], probes: Sequence[Probe]) -> Node:

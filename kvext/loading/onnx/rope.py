@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvext.loading.onnx.attention import Attention
+from kvext.loading.onnx.attention import AttentionNodes
 from kvext.loading.onnx.graph import ANY, Graph
 from kvext.loading.onnx.probes import Probe
 from kvext.nn.rope import TableRope
@@ -15,7 +15,7 @@ LastStep = Callable[[int], Probe]  # a step of one token, by the row's length
 
 
 def rope(
-    graph: Graph, layers: list[Attention], context_length: int, head_dim: int, probe: LastStep
+    graph: Graph, layers: list[AttentionNodes], context_length: int, head_dim: int, probe: LastStep
 ) -> TableRope:
     names = layers[0].tables
     if is_chosen := graph.is_made_by(names[0], "If"):
@@ -63,7 +63,7 @@ def _regimes_within(tables: Tables) -> list[Tables]:
 
 def _check_rotations(
     graph: Graph,
-    layers: list[Attention],
+    layers: list[AttentionNodes],
     found: TableRope,
     is_one_table: bool,
     context_length: int,

@@ -1,19 +1,16 @@
-"""The language models of Gemma 3 and Gemma 4: local and global layers, with a rope for each."""
+"""The language models of Gemma 3 and Gemma 4, whose local and global layers have a rope each."""
 
 from dataclasses import replace
 from typing import Any
 
 from kvext.nn import rope
-from kvext.nn.architecture import (
-    LAYER,
-    QK_NORMS,
-    Architecture,
-    Heads,
-    LayerKind,
-    Layout,
-    check_head_dim,
-)
-from kvext.nn.families.llama import biases, layer_types, llama_like, with_windows
+from kvext.nn.architecture import Architecture
+from kvext.nn.families.llama import biases, layer_types, llama_like, read_attention, sliding_window
+from kvext.nn.layers.attention import Attention
+from kvext.nn.layers.layer import Layer
+from kvext.nn.layers.layer_inputs import LayerInputs
+from kvext.nn.layers.mlp import Mlp
+from kvext.nn.names import LAYER, TensorNames
 from kvext.ops.backend import AttentionRule
 from kvext.settings import Settings
 
@@ -31,134 +28,154 @@ GEMMA4_DEFAULTS: dict[str, Any] = _SHARED | {
     "num_hidden_layers": 30,
     "sliding_window": 512,
 }
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_LOCAL = "sliding_attention"
+_GLOBAL = "full_attention"
 _GEMMA4_ROPES = {_GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
-_LAYOUT = Layout(
-    qk_norms=QK_NORMS,
-    mlp_norm=LAYER + "pre_feedforward_layernorm",
-    after_norms=(LAYER + "post_attention_layernorm", LAYER + "post_feedforward_layernorm"),
-)
+_ACTIVATIONS = dict.fromkeys(["gelu_pytorch_tanh", "gelu_new"], "gated_gelu")
+_NAMES = TensorNames(mlp_norm=LAYER + "pre_feedforward_layernorm")
 
 
 def _rope_config(config: Settings, is_local: bool) -> Settings:
-    """As a model with only that kind of layer would have it."""
-    own = config.section("rope_parameters").section(_LOCAL if is_local else _GLOBAL).values
-    own = own if is_local else own | config.section("rope_scaling").values
-    theta = (
-        config.number("rope_local_base_freq", 1e4) if is_local else config.number("rope_theta", 1e6)
-    )
+    """Return the rope's keys as a model with only that kind of layer would have them."""
+    parameters = config.section("rope_parameters").section(_LOCAL if is_local else _GLOBAL).values
+    if is_local:
+        theta = config.number("rope_local_base_freq", 1e4)
+    else:
+        theta = config.number("rope_theta", 1e6)
+        parameters = parameters | config.section("rope_scaling").values
     values = {
-        "rope_parameters": own,
+        "rope_parameters": parameters,
+        "rope_theta": theta,
         "max_position_embeddings": config.size("max_position_embeddings"),
     }
-    return Settings(values | {"rope_theta": theta}, config.origin)
+    return Settings(values, config.origin)
 
 
-def _rope(config: Settings, is_local: bool, head_dim: int) -> rope.Rope:
+def _rope(config: Settings, head_dim: int, is_local: bool = True) -> rope.Rope:
     return rope.read_rope(_rope_config(config, is_local), head_dim)
 
 
-def _base(config: Settings, period: int) -> tuple[Architecture, list[bool]]:
-    """And whether each layer is local."""
+def _mlp(config: Settings) -> Mlp:
+    activation = config.choice("hidden_activation", "gelu_pytorch_tanh", _ACTIVATIONS)
+    return Mlp(config.size("intermediate_size"), activation)
+
+
+def _base(config: Settings) -> Architecture:
+    """Return a model whose layers are all local, with the keys that both generations share."""
     if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise config.error("use_bidirectional_attention is set, but kvext's attention is causal")
     if "attn_logit_softcapping" in config:
         raise config.error("attn_logit_softcapping is set, which kvext does not implement")
-    plain = Settings(config.values | {"hidden_act": None}, config.origin)
-    base = llama_like(plain, n_kv_heads=4, head_dim=256, read_rope=lambda *_: rope.NONE)
-    usual = [(index + 1) % period > 0 for index in range(base.n_layers)]
-    gelus = dict.fromkeys(["gelu_pytorch_tanh", "gelu_new"], "gated_gelu")
-    base = replace(
-        with_windows(config, base, usual.__getitem__),
-        layout=_LAYOUT,
-        context_length=rope.context_length(_rope_config(config, False)),
-        rope=_rope(config, True, base.head_dim),
+    window = sliding_window(config, 4096)
+    # A null key counts as absent here, as for the rest of this family.
+    no_nulls = Settings(config.values, config.origin)
+    local = read_attention(no_nulls, n_kv_heads=4, head_dim=256, window=window, read_rope=_rope)
+    base = llama_like(config, replace(local, has_qk_norms=True), _mlp(config))
+    return replace(
+        base,
+        hub_names=_NAMES,
+        context_length=rope.context_length(_rope_config(config, is_local=False)),
         biased=biases(config, "attention_bias"),
-        activation=config.choice("hidden_activation", "gelu_pytorch_tanh", gelus),
         embedding_scale=base.hidden_size**0.5,
         scales_appended=False,
         logit_cap=config.number("final_logit_softcapping", 0.0, low=0),
     )
-    return base, layer_types(config, {_GLOBAL: False, _LOCAL: True}, usual)
+
+
+def _local_layers(config: Settings, n_layers: int, period: int) -> list[bool]:
+    """Return whether each layer is local. By default, the last of each `period` is global."""
+    by_default = [(index + 1) % period > 0 for index in range(n_layers)]
+    return layer_types(config, {_GLOBAL: False, _LOCAL: True}, by_default)
 
 
 def gemma3(config: Settings) -> Architecture:
     config = config.with_defaults(**GEMMA3_DEFAULTS)
-    base, are_local = _base(config, config.size("sliding_window_pattern", 6))
+    base = _base(config)
     scale = config.number("query_pre_attn_scalar", 256.0) ** -0.5
-    wide = base.layers[0]._replace(rope=_rope(config, False, base.head_dim))
-    return replace(
-        base,
-        layout=replace(_LAYOUT, norm_offset=1.0),
-        attention=tuple(rule._replace(scale=scale) for rule in base.attention),
-        other_layers={index: wide for index, is_local in enumerate(are_local) if not is_local},
+    local = replace(base.base_attention, rule=base.base_attention.rule._replace(scale=scale))
+    full = replace(local.with_window(0), rope=_rope(config, local.head_dim, is_local=False))
+    are_local = _local_layers(config, base.n_layers, config.size("sliding_window_pattern", 6))
+    layers = tuple(
+        Layer(local if is_local else full, base.base_feed_forward, has_post_norms=True)
+        for is_local in are_local
     )
+    return replace(base, layers=layers, hub_names=replace(_NAMES, norm_offset=1.0))
 
 
-def _gemma4_heads(config: Settings, base: Architecture, index: int, is_local: bool) -> Heads:
+def _gemma4_kv_shape(
+    config: Settings, base: Attention, index: int, is_local: bool
+) -> tuple[int, int]:
+    """Return a layer's number of KV heads, and its head size."""
     if "per_layer_config" in config:
         layers = config.section("per_layer_config")
         keys = [key for key in layers.values if key.lstrip("0") == str(index).lstrip("0")]
         own = layers.section(keys[0] if keys else "")
         if others := own.values.keys() - {"head_dim", "num_key_value_heads"}:
             raise own.error(f"it sets {min(others):.40}, which kvext cannot vary by layer")
-        sizes = (
-            own.size("num_key_value_heads", base.n_kv_heads),
-            own.size("head_dim", base.head_dim),
+        return own.size("num_key_value_heads", base.n_kv_heads), own.size("head_dim", base.head_dim)
+    if is_local:
+        return base.n_kv_heads, base.head_dim
+    n_kv_heads = base.n_kv_heads
+    if config.flag("attention_k_eq_v", False):
+        n_kv_heads = config.size("num_global_key_value_heads", n_kv_heads)
+    return n_kv_heads, config.size("global_head_dim", 512)
+
+
+def _gemma4_attentions(config: Settings, base: Attention, n_layers: int) -> list[Attention]:
+    """Return each layer's attention. The last few read the K/V of an earlier one of their kind."""
+    are_local = _local_layers(config, n_layers, 6)
+    are_local[-1] = False  # whatever the config says, as in transformers
+    n_with_kv = n_layers - config.size("num_kv_shared_layers", 0, low=0, high=n_layers)
+    ropes = {(base.head_dim, True): base.rope}  # by head size, and whether the layer is local
+    last_with_kv: dict[bool, int] = {}  # by whether the layer is local
+    attentions: list[Attention] = []
+    for index, is_local in enumerate(are_local):
+        n_kv_heads, head_dim = _gemma4_kv_shape(config, base, index, is_local)
+        rule = AttentionRule(1.0, base.rule.window if is_local else 0)
+        attention = replace(
+            base, n_kv_heads=n_kv_heads, head_dim=head_dim, rule=rule, has_value_norm=True
         )
-    elif is_local:
-        sizes = base.n_kv_heads, base.head_dim
-    else:
-        key = "num_global_key_value_heads" if config.flag("attention_k_eq_v", False) else ""
-        sizes = config.size(key, base.n_kv_heads), config.size("global_head_dim", 512)
-    return Heads(base.n_heads, sizes[0], check_head_dim(sizes[1]))
+        if (head_dim, is_local) not in ropes:
+            ropes[head_dim, is_local] = _rope(config, head_dim, is_local)
+        attention = replace(attention, rope=ropes[head_dim, is_local])
+        source = last_with_kv.get(is_local)
+        if index < n_with_kv:
+            last_with_kv[is_local] = index
+            has_keys_as_values = config.flag("attention_k_eq_v", False) and not is_local
+            attentions.append(replace(attention, has_keys_as_values=has_keys_as_values))
+        elif source is not None and attentions[source].cache == attention.cache:
+            attentions.append(replace(attention, kv_source=source))
+        else:
+            raise config.error(
+                f"layer {index} shares K/V, but no earlier layer of its kind has any"
+            )
+    return attentions
 
 
 def gemma4(config: Settings) -> Architecture:
     config = config.with_defaults(**GEMMA4_DEFAULTS, rope_parameters=_GEMMA4_ROPES)
     if config.flag("enable_moe_block", False):
         raise config.error("enable_moe_block is true, but kvext lacks Gemma 4's experts")
-    base, are_local = _base(config, 6)
-    are_local[-1] = False  # whatever the config says, as in transformers
-    n_own = base.n_layers - config.size("num_kv_shared_layers", 0, low=0, high=base.n_layers)
-    ropes, last_own = {(True, base.head_dim): base.rope}, {}
-    kinds: dict[int, LayerKind] = {}
-    for index, is_local in enumerate(are_local):
-        heads = _gemma4_heads(config, base, index, is_local)
-        if (key := (is_local, heads.head_dim)) not in ropes:
-            ropes[key] = _rope(config, *key)
-        kind = LayerKind(heads, ropes[key], base.mlp_size, has_experts=False)
-        if index < n_own:
-            last_own[is_local] = index
-            is_alike = config.flag("attention_k_eq_v", False) and not is_local
-            kinds[index] = kind._replace(has_keys_as_values=is_alike)
-        elif is_local in last_own and kinds[last_own[is_local]].heads == heads:
-            size = base.mlp_size * (1 + config.flag("use_double_wide_mlp", False))
-            kinds[index] = kind._replace(reads=last_own[is_local], mlp_size=size)
-        else:
-            raise config.error(
-                f"layer {index} shares K/V, but no earlier layer of its kind has any"
-            )
-    input_size = config.size("hidden_size_per_layer_input", 256, low=0)
-    if input_size:
-        config.size("vocab_size_per_layer_input", 262144, low=base.vocab_size)
-    input_norms = (LAYER + "post_per_layer_input_norm",) if input_size else ()
-    return replace(
-        base,
-        layout=replace(
-            _LAYOUT,
-            after_norms=_LAYOUT.after_norms + input_norms,
-            layer_scale=LAYER + "layer_scalar",
-        ),
-        attention=tuple(
-            AttentionRule(1.0, rule.window * is_local)
-            for rule, is_local in zip(base.attention, are_local, strict=True)
-        ),
-        has_value_norm=True,
-        layer_input_size=input_size,
-        layer_input_pad=config.size("pad_token_id", 0, low=0, high=base.vocab_size - 1),
-        other_layers=kinds,
+    base = _base(config)
+    mlp = _mlp(config)
+    is_doubled = config.flag("use_double_wide_mlp", False)
+    mlp_without_kv = replace(mlp, size=2 * mlp.size) if is_doubled else mlp
+    inputs = None
+    if input_size := config.size("hidden_size_per_layer_input", 256, low=0):
+        config.size("vocab_size_per_layer_input", 262144, low=base.vocab_size)  # only a check
+        pad_id = config.size("pad_token_id", 0, low=0, high=base.vocab_size - 1)
+        inputs = LayerInputs(base.n_layers, input_size, mlp.activation, pad_id)
+    layers = tuple(
+        Layer(
+            attention,
+            mlp if attention.kv_source is None else mlp_without_kv,
+            has_post_norms=True,
+            inputs=inputs,
+            has_scale=True,
+        )
+        for attention in _gemma4_attentions(config, base.base_attention, base.n_layers)
     )
+    return replace(base, layers=layers)
 
 
 def gemma4_unified(config: Settings) -> Architecture:

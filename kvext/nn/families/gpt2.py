@@ -1,16 +1,23 @@
 """GPT-2."""
 
+from dataclasses import replace
+
+from kvext.checks import ceil_div
 from kvext.nn import rope
-from kvext.nn.architecture import Architecture, Layout
+from kvext.nn.architecture import Architecture
 from kvext.nn.families.llama import MOST_LAYERS
+from kvext.nn.layers.attention import Attention
+from kvext.nn.layers.layer import Layer
+from kvext.nn.layers.mlp import Mlp
+from kvext.nn.names import TensorNames
 from kvext.ops.backend import AttentionRule
 from kvext.settings import Settings
 
-_LAYOUT = Layout(
+_NAMES = TensorNames(
     embedding="wte",
     positions="wpe",
     final_norm="ln_f",
-    attention_norm="h.{layer}.ln_1",
+    mixer_norm="h.{layer}.ln_1",
     qkv=("h.{layer}.attn.c_attn",),
     attention_out="h.{layer}.attn.c_proj",
     mlp_norm="h.{layer}.ln_2",
@@ -23,25 +30,26 @@ _ACTIVATIONS = dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], "gelu_tanh")
 
 
 def gpt2(config: Settings) -> Architecture:
-    hidden_size, n_heads = config.size("n_embd", 768), config.size("n_head", 12)
-    head_dim = -(-hidden_size // n_heads)
+    hidden_size = config.size("n_embd", 768)
+    n_heads = config.size("n_head", 12)
+    head_dim = ceil_div(hidden_size, n_heads)
     scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
-    fades = config.flag("scale_attn_by_inverse_layer_idx", False)
-    depths = range(1, config.size("n_layer", 12, high=MOST_LAYERS) + 1)
-    return Architecture(
+    attention = Attention(n_heads, n_heads, head_dim, rope.NONE, AttentionRule(scale))
+    activation = config.choice("activation_function", "gelu_new", _ACTIVATIONS)
+    mlp = Mlp(config.size("n_inner", 4 * hidden_size), activation)
+    base = Architecture(
         vocab_size=config.size("vocab_size", 50257),
         hidden_size=hidden_size,
-        mlp_size=config.size("n_inner", 4 * hidden_size),
-        n_heads=n_heads,
-        n_kv_heads=n_heads,
-        head_dim=head_dim,
         context_length=config.size("n_positions", 1024),
-        attention=tuple(AttentionRule(scale / depth if fades else scale) for depth in depths),
-        rope=rope.NONE,
+        layers=(Layer(attention, mlp),) * config.size("n_layer", 12, high=MOST_LAYERS),
+        base_attention=attention,
+        base_feed_forward=mlp,
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
         tied_head=config.flag("tie_word_embeddings", True),
-        layout=_LAYOUT,
-        biased=frozenset({"qkv", "attention_out", "mlp"}),
+        hub_names=_NAMES,
+        biased=frozenset({"qkv", "attention_out", "up", "down"}),
         layer_norm=True,
-        activation=config.choice("activation_function", "gelu_new", _ACTIVATIONS),
     )
+    if not config.flag("scale_attn_by_inverse_layer_idx", False):
+        return base
+    return base.with_attention(lambda i, each: replace(each, rule=AttentionRule(scale / (i + 1))))

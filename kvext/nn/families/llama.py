@@ -1,58 +1,86 @@
-"""Llama and its nearest kin, and the keys that most other families take from them."""
+"""Llama and the families closest to it, and the config keys that most others share with them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from kvext.checks import ceil_div
 from kvext.nn import rope
-from kvext.nn.architecture import Architecture, Routing, check_head_dim
+from kvext.nn.architecture import Architecture
+from kvext.nn.layers.attention import Attention, check_head_dim
+from kvext.nn.layers.experts import Experts
+from kvext.nn.layers.layer import FeedForward, Layer
+from kvext.nn.layers.mlp import Mlp
 from kvext.ops.backend import AttentionRule
 from kvext.settings import Settings
 
-MOST_LAYERS = _MOST_EXPERTS = 4096
-_SLIDES = {"full_attention": False, "sliding_attention": True}
+MOST_LAYERS = 4096
+_MOST_EXPERTS = 4096
+_HAS_WINDOW = {"full_attention": False, "sliding_attention": True}
+_BIASED_BY_FLAG = {
+    "attention_bias": ["qkv", "attention_out"],
+    "mlp_bias": ["up", "down"],
+    "lm_head_bias": ["head"],
+}
 
 
-def llama_like(
+def read_attention(
     config: Settings,
     *,
-    eps: float = 1e-6,
     n_kv_heads: int = 0,
     head_dim: int = 0,
     window: int = 0,
     read_rope: Callable[[Settings, int], rope.Rope] = rope.read_rope,
-) -> Architecture:
-    """`eps`, `n_kv_heads` and `head_dim` are the family's defaults; 0 derives one."""
-    hidden_size, n_heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_dim = config.size("head_dim", head_dim or -(-hidden_size // n_heads))
-    check_head_dim(head_dim)
+) -> Attention:
+    """Read Llama's keys for attention.
+
+    `n_kv_heads` and `head_dim` are the family's defaults. With 0, they follow from other keys.
+    """
+    hidden_size = config.size("hidden_size")
+    n_heads = config.size("num_attention_heads")
+    head_dim = check_head_dim(config.size("head_dim", head_dim or ceil_div(hidden_size, n_heads)))
     if "num_key_value_heads" in config.nulls or not n_kv_heads:
         n_kv_heads = n_heads
-    return Architecture(
-        vocab_size=config.size("vocab_size"),
-        hidden_size=hidden_size,
-        mlp_size=config.size("intermediate_size"),
+    return Attention(
         n_heads=n_heads,
         n_kv_heads=config.size("num_key_value_heads", n_kv_heads),
         head_dim=head_dim,
-        context_length=rope.context_length(config),
-        attention=(AttentionRule(head_dim**-0.5, window),)
-        * config.size("num_hidden_layers", high=MOST_LAYERS),
         rope=read_rope(config, head_dim),
-        norm_eps=config.number("rms_norm_eps", eps),
-        tied_head=config.flag("tie_word_embeddings", False),
-        activation=config.choice("hidden_act", "silu", {"silu": "gated_silu"}),
+        rule=AttentionRule(head_dim**-0.5, window),
     )
 
 
-def biases(config: Settings, *keys: str) -> frozenset[str]:
-    """The parts to which those flags give a bias."""
-    parts = {
-        "attention_bias": ["qkv", "attention_out"],
-        "mlp_bias": ["mlp"],
-        "lm_head_bias": ["head"],
-    }
-    return frozenset(part for key in keys if config.flag(key, False) for part in parts[key])
+def read_mlp(config: Settings, size_key: str = "intermediate_size") -> Mlp:
+    return Mlp(config.size(size_key), config.choice("hidden_act", "silu", {"silu": "gated_silu"}))
+
+
+def read_experts(config: Settings, mlp: Mlp, routing: str) -> Experts:
+    key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    n_experts = config.size(key, high=_MOST_EXPERTS)
+    return Experts(mlp, n_experts, config.size("num_experts_per_tok", high=n_experts), routing)
+
+
+def llama_like(
+    config: Settings, attention: Attention, feed_forward: FeedForward, eps: float = 1e-6
+) -> Architecture:
+    """Return a model whose layers are all alike. `eps` is the family's default for its norms."""
+    n_layers = config.size("num_hidden_layers", high=MOST_LAYERS)
+    return Architecture(
+        vocab_size=config.size("vocab_size"),
+        hidden_size=config.size("hidden_size"),
+        context_length=rope.context_length(config),
+        layers=(Layer(attention, feed_forward),) * n_layers,
+        base_attention=attention,
+        base_feed_forward=feed_forward,
+        norm_eps=config.number("rms_norm_eps", eps),
+        tied_head=config.flag("tie_word_embeddings", False),
+    )
+
+
+def biases(config: Settings, *flags: str) -> frozenset[str]:
+    """Return the keys of the matrices to which those flags of the config give a bias."""
+    chosen = (flag for flag in flags if config.flag(flag, False))
+    return frozenset(key for flag in chosen for key in _BIASED_BY_FLAG[flag])
 
 
 def sliding_window(config: Settings, default: int = 0) -> int:
@@ -60,72 +88,69 @@ def sliding_window(config: Settings, default: int = 0) -> int:
 
 
 def layer_types(config: Settings, known: Mapping[str, bool], default: list[bool]) -> list[bool]:
+    """Return what `known` says of each entry of `layer_types`, or `default` without that key."""
     if "layer_types" not in config:
         return default
     kinds = config.items("layer_types", len(default))
     return [kinds.choice(index, None, known) for index in kinds.values]
 
 
-def routing(config: Settings, kind: str, size_key: str = "intermediate_size") -> Routing:
-    key = "num_local_experts" if "num_local_experts" in config else "num_experts"
-    n_experts = config.size(key, high=_MOST_EXPERTS)
-    return Routing(
-        n_experts, config.size("num_experts_per_tok", high=n_experts), config.size(size_key), kind
-    )
-
-
 def with_windows(
-    config: Settings, base: Architecture, slides: Callable[[int], bool] = lambda _: True
+    config: Settings, base: Architecture, by_default: Callable[[int], bool] = lambda _: True
 ) -> Architecture:
-    """On the layers that `layer_types` names; or, without it, on those that `slides` does."""
-    chosen = layer_types(config, _SLIDES, list(map(slides, range(base.n_layers))))
-    rule = base.attention[0]
-    windowed = rule._replace(window=sliding_window(config, 4096))
-    return replace(base, attention=tuple(windowed if slide else rule for slide in chosen))
+    """Give a window to the layers that `layer_types` names, or else that `by_default` picks."""
+    has_window = layer_types(config, _HAS_WINDOW, list(map(by_default, range(base.n_layers))))
+    window = sliding_window(config, 4096)
+    return base.with_attention(lambda i, each: each.with_window(window) if has_window[i] else each)
 
 
 def llama(config: Settings) -> Architecture:
-    return replace(llama_like(config), biased=biases(config, "attention_bias", "mlp_bias"))
+    base = llama_like(config, read_attention(config), read_mlp(config))
+    return replace(base, biased=biases(config, "attention_bias", "mlp_bias"))
 
 
 def mistral(config: Settings) -> Architecture:
-    return with_windows(config, llama_like(config, n_kv_heads=8))
+    base = llama_like(config, read_attention(config, n_kv_heads=8), read_mlp(config))
+    return with_windows(config, base)
 
 
 def mixtral(config: Settings) -> Architecture:
     config = config.with_defaults(num_local_experts=8, num_experts_per_tok=2)
     read_rope = partial(rope.read_rope, theta=1e6)
-    base = llama_like(
-        config, eps=1e-5, n_kv_heads=8, window=sliding_window(config), read_rope=read_rope
-    )
-    return replace(base, routing=routing(config, "softmax_of_chosen"))
+    window = sliding_window(config)
+    attention = read_attention(config, n_kv_heads=8, window=window, read_rope=read_rope)
+    experts = read_experts(config, read_mlp(config), "softmax_of_chosen")
+    return llama_like(config, attention, experts, eps=1e-5)
 
 
 def smollm3(config: Settings) -> Architecture:
     config = config.with_defaults(tie_word_embeddings=True)
-    base = llama_like(config, n_kv_heads=4, read_rope=partial(rope.read_rope, theta=2e6))
+    attention = read_attention(config, n_kv_heads=4, read_rope=partial(rope.read_rope, theta=2e6))
+    base = llama_like(config, attention, read_mlp(config))
     interval = config.size("no_rope_layer_interval", 4)
-    turns = [(index + 1) % interval for index in range(base.n_layers)]
+    has_rope = [(index + 1) % interval > 0 for index in range(base.n_layers)]
     if "no_rope_layers" in config:  # despite its name, 1 is a layer with rope
         listed = config.items("no_rope_layers", base.n_layers)
-        turns = [listed.size(key, low=0, high=1) for key in listed.values]
+        has_rope = [listed.size(key, low=0, high=1) == 1 for key in listed.values]
     if config.flag("use_sliding_window", False) and "sliding_window" in config:
-        base = with_windows(config, base, lambda index: not turns[index])
-    unturned = base.layers[0]._replace(rope=rope.NONE)
-    return replace(
-        base,
-        biased=biases(config, "attention_bias", "mlp_bias"),
-        other_layers={index: unturned for index, turn in enumerate(turns) if not turn},
+        base = with_windows(config, base, lambda index: not has_rope[index])
+    base = base.with_attention(
+        lambda i, each: each if has_rope[i] else replace(each, rope=rope.NONE)
     )
+    return replace(base, biased=biases(config, "attention_bias", "mlp_bias"))
 
 
 def granite(config: Settings) -> Architecture:
-    """It scales each update. Here the residual stream is divided by that factor instead, which the
-    norms feel only through their epsilon."""
-    base, factor = llama(config), config.number("residual_multiplier", 1.0, low=1e-6)
+    """Read Granite, which multiplies each update of the residual stream by a factor.
+
+    We divide the stream by that factor instead. That changes a norm's result only through its
+    epsilon, which is scaled to match.
+    """
+    rule = AttentionRule(config.number("attention_multiplier", 1.0))
+    base = llama(config).with_attention(lambda _, each: replace(each, rule=rule))
+    factor = config.number("residual_multiplier", 1.0, low=1e-6)
     return replace(
         base,
-        attention=(AttentionRule(config.number("attention_multiplier", 1.0)),) * base.n_layers,
         embedding_scale=config.number("embedding_multiplier", 1.0) / factor,
         norm_eps=base.norm_eps / factor**2,
         logit_scale=1 / config.number("logits_scaling", 1.0),

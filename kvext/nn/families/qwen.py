@@ -3,20 +3,35 @@
 from dataclasses import replace
 
 from kvext.nn import rope
-from kvext.nn.architecture import LAYER, QK_NORMS, Architecture, Layout
+from kvext.nn.architecture import Architecture
 from kvext.nn.families.llama import (
     biases,
     layer_types,
     llama_like,
-    routing,
+    read_attention,
+    read_experts,
+    read_mlp,
     sliding_window,
     with_windows,
 )
+from kvext.nn.layers.convolution import TAPS
 from kvext.nn.layers.delta_rule import MOST_KEY_DIM, DeltaRule
-from kvext.nn.layers.recurrent import TAPS
+from kvext.nn.layers.layer import Layer
+from kvext.nn.names import LAYER, TensorNames
 from kvext.settings import Settings
 
-_EXPERT, _LINEAR = LAYER + "mlp.experts.{expert}.", LAYER + "linear_attn."
+_EXPERT = LAYER + "mlp.experts.{expert}."
+_MOE_NAMES = TensorNames(
+    router=LAYER + "mlp.gate",
+    expert_up=(_EXPERT + "gate_proj", _EXPERT + "up_proj"),
+    expert_down=_EXPERT + "down_proj",
+)
+_QWEN3_5_NAMES = TensorNames(
+    recurrent_in=tuple(f"{LAYER}linear_attn.in_proj_{x}" for x in ("qkv", "z", "b", "a")),
+    recurrent_out=LAYER + "linear_attn.out_proj",
+    convolution=LAYER + "linear_attn.conv1d",
+    norm_offset=1.0,
+)
 
 
 def _with_windows(config: Settings, base: Architecture) -> Architecture:
@@ -27,76 +42,60 @@ def _with_windows(config: Settings, base: Architecture) -> Architecture:
 
 
 def qwen2(config: Settings) -> Architecture:
-    base = replace(llama_like(config, n_kv_heads=32), biased=frozenset({"qkv"}))
-    return _with_windows(config, base)
+    base = llama_like(config, read_attention(config, n_kv_heads=32), read_mlp(config))
+    return replace(_with_windows(config, base), biased=frozenset({"qkv"}))
 
 
 def qwen3(config: Settings) -> Architecture:
-    base = replace(
-        llama_like(config, n_kv_heads=32, head_dim=128),
-        biased=biases(config, "attention_bias"),
-        layout=Layout(qk_norms=QK_NORMS),
-    )
-    return _with_windows(config, base)
+    attention = replace(read_attention(config, n_kv_heads=32, head_dim=128), has_qk_norms=True)
+    base = llama_like(config, attention, read_mlp(config))
+    return replace(_with_windows(config, base), biased=biases(config, "attention_bias"))
 
 
 def qwen3_moe(config: Settings) -> Architecture:
     config = config.with_defaults(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
     window = sliding_window(config, 4096) if config.flag("use_sliding_window", False) else 0
-    base, step = (
-        llama_like(config, n_kv_heads=4, window=window),
-        config.size("decoder_sparse_step", 1),
-    )
-    dense = {i for i in range(base.n_layers) if (i + 1) % step}.union(config.ids("mlp_only_layers"))
-    kind = "softmax_of_chosen" if config.flag("norm_topk_prob", False) else "softmax"
+    attention = replace(read_attention(config, n_kv_heads=4, window=window), has_qk_norms=True)
+    routing = "softmax_of_chosen" if config.flag("norm_topk_prob", False) else "softmax"
+    experts = read_experts(config, read_mlp(config, "moe_intermediate_size"), routing)
+    mlp = read_mlp(config)
+    base = llama_like(config, attention, experts)
+    interval = config.size("decoder_sparse_step", 1)
+    listed = config.ids("mlp_only_layers")
+    are_dense = [(index + 1) % interval > 0 or index in listed for index in range(base.n_layers)]
     return replace(
         base,
+        layers=tuple(Layer(attention, mlp if is_dense else experts) for is_dense in are_dense),
+        hub_names=_MOE_NAMES,
         biased=biases(config, "attention_bias"),
-        layout=Layout(
-            qk_norms=QK_NORMS,
-            router=LAYER + "mlp.gate",
-            expert_up=(_EXPERT + "gate_proj", _EXPERT + "up_proj"),
-            expert_down=_EXPERT + "down_proj",
-        ),
-        routing=routing(config, kind, "moe_intermediate_size"),
-        other_layers=dict.fromkeys(dense, base.layers[0]),
     )
+
+
+def _qwen3_5_rope(config: Settings, head_dim: int) -> rope.Rope:
+    """Read its multimodal rope as a plain one: for text, its three kinds of position are equal."""
+    return rope.read_rope(config, rope.rotary_dim(config, head_dim, 0.25))
 
 
 def qwen3_5(config: Settings) -> Architecture:
-    def read_rope(config: Settings, head_dim: int) -> rope.Rope:
-        """Its three kinds of position are all the same for text."""
-        return rope.read_rope(config, rope.rotary_dim(config, head_dim, 0.25))
-
-    base = llama_like(config, n_kv_heads=4, head_dim=256, read_rope=read_rope)
-    rule = DeltaRule(
+    attention = read_attention(config, n_kv_heads=4, head_dim=256, read_rope=_qwen3_5_rope)
+    attention = replace(attention, has_qk_norms=True, has_gate=True)
+    delta_rule = DeltaRule(
         n_key_heads=config.size("linear_num_key_heads", 16),
         n_heads=config.size("linear_num_value_heads", 32),
         key_dim=config.size("linear_key_head_dim", 128, high=MOST_KEY_DIM),
         value_dim=config.size("linear_value_head_dim", 128),
-        length=config.size("linear_conv_kernel_dim", 4, high=TAPS),
-        norm_eps=base.norm_eps,
+        convolution_length=config.size("linear_conv_kernel_dim", 4, high=TAPS),
     )
-    if rule.n_heads % rule.n_key_heads:
+    if delta_rule.n_heads % delta_rule.n_key_heads:
         raise config.error("linear_num_value_heads must be a multiple of linear_num_key_heads")
-    interval, linear = (
-        config.size("full_attention_interval", 4),
-        base.layers[0]._replace(recurrent=rule),
-    )
-    usual = [(index + 1) % interval > 0 for index in range(base.n_layers)]
-    are_linear = layer_types(config, {"full_attention": False, "linear_attention": True}, usual)
+    mlp = read_mlp(config)
+    base = llama_like(config, attention, mlp)
+    interval = config.size("full_attention_interval", 4)
+    by_default = [(index + 1) % interval == 0 for index in range(base.n_layers)]
+    attends = layer_types(config, {"full_attention": True, "linear_attention": False}, by_default)
     return replace(
         base,
+        layers=tuple(Layer(attention if does else delta_rule, mlp) for does in attends),
+        hub_names=_QWEN3_5_NAMES,
         biased=biases(config, "attention_bias"),
-        layout=Layout(
-            qk_norms=QK_NORMS,
-            recurrent_in=tuple(f"{_LINEAR}in_proj_{x}" for x in ("qkv", "z", "b", "a")),
-            recurrent_out=_LINEAR + "out_proj",
-            recurrent_vectors=tuple(
-                _LINEAR + x for x in ("conv1d.weight", "A_log", "dt_bias", "norm.weight")
-            ),
-            norm_offset=1.0,
-        ),
-        has_attention_gate=True,
-        other_layers={index: linear for index, is_linear in enumerate(are_linear) if is_linear},
     )

@@ -1,1 +1,1 @@
-"""Each kind of layer: what it needs, and the kernels that it runs between its matrices."""
+"""The parts of a layer. Each declares its weights and its cache, and runs its own kernels."""

@@ -1,57 +1,154 @@
 """Attention over a row's pages."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from kvext.nn.architecture import Heads
-from kvext.nn.weights import Norm
-from kvext.ops.backend import AttentionRule, Backend, LayerPages, StepIndices
-from kvext.ops.native import Kernels
+from kvext.errors import InputError
+from kvext.nn.layers.context import LayerContext
+from kvext.nn.names import TensorNames
+from kvext.nn.rope import Rope
+from kvext.nn.specs import FixedNormSpec, KvCache, MatrixSpec, NormSpec, Specs, VectorSpec
+from kvext.ops.backend import AttentionRule, LayerPages, StepIndices
+from kvext.ops.blocks import Role
+from kvext.ops.native import MAX_HEAD_DIM
+from kvext.ops.quantized import Weight, dense
+
+
+def check_head_dim(head_dim: int) -> int:
+    if head_dim % 8 or not 0 < head_dim <= MAX_HEAD_DIM:
+        raise InputError(
+            f"the model's head size is {head_dim}, "
+            f"but kvext needs a multiple of 8, up to {MAX_HEAD_DIM}"
+        )
+    return head_dim
 
 
 class HeadViews(NamedTuple):
-    """Of the first matrix's result, each as [n_tokens, heads, head_dim]."""
+    """The parts of the qkv matrix's result, each as [n_tokens, its heads, head_dim]."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     gate: Tensor | None
 
-    @classmethod
-    def of(cls, qkv: Tensor, heads: Heads, is_gated: bool) -> "HeadViews":
-        q, k, v = qkv.split(heads.qkv_sizes(is_gated), 1)
-        k, v = (part.unflatten(1, (-1, heads.head_dim)) for part in (k, v))
-        q, *gates = q.unflatten(1, (heads.n_heads, -1, heads.head_dim)).unbind(2)
-        return cls(q, k, v, gates[0] if gates else None)
 
+@dataclass(frozen=True)
+class Attention:
+    """The mixer of a layer with grouped-query attention."""
 
-def append(
-    queue: Kernels,
-    heads: HeadViews,
-    norms: dict[str, Norm],
-    eps: float,
-    pages: LayerPages,
-    slots: Tensor,
-    rotation: Tensor,
-) -> None:
-    """`norms` has those of "q", "k" and "v" that the layer has."""
-    for name in "vqk":  # a GPU joins the last two to the rope
-        if name in norms:
-            part = getattr(heads, name)
-            queue.norm(part, part, None, norms[name].weight, norms[name].bias, eps, False, 1)
-    queue.rope_append(*pages, heads.q, heads.k, heads.v, slots, rotation)
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    rope: Rope
+    rule: AttentionRule
+    has_qk_norms: bool = False
+    has_value_norm: bool = False
+    has_keys_as_values: bool = False  # V comes from K's weights
+    has_sinks: bool = False
+    has_gate: bool = False  # each query head is followed by as many gates for its result
+    kv_source: int | None = None  # the earlier layer whose K/V it reads, if it keeps none
 
+    def __post_init__(self) -> None:
+        check_head_dim(self.head_dim)
+        if self.n_heads % self.n_kv_heads:
+            raise InputError(
+                f"the model's {self.n_heads} heads are no multiple "
+                f"of its {self.n_kv_heads} KV heads"
+            )
 
-def attend(
-    backend: Backend,
-    queue: Kernels,
-    out: Tensor,
-    heads: HeadViews,
-    pages: LayerPages,
-    step: StepIndices,
-    rule: AttentionRule,
-) -> None:
-    backend.attention(queue, out, heads.q, pages, step, rule)
-    if heads.gate is not None:
-        queue.activate(out, heads.gate, "gated_sigmoid", 0, out)
+    def with_window(self, window: int) -> "Attention":
+        return replace(self, rule=self.rule._replace(window=window))
+
+    @property
+    def cache(self) -> KvCache | None:
+        if self.kv_source is not None:
+            return None
+        return KvCache(self.rule.window, self.n_kv_heads, self.head_dim)
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        q_size = self.n_heads * self.head_dim
+        kv_size = self.n_kv_heads * self.head_dim
+        return [2 * q_size if self.has_gate else q_size, kv_size, kv_size]
+
+    def declare(self, names: TensorNames, hidden_size: int) -> Specs:
+        keeps_kv = self.kv_source is None
+        sizes = self.qkv_sizes if keeps_kv else self.qkv_sizes[:1]
+        qkv_names = names.qkv
+        if self.has_keys_as_values:
+            qkv_names = qkv_names[:2] + qkv_names[1:2]
+        reorder = self._ungrouped if names.grouped_qkv else None
+        specs: Specs = {
+            # Rounding K's and V's weights costs the most accuracy for the bytes that it saves.
+            "qkv": MatrixSpec(
+                qkv_names, sizes, hidden_size, n_sensitive=sum(sizes[1:]), reorder=reorder
+            ),
+            "attention_out": MatrixSpec(
+                [names.attention_out], [hidden_size], self.n_heads * self.head_dim, Role.SENSITIVE
+            ),
+        }
+        if self.has_qk_norms:
+            specs["q_norm"] = NormSpec(names.q_norm, self.head_dim)
+        if self.has_qk_norms and keeps_kv:
+            specs["k_norm"] = NormSpec(names.k_norm, self.head_dim)
+        if self.has_value_norm and keeps_kv:
+            specs["v_norm"] = FixedNormSpec(self.head_dim)
+        if self.has_sinks:
+            specs["sinks"] = VectorSpec(names.sinks, (self.n_heads,))
+        return specs
+
+    def _ungrouped(self, outputs: Weight) -> Weight:
+        """Sort outputs that are grouped by KV head into all queries, all keys and all values."""
+        heads = dense(outputs).unflatten(0, (self.n_kv_heads, -1, self.head_dim))
+        return torch.cat([part.flatten(0, 2) for part in heads.tensor_split([-2, -1], 1)])
+
+    def split(self, qkv: Tensor) -> HeadViews:
+        """Return views of the heads in the qkv matrix's result."""
+        q, k, v = qkv.split(self.qkv_sizes, 1)
+        k, v = (part.unflatten(1, (-1, self.head_dim)) for part in (k, v))
+        q, *gates = q.unflatten(1, (self.n_heads, -1, self.head_dim)).unbind(2)
+        return HeadViews(q, k, v, gates[0] if gates else None)
+
+    def run(self, context: LayerContext, out: Tensor, x: Tensor) -> None:
+        heads = self.store_kv(context, x)
+        indices, pages = self._pages(context)
+        rule = self.rule
+        if self.has_sinks:
+            rule = rule._replace(sinks=context.weights.vectors["sinks"])
+        mixed = context.activations.buffer("mixed", self.n_heads * self.head_dim)
+        by_head = mixed.view(heads.q.shape)
+        context.backend.attention(context.queue, by_head, heads.q, pages, indices, rule)
+        if heads.gate is not None:
+            context.queue.activate(by_head, heads.gate, "gated_sigmoid", 0, by_head)
+        context.multiply("attention_out", out, mixed)
+
+    def store_kv(self, context: LayerContext, x: Tensor) -> HeadViews:
+        """Compute q, k and v, rotate q and k, and write k and v to the tokens' slots."""
+        activations = context.activations
+        indices, pages = self._pages(context)
+        # A layer that keeps float32 K/V must not round them on the way there.
+        is_float32 = isinstance(pages[0], Tensor) and pages[0].dtype == torch.float32
+        dtype = torch.float32 if is_float32 else None
+        qkv = activations.buffer("qkv", sum(self.qkv_sizes), dtype=dtype)
+        heads = self.split(qkv)
+        if self.kv_source is None:
+            context.multiply("qkv", qkv, x)
+            slots = indices.slots
+        else:
+            context.multiply("qkv", qkv[:, : self.qkv_sizes[0]], x)
+            slots = activations.no_slots
+        # The norms of q and k come last, because a GPU fuses them with the kernel that follows.
+        for key, part in ("v_norm", heads.v), ("q_norm", heads.q), ("k_norm", heads.k):
+            if key in context.weights.norms:
+                context.normalise(key, part, part)
+        rotation = activations.rotations[self.rope]
+        context.queue.rope_append(*pages, heads.q, heads.k, heads.v, slots, rotation)
+        return heads
+
+    def _pages(self, context: LayerContext) -> tuple[StepIndices, LayerPages]:
+        layer = context.layer_index if self.kv_source is None else self.kv_source
+        group, pages = context.cache.pages[layer]
+        return context.cache.groups[group], pages

@@ -1,38 +1,55 @@
-"""A mixture of experts. Only the matrices that some token has chosen are read."""
+"""A mixture of experts. A step reads only the matrices that some token has chosen."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kvext.nn.architecture import Architecture, Routing
-from kvext.nn.weights import Mlp
-from kvext.ops.backend import Backend, Matrix
-from kvext.ops.native import Kernels
+from kvext.nn.layers.context import LayerContext
+from kvext.nn.layers.mlp import Mlp, gates_first
+from kvext.nn.names import TensorNames
+from kvext.nn.specs import MatrixSpec, Specs
+from kvext.ops.blocks import Role
 
 
+@dataclass(frozen=True)
 class Experts:
-    """The buffers of one step, which all its layers of experts use in turn."""
+    """A feed-forward in which a router sends each token to a few of many MLPs."""
 
-    def __init__(self, arch: Architecture, routing: Routing, buffer: Callable[..., Tensor]) -> None:
-        self._arch, self._routing, n_chosen = arch, routing, routing.n_chosen
-        self._scores = buffer(routing.n_experts, dtype=torch.float32)
-        self._chosen = buffer(n_chosen, dtype=torch.int32)
-        self._weights = buffer(n_chosen, dtype=torch.float32)
-        self._up = buffer(n_chosen, 2 * routing.mlp_size).flatten(0, 1)
-        self._activated = buffer(n_chosen, routing.mlp_size).flatten(0, 1)
-        self._down = buffer(n_chosen, arch.hidden_size)
+    mlp: Mlp  # describes each expert
+    n_experts: int
+    n_chosen: int
+    routing: str  # as the kernel names it
+    jitter: float = 0.0
 
-    def run(
-        self, backend: Backend, queue: Kernels, out: Tensor, x: Tensor, router: Matrix, mlp: Mlp
-    ) -> None:
-        routing, chosen = self._routing, self._chosen
-        backend.multiply(queue, self._scores, x, router)
-        queue.route(chosen, self._weights, self._scores, routing.kind, routing.jitter)
-        backend.multiply_experts(queue, self._up, x, mlp.up, chosen, routing.n_experts)
-        queue.activate(
-            self._activated, self._up, self._arch.activation, self._arch.activation_limit, None
-        )
-        down = self._down.flatten(0, 1)
-        backend.multiply_experts(queue, down, self._activated, mlp.down, chosen, routing.n_experts)
-        queue.mix(out, self._down, self._weights)
+    def declare(self, names: TensorNames, hidden_size: int) -> Specs:
+        reorder = gates_first if names.interleaved_gates else None
+        up = MatrixSpec(names.expert_up, self.mlp.up_sizes, hidden_size, reorder=reorder)
+        down = MatrixSpec([names.expert_down], [hidden_size], self.mlp.size, Role.SENSITIVE)
+        return {
+            "router": MatrixSpec([names.router], [self.n_experts], hidden_size, Role.ROUTER),
+            "up": up._replace(n_experts=self.n_experts),
+            "down": down._replace(n_experts=self.n_experts),
+        }
+
+    def run(self, context: LayerContext, out: Tensor, x: Tensor) -> None:
+        queue = context.queue
+        buffer = context.activations.buffer
+        scores = buffer("expert_scores", self.n_experts, dtype=torch.float32)
+        chosen = buffer("chosen_experts", self.n_chosen, dtype=torch.int32)
+        shares = buffer("expert_shares", self.n_chosen, dtype=torch.float32)
+        context.multiply("router", scores, x)
+        queue.route(chosen, shares, scores, self.routing, self.jitter)
+
+        def multiply(key: str, out: Tensor, x: Tensor) -> None:
+            matrix = context.weights.matrices[key]
+            context.backend.multiply_experts(queue, out, x, matrix, chosen, self.n_experts)
+
+        # Flattened, these have a row for each choice of each token.
+        up = buffer("up", self.n_chosen, sum(self.mlp.up_sizes)).flatten(0, 1)
+        activated = buffer("activated", self.n_chosen, self.mlp.size).flatten(0, 1)
+        down = buffer("down", self.n_chosen, out.shape[1])
+        multiply("up", up, x)
+        queue.activate(activated, up, self.mlp.activation, self.mlp.activation_limit, None)
+        multiply("down", down.flatten(0, 1), activated)
+        queue.mix(out, down, shares)

@@ -1,45 +1,55 @@
-"""LFM2's layer: a convolution over the last few tokens, with a gate on each side."""
+"""LFM2's mixer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvext.nn.layers.recurrent import Read, cells_of_convolution, taps_of
-from kvext.ops.backend import States
-from kvext.ops.native import Kernels
+from kvext.nn.layers.context import LayerContext
+from kvext.nn.layers.convolution import convolution_cells, declare_taps
+from kvext.nn.names import TensorNames
+from kvext.nn.specs import MatrixSpec, Specs, StateCache, VectorSpec
+from kvext.ops.blocks import Role
 
 
 @dataclass(frozen=True)
 class ShortConvolution:
-    n_outputs: int
-    length: int
+    """A mixer that convolves the last few tokens, with a gate before and a gate after."""
+
+    width: int
+    length: int  # in tokens
     has_bias: bool
 
     @property
-    def input_sizes(self) -> list[int]:
-        return [3 * self.n_outputs]
+    def cache(self) -> StateCache:
+        return StateCache(convolution_cells(self.width))
 
-    @property
-    def n_cells(self) -> int:
-        return cells_of_convolution(self.n_outputs)
+    def declare(self, names: TensorNames, hidden_size: int) -> Specs:
+        specs: Specs = {
+            "recurrent_in": MatrixSpec(names.recurrent_in, [3 * self.width], hidden_size),
+            "recurrent_out": MatrixSpec(
+                [names.recurrent_out], [hidden_size], self.width, Role.SENSITIVE
+            ),
+            "taps": declare_taps(names, self.width, self.length),
+        }
+        if self.has_bias:
+            specs["taps_bias"] = VectorSpec(f"{names.convolution}.bias", (self.width,))
+        return specs
 
-    def load(self, read: Read) -> list[Tensor]:
-        taps = taps_of(read(0, (self.n_outputs, 1, self.length)))
-        return [taps, read(1, (self.n_outputs,))] if self.has_bias else [taps]
+    def run(self, context: LayerContext, out: Tensor, x: Tensor) -> None:
+        queue = context.queue
+        buffer = context.activations.buffer
+        projected = buffer("projected", 3 * self.width)
+        context.multiply("recurrent_in", projected, x)
+        gate_before, gate_after, values = projected.chunk(3, 1)
 
-    def run(
-        self,
-        queue: Kernels,
-        out: Tensor,
-        x: Tensor,
-        scratch: Tensor,
-        weights: Sequence[Tensor],
-        states: States,
-        first_cell: int,
-    ) -> None:
-        (before, after, values), (gated, mixed, _) = x.chunk(3, 1), scratch.chunk(3, 1)
-        queue.activate(gated, before, "product", 0, values)
-        bias = weights[1] if self.has_bias else None
-        queue.convolve(mixed, gated, weights[0], bias, False, states, first_cell)
-        queue.activate(out, after, "product", 0, mixed)
+        gated = buffer("gated", self.width)
+        queue.activate(gated, gate_before, "product", 0, values)
+        convolved = buffer("convolved", self.width)
+        taps = context.weights.vectors["taps"]
+        bias = context.weights.vectors.get("taps_bias")
+        queue.convolve(
+            convolved, gated, taps, bias, False, context.cache.states, context.first_cell
+        )
+        mixed = buffer("mixed", self.width)
+        queue.activate(mixed, gate_after, "product", 0, convolved)
+        context.multiply("recurrent_out", out, mixed)
