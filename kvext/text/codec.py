@@ -1,5 +1,6 @@
-"""A checkpoint's vocabulary, behind one interface."""
+"""The interface of a model's tokenizer, and its implementation for tokenizer.json."""
 
+import functools
 import re
 from typing import Any, Protocol
 
@@ -7,24 +8,34 @@ import tokenizers
 
 from kvext.errors import InputError, import_extra
 
-_SPACE = re.compile("^▁|^<0x20>$")  # at the start of a SentencePiece token
+_LEADING_SPACE = re.compile("^▁|^<0x20>$")  # the two ways in which SentencePiece spells it
 
 
 class Codec(Protocol):
-    size: int
-    special: dict[str, int]
+    """Converts between text and token ids, whichever kind of file the vocabulary came from."""
 
-    def encode(self, text: str, add_special: bool = False) -> list[int]: ...
+    size: int  # one more than the largest id
+    special: dict[str, int]  # the special tokens' ids, by their spellings
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        """Encode the text. `add_special` adds what the tokenizer puts around a text, like BOS."""
+
     def encode_literally(self, text: str) -> list[int]:
-        """A special token's spelling is ordinary text here."""
+        """Encode the text, and treat a special token's spelling in it as ordinary text."""
 
-    def decode(self, ids: list[int], skip_special: bool) -> str: ...
-    def token_id(self, token: str) -> int | None: ...
+    def decode(self, ids: list[int], skip_special: bool) -> str:
+        """Decode the ids. An id that is not in the vocabulary gives no text."""
+
+    def token_id(self, token: str) -> int | None:
+        """Return the id of the token with this spelling, if there is one."""
+
     def for_guidance(self, vocab_size: int, eos: int) -> Any:
-        """The same vocabulary, as llguidance takes it."""
+        """Return the same vocabulary as an llguidance tokenizer."""
 
 
 class JsonCodec:
+    """A codec on Hugging Face's tokenizers library, which reads tokenizer.json."""
+
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._tokenizer.no_padding()
@@ -32,7 +43,6 @@ class JsonCodec:
         self.size: int = max(self._tokenizer.get_vocab().values(), default=0) + 1
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
-        self._literal: tokenizers.Tokenizer | None = None
         self._special_ids = frozenset(self.special.values())
         decoder = self._tokenizer.decoder
         self._strips_first_space = bool(decoder) and decoder.decode(["▁a", "▁a"]) == "a a"
@@ -41,30 +51,29 @@ class JsonCodec:
         return _encode(self._tokenizer, text, add_special)
 
     def encode_literally(self, text: str) -> list[int]:
-        if self._literal is None:
-            self._literal = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-            self._literal.encode_special_tokens = True
-        return _encode(self._literal, text, add_special=False)
+        return _encode(self._literal_tokenizer, text, add_special=False)
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
         if not self._strips_first_space:
             return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
-        # SentencePiece puts a space before a text. As in onnxruntime-genai, it is taken off only
-        # after a special token, since other ids may go on from earlier text. The library would
-        # take it off the first piece, so a letter stands in front.
-        pieces, starts_text = ["a"], False
+        # SentencePiece puts a space before a text. As in onnxruntime-genai, we remove that space
+        # only after a special token, because the first id may continue an earlier text. The library
+        # always removes it from the first piece, so a dummy letter goes first and is cut off again.
+        pieces = ["a"]
+        follows_special = False
         for token in ids:
             piece = self._tokenizer.id_to_token(token)
             is_special = piece is None or token in self._special_ids
             if piece is not None and not (is_special and skip_special):
-                pieces.append(_SPACE.sub("", piece) if starts_text else piece)
-            starts_text = is_special
+                pieces.append(_LEADING_SPACE.sub("", piece) if follows_special else piece)
+            follows_special = is_special
         return str(self._tokenizer.decoder.decode(pieces)[1:])
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
         if found is None and len(token) == 1 and token.isascii():
-            found = self._tokenizer.token_to_id(f"<0x{ord(token):02X}>")  # SentencePiece's byte
+            # SentencePiece has a byte token for a character that has no piece of its own.
+            found = self._tokenizer.token_to_id(f"<0x{ord(token):02X}>")
         return found
 
     def for_guidance(self, vocab_size: int, eos: int) -> Any:
@@ -75,9 +84,16 @@ class JsonCodec:
         except ValueError as error:
             raise InputError(f"guidance cannot use this model's tokenizer: {error}") from error
 
+    @functools.cached_property
+    def _literal_tokenizer(self) -> tokenizers.Tokenizer:
+        """A copy of the tokenizer that does not look for special tokens in a text."""
+        tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special: bool) -> list[int]:
     try:
         return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
-    except Exception as error:
+    except Exception as error:  # the library raises nothing narrower
         raise InputError(f"the model's tokenizer cannot encode this text: {error}") from error

@@ -4,8 +4,9 @@ from typing import Any
 
 from kvext.errors import import_extra
 
-# How cl100k cuts text before merging. tiktoken has it too, but only along with a download.
-_WORDS = "|".join(
+# cl100k splits text with this pattern before it merges bytes. tiktoken has the pattern too, but
+# gives it out only together with a download of the vocabulary.
+_SPLIT_PATTERN = "|".join(
     [
         r"'(?i:[sdmt]|ll|ve|re)",
         r"[^\r\n\p{L}\p{N}]?+\p{L}++",
@@ -26,12 +27,15 @@ _SPECIAL = {
 
 
 class TiktokenCodec:
+    """A codec on the tiktoken library. `ranks` gives the id of each ordinary token's bytes."""
+
     def __init__(self, ranks: dict[bytes, int]) -> None:
         tiktoken = import_extra("tiktoken", "tiktoken")
-        self._ranks, self._ordinary = ranks, set(ranks.values())
+        self._ranks = ranks
+        self._ordinary_ids = set(ranks.values())
         self.special = _SPECIAL
         self._encoding = tiktoken.Encoding(
-            "phi3small", pat_str=_WORDS, mergeable_ranks=self._ranks, special_tokens=_SPECIAL
+            "phi3small", pat_str=_SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=_SPECIAL
         )
         self.size: int = self._encoding.n_vocab
 
@@ -42,12 +46,13 @@ class TiktokenCodec:
         return list(self._encoding.encode_ordinary(text))
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
-        shown = () if skip_special else _SPECIAL.values()
-        return str(self._encoding.decode([i for i in ids if i in self._ordinary or i in shown]))
+        special_ids = () if skip_special else _SPECIAL.values()
+        kept = [token for token in ids if token in self._ordinary_ids or token in special_ids]
+        return str(self._encoding.decode(kept))
 
     def token_id(self, token: str) -> int | None:
         return _SPECIAL.get(token, self._ranks.get(token.encode()))
 
     def for_guidance(self, vocab_size: int, eos: int) -> Any:
-        adapter = import_extra("llguidance.tiktoken", "guidance")
-        return adapter.lltokenizer_from_encoding(self._encoding, n_vocab=vocab_size, eos_token=eos)
+        library = import_extra("llguidance.tiktoken", "guidance")
+        return library.lltokenizer_from_encoding(self._encoding, n_vocab=vocab_size, eos_token=eos)

@@ -92,8 +92,10 @@ TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<
 
 @pytest.fixture
 def say(monkeypatch):
-    """Makes the model answer with that text. Returns the message, the same whole or streamed, its
-    finish reason, and the prompt's ids."""
+    """Make the model answer with that text, and check that streaming it gives the same message.
+
+    Return the message, its finish reason and the prompt's ids.
+    """
 
     def say(server, text, messages="Hi", **fields):
         script, prompts = [*kvext.Tokenizer(server.name).encode(text).tolist(), EOS], []

@@ -1,0 +1,158 @@
+"""The one function from messages to a prompt, and the parser of its reply."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from kvext.config import Config
+from kvext.loading.description import read_texts
+from kvext.text.chat import Chat
+from kvext.text.chat_template import ChatTemplate
+from tests.checkpoints import SMOL_135M, hub_folder, talker
+
+TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
+TOOLS = [{"type": "function", "function": {"name": "now"}}]
+CALL = '<tool_call>{"name": "now", "arguments": {"zone": "UTC"}}</tool_call>'
+
+
+def message(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def texts_in(folder):
+    return read_texts(Config(folder).description)
+
+
+def chat_with(template=TURNS):
+    return Chat(texts_in(talker().folder).codec, {"default": template}, {"bos_token": "<s>"})
+
+
+def prompt_for(messages=None, template=TURNS, **arguments):
+    messages = [message("user", "Hi")] if messages is None else messages
+    return chat_with(template).prompt(messages, **{"max_length": 512} | arguments)
+
+
+def text_of(prompt):
+    return texts_in(talker().folder).codec.decode(prompt.tokens, skip_special=False)
+
+
+@pytest.mark.hub
+def test_the_prompt_matches_transformers_however_the_messages_are_written():
+    plain = [
+        message("system", "Be brief.\n\nBe kind."),
+        message("user", "Name a river."),
+        message("assistant", "The Nile."),
+        message("system", "Now in French."),
+        message("user", "日本語?"),
+    ]
+    parts = [{"type": "text", "text": text} for text in ("Name a", " river.")]
+    varied = [
+        message("developer", "Be brief."),
+        message("System", "Be kind."),
+        message("user", parts, name=None),
+        message("assistant", "The Nile.", tool_calls=[], refusal=None),
+        *plain[3:],
+    ]
+    reference = transformers.AutoTokenizer.from_pretrained(hub_folder(SMOL_135M))
+    text = reference.apply_chat_template(plain, tokenize=False, add_generation_prompt=True)
+    chat = texts_in(hub_folder(SMOL_135M)).chat
+    unused = [message("system", "Unused.")]
+    for messages, default in (plain, []), (varied, unused), (plain[1:], plain[:1]):
+        before = copy.deepcopy(messages)
+        prompt = chat.prompt(messages, max_length=512, default_system=default)
+        assert prompt.tokens == reference.encode(text)
+        assert messages == before
+
+
+def test_an_unusual_role_or_key_reaches_the_template():
+    prompt = prompt_for([message("Critic", "a", mood="b")], TURNS + "{{ messages[0].mood }}")
+    assert text_of(prompt) == "<s>Critic:a</s><s>b"
+
+
+@pytest.mark.parametrize("arguments", [{"zone": "UTC"}, '{"zone": "UTC"}'])
+def test_an_earlier_call_has_its_arguments_as_a_dict_or_as_text(arguments):
+    call = {"function": {"name": "now", "arguments": arguments}}
+    text = text_of(prompt_for([message("assistant", None, tool_calls=[call])]))
+    assert text.replace("\n", "") == f"<s>assistant:{CALL}</s><s>"
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 1000])
+def test_the_parser_gives_the_same_however_the_reply_is_cut(size):
+    reply = f"<think>\nHm\n</think>\n\nWell.\n{CALL}\n{CALL}"
+    parser = prompt_for(tools=TOOLS).new_parser()
+    parts = []
+    for start in range(0, len(reply), size):
+        parts += parser.add(reply[start : start + size], is_last=start + size >= len(reply))
+    assert (parser.reasoning, parser.content) == ("Hm", "Well.")
+    first, second = parser.tool_calls
+    assert (first.name, first.arguments) == (second.name, second.arguments)
+    assert (first.name, first.arguments) == ("now", {"zone": "UTC"})
+    assert first.id != second.id
+    assert [part.call_id for part in parts if part.kind == "call"] == [first.id, second.id]
+
+
+def test_a_forced_call_counts_only_once_it_is_whole():
+    prompt = prompt_for(tools=TOOLS, tool_choice="required")
+    assert text_of(prompt).endswith("<s><tool_call>\n")
+    assert prompt.grammar.startswith("start: ")
+    for arguments, expected in ("{", []), ("{}", [{}]):
+        parser = prompt.new_parser()
+        parser.add(f'{{"name": "now", "arguments": {arguments}', is_last=True)
+        assert [call.arguments for call in parser.tool_calls] == expected
+
+
+def test_after_the_first_prompt_each_renders_the_template_once(monkeypatch):
+    chat = chat_with(TURNS + "<think>")
+    messages = [message("user", "a"), message("system", "b")]
+    arguments = {"max_length": 512, "tools": TOOLS, "tool_choice": "required"}
+    expected = chat.prompt(messages, **arguments).tokens
+    calls = []
+    render = ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *given: calls.append(1) or render(*given))
+    assert chat.prompt(messages, **arguments).tokens == expected
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"messages": "Hi"}, "messages is 'Hi', but must be a list"),
+        ({"messages": []}, "messages is empty"),
+        ({"messages": [{"content": "a"}]}, "messages.0: role is missing"),
+        ({"messages": [message("user", None)]}, "messages.0.content is missing"),
+        ({"messages": [message("user", 5)]}, "content is 5, but must be a string"),
+        ({"messages": [message("user", [{"type": "image"}])]}, "type is 'image'"),
+        ({"messages": [message("user", "a", tool_calls=[{}])]}, "only an assistant's"),
+        ({"messages": [message("assistant", "", tool_calls=[{}])]}, "name is missing"),
+        ({"messages": [message("user", "a" * 40000)]}, "context of 512 tokens is 32768"),
+        ({"tools": "now"}, "tools is 'now'"),
+        ({"tools": [{"name": "now"}]}, 'must be an object of type "function"'),
+        ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "must match"),
+        ({"tools": TOOLS, "tool_choice": "now"}, "tool_choice is 'now'"),
+        ({"tools": TOOLS, "is_guided": True}, "rule out every tool call"),
+        ({"chat_template_kwargs": {"bos_token": False}}, "holds 'bos_token'"),
+        ({"template": ""}, "no default chat template"),
+    ],
+)
+def test_bad_input_is_named(arguments, error):
+    with pytest.raises(ValueError, match=error):
+        prompt_for(**arguments)
+
+
+def test_only_a_strict_tool_needs_the_extra():
+    script = f"""
+import sys
+sys.modules["jsonschema"] = sys.modules["pydantic"] = None
+from kvext.text.toolbox import Toolbox
+tools = {json.dumps(TOOLS)}
+print(*Toolbox(tools, "auto").schemas)
+tools[0]["function"]["strict"] = True
+Toolbox(tools, "auto")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "now\n"
+    assert "needs jsonschema, from kvext's extra 'serve'" in result.stderr
