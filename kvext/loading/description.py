@@ -20,13 +20,13 @@ from kvext.settings import LARGEST_SIZE, Settings
 from kvext.text.token_ids import TokenIds
 
 _EXPORTED = "genai_config.json"
-# What onnxruntime-genai's exporter carries over, so both kinds of folder search alike.
+# onnxruntime-genai's exporter copies these keys, so both kinds of folder get the same defaults.
 _SEARCH_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p")
 
 
 @dataclass(frozen=True)
 class Description:
-    """What can be known of a checkpoint without opening its weights."""
+    """The settings of a model that can be read without opening its weights."""
 
     source: Source
     genai: Settings  # in the shape of genai_config.json, whichever kind the model is
@@ -49,6 +49,7 @@ class Description:
         return ids
 
     def overlaid(self, changes: Mapping[str, Any]) -> "Description":
+        """Return a copy with those changes merged into `genai`."""
         return replace(self, genai=Settings(_merged(self.genai.values, changes), self.genai.origin))
 
 
@@ -67,8 +68,9 @@ def describe(source: Source) -> Description:
         found = Description(source, source.settings(_EXPORTED), None)
     else:
         found = _describe_folder(source)
-    # A fine-tune often names its new end of turn only to its tokenizer.
-    eos, known = tokenizers_eos(source), found.token_ids.eos
+    # A fine-tune often names its new end-of-turn token only in its tokenizer's config.
+    eos = tokenizers_eos(source)
+    known = found.token_ids.eos
     if eos is None or eos in known or not 0 <= eos < found.model.size("vocab_size", 1):
         return found
     return found.overlaid({"model": {"eos_token_id": [*known, eos]}})
@@ -77,11 +79,11 @@ def describe(source: Source) -> Description:
 def _describe_folder(source: Source) -> Description:
     config = source.settings("config.json")
     generation = source.settings("generation_config.json", optional=True)
-    text, ids = language_model(config), TokenIds.read(generation, config)
-    ids, n_ids = (
-        ids if ids.eos else TokenIds.read(generation, config, text),
-        text.size("vocab_size", 1),
-    )
+    text = language_model(config)
+    ids = TokenIds.read(generation, config)
+    if not ids.eos:
+        ids = TokenIds.read(generation, config, text)
+    n_ids = text.size("vocab_size", 1)
     model = {
         "bos_token_id": ids.bos,
         "eos_token_id": list(ids.eos),
@@ -112,12 +114,7 @@ def read_checkpoint(description: Description) -> Checkpoint:
         raise config.error(f"model_type is missing; {choices}")
     text = language_model(config)
     architecture = text.choice("model_type", None, FAMILIES)(text)
-    endings = ("ForCausalLM", "LMHeadModel") + ("ForConditionalGeneration",) * (text is not config)
-    if "architectures" in config:
-        names = config.items("architectures")
-        for name in map(names.text, names.values):
-            if not name.endswith(endings):
-                raise config.error(f"the architecture is {name}, which is no causal language model")
+    _check_is_causal_lm(config, is_multimodal=text is not config)
     if not text.flag("is_causal", True):
         raise config.error("is_causal is false, but kvext implements only causal attention")
     if "quantization_config" in config:
@@ -126,3 +123,14 @@ def read_checkpoint(description: Description) -> Checkpoint:
             raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
     tensors = HubTensors(SafetensorsFiles(description.source), architecture)
     return Checkpoint(text.text("model_type"), architecture, tensors.names(), tensors)
+
+
+def _check_is_causal_lm(config: Settings, is_multimodal: bool) -> None:
+    if "architectures" not in config:
+        return
+    endings: tuple[str, ...] = ("ForCausalLM", "LMHeadModel")
+    if is_multimodal:
+        endings += ("ForConditionalGeneration",)
+    names = config.items("architectures")
+    if others := [name for name in map(names.text, names.values) if not name.endswith(endings)]:
+        raise config.error(f"the architecture is {others[0]}, which is no causal language model")

@@ -82,7 +82,8 @@ def _parts(weight: Weight) -> Sequence[Tensor]:
         return [weight]
     if len(weight.stored) != 2 or weight.format.bits != 4 or weight.format.group <= 32:
         return weight.stored
-    # Saved states know a symmetric int4 export by its codes and scales in groups of 32.
+    # In saved states, a symmetric int4 export's fingerprint is of its codes and scales as they
+    # would be in groups of 32.
     codes, scales = weight.stored
     n_blocks = ceil_div(weight.n_inputs, 32)
     repeated = scales.repeat_interleave(weight.format.group // 32, 1)

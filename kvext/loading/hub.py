@@ -15,29 +15,34 @@ _SHARED_BLOB = re.compile(r"(.*)/blobs/([0-9a-f]{2})/\2[0-9a-f]{62}")
 
 
 class Folder:
+    """A folder on the hub. `name` is what the user called it, for use in messages."""
+
     def __init__(self, name: str, repository: str, path: list[str], revision: str | None) -> None:
-        self._name, self._repository, self._revision = name, repository, revision
+        self._name = name
+        self._repository = repository
+        self._revision = revision
         self._prefix = "".join(f"{part}/" for part in path)
-        # Kept, because each look is a request: a file's path, or why the hub has none.
+        # Each file's path, or the reason why the hub has none. Each look-up costs a request.
         self._found: dict[str, Path | str] = {}
 
     def has(self, name: str) -> bool:
-        return isinstance(self._look(name), Path)
+        return isinstance(self._look_up(name), Path)
 
     def file(self, name: str) -> Path:
-        if isinstance(found := self._look(name), str):
+        found = self._look_up(name)
+        if isinstance(found, str):
             raise self.not_fetched(name)
         return found
 
     def listing(self) -> list[str]:
-        """Empty if the hub will not say."""
+        """Return the files in and below the folder, or none if the hub will not list them."""
         return self._listing
 
     @functools.cached_property
     def _listing(self) -> list[str]:
         try:
             names = HfApi().list_repo_files(self._repository, revision=self._revision)
-        except Exception:  # its HTTP library's, which differs between its versions
+        except Exception:  # the error comes from the hub's HTTP library, which varies by version
             return []
         return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
 
@@ -48,7 +53,7 @@ class Folder:
             f"use what is cached ({cause or self._found[name]})"
         )
 
-    def _look(self, name: str) -> Path | str:
+    def _look_up(self, name: str) -> Path | str:
         if name not in self._found:
             self._found[name] = self._fetch(name)
         return self._found[name]
@@ -61,7 +66,8 @@ class Folder:
         except (OSError, hub_errors.EntryNotFoundError, hub_errors.HFValidationError) as error:
             is_wrapped = isinstance(error, hub_errors.LocalEntryNotFoundError)
             explanation = " ".join(str((is_wrapped and error.__cause__) or error).split())
-            # Without any network the cache is all there is. But a hub that lists the file has it.
+            # Offline, a file that is not cached counts as absent. But if the hub lists the file,
+            # then it exists, and its download failed.
             was_cut_off = is_wrapped and not isinstance(error.__cause__, hub_errors.HfHubHTTPError)
             if not _says_absent(error) or (was_cut_off and name in self.listing()):
                 raise self.not_fetched(name, explanation) from error
@@ -69,9 +75,13 @@ class Folder:
 
 
 def parse(name: str, revision: str | None) -> tuple[Folder, str | None] | None:
-    """`org/repo/sub/folder`, and the GGUF file that it goes on to, if any. None if it is no id."""
+    """Split a hub id such as `org/repo/sub/folder/file.gguf` into its folder and any GGUF file.
+
+    Return None if the name is not a hub id.
+    """
     parts = name.rstrip("/").split("/")
-    repository, path = "/".join(parts[:2]), parts[2:]
+    repository = "/".join(parts[:2])
+    path = parts[2:]
     is_gguf = parts[-1].lower().endswith(".gguf")
     if not _REPOSITORY.fullmatch(repository) or {"", ".", ".."} & {*path}:
         return None
@@ -82,8 +92,10 @@ def parse(name: str, revision: str | None) -> tuple[Folder, str | None] | None:
 
 
 def is_in_same_cache(real: Path, link: Path) -> bool:
-    """Whether `real` is where the cache that holds `link` would keep a file of its repository:
-    among that repository's own blobs, or in the store that all share."""
+    """Return whether the hub's cache that holds `link` could keep that file at `real`.
+
+    It keeps a file among its repository's own blobs, or in a store that all repositories share.
+    """
     if real.parent.name == "blobs":
         return link.parent.resolve().is_relative_to(real.parents[1] / "snapshots")
     shared = _SHARED_BLOB.fullmatch(real.as_posix())
@@ -92,7 +104,10 @@ def is_in_same_cache(real: Path, link: Path) -> bool:
 
 
 def _says_absent(error: Exception) -> bool:
-    """A server's failure or a broken download does not, or the model would load without a part."""
+    """Return whether the error means that the file does not exist.
+
+    A server's failure or a broken download must not count, or the model would load without a part.
+    """
     for cause in error, error.__cause__:
         if isinstance(cause, hub_errors.HfHubHTTPError) and cause.response is not None:
             return cause.response.status_code in (401, 403, 404)

@@ -13,7 +13,7 @@ from kvext.nn.layers.experts import Experts
 from kvext.nn.names import LAYER, TensorNames
 from kvext.ops.quantized import MXFP4, Groups, QuantizedWeight, Weight, mxfp4_groups, nibbles
 
-# What a multimodal checkpoint has in place of "model."
+# A multimodal checkpoint has one of the later prefixes in place of "model.".
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.", "model.text_model.")
 _EXPERT = re.compile(r"(.+\.mlp\.experts)\.(\d+)\.(gate_up_proj|down_proj)\.(weight|bias)")
 _FUSED = LAYER + "mlp.experts.{expert}."
@@ -40,12 +40,12 @@ class HubTensors:
         return replace(names, router=router, expert_up=(up,), expert_down=_FUSED + "down_proj")
 
     def __contains__(self, name: object) -> bool:
-        return self._place(str(name)) is not None
+        return self._locate(str(name)) is not None
 
     def __getitem__(self, name: str) -> Weight:
-        if (place := self._place(name)) is None:
+        if (found := self._locate(name)) is None:
             raise KeyError(name)
-        stored, expert = place
+        stored, expert = found
         if expert is None:
             return self._files[stored]
         tensor = self._part(stored, expert)
@@ -58,7 +58,7 @@ class HubTensors:
             raise InputError(f"{stored} and its scales are not MXFP4's bytes, in blocks of 16")
         return QuantizedWeight(MXFP4, scales.shape[1] * 32, (tensor, scales), _groups)
 
-    def _place(self, name: str) -> tuple[str, int | None] | None:
+    def _locate(self, name: str) -> tuple[str, int | None] | None:
         """Return the stored tensor's name, and the expert whose part of it is meant, if any."""
         if name.startswith("model."):
             name = self._prefix + name.removeprefix("model.")

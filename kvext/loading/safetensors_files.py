@@ -13,6 +13,8 @@ _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class SafetensorsFiles:
+    """Finds each tensor's file, and reads the tensor when it is asked for."""
+
     def __init__(self, source: Source) -> None:
         self._paths: dict[str, Path] = {}
         for name in _file_names(source):
@@ -27,7 +29,7 @@ class SafetensorsFiles:
         return name in self._paths
 
     def __getitem__(self, name: str) -> Tensor:
-        # A mapping for each tensor, so that the file's pages leave memory along with it.
+        # Each tensor has its own mapping, so that the file's pages leave memory along with it.
         with _open(self._paths[name]) as file:
             tensor: Tensor = file.get_tensor(name)
             return tensor

@@ -18,8 +18,10 @@ SHORT, LONG = 0, 1
 
 @dataclass(frozen=True, eq=False)
 class Rope(ABC):
+    """Gives the cosines and sines by which a token's q and k are rotated, from its position."""
+
     n_pairs: int
-    threshold: int | None  # the longest sequence in the short regime
+    threshold: int | None  # the length of the longest sequence in the short regime
 
     def regime_of(self, length: int) -> int:
         return LONG if self.threshold is not None and length > self.threshold else SHORT
@@ -33,7 +35,7 @@ class Rope(ABC):
 
 @dataclass(frozen=True, eq=False)
 class FrequencyRope(Rope):
-    """A step computes its own angles, so there is no table to grow with the context."""
+    """A rope that computes each step's angles, so that no table grows with the context."""
 
     frequencies: NDArray[np.float32]  # [n_regimes, n_pairs]
     magnitudes: tuple[float, ...]  # of cos and sin, in each regime
@@ -51,6 +53,8 @@ class FrequencyRope(Rope):
 
 @dataclass(frozen=True, eq=False)
 class TableRope(Rope):
+    """A rope that looks its cosines and sines up in an ONNX export's tables."""
+
     tables: list[tuple[Tensor, Tensor]]  # each regime's cosines and sines, [n_positions, n_pairs]
 
     def rotate(
@@ -71,7 +75,11 @@ NONE = FrequencyRope(0, None, np.empty((1, 0), np.float32), (1.0,))
 
 
 def _periods(theta: float, n_pairs: int) -> Tensor:
-    """In torch's float32, as the models were trained: a last-bit change grows with position."""
+    """Return the inverse of each pair's unscaled frequency.
+
+    It is computed in torch's float32, as in training, because an error in the last bit grows with
+    the position.
+    """
     return theta ** (torch.arange(n_pairs, dtype=torch.float32, device="cpu") / n_pairs)
 
 
@@ -84,30 +92,36 @@ def linear(settings: Settings, periods: Tensor) -> Rope:
 
 
 def proportional(settings: Settings, periods: Tensor) -> Rope:
-    """Only the fastest pairs turn."""
+    """Return a rope that rotates only the pairs with the highest frequencies."""
     frequencies = 1 / periods / settings.number("factor", 1.0)
     frequencies[int(min(settings.number("partial_rotary_factor", 1.0), 1) * len(periods)) :] = 0
     return _one_regime(frequencies)
 
 
 def yarn(settings: Settings, periods: Tensor) -> Rope:
-    """Slows the pairs that turn few times in the original context, keeps those that turn often,
-    blends between, and sharpens attention a little."""
-    n_pairs, theta = len(periods), settings.number("rope_theta", low=1.001)
+    """Return YaRN's rope, which also sharpens attention a little.
+
+    It slows the pairs that rotate only a few times within the original context, keeps those that
+    rotate often, and blends the two for the pairs between.
+    """
+    n_pairs = len(periods)
+    theta = settings.number("rope_theta", low=1.001)
     original = settings.size("original_max_position_embeddings")
     factor = settings.number("factor", settings.size("max_position_embeddings") / original)
 
-    def pair_that_turns(key: str, default: float) -> float:
-        turns = settings.number(key, 0.0, low=0) or default
-        return n_pairs * math.log(original / (2 * math.pi * turns), theta)
+    def pair_that_rotates(key: str, default: float) -> float:
+        n_rotations = settings.number(key, 0.0, low=0) or default
+        return n_pairs * math.log(original / (2 * math.pi * n_rotations), theta)
 
     def sharpening(weight: float) -> float:
         return 1 + weight * math.log(max(factor, 1)) / 10
 
-    low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
+    low = pair_that_rotates("beta_fast", 32)
+    high = pair_that_rotates("beta_slow", 1)
     if settings.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * n_pairs - 1)
+    low = max(low, 0)
+    high = min(high, 2 * n_pairs - 1)
     pairs = torch.arange(n_pairs, dtype=torch.float32, device="cpu")
     kept = 1 - ((pairs - low) / (high - low or 1e-3)).clamp(0, 1)
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
@@ -118,13 +132,14 @@ def yarn(settings: Settings, periods: Tensor) -> Rope:
 
 
 def llama3(settings: Settings, periods: Tensor) -> Rope:
-    """Slows the low frequencies by `factor`, keeps the high ones, and blends between."""
-    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    """Divide the low frequencies by `factor`, keep the high ones, and blend those between."""
+    low = settings.number("low_freq_factor")
+    high = settings.number("high_freq_factor")
     if high <= low:
         raise settings.error(f"high_freq_factor is {high}, but must exceed low_freq_factor, {low}")
     frequencies = 1 / periods
-    turns = settings.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    n_rotations = settings.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    kept = ((n_rotations - low) / (high - low)).clamp(0, 1)
     scaled = (1 - kept) * frequencies / settings.number("factor") + kept * frequencies
     return _one_regime(scaled)
 
@@ -132,14 +147,14 @@ def llama3(settings: Settings, periods: Tensor) -> Rope:
 def longrope(
     settings: Settings, periods: Tensor, threshold: int, magnitudes: tuple[float, float]
 ) -> Rope:
-    """Past the threshold, the long factors hold for every position, the early ones too."""
+    """Return a rope with two regimes. Past the threshold, all positions take the long factors."""
     factors = [settings.numbers(key, len(periods)) for key in ("short_factor", "long_factor")]
     frequencies = 1 / (periods.new_tensor(factors) * periods)
     return FrequencyRope(len(periods), threshold, frequencies.numpy(), magnitudes)
 
 
 def divided(rope: Rope, settings: Settings, key: str) -> Rope:
-    """With each pair's frequency divided by its own factor, which is how GGUF holds llama3's."""
+    """Divide each pair's frequency by its own factor. GGUF stores Llama 3's scaling that way."""
     if not isinstance(rope, FrequencyRope):
         raise settings.error(f"{key} has no frequencies to change")
     factors = np.array(settings.numbers(key, rope.n_pairs), np.float32)
@@ -163,7 +178,7 @@ def read_rope(
     scalings: dict[str, Scaling] = SCALINGS,
     theta_key: str = "rope_theta",
 ) -> Rope:
-    """`theta` is the family's default."""
+    """Return the rope that the config describes. `theta` is the family's default."""
     settings = rope_settings(config)
     kind = "rope_type" if "rope_type" in settings else "type"
     scaling = settings.choice(kind, "default", scalings)
@@ -172,26 +187,35 @@ def read_rope(
     return scaling(filled, _periods(theta, rotary_dim // 2))
 
 
+def _is_yarn(settings: Settings) -> bool:
+    return "yarn" in (settings.values.get("rope_type"), settings.values.get("type"))
+
+
 def _with_contexts(config: Settings, settings: Settings) -> dict[str, Any]:
-    """YaRN takes the lengths that it lacks from the model's own."""
-    if "yarn" not in (settings.values.get("rope_type"), settings.values.get("type")):
+    """Return the rope's settings. For YaRN, add the context lengths from the model's config."""
+    if not _is_yarn(settings):
         return settings.values
-    key, context = "original_max_position_embeddings", config.size("max_position_embeddings")
+    key = "original_max_position_embeddings"
+    context = config.size("max_position_embeddings")
     original = config.size(key, settings.size(key, context))
     return settings.values | {key: original, "max_position_embeddings": context}
 
 
 def context_length(config: Settings) -> int:
-    """Those who add YaRN to a config seldom raise its length to what YaRN then reaches."""
-    context, settings = config.size("max_position_embeddings"), rope_settings(config)
-    if "yarn" not in (settings.values.get("rope_type"), settings.values.get("type")):
+    """Return the context length, or the length that YaRN reaches if that is greater.
+
+    People who add YaRN to a config seldom raise `max_position_embeddings` to match.
+    """
+    context = config.size("max_position_embeddings")
+    settings = rope_settings(config)
+    if not _is_yarn(settings):
         return context
     original = settings.size("original_max_position_embeddings", context)
     return max(context, int(min(original * settings.number("factor", 1.0), LARGEST_SIZE)))
 
 
 def rotary_dim(config: Settings, head_dim: int, share: float = 1.0) -> int:
-    """`share` is the family's default."""
+    """Return how many elements of a head are rotated. `share` is the family's default."""
     key = "partial_rotary_factor"
     share = rope_settings(config).number(key, config.number(key, share))
     if share > 1 or int(head_dim * share) % 2:
@@ -200,7 +224,7 @@ def rotary_dim(config: Settings, head_dim: int, share: float = 1.0) -> int:
 
 
 def rope_settings(config: Settings) -> Settings:
-    """transformers 5 writes `rope_parameters`; earlier versions wrote `rope_scaling`."""
+    """Return `rope_parameters`, or `rope_scaling` as transformers wrote it before version 5."""
     return config.section(
         "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     )

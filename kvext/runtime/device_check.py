@@ -36,8 +36,10 @@ _lock = threading.Lock()
 
 
 def usable_device(device: str | torch.device) -> torch.device:
-    """Return the device that a model will run on. If a GPU is there but cannot be used, "auto"
-    warns and takes the CPU, and any other name raises."""
+    """Return the device that a model will run on.
+
+    If a GPU is there but cannot be used, "auto" warns and takes the CPU. Any other name raises.
+    """
     chosen = devices.choose_device(device)
     if chosen == _CPU:
         return chosen
@@ -57,7 +59,8 @@ def usable_device(device: str | torch.device) -> torch.device:
 
 def _check(gpu: torch.device) -> None:
     fast = self_check.fast_paths(gpu)
-    if not (problem := _problem_of_a_model(gpu, fast)):
+    problem = _problem_of_a_model(gpu, fast)
+    if not problem:
         return
     if fast == native.PLAIN or _problem_of_a_model(gpu, native.PLAIN):
         return self_check.rule_out(gpu, f"its test model {problem}")

@@ -9,16 +9,17 @@ from typing import NamedTuple
 import torch
 
 from kvext.cache.rows import MARGIN
+from kvext.checks import ceil_div
 
 PAGE_SIZE = 16
-_MOST_SPLITS = 8  # of the layers that have one window
+_MOST_SPLITS = 8  # the most groups that the layers with one window are meant to form
 _GROUP_COST = 0.01  # each group adds to a step's bookkeeping, so it must save this share of memory
 
 
 class LayerCache(NamedTuple):
-    """What one layer keeps."""
+    """The K and V that one layer keeps, and the type in which it keeps them."""
 
-    window: int  # 0: every token
+    window: int  # 0 keeps every token
     n_kv_heads: int
     head_dim: int
     dtype: torch.dtype
@@ -27,8 +28,10 @@ class LayerCache(NamedTuple):
     def parts(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and type of a page's K and V, and for int8 also of their scales."""
         heads = 2, self.n_kv_heads, PAGE_SIZE
-        scales = [((*heads, 1), torch.float32)] if self.dtype == torch.int8 else []
-        return [((*heads, self.head_dim), self.dtype), *scales]
+        parts: list[tuple[tuple[int, ...], torch.dtype]] = [((*heads, self.head_dim), self.dtype)]
+        if self.dtype == torch.int8:
+            parts.append(((*heads, 1), torch.float32))
+        return parts
 
     @property
     def n_bytes(self) -> int:
@@ -36,15 +39,18 @@ class LayerCache(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Layers with one window, which lie end to end in a page."""
+    """Layers that have the same window, and that lie end to end in a page."""
 
     window: int
     layers: list[int]
 
 
 def grouped(layers: Mapping[int, LayerCache], context_length: int) -> tuple[list[Group], int]:
-    """The groups, and the bytes of a page. All groups draw on one pool, so their pages are of one
-    size: the size at which a row of full length takes the least memory."""
+    """Divide the layers into groups. Return those, and the size of a page in bytes.
+
+    All groups draw on one pool, so their pages have the same size. It is the size at which a row of
+    full length takes the least memory.
+    """
     by_window = defaultdict(list)
     for index, layer in layers.items():
         by_window[layer.window].append(index)
@@ -67,10 +73,11 @@ def grouped(layers: Mapping[int, LayerCache], context_length: int) -> tuple[list
         n_tokens = sum(min(span, context_length) for span in spans)
         return page_bytes * n_tokens * (1 + _GROUP_COST * len(spans))
 
-    n_splits = range(1, _MOST_SPLITS + 1 if len(by_window) > 1 else 2)
-    choices = {
-        max(*sizes.values(), sum(sizes[index] for index in indices[: -(-len(indices) // n)]))
-        for indices, n in itertools.product(by_window.values(), n_splits)
-    }
+    # Each candidate is the size of a page that holds an n-th of the layers with one window.
+    most_splits = _MOST_SPLITS if len(by_window) > 1 else 1
+    choices = set()
+    for indices, n in itertools.product(by_window.values(), range(1, most_splits + 1)):
+        in_one_page = indices[: ceil_div(len(indices), n)]
+        choices.add(max(*sizes.values(), sum(sizes[index] for index in in_one_page)))
     best = min(sorted(choices), key=cost)
     return packed(best), best

@@ -4,13 +4,26 @@ import itertools
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvext.checks import ceil_div
 from kvext.errors import InputError
 from kvext.ops.backend import CELL, Backend, Int8Pages, LayerPages
 from kvext.runtime.layout import PAGE_SIZE, LayerCache, grouped
+
+
+class _Views(NamedTuple):
+    """A block and all views of it. One assignment replaces them, so they always agree."""
+
+    block: Tensor
+    cells: Tensor
+    layers: dict[int, tuple[int, LayerPages]]
+    parts: dict[int, list[Tensor]]  # each layer's, as `LayerCache.parts` lists them
+    # For each group, the parts of each run of equal layers, as [n_pages, n_layers, 2, ...].
+    runs: list[list[list[Tensor]]]
 
 
 class PageStorage:
@@ -24,18 +37,38 @@ class PageStorage:
         backend: Backend,
         most_bytes: int | None,
     ) -> None:
-        """`caches` has the layers that keep K/V, and `n_cells` is the size of a recurrent state."""
-        self.caches, self.n_cells, self._backend = caches, n_cells, backend
+        """Lay out the pages, without allocating any.
+
+        `caches` has the layers that keep K/V, and `n_cells` is the size of a recurrent state.
+        """
+        self.caches = caches
+        self.n_cells = n_cells
+        self._backend = backend
         self.groups, self.page_bytes = grouped(caches, context_length)
         self.most_pages = (sys.maxsize if most_bytes is None else most_bytes) // self.page_bytes
-        self.snapshot_pages = -(-n_cells * CELL * 4 // self.page_bytes)
-        if self.most_pages < (least := len(self.groups) + 2 * self.snapshot_pages):
+        self.snapshot_pages = ceil_div(n_cells * CELL * torch.float32.itemsize, self.page_bytes)
+        least = len(self.groups) + 2 * self.snapshot_pages
+        if self.most_pages < least:
             states = " and two snapshots of the state take" if n_cells else " takes"
             raise InputError(
                 f"max_cache_bytes is {most_bytes}, but one page of {PAGE_SIZE} tokens{states} "
                 f"{self.page_bytes * least}"
             )
         self._hold(torch.empty(0, self.page_bytes, dtype=torch.uint8, device=backend.device))
+
+    @property
+    def block(self) -> Tensor:
+        return self._views.block
+
+    @property
+    def cells(self) -> Tensor:
+        """The block as snapshots use it: float32 [n_pages, cells in a page, CELL]."""
+        return self._views.cells
+
+    @property
+    def layers(self) -> dict[int, tuple[int, LayerPages]]:
+        """Each layer's group, and its K and V as [n_pages, n_kv_heads, page_size, head_dim]."""
+        return self._views.layers
 
     def grow(self, n_pages: int) -> None:
         if n_pages > len(self.block):
@@ -51,19 +84,21 @@ class PageStorage:
 
     @torch.inference_mode()
     def move_slots(self, group: int, sources: list[int], targets: list[int]) -> None:
+        """Copy K/V from each source slot to its target, in all layers of a group."""
         slots = torch.tensor([sources, targets], dtype=torch.int32, device=self.block.device)
-        for parts in self._runs[group]:
+        for parts in self._views.runs[group]:
             if len(parts) == 1:
                 self._backend.queue().compact(*parts[0].transpose(0, 1).unbind(2), *slots)
                 continue
             # The kernel moves whole 16-byte pieces, which int8's scales are not.
-            pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+            pages = slots // PAGE_SIZE
+            offsets = slots % PAGE_SIZE
             for layer in (layer for part in parts for layer in part.unbind(1)):
                 layer[pages[1], :, :, offsets[1]] = layer[pages[0], :, :, offsets[0]]
 
     def read(self, layer: int, part: int, pages: list[int], n_used: list[int]) -> Tensor:
-        """Those pages on the CPU, with zeros behind each one's used slots."""
-        found = self._parts[layer][part].index_select(0, self._index(pages)).cpu()
+        """Copy one part of a layer's pages to the CPU, with zeros in each one's unused slots."""
+        found = self._views.parts[layer][part].index_select(0, self._index(pages)).cpu()
         for index, n_slots in enumerate(n_used):
             if n_slots < PAGE_SIZE:
                 found[index, ..., n_slots:, :] = 0
@@ -71,7 +106,7 @@ class PageStorage:
 
     @torch.inference_mode()
     def write(self, layer: int, part: int, pages: list[int], contents: Tensor) -> None:
-        target = self._parts[layer][part]
+        target = self._views.parts[layer][part]
         target.index_copy_(0, self._index(pages), contents.to(target))
 
     def read_cells(self, snapshot: Sequence[int], cells: slice) -> Tensor:
@@ -83,17 +118,15 @@ class PageStorage:
         self.cells[self._cell_index(snapshot, cells)] = contents.to(self.cells)
 
     def _cell_index(self, snapshot: Sequence[int], cells: slice) -> tuple[Tensor, Tensor]:
-        at, size = (
-            torch.arange(cells.start, cells.stop, device=self.block.device),
-            self.cells.shape[1],
-        )
-        return self._index(list(snapshot))[at // size], at % size
+        indices = torch.arange(cells.start, cells.stop, device=self.block.device)
+        per_page = self.cells.shape[1]
+        return self._index(list(snapshot))[indices // per_page], indices % per_page
 
     def _index(self, pages: list[int]) -> Tensor:
         return torch.tensor(pages, dtype=torch.int64, device=self.block.device)
 
     def _hold(self, block: Tensor) -> None:
-        # For each group, each run of like layers: its parts, [n_pages, n_layers, 2, ...].
+        """Make `block` the storage."""
         runs: list[list[list[Tensor]]] = [[] for _ in self.groups]
         parts: dict[int, list[Tensor]] = {}
         layers: dict[int, tuple[int, LayerPages]] = {}
@@ -102,29 +135,25 @@ class PageStorage:
             for cache, run in itertools.groupby(group.layers, self.caches.__getitem__):
                 indices = list(run)
                 end = start + len(indices) * cache.n_bytes
-                views = _views(block[:, start:end].unflatten(1, (len(indices), -1)), cache)
+                views = _as_parts(block[:, start:end].unflatten(1, (len(indices), -1)), cache)
                 runs[number].append(views)
                 for place, index in enumerate(indices):
-                    parts[index] = own = [view[:, place] for view in views]
-                    k, v = (
-                        Int8Pages(*(x[:, i] for x in own)) if own[1:] else own[0][:, i]
-                        for i in (0, 1)
-                    )
-                    layers[index] = number, (k, v)
+                    parts[index] = [view[:, place] for view in views]
+                    layers[index] = number, _k_and_v(parts[index])
                 start = end
         cells = block.view(torch.float32).unflatten(1, (-1, CELL))
-        # A layer has its group, and its K and V as [n_pages, n_kv_heads, page_size, head_dim].
-        self.block, self.layers, self.cells, self._runs, self._parts = (
-            block,
-            layers,
-            cells,
-            runs,
-            parts,
-        )
+        self._views = _Views(block, cells, layers, parts, runs)
 
 
-def _views(layers: Tensor, cache: LayerCache) -> list[Tensor]:
-    """From bytes, [n_pages, n_layers, cache.n_bytes]."""
+def _k_and_v(parts: list[Tensor]) -> LayerPages:
+    if len(parts) == 1:
+        return parts[0][:, 0], parts[0][:, 1]
+    codes, scales = parts
+    return Int8Pages(codes[:, 0], scales[:, 0]), Int8Pages(codes[:, 1], scales[:, 1])
+
+
+def _as_parts(layers: Tensor, cache: LayerCache) -> list[Tensor]:
+    """View bytes [n_pages, n_layers, cache.n_bytes] in the shapes and types of `cache.parts`."""
     pieces = layers.split([math.prod(shape) * dtype.itemsize for shape, dtype in cache.parts], 2)
     return [
         piece.view(dtype).unflatten(2, shape)

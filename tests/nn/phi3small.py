@@ -59,15 +59,16 @@ def _attention(c, qkv, layer):
     length, head_dim = len(qkv), c.hidden_size // c.num_attention_heads
     group = c.num_attention_heads // c.num_key_value_heads
     qkv = qkv.view(length, c.num_key_value_heads, group + 2, head_dim)
-    turn, at = _rotation(c, length, head_dim), torch.arange(length)
+    rotation = _rotation(c, length, head_dim)
+    at = torch.arange(length)
     scale = c.mup_attn_multiplier / head_dim if c.mup_use_scaling else head_dim**-0.5
     block = at // c.blocksparse_block_size
     stride = c.blocksparse_vert_stride
     step = 0 if c.blocksparse_homo_head_pattern else max(1, stride // c.num_attention_heads)
 
     def rotated(x):
-        turned = torch.complex(*x.chunk(2, 1)) * turn
-        return torch.cat([turned.real, turned.imag], 1)
+        rotated = torch.complex(*x.chunk(2, 1)) * rotation
+        return torch.cat([rotated.real, rotated.imag], 1)
 
     heads = []
     for head in range(c.num_attention_heads):

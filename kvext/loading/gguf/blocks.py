@@ -1,4 +1,7 @@
-"""GGUF's kinds of block that kvext keeps quantised. Each function takes rows of whole blocks."""
+"""Decodes the kinds of GGUF block that kvext keeps quantised.
+
+Each kind's function takes the bytes of rows that consist of whole blocks.
+"""
 
 from collections.abc import Callable
 
@@ -11,7 +14,7 @@ _MOST_OFFSET = 2.0**15
 
 
 def _fields(rows: Tensor, *sizes: int) -> tuple[Tensor, ...]:
-    """Each is [n_rows, n_blocks, its size]."""
+    """Split each block into fields of those sizes in bytes. Each is [n_rows, n_blocks, size]."""
     return tuple(rows.unflatten(1, (-1, sum(sizes))).split(sizes, 2))
 
 
@@ -20,7 +23,11 @@ def _floats(field: Tensor) -> Tensor:
 
 
 def _spread(field: Tensor, run: int, bits: int) -> Tensor:
-    """Each run of bytes gives a value from each one's lowest bits, then from the next bits up."""
+    """Unpack values of `bits` bits, which are packed in runs of `run` bytes.
+
+    A run's first values are in the lowest bits of its bytes, the next ones in the bits above those,
+    and so on.
+    """
     runs = field.unflatten(2, (-1, run))
     return torch.stack([runs >> n & 2**bits - 1 for n in range(0, 8, bits)], 3).flatten(2)
 
@@ -30,21 +37,19 @@ def _five_bits(high: Tensor, low: Tensor) -> Tensor:
 
 
 def _groups(codes: Tensor, scales: Tensor, lowest: Tensor | None = None, zero: int = 0) -> Groups:
-    """`lowest` is the weight that the code 0 stands for."""
+    """Convert to kvext's form. If given, `lowest` is the weight that the code 0 stands for."""
     scales = scales.flatten(1).half()
     codes = codes.flatten(1).unflatten(1, (scales.shape[1], -1))
     if lowest is None:
         return Groups(codes, scales)
     lowest = lowest.flatten(1)
     offsets = -lowest / scales - zero
-    # With a scale of nothing, or next to nothing, all of a group's weights are its lowest.
+    # If a group's scale is zero, or nearly so, all its weights equal its lowest.
     is_flat = (scales == 0) | (offsets.abs() > _MOST_OFFSET)
     if is_flat.any():
         codes = codes.masked_fill(is_flat[..., None], zero + 1)
-        scales, offsets = (
-            torch.where(is_flat, lowest.half(), scales),
-            offsets.masked_fill(is_flat, 0),
-        )
+        scales = torch.where(is_flat, lowest.half(), scales)
+        offsets = offsets.masked_fill(is_flat, 0)
     return Groups(codes, scales, offsets)
 
 
@@ -74,13 +79,16 @@ def _q5_1(rows: Tensor) -> Groups:
 
 
 def _scales_and_lowest(factors: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
-    """A K block's eight groups each have two 6-bit multiples of its two factors. Those of the first
-    four are in eight bytes, whose top bits complete the others' nibbles."""
+    """Return the scale and the lowest weight of each of a K block's eight groups.
+
+    Each is a 6-bit multiple of one of the block's two factors. The first four groups' multiples are
+    in the low bits of eight bytes. The others' are nibbles, completed by those bytes' top bits.
+    """
     early, late = packed.split([8, 4], 2)
     halves = early & 63, _spread(late, 4, 4) | early >> 6 << 4
     multiples = torch.cat([half.unflatten(2, (2, 4)) for half in halves], 3)
-    scales, depths = (multiples * _floats(factors)[..., None]).unbind(2)
-    return scales, -depths
+    scales, minima = (multiples * _floats(factors)[..., None]).unbind(2)
+    return scales, -minima
 
 
 def _q4_k(rows: Tensor) -> Groups:

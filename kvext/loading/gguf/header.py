@@ -11,10 +11,12 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+from kvext.checks import ceil_div
 from kvext.errors import InputError, import_extra
 from kvext.loading.source import GGUF_MAGIC, Source
 from kvext.settings import Settings
 
+# The format character in `struct` of each numeric type, by its number in GGUF.
 _NUMBERS = {
     0: "B",
     1: "b",
@@ -30,13 +32,17 @@ _NUMBERS = {
 }
 _STRING, _ARRAY = 8, 9
 _VERSIONS = (2, 3)
-# Several times what the largest vocabularies need.
-_MOST_BYTES, _MOST_ITEMS, _MOST_TENSORS = 128 << 20, 1 << 22, 1 << 18
+# These limits are several times what the largest vocabularies need.
+_MOST_BYTES = 128 << 20
+_MOST_ITEMS = 1 << 22
+_MOST_TENSORS = 1 << 18
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Entry:
+    """Where one tensor lies, and how it is stored."""
+
     file: str
     kind: str  # such as "Q4_K"
     shape: tuple[int, ...]  # in torch's order
@@ -46,19 +52,22 @@ class Entry:
 
 @dataclass(frozen=True)
 class Header:
+    """A GGUF model's metadata, and the entries of its tensors in all its files."""
+
     metadata: Settings
     tensors: dict[str, Entry]
 
 
 def read_header(source: Source, name: str) -> Header:
-    """Of a model in one file, or in several, of which `name` is any one."""
+    """Read a model's header. If the model is split into several files, `name` is any of them."""
     if not (match := _SPLIT.fullmatch(name)):
         names = [name]
     else:
         stem, _, count, suffix = match.groups()
         names = [f"{stem}-{n:05}-of-{count}{suffix}" for n in range(1, int(count) + 1)] or [name]
     first = _read_one(source, names[0])
-    if (n_files := first.metadata.size("split.count", 0, low=0) or 1) != len(names):
+    n_files = first.metadata.size("split.count", 0, low=0) or 1
+    if n_files != len(names):
         raise first.metadata.error(
             f"it is one of {n_files} files, so they must be named NAME-00001-of-{n_files:05}.gguf "
             f"and so on"
@@ -92,16 +101,19 @@ def _parse(library: Any, cursor: "_Cursor", file: str, origin: str) -> Header:
         kind = "big-endian" if version >> 24 in _VERSIONS else f"of GGUF version {version}"
         raise InputError(f"{origin} is {kind}, but kvext reads little-endian versions 2 and 3")
     values = {cursor.text(): cursor.value() for _ in range(cursor.count(n_values))}
-    metadata, places = Settings(values, origin), {}
+    metadata = Settings(values, origin)
+    places = {}
     if n_tensors > _MOST_TENSORS:
         raise ValueError(f"it claims {n_tensors} tensors")
     for _ in range(n_tensors):
-        name, [n_axes] = cursor.text(), cursor.numbers("I")
+        name = cursor.text()
+        [n_axes] = cursor.numbers("I")
         if not 0 < n_axes <= 4 or name in places:
             raise ValueError(f"the entry of the tensor {name!r:.80} is not valid")
         places[name] = cursor.numbers(f"{n_axes}QIQ")
     alignment = metadata.size("general.alignment", library.GGUF_DEFAULT_ALIGNMENT)
-    start, tensors = -(-cursor.at // alignment) * alignment, {}
+    start = ceil_div(cursor.at, alignment) * alignment
+    tensors = {}
     for name, (*sizes, number, offset) in places.items():
         if number not in library.GGML_QUANT_SIZES:
             raise metadata.error(f"{name:.80} has the type {number}, which the gguf package lacks")
@@ -117,17 +129,23 @@ def _parse(library: Any, cursor: "_Cursor", file: str, origin: str) -> Header:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data, self.at, self.file_size = data, 0, len(data)
-        self._end, self._items_left = min(len(data), _MOST_BYTES), _MOST_ITEMS
+    """Reads a header's values in order, and raises a ValueError if they pass its limits."""
 
-    def numbers(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self.at = 0
+        self.file_size = len(data)
+        self._end = min(len(data), _MOST_BYTES)
+        self._items_left = _MOST_ITEMS
+
+    def numbers(self, formats: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{formats}", self._take(struct.calcsize(f"<{formats}")))
 
     def text(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode()
 
     def count(self, n_items: int) -> int:
+        """Count that many values against the header's limit, and return the number."""
         self._items_left -= n_items
         if self._items_left < 0:
             raise ValueError(f"its header claims more than {_MOST_ITEMS} values")
@@ -148,7 +166,8 @@ class _Cursor:
         return list(self.numbers(f"{length}{_NUMBERS[kind]}"))
 
     def _take(self, n_bytes: int) -> bytes:
-        start, self.at = self.at, self.at + n_bytes
+        start = self.at
+        self.at += n_bytes
         if self.at > self._end:
             raise ValueError(f"its header runs past byte {self._end}")
         return self._data[start : self.at]

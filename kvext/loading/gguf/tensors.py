@@ -1,4 +1,4 @@
-"""A GGUF model's tensors, by their names there."""
+"""Reads the tensors of a GGUF model."""
 
 import math
 import re
@@ -22,11 +22,19 @@ _ROWS_AT_ONCE = 1024  # bounds the scratch memory of widening
 
 
 class GgufTensors:
-    """An expert's part of `NAME_exps.weight` is `NAME_exps.INDEX.weight`."""
+    """A GGUF model's tensors, by their names in its files.
 
-    def __init__(self, source: Source, header: Header, paired_head_dim: int = 0) -> None:
-        """With `paired_head_dim`, q and k are stored for a rope that turns neighbouring pairs."""
-        self._source, self._header, self._paired_head_dim = source, header, paired_head_dim
+    One expert's part of `NAME_exps.weight` has the name `NAME_exps.INDEX.weight`.
+    """
+
+    def __init__(self, source: Source, header: Header, interleaved_head_dim: int = 0) -> None:
+        """Give `interleaved_head_dim` if q and k are stored for a rope that pairs neighbours.
+
+        Their outputs are then reordered for our rope, which pairs the two halves of a head.
+        """
+        self._source = source
+        self._header = header
+        self._interleaved_head_dim = interleaved_head_dim
 
     def __contains__(self, name: object) -> bool:
         return self._entry(str(name)) is not None
@@ -35,11 +43,11 @@ class GgufTensors:
         if (entry := self._entry(name)) is None:
             raise KeyError(name)
         weight = self._read(name, entry)
-        if not (self._paired_head_dim and _ROTATED.fullmatch(name)):
+        if not (self._interleaved_head_dim and _ROTATED.fullmatch(name)):
             return weight
-        if len(weight) % self._paired_head_dim:
-            return weight  # whoever reads it refuses its shape
-        order = torch.arange(len(weight), device="cpu").view(-1, self._paired_head_dim // 2, 2)
+        if len(weight) % self._interleaved_head_dim:
+            return weight  # the loader will refuse its shape
+        order = torch.arange(len(weight), device="cpu").view(-1, self._interleaved_head_dim // 2, 2)
         return weight[order.transpose(1, 2).flatten()]
 
     def warn_of_widening(self) -> None:
@@ -58,7 +66,8 @@ class GgufTensors:
     def _entry(self, name: str) -> Entry | None:
         if not (match := _EXPERT.fullmatch(name)):
             return self._header.tensors.get(name)
-        whole, index = self._header.tensors.get(f"{match[1]}.{match[3]}"), int(match[2])
+        whole = self._header.tensors.get(f"{match[1]}.{match[3]}")
+        index = int(match[2])
         if whole is None or len(whole.shape) < 2 or index >= whole.shape[0]:
             return None
         size = whole.n_bytes // whole.shape[0]
@@ -67,7 +76,7 @@ class GgufTensors:
         )
 
     def _read(self, name: str, entry: Entry) -> Weight:
-        """A mapping for each tensor, so that the file's pages leave memory along with it."""
+        # Each tensor has its own mapping, so that the file's pages leave memory along with it.
         path = self._source.file(entry.file)
         if entry.offset + entry.n_bytes > path.stat().st_size:
             raise self._source.damaged(entry.file, f"{name} lies past its end")

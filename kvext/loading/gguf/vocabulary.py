@@ -11,7 +11,8 @@ from kvext.settings import Settings
 from kvext.text.chat import Chat
 from kvext.text.codec import Codec, JsonCodec
 
-_KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
+_KEY = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _LONGEST_PIECE = 512  # SentencePiece's own limit
 # A file has room for one EOS, so these end a reply by their spelling, as they do in llama.cpp.
@@ -20,8 +21,10 @@ _ENDS = {"<|end|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "
 _HARMONY_ENDS = {"<|return|>", "<|call|>", "<|endoftext|>"}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
-_CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
@@ -39,16 +42,16 @@ def _cased_words(digits: str, ending: str = "") -> str:
 class _Splitting(NamedTuple):
     """How a byte-level vocabulary cuts text before merging. The file has only a name for it."""
 
-    pattern: str | None  # None: GPT-2's
-    parts_digits: bool = False
-    composes: bool = False  # by Unicode's NFC
+    pattern: str | None  # None means GPT-2's
+    splits_digits: bool = False
+    composes: bool = False  # whether it first normalises the text to NFC
     takes_whole_words: bool = False  # without merging, if the vocabulary has them
-    adds_bos: bool = False  # unless the file says
+    adds_bos: bool = False  # applies if the file does not say
 
 
 _SPLITTINGS = {
     "gpt-2": _Splitting(None),
-    **dict.fromkeys(["smollm", "refact"], _Splitting(None, parts_digits=True)),
+    **dict.fromkeys(["smollm", "refact"], _Splitting(None, splits_digits=True)),
     **dict.fromkeys(
         ["llama-bpe", "llama3", "llama-v3", "lfm2"],
         _Splitting(_plain_words("{1,3}"), takes_whole_words=True, adds_bos=True),
@@ -61,12 +64,14 @@ _SPLITTINGS = {
 
 
 class GgufTexts:
+    """Builds the tokenizer and the chat templates from a GGUF file's metadata, when first used."""
+
     def __init__(self, metadata: Settings) -> None:
         self._metadata = metadata
         self.has_codec = metadata.text(_KEY + "model", "none") not in ("none", "no_vocab")
 
     def token_ids(self) -> dict[str, Any]:
-        """In the shape of genai_config.json's."""
+        """Return the special ids, under the keys that genai_config.json has for them."""
         ends = [index for name in ("eos", "eot", "eom") for index in self._ids(name)]
         spellings = _HARMONY_ENDS if _HARMONY_ENDS.issubset(self._tokens) else _ENDS
         ends += [
@@ -97,14 +102,15 @@ class GgufTexts:
         tokenizer.add_tokens(self._added_tokens())
         before = self._ids("bos") if metadata.flag(_KEY + "add_bos_token", adds_bos) else []
         after = self._ids("eos") if metadata.flag(_KEY + "add_eos_token", False) else []
-        marks = [("bos", index) for index in before] + [("eos", index) for index in after]
+        specials = [("bos", index) for index in before] + [("eos", index) for index in after]
         template = ["bos"] * len(before) + ["$A"] + ["eos"] * len(after)
-        tokenizer.post_processor = TemplateProcessing(template, special_tokens=marks)
+        tokenizer.post_processor = TemplateProcessing(template, special_tokens=specials)
         return JsonCodec(tokenizer)
 
     @functools.cached_property
     def chat(self) -> Chat:
-        metadata, keys = self._metadata, {"default": _TEMPLATE, "tool_use": f"{_TEMPLATE}.tool_use"}
+        metadata = self._metadata
+        keys = {"default": _TEMPLATE, "tool_use": f"{_TEMPLATE}.tool_use"}
         templates = {use: metadata.text(key) for use, key in keys.items() if key in metadata}
         named = {
             key: self._tokens[index] for key, name in _NAMED.items() for index in self._ids(name)
@@ -133,8 +139,9 @@ class GgufTexts:
         return self._metadata.read(_KEY + name, default, check)
 
     def _ids(self, name: str) -> list[int]:
-        """One, or none. An id past the vocabulary is how some files write none."""
+        """Return a list of that special id, or an empty one if it is absent or past the end."""
         ids = self._metadata.ids(f"{_KEY}{name}_token_id")[:1]
+        # Some files write an id past the vocabulary to mean that there is none.
         return [index for index in ids if index < len(self._tokens) or not self._tokens]
 
     def _added_tokens(self) -> list[AddedToken]:
@@ -156,7 +163,7 @@ class GgufTexts:
         ]
 
     def _byte_level(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-        """The tokenizer, and whether it adds BOS unless the file says."""
+        """Return a byte-level BPE tokenizer, and whether it adds BOS by default."""
         splitting = self._metadata.choice(_KEY + "pre", None, _SPLITTINGS)
         merges = [merge.partition(" ")[::2] for merge in self._list("merges", str)]
         for left, right in merges:
@@ -167,25 +174,29 @@ class GgufTexts:
         tokenizer = Tokenizer(
             models.BPE(vocabulary, merges, ignore_merges=splitting.takes_whole_words)
         )
-        steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] * splitting.parts_digits
+        steps: list[Any] = []
+        if splitting.splits_digits:
+            steps.append(pre_tokenizers.Digits(individual_digits=True))
         if splitting.pattern:
             steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
         steps.append(
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern)
         )
-        tokenizer.pre_tokenizer, tokenizer.decoder = (
-            pre_tokenizers.Sequence(steps),
-            decoders.ByteLevel(),
-        )
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        tokenizer.decoder = decoders.ByteLevel()
         if splitting.composes:
             tokenizer.normalizer = normalizers.NFC()
         return tokenizer, splitting.adds_bos
 
     def _sentencepiece(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-        """SentencePiece joins the neighbours that make the piece with the best score, so each way
-        of cutting a piece in two is a merge."""
-        metadata, scores = self._metadata, self._list("scores", float, None, len(self._tokens))
-        metadata.choice(_KEY + "pre", "default", {"default": None})
+        """Return a BPE tokenizer that acts as SentencePiece, and whether it adds BOS by default.
+
+        SentencePiece joins the neighbours that make the piece with the best score, so each way of
+        cutting a piece in two becomes a merge.
+        """
+        metadata = self._metadata
+        scores = self._list("scores", float, None, len(self._tokens))
+        metadata.choice(_KEY + "pre", "default", {"default": None})  # only a check
         if (
             metadata.flag(_KEY + "remove_extra_whitespaces", False)
             or _KEY + "precompiled_charsmap" in metadata
@@ -202,11 +213,12 @@ class GgufTexts:
         ]
         unknown = self._tokens[self._kinds.index(_UNKNOWN)] if _UNKNOWN in self._kinds else None
         model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        tokenizer, adds_space = Tokenizer(model), metadata.flag(_KEY + "add_space_prefix", True)
-        before: list[Any] = [normalizers.Prepend("▁")] * adds_space
-        after: list[Any] = [decoders.Strip(" ", left=1)] * adds_space
-        tokenizer.normalizer = normalizers.Sequence([*before, normalizers.Replace(" ", "▁")])
-        tokenizer.decoder = decoders.Sequence(
-            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *after]
-        )
+        normalizing: list[Any] = [normalizers.Replace(" ", "▁")]
+        decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        if metadata.flag(_KEY + "add_space_prefix", True):
+            normalizing.insert(0, normalizers.Prepend("▁"))
+            decoding.append(decoders.Strip(" ", left=1))
+        tokenizer = Tokenizer(model)
+        tokenizer.normalizer = normalizers.Sequence(normalizing)
+        tokenizer.decoder = decoders.Sequence(decoding)
         return tokenizer, True

@@ -1,2 +1,4 @@
-"""Reads onnxruntime-genai's exported folders. Their graph is recognised, and its weights run on
-our own decoder."""
+"""Reads the folders that onnxruntime-genai exports.
+
+The graph is only recognised. Its weights then run on kvext's own decoder.
+"""

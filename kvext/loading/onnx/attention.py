@@ -1,4 +1,4 @@
-"""The exporter's two ways of writing attention."""
+"""Recognises the two ways in which the exporter writes attention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from kvext.loading.onnx.graph import ANY, Graph, Node
 from kvext.loading.onnx.probes import Probe
 from kvext.ops.backend import AttentionRule
 
-# How it appends K or V to the cache and repeats it for each query head, from the output back:
-# each operator, its input count, and the input to follow.
+# The nodes that append K or V to the cache and repeat it for each query head, from the output back.
+# Each has its operator, its number of inputs, and the input to follow.
 _REPEAT = [
     ("Reshape", 2, 0),
     ("Transpose", 1, 0),
@@ -31,28 +31,31 @@ class AttentionNodes:
 
     node: Node
     qkv: list[parts.Linear]
-    qk_norms: list[tuple[Any, float]]  # none, or q's and k's: the stored weight and epsilon
+    qk_norms: list[tuple[Any, float]]  # the stored weight and epsilon of q's and k's, if any
     rule: AttentionRule
     tables: tuple[str, str]  # of cosines and sines
-    rotations: list[Node]  # none if `node` does it
+    rotations: list[Node]  # empty if `node` itself rotates q and k
     cache: list[str]  # the past K and V that it reads, then the present ones that it writes
 
 
 def attention(
     graph: Graph, value: str, heads: tuple[int, int], head_dim: int, probes: Sequence[Probe]
 ) -> AttentionNodes:
-    """`heads` is the number of query heads, and of KV heads. The first probe is a short prompt."""
+    """Read the attention that produces `value`.
+
+    `heads` is the number of query heads and of KV heads. The first probe must be a short prompt.
+    """
     norms: list[tuple[Any, float]] = []
     if graph.is_made_by(value, "MultiHeadAttention"):
         node = _multi_head(graph, value, heads[0], probes)
         q, k, v = node.input[:3]
-        cache, tables = [*node.input[6:8], *node.output[1:3]], None
+        cache = [*node.input[6:8], *node.output[1:3]]
+        tables = None
         if heads[0] != heads[1]:
             if any(node.input[6:8]):
                 raise graph.refuse(node, "it appends to a cache that is already appended to")
-            (k, keys), (v, values) = (
-                _before_repeat(graph, x, heads, head_dim, probes[0]) for x in (k, v)
-            )
+            k, keys = _before_repeat(graph, k, heads, head_dim, probes[0])
+            v, values = _before_repeat(graph, v, heads, head_dim, probes[0])
             cache = [keys.input[0], values.input[0], keys.output[0], values.output[0]]
     else:
         node = _grouped(graph, value, heads, probes)
@@ -65,20 +68,22 @@ def attention(
     rotations = []
     if tables is None:
         rotations = [_rotation(graph, x, n) for x, n in zip((q, k), heads, strict=True)]
-        (q, _, *q_tables), (k, _, *k_tables) = (rotation.input for rotation in rotations)
+        q, _, *q_tables = rotations[0].input
+        k, _, *k_tables = rotations[1].input
         if q_tables != k_tables or norms:
             raise graph.refuse(node, "q and k are not rotated alike, after their norms")
         tables = q_tables[0], q_tables[1]
     if not norms and graph.is_made_by(q, "Reshape"):
-        (q, q_norm), (k, k_norm) = (
-            _before_norm(graph, x, n, head_dim) for x, n in zip((q, k), heads, strict=True)
-        )
+        q, q_norm = _before_norm(graph, q, heads[0], head_dim)
+        k, k_norm = _before_norm(graph, k, heads[1], head_dim)
         norms = [(norm.stored_weight, norm.eps) for norm in (q_norm, k_norm)]
 
     if k:
         qkv = [parts.linear(graph, x) for x in (q, k, v)]
     else:
-        whole, q_size, kv_size = parts.linear(graph, q), heads[0] * head_dim, heads[1] * head_dim
+        whole = parts.linear(graph, q)
+        q_size = heads[0] * head_dim
+        kv_size = heads[1] * head_dim
         if whole.matrix.n_outputs != q_size + 2 * kv_size or whole.outputs != slice(None):
             raise graph.refuse(node, f"its input is not {heads} heads of size {head_dim}")
         qkv = [
@@ -89,7 +94,8 @@ def attention(
     if len({projection.input for projection in qkv}) > 1:
         raise graph.refuse(node, "q, k and v have different inputs")
     scale = graph.number(node, "scale", 0.0) or head_dim**-0.5
-    if (window := graph.number(node, "local_window_size", -1, low=-1)) == 0:
+    window = graph.number(node, "local_window_size", -1, low=-1)
+    if window == 0:
         raise graph.refuse(node, "its local_window_size is 0")
     rule = AttentionRule(scale, max(window, 0))
     return AttentionNodes(node, qkv, norms, rule, tables, rotations, cache)
@@ -125,7 +131,8 @@ def _multi_head(graph: Graph, value: str, n_heads: int, probes: Sequence[Probe])
     if any(node.input[3:5]):
         raise graph.refuse(node, "it has a bias or a padding mask")
     for probe in probes:
-        bias = probe.run(mask) if (mask := graph.input(node, 5)) else np.zeros(1)
+        mask = graph.input(node, 5)
+        bias = probe.run(mask) if mask else np.zeros(1)
         is_hidden = np.arange(probe.length) > probe.positions.T
         hides = bool(graph.attribute(node, "unidirectional")) | (bias < -1e4)
         if not np.where(is_hidden, hides, bias == 0).all():
@@ -136,8 +143,9 @@ def _multi_head(graph: Graph, value: str, n_heads: int, probes: Sequence[Probe])
 def _before_repeat(
     graph: Graph, repeated: str, heads: tuple[int, int], head_dim: int, probe: Probe
 ) -> tuple[str, Node]:
-    """The new K or V, and the node that appends it to the cache."""
-    value, nodes = repeated, {}
+    """Follow a repeated K or V back. Return its new part, and the node that caches that."""
+    value = repeated
+    nodes = {}
     for operator, n_inputs, followed in _REPEAT:
         nodes[operator] = graph.node(value, operator, n_inputs, perm=[[0, 2, 1, 3]], axis=[2])
         value = nodes[operator].input[followed]
@@ -161,7 +169,7 @@ def _rotation(graph: Graph, value: str, n_heads: int) -> Node:
 
 
 def _before_norm(graph: Graph, value: str, n_heads: int, head_dim: int) -> tuple[str, parts.Norm]:
-    """Of q or k, which is normalised a head at a time."""
+    """Follow q or k back through the norm of its heads. Return its input, and the norm."""
     after = graph.node(value, "Reshape", 2)
     norm = parts.norm(graph, after.input[0])
     before = graph.node(norm.input, "Reshape", 2)

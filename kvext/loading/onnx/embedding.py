@@ -1,4 +1,4 @@
-"""The exporter's ways of looking tokens up."""
+"""Recognises the ways in which the exporter looks tokens up."""
 
 from functools import partial
 
@@ -9,13 +9,14 @@ from kvext.loading.onnx.weights import StoredMatrix
 
 
 def embedding(graph: Graph, value: str, head: Linear, hidden_size: int) -> StoredMatrix | None:
-    """None if it is the head's own weight."""
+    """Return the table in which `value` is looked up, or None if that is the head's weight."""
     if graph.is_made_by(value, "Slice"):  # it takes the last block's padding off
         node = graph.node(value, "Slice", 4)
         if list(map(graph.integers, node.input[1:])) != [[0], [hidden_size], [-1]]:
             raise graph.refuse(node, f"it does not take the first {hidden_size} of each row")
         value = node.input[0]
-    if is_quantized := graph.is_made_by(value, "GatherBlockQuantized"):
+    is_quantized = graph.is_made_by(value, "GatherBlockQuantized")
+    if is_quantized:
         axes = {"gather_axis": [0], "quantize_axis": [1]}
         node = graph.node(
             value, "GatherBlockQuantized", 4, bits=[4, 8], block_size=weights.GROUPS, **axes
@@ -38,7 +39,8 @@ def embedding(graph: Graph, value: str, head: Linear, hidden_size: int) -> Store
 def _quantized(graph: Graph, node: Node, head: Linear, hidden_size: int) -> StoredMatrix | None:
     names = [node.input[0], *node.input[2:]]
     if not graph.is_made_by(names[0], "Reshape"):
-        if (codes := graph.stored(names[0])).data_type != UINT8:
+        codes = graph.stored(names[0])
+        if codes.data_type != UINT8:
             return weights.elementwise(graph, node, names, outputs_first=True)
         return weights.packed(graph, node, names, (codes.dims[0], hidden_size))
     reshape = graph.node(names[0], "Reshape", 2)

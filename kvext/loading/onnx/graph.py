@@ -1,4 +1,4 @@
-"""Looking things up in an ONNX graph, and refusing whatever is not as expected."""
+"""Looks things up in an ONNX graph, and refuses whatever is not as expected."""
 
 import contextlib
 import math
@@ -11,15 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvext.checks import INT32_MAX
+from kvext.checks import INT32_MAX, ceil_div
 from kvext.errors import InputError, import_extra
 from kvext.loading.source import Source
 from kvext.ops.quantized import nibbles
 
 Node = Any  # onnx.NodeProto
-ANY = None  # as an attribute's allowed values
+ANY = None  # allows any value of an attribute
 
-# By their numbers in ONNX.
+# The element types, by their numbers in ONNX.
 FLOAT_TYPES = {1: torch.float32, 10: torch.float16, 16: torch.bfloat16}
 UINT8, INT8, UINT4, INT4 = 2, 3, 21, 22
 _TYPES = FLOAT_TYPES | {UINT8: torch.uint8, INT8: torch.int8, 6: torch.int32, 7: torch.int64}
@@ -36,13 +36,16 @@ _OPTIONS = {
 
 
 class Graph:
+    """An ONNX model's nodes and tensors. A *value* is the name of a node's input or output."""
+
     def __init__(self, source: Source, name: str) -> None:
         self._onnx = import_extra("onnx", "onnx")
-        self._source, self._name = source, name
+        self._source = source
+        self._name = name
         data = source.file(name).read_bytes()
         try:
             model = self._onnx.load_model_from_string(data)
-        except Exception as error:  # protobuf's, which is not ours to import
+        except Exception as error:  # the error is protobuf's, which kvext does not import
             raise source.damaged(name, error) from error
         graph = model.graph
         if model.functions:  # one could give an operator's name another meaning
@@ -62,7 +65,7 @@ class Graph:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Any field of any node can be absent or of another type."""
+        """Report the errors that a missing or mistyped field causes as a malformed graph."""
         try:
             yield
         except InputError:
@@ -78,7 +81,7 @@ class Graph:
             raise self.error(f"the graph is malformed ({error!r:.200})") from error
 
     def uncast(self, value: str) -> str:
-        """Looks through changes of precision."""
+        """Follow a value back through any casts between floating-point types."""
         for _ in range(len(self._producers)):
             node = self._producers.get(value)
             if (
@@ -100,7 +103,10 @@ class Graph:
     def node(
         self, value: str, operator: str, n_inputs: int, /, **allowed: Collection[Any] | None
     ) -> Node:
-        """The node that makes `value`. It may have no further inputs and no other attributes."""
+        """Return the node that makes `value`, and check that it is the expected operator.
+
+        It may have at most `n_inputs` inputs, and only the attributes and values in `allowed`.
+        """
         if (node := self._producers.get(self.uncast(value))) is None:
             raise self.error(
                 f"{value!r} should come from a {operator} node, but no node makes it{_hint(value)}"
@@ -112,7 +118,8 @@ class Graph:
         if any(node.input[n_inputs:]):
             raise self.refuse(node, f"it has more than {n_inputs} inputs")
         for attribute in node.attribute:
-            values, found = allowed.get(attribute.name, ()), self.attribute(node, attribute.name)
+            values = allowed.get(attribute.name, ())
+            found = self.attribute(node, attribute.name)
             if values is not ANY and found not in values:
                 raise self.refuse(
                     node, f"its {attribute.name} is {found!r:.60}{_hint(attribute.name)}"
@@ -120,7 +127,7 @@ class Graph:
         return node
 
     def input(self, node: Node, index: int) -> str:
-        """Empty if it is absent."""
+        """Return the name of that input, or an empty string if the node lacks it."""
         return str(node.input[index]) if index < len(node.input) else ""
 
     def attribute(self, node: Node, name: str, default: Any = None) -> Any:
@@ -128,20 +135,21 @@ class Graph:
         return self._onnx.helper.get_attribute_value(found[0]) if found else default
 
     def number(self, node: Node, name: str, default: float, low: float = 0) -> Any:
-        """An attribute of the default's type."""
+        """Return a numeric attribute, which must have the same type as `default`."""
         found = self.attribute(node, name, default)
         if type(found) is not type(default) or not low <= found <= INT32_MAX:
             raise self.refuse(node, f"its {name} is {found!r:.60}")
         return found
 
     def stored(self, value: str) -> Any:
-        """The TensorProto of a constant."""
-        if (value := self.uncast(value)) in self._initializers:
+        """Return the TensorProto of a constant."""
+        value = self.uncast(value)
+        if value in self._initializers:
             return self._initializers[value]
         return self.attribute(self.node(value, "Constant", 0, value=ANY), "value")
 
     def branch_outputs(self, node: Node, branch: str) -> list[Any]:
-        """The TensorProtos of an If node's branch, which must hold nothing but constants."""
+        """Return the TensorProtos of an If node's branch, which must hold only constants."""
         graph = self.attribute(node, branch)
         constants = {tensor.name: tensor for tensor in graph.initializer}
         for inner in graph.node:
@@ -151,7 +159,7 @@ class Graph:
         return [constants[output.name] for output in graph.output]
 
     def tensor(self, stored: Any) -> Tensor:
-        """External data is mapped, and leaves memory along with the tensor."""
+        """Read a TensorProto. External data is mapped, and leaves memory along with the tensor."""
         if stored.data_type not in _TYPES:
             kind = self._onnx.TensorProto.DataType.Name(stored.data_type)
             raise self.error(f"{stored.name} is {kind}, but must be float32, float16 or bfloat16")
@@ -159,7 +167,7 @@ class Graph:
         return self.raw(stored, 8 * dtype.itemsize).view(dtype).view(tuple(stored.dims))
 
     def codes(self, stored: Any) -> Tensor:
-        """A byte for each element of a 4-bit or 8-bit tensor, with that element's bits."""
+        """Return the bits of a 4-bit or 8-bit tensor's elements, each in a byte of its own."""
         raw = (
             nibbles(self.raw(stored, 4))
             if stored.data_type in (UINT4, INT4)
@@ -172,17 +180,18 @@ class Graph:
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
     def raw(self, stored: Any, element_bits: int) -> Tensor:
-        """Its bytes."""
+        """Return the bytes of a TensorProto."""
         if min(stored.dims, default=1) < 1:
             raise self.error(f"{stored.name} has shape {list(stored.dims)}")
-        n_bytes = -(-math.prod(stored.dims) * element_bits // 8)
+        n_bytes = ceil_div(math.prod(stored.dims) * element_bits, 8)
         if stored.data_location != self._onnx.TensorProto.EXTERNAL:
             array = self._onnx.numpy_helper.to_array(stored)
             data = self._onnx.numpy_helper.from_array(array).raw_data
             return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
         entries = {entry.key: entry.value for entry in stored.external_data}
         name = str(PurePosixPath(self._name).parent / entries["location"])
-        path, offset = self._source.data_file(name, self._name), int(entries.get("offset", 0))
+        path = self._source.data_file(name, self._name)
+        offset = int(entries.get("offset", 0))
         if not 0 <= offset <= path.stat().st_size - n_bytes:
             raise self._source.damaged(name, f"{stored.name} lies past its end")
         if int(entries.get("length", n_bytes)) != n_bytes:

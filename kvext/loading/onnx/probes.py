@@ -1,5 +1,8 @@
-"""Checks the subgraphs that compute lengths, positions, masks and shapes. Each exporter's version
-writes them differently, so they are run on a few made-up steps, and their results compared."""
+"""Checks the subgraphs that compute lengths, positions, masks and shapes.
+
+Each version of the exporter writes them differently. So they are run on a few made-up steps, and
+their results are compared with the expected ones.
+"""
 
 import math
 from collections.abc import Mapping
@@ -21,10 +24,12 @@ _HARMLESS |= {"Squeeze", "Transpose", "Unsqueeze"}
 
 
 class Probe:
-    """A step of `n_new` tokens that ends a row of `length`."""
+    """Evaluates parts of a graph for a step of `n_new` tokens that ends a row of `length`."""
 
     def __init__(self, graph: Graph, length: int, n_new: int, cache_shape: tuple[int, int]) -> None:
-        self._graph, self.length, self.n_new = graph, length, n_new
+        self._graph = graph
+        self.length = length
+        self.n_new = n_new
         self.positions = np.arange(length - n_new, length)[None]
         n_kv_heads, head_dim = cache_shape
         past = np.broadcast_to(np.float32(0), (1, n_kv_heads, length - n_new, head_dim))
@@ -39,7 +44,7 @@ class Probe:
             raise self._graph.refuse(node, f"its input {value} is not {meaning}")
 
     def run(self, value: str, given: Mapping[str, Array] | None = None) -> Array:
-        """`given` replaces values of the graph, for this run alone."""
+        """Compute a value. `given` replaces other values of the graph, for this run alone."""
         return self._value(value, self._values | dict(given) if given else self._values)
 
     def _value(self, name: str, known: dict[str, Array]) -> Array:
@@ -65,7 +70,7 @@ class Probe:
                 raise self._graph.refuse(node, f"it cannot be run ({error!r:.200})") from error
 
     def _size(self, node: Node, inputs: list[Array]) -> float:
-        """The most elements that its result can have."""
+        """Return the most elements that the node's result can have."""
         match node.op_type:
             case "ConstantOfShape":
                 return math.prod(inputs[0].tolist())

@@ -1,4 +1,4 @@
-"""An export's rotary tables. It keeps no factors and no base, so they are used as they are."""
+"""Reads an export's rotary tables. It keeps no factors or base, so they are used as they are."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,8 @@ def rope(
     graph: Graph, layers: list[AttentionNodes], context_length: int, head_dim: int, probe: LastStep
 ) -> TableRope:
     names = layers[0].tables
-    if is_chosen := graph.is_made_by(names[0], "If"):
+    has_if_node = graph.is_made_by(names[0], "If")
+    if has_if_node:
         node = graph.node(names[0], "If", 1, then_branch=ANY, else_branch=ANY)
         if tuple(node.output) != names:
             raise graph.refuse(node, "it does not choose between cosine and sine tables")
@@ -30,9 +31,9 @@ def rope(
         stored = [graph.branch_outputs(node, branch) for branch in ("else_branch", "then_branch")]
     else:
         stored = [list(map(graph.stored, names))]
-    # Copies, since the file may change under a mapping.
+    # The tables are copied, because the file may change while it is mapped.
     regimes = [(graph.tensor(cos).clone(), graph.tensor(sin).clone()) for cos, sin in stored]
-    if not is_chosen:
+    if not has_if_node:
         regimes = _regimes_within(regimes[0])
         threshold = len(regimes[0][0])
 
@@ -45,14 +46,17 @@ def rope(
                     f"a rotary table has shape {list(table.shape)}, "
                     f"but must cover {length} positions of a head of size {head_dim}"
                 )
-    found = TableRope(n_pairs, threshold if regimes[1:] else None, regimes)
-    _check_rotations(graph, layers, found, not is_chosen, context_length, probe)
+    found = TableRope(n_pairs, threshold if len(regimes) > 1 else None, regimes)
+    _check_rotations(graph, layers, found, not has_if_node, context_length, probe)
     return found
 
 
 def _regimes_within(tables: Tables) -> list[Tables]:
-    """For providers that have no If node, the long regime's table follows the short one's. It
-    starts where every angle is zero again."""
+    """Split the tables into those of each regime.
+
+    For providers that have no If node, the exporter puts the long regime's table after the short
+    one's. It starts where every angle is zero again.
+    """
     cos, sin = tables
     starts = torch.nonzero(~sin[1:].any(1)).flatten().tolist()
     if not starts:
@@ -75,7 +79,8 @@ def _check_rotations(
         if graph.attribute(node, "rotary_embedding_dim", 0) not in (0, 2 * found.n_pairs):
             raise graph.refuse(node, "its rotary_embedding_dim is not that of its tables")
         for step in (probe(length) for length in lengths if 0 < length <= context_length):
-            # Where the graph does not go on to the long table, its provider does.
+            # The graph may shift long rows' positions into the long table, or leave that to its
+            # provider. Both are right.
             shift = threshold if is_one_table and step.length > threshold else 0
             if step.run(node.input[1]).tolist() != (step.positions + shift).tolist():
                 step.expect(node, node.input[1], step.positions, "the tokens' positions")

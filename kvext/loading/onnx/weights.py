@@ -1,5 +1,7 @@
-"""The exporter's ways of storing a matrix: plain, in MatMulNBits' blocks, or behind a
-DequantizeLinear node."""
+"""Recognises the ways in which the exporter stores a matrix.
+
+It is either plain, in MatMulNBits' blocks, or behind a DequantizeLinear node.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvext.checks import ceil_div
 from kvext.loading.onnx.graph import ANY, FLOAT_TYPES, INT4, INT8, UINT4, UINT8, Graph, Node
 from kvext.ops.quantized import Format, Groups, QuantizedWeight, Weight, nibbles
 
@@ -19,22 +22,26 @@ _BITS = {INT4: 4, UINT4: 4, INT8: 8, UINT8: 8}
 
 @dataclass(frozen=True)
 class StoredMatrix:
+    """A matrix in the graph, which is read only when `read` is called."""
+
     n_outputs: int
     read: Callable[[], Weight]
 
 
 def plain(graph: Graph, node: Node) -> StoredMatrix:
-    """The weight of a MatMul node."""
-    value, is_transposed = node.input[1], False
-    if graph.is_made_by(value, "Transpose"):
-        value, is_transposed = graph.node(value, "Transpose", 1, perm=[[1, 0]]).input[0], True
+    """Return the weight of a MatMul node."""
+    value = node.input[1]
+    is_transposed = graph.is_made_by(value, "Transpose")
+    if is_transposed:
+        value = graph.node(value, "Transpose", 1, perm=[[1, 0]]).input[0]
     if graph.is_made_by(value, "DequantizeLinear"):
         axes = [1, -1] if is_transposed else [0, -2]
         inner = graph.node(value, "DequantizeLinear", 3, axis=axes, block_size=GROUPS)
         if graph.attribute(inner, "axis", 1) not in axes:
             raise graph.refuse(inner, "its blocks do not run along the inputs")
         return elementwise(graph, inner, list(inner.input), is_transposed)
-    if len((stored := graph.stored(value)).dims) != 2:
+    stored = graph.stored(value)
+    if len(stored.dims) != 2:
         raise graph.refuse(node, "its weight is not a matrix")
     if is_transposed:
         return StoredMatrix(stored.dims[0], partial(graph.tensor, stored))
@@ -42,13 +49,13 @@ def plain(graph: Graph, node: Node) -> StoredMatrix:
 
 
 def elementwise(graph: Graph, node: Node, names: list[str], outputs_first: bool) -> StoredMatrix:
-    """From codes, scales and any zero points, in tensors of ONNX's 4-bit and 8-bit types."""
+    """Read a matrix from codes, scales and any zero points in ONNX's 4-bit or 8-bit types."""
     codes, scales, *zeros = (graph.stored(name) for name in names if name)
     if (group := graph.attribute(node, "block_size")) not in GROUPS:
         raise graph.refuse(node, f"its block_size is {group}, but must be from 16 to 256")
     order = 1 if outputs_first else -1
     n_outputs, n_inputs = list(codes.dims)[::order]
-    n_groups = -(-n_inputs // group)
+    n_groups = ceil_div(n_inputs, group)
     if (
         codes.data_type not in _BITS
         or any(list(x.dims)[::order] != [n_outputs, n_groups] for x in (scales, *zeros))
@@ -61,7 +68,7 @@ def elementwise(graph: Graph, node: Node, names: list[str], outputs_first: bool)
 
     # Rows of whole bytes can be unpacked a few at a time.
     stays_packed = outputs_first and kind.bits == 4 and n_inputs % 2 == 0
-    sign = kind.zero * is_signed  # flipping it adds the zero to a signed code
+    sign = kind.zero if is_signed else 0  # flipping this bit makes a signed code unsigned
 
     def decode(own_codes: Tensor, own_scales: Tensor, offsets: Tensor) -> Groups:
         flat = (nibbles(own_codes) if stays_packed else own_codes.contiguous()) ^ sign
@@ -90,7 +97,7 @@ def n_bits_node(graph: Graph, value: str) -> Node:
 
 
 def n_bits(graph: Graph, node: Node) -> StoredMatrix:
-    """The weight of a MatMulNBits node."""
+    """Return the weight of a MatMulNBits node."""
     n_inputs, n_outputs, group = (graph.number(node, x, 0, 1) for x in ("K", "N", "block_size"))
     if order := graph.input(node, 4):
         found = graph.tensor(graph.stored(order)).flatten()
@@ -101,12 +108,16 @@ def n_bits(graph: Graph, node: Node) -> StoredMatrix:
 
 
 def packed(graph: Graph, node: Node, names: list[str], shape: tuple[int, int]) -> StoredMatrix:
-    """From codes, scales and any zero points, where bytes hold the codes and the zero points."""
+    """Read a matrix from scales, and from codes and any zero points that are packed in bytes."""
     codes, scales, *zeros = (graph.stored(name) for name in names if name)
-    (n_outputs, n_inputs), group = shape, graph.attribute(node, "block_size", 128)
-    bits, n_groups = graph.attribute(node, "bits", 4), -(-n_inputs // group)
+    n_outputs, n_inputs = shape
+    group = graph.attribute(node, "block_size", 128)
+    bits = graph.attribute(node, "bits", 4)
+    n_groups = ceil_div(n_inputs, group)
     sizes = [(codes, n_groups * group * bits // 8), (scales, n_groups)]
-    sizes += [(x, -(-n_groups * bits // 8) if x.data_type == UINT8 else n_groups) for x in zeros]
+    sizes += [
+        (x, ceil_div(n_groups * bits, 8) if x.data_type == UINT8 else n_groups) for x in zeros
+    ]
     if (
         codes.data_type != UINT8
         or list(codes.dims[2:]) not in ([], [group * bits // 8])

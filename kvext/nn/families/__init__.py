@@ -31,7 +31,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "phi3small": phi.phi3small,
     "gpt2": gpt2.gpt2,
 }
-# For a multimodal config whose text_config leaves these out.
+# The keys that a multimodal config's text_config may leave out, by its model_type.
 _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3": gemma.GEMMA3_DEFAULTS | {"model_type": "gemma3_text"},
     "gemma4": gemma.GEMMA4_DEFAULTS | {"model_type": "gemma4_text"},
@@ -40,8 +40,11 @@ _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def language_model(config: Settings) -> Settings:
-    """The config itself, or a multimodal one's part for text."""
-    if "text_config" not in config or (kind := config.text("model_type", "")) in FAMILIES:
+    """Return the config itself, or the part of a multimodal one that is for text."""
+    if "text_config" not in config:
+        return config
+    kind = config.text("model_type", "")
+    if kind in FAMILIES:
         return config
     text = config.section("text_config").with_defaults(**_TEXT_DEFAULTS.get(kind, {}))
     if config.flag("tie_word_embeddings", False):
