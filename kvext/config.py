@@ -4,11 +4,13 @@ import difflib
 import os
 from typing import Any
 
+from kvext.arguments import DEFAULT_BATCH_SIZE
 from kvext.checks import checked_type
 from kvext.errors import InputError, shown
-from kvext.loading.description import describe
+from kvext.genai import checked_provider
+from kvext.loading.description import Description, describe
 from kvext.loading.source import Source
-from kvext.search.options import SearchOptions
+from kvext.options import MOST_ROWS, Options
 from kvext.settings import Settings, parse_object
 
 _SECTIONS = ["model", "search", "engine"]
@@ -16,15 +18,8 @@ _MODEL_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id", "context_length",
 _SESSION_KEYS = ["intra_op_num_threads", "inter_op_num_threads", "provider_options"]
 
 
-def checked_provider(name: str) -> str:
-    checked_type("the provider", name, str, "a string")
-    if (short := name.lower().removesuffix("executionprovider")) not in ("cpu", "cuda"):
-        raise InputError(f"the provider is {shown(name)}, but kvext has only 'cpu' and 'cuda'")
-    return short
-
-
 class Config:
-    """From any source that a Model takes. A model takes it as it then stands."""
+    """Holds the settings of any source that a Model takes. A model takes them as they stand."""
 
     def __init__(self, source: str | os.PathLike[str], *, revision: str | None = None) -> None:
         self.description = describe(Source(source, revision))
@@ -40,43 +35,30 @@ class Config:
         _check_keys(decoder_changes, ["session_options", *decoder.values])
         # onnxruntime-genai takes any other session option, so only a near miss is a mistake.
         _check_keys(decoder_changes.section("session_options"), _SESSION_KEYS, only_near=True)
-        SearchOptions(max_length=1).updated(changes.section("search").values)
+        Options(max_length=1).with_search_options(changes.section("search").values)
+        engine = changes.section("engine")
+        _check_keys(engine, ["dynamic_batching"])
+        _check_keys(engine.section("dynamic_batching"), ["max_batch_size"])
+        engine_batch_size(changes)
         self.description = self.description.overlaid(changes.values)
 
     def clear_providers(self) -> None:
-        """With none, the model runs on the CPU."""
+        """Remove all providers, so that the model runs on the CPU."""
         self._set_providers({})
 
     def append_provider(self, provider: str) -> None:
-        """Either "cpu" or "cuda". The first in the list is the model's device."""
-        providers = self._providers() or {}
+        """Add "cpu" or "cuda" to the list. The first in the list is the model's device."""
+        providers = _providers(self.description) or {}
         providers.setdefault(checked_provider(provider), {})
         self._set_providers(providers)
 
     def set_provider_option(self, provider: str, key: str, value: str) -> None:
-        """Appends the provider if it is new. Only CUDA's "device_id" has an effect."""
+        """Set an option, and append the provider if it is new. Only "device_id" has an effect."""
         checked_type("key", key, str, "a string")
         checked_type("value", value, str, "a string")
-        providers, name = self._providers() or {}, checked_provider(provider)
+        name = checked_provider(provider)
+        providers = _providers(self.description) or {}
         self._set_providers(providers | {name: providers.get(name, {}) | {key: value}})
-
-    def device(self) -> str:
-        if (providers := self._providers()) is None:
-            return "auto"
-        names = [checked_provider(name) for name in providers]
-        if not names or names[0] == "cpu":
-            return "cpu"
-        index = next(iter(providers.values())).get("device_id")
-        return "cuda" if index is None else f"cuda:{index}"
-
-    def _providers(self) -> dict[str, dict[str, Any]] | None:
-        """Each one's options, in order. None if nothing has been said of providers."""
-        if "provider_options" not in (session := self.description.session):
-            return None
-        entries = session.items("provider_options").sections()
-        return {
-            name.lower(): entry.section(name).values for entry in entries for name in entry.values
-        }
 
     def _set_providers(self, providers: dict[str, dict[str, Any]]) -> None:
         session = {"provider_options": [{name: options} for name, options in providers.items()]}
@@ -92,9 +74,39 @@ def config_for(source: str | os.PathLike[str] | Config, revision: str | None) ->
     return source
 
 
+def device_of(description: Description) -> str:
+    """Return the device that the settings' first provider stands for."""
+    providers = _providers(description)
+    if providers is None:
+        return "auto"
+    names = [checked_provider(name) for name in providers]
+    if not names or names[0] == "cpu":
+        return "cpu"
+    index = next(iter(providers.values())).get("device_id")
+    return "cuda" if index is None else f"cuda:{index}"
+
+
+def engine_batch_size(genai: Settings) -> int:
+    """Return how many turns an engine runs at once, by settings like genai_config.json's."""
+    batching = genai.section("engine").section("dynamic_batching")
+    return batching.size("max_batch_size", DEFAULT_BATCH_SIZE, high=MOST_ROWS)
+
+
+def _providers(description: Description) -> dict[str, dict[str, Any]] | None:
+    """Return each provider's options, in order, or None if the settings have no such list."""
+    if "provider_options" not in description.session:
+        return None
+    entries = description.session.items("provider_options").sections()
+    return {name.lower(): entry.section(name).values for entry in entries for name in entry.values}
+
+
 def _check_keys(settings: Settings, known: list[str], only_near: bool = False) -> None:
-    for key in settings.values.keys() - set(known):
-        if close := difflib.get_close_matches(key, known, n=1, cutoff=0.8 if only_near else 0.6):
+    """Refuse an unknown key or, with `only_near`, one that looks like a misspelt known key."""
+    for key in settings.values:
+        if key in known:
+            continue
+        close = difflib.get_close_matches(key, known, n=1, cutoff=0.8 if only_near else 0.6)
+        if close:
             raise settings.error(f"{key} is unknown: did you mean {close[0]}?")
         if not only_near:
-            raise settings.error(f"{key} is unknown")
+            raise settings.error(f"{key} is unknown: kvext takes {', '.join(dict.fromkeys(known))}")

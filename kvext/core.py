@@ -1,4 +1,4 @@
-"""A model as the rest of kvext sees it. `kvext.Model` is the public face of one of these."""
+"""A loaded model as the rest of kvext sees it. `kvext.Model` is the public front of one."""
 
 import functools
 from collections.abc import Mapping
@@ -19,18 +19,19 @@ from kvext.nn.adapter import Adapter
 from kvext.nn.cache_types import CacheTypes
 from kvext.nn.decoder import Decoder
 from kvext.ops import devices
+from kvext.options import Options
 from kvext.runtime.runtime import Runtime
-from kvext.search.guidance import Grammar, compile_grammar
-from kvext.search.options import SearchOptions
-from kvext.search.request import Setup
 from kvext.settings import Settings
 from kvext.text.chat import Chat
 from kvext.text.codec import Codec
+from kvext.text.grammar import Grammar, compile_grammar
 
 _GRAMMARS_KEPT = 64
 
 
 class ModelCore:
+    """Assembles a checkpoint's weights, runtime, vocabulary, adapters and default options."""
+
     def __init__(
         self,
         description: Description,
@@ -42,40 +43,47 @@ class ModelCore:
         cache_dtype: str,
     ) -> None:
         checkpoint = read_checkpoint(description)
-        arch, self.texts = checkpoint.architecture, read_texts(description)
-        self.description, self.device, self.family = description, device, checkpoint.family
-        self.vocab_size, self.token_ids = arch.vocab_size, description.token_ids
-        if (eos := max(self.token_ids.eos, default=0)) >= arch.vocab_size:
+        arch = checkpoint.architecture
+        self.description = description
+        self.device = device
+        self.family = checkpoint.family
+        self.texts = read_texts(description)
+        self.vocab_size = arch.vocab_size
+        self.token_ids = description.token_ids
+        eos = max(self.token_ids.eos, default=0)
+        if eos >= arch.vocab_size:
             raise InputError(f"eos_token_id is {eos}, but the vocabulary has {arch.vocab_size} ids")
         limit = arch.context_length
         self.context_length = description.model.size("context_length", limit, high=limit)
-        options = _search_defaults(description.genai.section("search"), limit)
-        self.search_defaults = replace(
-            options, max_length=min(options.max_length, self.context_length)
-        )
+        defaults = _search_defaults(description.genai.section("search"), limit)
+
         n_threads = description.session.size("intra_op_num_threads", 0, low=0, high=1024)
-        backend = devices.backend_for(
+        self._backend = devices.backend_for(
             device, stored_dtype(checkpoint), reference_precision, n_threads, quantize
         )
         tensors = Fingerprinter(checkpoint.tensors)
-        weights = load_weights(replace(checkpoint, tensors=tensors), backend)
+        weights = load_weights(replace(checkpoint, tensors=tensors), self._backend)
         self.fingerprint = tensors.result(arch)
+        # A saved generator can be loaded only where these arguments are the same.
         self.precision = {"dtype": "float32" if reference_precision else "auto"}
-        self.precision |= {"quantize": quantize} if quantize else {}
-        self.precision |= {"cache_dtype": cache_dtype} if cache_dtype != "auto" else {}
-        self._backend = backend
-        self._cache_types = CacheTypes(arch, weights, backend, cache_dtype == "int8")
-        # Each kvext.Adapters of this model, and its adapters by name.
-        self.adapters_of: WeakKeyDictionary[Any, dict[str, Adapter]] = WeakKeyDictionary()
-        decoder = Decoder(arch, weights, backend, self._cache_types.chosen)
+        if quantize:
+            self.precision["quantize"] = quantize
+        if cache_dtype != "auto":
+            self.precision["cache_dtype"] = cache_dtype
+        self._cache_types = CacheTypes(arch, weights, self._backend, cache_dtype == "int8")
+        decoder = Decoder(arch, weights, self._backend, self._cache_types.chosen)
         self.runtime = Runtime(decoder, max_cache_bytes, prefix_cache)
+
         self._grammars: dict[tuple[str, str, bool], Grammar] = {}
+        # For each kvext.Adapters of this model: its adapters, by name.
+        self.adapters_of: WeakKeyDictionary[Any, dict[str, Adapter]] = WeakKeyDictionary()
         # As in transformers, an adapter beside the weights applies unless another is named.
         is_adapted = isinstance(description.config, Settings) and has_adapter(description.source)
-        self.own_adapter = self.read_adapter(description.source) if is_adapted else None
-
-    def default_setup(self) -> Setup:
-        return Setup(self.runtime, self.token_ids, self.search_defaults, adapter=self.own_adapter)
+        self.defaults = replace(
+            defaults,
+            max_length=min(defaults.max_length, self.context_length),
+            adapter=self.read_adapter(description.source) if is_adapted else None,
+        )
 
     def read_adapter(self, source: Source) -> Adapter:
         base = functools.cache(lambda: read_checkpoint(self.description).tensors)
@@ -86,21 +94,22 @@ class ModelCore:
         return adapter
 
     def adapter(self, adapters: Any, name: Any) -> Adapter | None:
-        """A name of None is the base model."""
+        """Return the adapter of that name in a `kvext.Adapters`, or None for the name None."""
         if name is None:
             return None
         checked_type("name", name, str, "a string or None")
-        owned = next((known for own, known in self.adapters_of.items() if own is adapters), None)
-        if owned is None:
+        by_name = next((own for each, own in self.adapters_of.items() if each is adapters), None)
+        if by_name is None:
             raise InputError(
                 f"adapters is {shown(adapters)}, but must be a kvext.Adapters of this model"
             )
-        if name not in owned:
-            raise InputError(f"no adapter is named {shown(name)}: there are {shown(list(owned))}")
-        return owned[name]
+        if name not in by_name:
+            raise InputError(f"no adapter is named {shown(name)}: there are {shown(list(by_name))}")
+        return by_name[name]
 
-    def updated(self, options: SearchOptions, changes: Mapping[str, Any]) -> SearchOptions:
-        return options.updated(changes, self.context_length, self.vocab_size)
+    def with_search_options(self, options: Options, changes: Mapping[str, Any]) -> Options:
+        """Return the options with those changes, checked against this model's sizes."""
+        return options.with_search_options(changes, self.context_length, self.vocab_size)
 
     @property
     def codec(self) -> Codec:
@@ -110,29 +119,26 @@ class ModelCore:
     def chat(self) -> Chat:
         return self.texts.chat
 
-    def codec_if_any(self) -> Codec | None:
-        return self.codec if self.texts.has_codec else None
-
     def grammar(self, kind: str, text: str, skips_forced: bool = False) -> Grammar:
-        """Prompts often repeat a grammar, so the latest are kept."""
+        """Return the compiled grammar. Prompts often repeat one, so the latest are kept."""
         key = kind, text, skips_forced
-        if (grammar := self._grammars.get(key)) is None:
-            ends = frozenset([*self.codec.special.values(), *self.token_ids.eos])
-            grammar = compile_grammar(
-                *key, self.guidance_vocabulary, self.vocab_size, ends, self.token_ids.eos
-            )
+        grammar = self._grammars.get(key)
+        if grammar is None:
+            special_ids = frozenset([*self.codec.special.values(), *self.token_ids.eos])
+            grammar = compile_grammar(*key, self.guidance_vocabulary, special_ids)
             self._grammars = dict([*self._grammars.items(), (key, grammar)][-_GRAMMARS_KEPT:])
         return grammar
 
     @functools.cached_property
     def guidance_vocabulary(self) -> Any:
-        if not (eos := self.token_ids.eos):
+        """The vocabulary as llguidance takes it. Its version 1.5 takes only one stop id."""
+        if not self.token_ids.eos:
             raise InputError("guidance needs an end-of-sequence token, and this model has none")
-        return self.codec.for_guidance(self.vocab_size, eos[0])
+        return self.codec.for_guidance(self.vocab_size, self.token_ids.eos[0])
 
 
-def _search_defaults(search: Settings, context_length: int) -> SearchOptions:
+def _search_defaults(search: Settings, context_length: int) -> Options:
     try:
-        return SearchOptions(max_length=context_length).updated(search.values, context_length)
+        return Options(context_length).with_search_options(search.values, context_length)
     except (TypeError, InputError) as error:
         raise search.error(str(error)) from None

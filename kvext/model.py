@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvext.arguments import batch_options
 from kvext.checks import as_array, checked_flag, checked_int, checked_items, checked_type
-from kvext.config import Config, config_for
+from kvext.config import Config, config_for, device_of
 from kvext.core import ModelCore
 from kvext.ops import devices
 from kvext.runtime.device_check import usable_device
 from kvext.runtime.runtime import CacheStats
-from kvext.scheduling.in_order import Outcome, Result, outcomes_in_order
-from kvext.scheduling.prompts import Terms
-from kvext.scheduling.scoring import scores_in_order
-from kvext.search.padding import split_rows
+from kvext.scheduling.in_order import Result, results_in_order
+from kvext.scheduling.score_pairs import scores_in_order
+from kvext.search.padding import split_padding
 from kvext.tensor import Tensor
 from kvext.text.token_ids import TokenIds
 
 
 class Model:
-    """Weights, and one pool of pages that all of the model's generators share.
+    """Holds the weights, and the one pool of pages that all of the model's generators share.
 
     source    a Hugging Face or onnxruntime-genai folder, a GGUF file, a hub id, or a Config
     device    "auto" (the source's provider, else a GPU if there is one), "cpu", "cuda" or "cuda:N"
@@ -58,11 +58,11 @@ class Model:
         reference_precision = devices.is_reference_precision(dtype)
         if device != "auto":
             device = usable_device(device)  # before anything is fetched
-        config = config_for(source, revision)
-        device = config.device() if device == "auto" else device
+        description = config_for(source, revision).description
+        device = device_of(description) if device == "auto" else device
         place = usable_device("cpu" if quantize and device == "auto" else device)
         self.core = ModelCore(
-            config.description,
+            description,
             place,
             reference_precision,
             quantize,
@@ -91,7 +91,7 @@ class Model:
         return self.core.context_length
 
     def cache_stats(self) -> CacheStats:
-        """The pool's `used_bytes` and `reserved_bytes`, and the `computed_tokens` so far."""
+        """Return the pool's `used_bytes` and `reserved_bytes`, and the `computed_tokens` so far."""
         return self.core.runtime.stats()
 
     def release_cache(self) -> None:
@@ -114,25 +114,27 @@ class Model:
 
         A prompt is a text, ids, or a dict of a "prompt" or "messages" and its own options.
         Prompts are read as they are needed. Results come in their order, and hold the new part's
-        `tokens`, `text` and `stop_reason`. A bad prompt raises when its turn comes.
+        `tokens`, `text` and `stop_reason`. A bad prompt raises in its place in that order.
         """
         if isinstance(prompts, Tensor | np.ndarray | torch.Tensor):
             prompts = _unpadded(as_array("prompts", prompts), self.core.token_ids)
         items = checked_items("prompts", prompts, "a list of prompts")
-        options = {"max_new_tokens": max_new_tokens, "stop": stop, "logprobs": logprobs}
-        options |= {
+        arguments = {
+            "max_new_tokens": max_new_tokens,
+            "stop": stop,
+            "logprobs": logprobs,
             "guidance": guidance,
             "speculation": speculation,
             "adapter": adapter,
-        } | search_options
-        terms = Terms.of_call(self.core, with_loaded_draft(options))
-        return _raising(
-            outcomes_in_order(terms, enumerate(map(with_loaded_draft, items)), stops_at_error=True)
-        )
+        }
+        options = batch_options(self.core, arguments | search_options)
+        return _raising(results_in_order(self.core, options, enumerate(items), stops_at_error=True))
 
     def score_many(self, pairs: Iterable[tuple[Any, Any]]) -> Iterator[NDArray[np.float32]]:
-        """For each context and continuation, as text or ids: each of the continuation's tokens'
-        log-probabilities. Neighbouring pairs compute a context that they share once."""
+        """Yield the log-probabilities of each continuation's tokens, given its context.
+
+        Both may be text or ids. Neighbouring pairs compute a context that they share only once.
+        """
         return scores_in_order(self.core, checked_items("pairs", pairs, "a list of pairs"))
 
     def __reduce__(self) -> NoReturn:
@@ -140,29 +142,21 @@ class Model:
 
 
 def core_of(model: Model) -> ModelCore:
-    """What stands behind a model, for the rest of kvext."""
+    """Return the model's core, after checking that the argument is a model."""
     checked_type("model", model, Model, "a kvext.Model")
     return model.core
 
 
-def with_loaded_draft(options: Any) -> Any:
-    """A prompt or a call's options, with any draft model as the layers below take one."""
-    asked = options.get("speculation") if isinstance(options, Mapping) else None
-    if isinstance(asked, Mapping) and isinstance(small := asked.get("draft_model"), Model):
-        return {**options, "speculation": {**asked, "draft_model": core_of(small)}}
-    return options
-
-
 def _unpadded(prompts: NDArray[Any], ids: TokenIds) -> Iterable[Any]:
-    """An array of ids is a padded batch, as `append_tokens` takes it."""
+    """Return the rows of a padded batch of ids, as `append_tokens` takes it, without padding."""
     if prompts.ndim != 2 or prompts.dtype.kind not in "iu" or not prompts.size:
         return prompts
-    return [row.tokens for row in split_rows(prompts, len(prompts), ids)]
+    return [row.tokens for row in split_padding(prompts, len(prompts), ids)]
 
 
-def _raising(outcomes: Generator[Outcome, None, None]) -> Iterator[Result]:
-    with contextlib.closing(outcomes):
-        for index, outcome in enumerate(outcomes):
-            if isinstance(outcome, Exception):
-                raise type(outcome)(f"prompts[{index}]: {outcome}")
-            yield outcome
+def _raising(results: Generator[Result | Exception, None, None]) -> Iterator[Result]:
+    with contextlib.closing(results):
+        for index, result in enumerate(results):
+            if isinstance(result, Exception):
+                raise type(result)(f"prompts[{index}]: {result}")
+            yield result

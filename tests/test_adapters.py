@@ -180,7 +180,7 @@ def test_a_switch_that_is_cut_short_is_undone_or_done():
     for stage in stages(lambda: generator.set_active_adapter(adapters, "a")):
         generator.set_active_adapter(None, None), generator.get_logits()
         fails(lambda: generator.set_active_adapter(adapters, "a"), stage, ERRORS[stage % 3])
-        (adapter if generator._search.setup.adapter else base).assert_exact(generator)
+        (adapter if generator.search.options.adapter else base).assert_exact(generator)
         assert_pool_is_sound(model)
 
 

@@ -8,7 +8,6 @@ import copy
 import hashlib
 import inspect
 import json
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,7 +20,8 @@ import kvext
 from examples import ternary_model
 from kvext import ops
 from kvext.errors import InputError
-from kvext.search.options import SearchOptions
+from kvext.genai import IGNORED_OPTIONS
+from kvext.options import SEARCH_OPTIONS
 from tests.adapters import tiny_adapter
 from tests.checkpoints import VOCAB, new_generator, talker
 from tests.editing.faults import assert_pool_is_sound
@@ -460,7 +460,7 @@ def test_the_sweep_covers_every_public_argument():
             names = {p.name for p in parameters if p.kind != p.VAR_KEYWORD} - {"self"}
             assert names <= set(table[function.__qualname__][1] if names else ()), function
     options = table["GeneratorParams.set_search_options"][1]
-    assert set(options) == {field.name for field in fields(SearchOptions)}
+    assert set(options) == {*SEARCH_OPTIONS, *IGNORED_OPTIONS}
 
 
 def test_every_call_after_close_says_so():

@@ -74,7 +74,7 @@ def test_ctrl_c_while_a_fork_waits_leaves_the_child_free():
 import os, signal, sys, threading, time, kvext
 model, is_held = kvext.Model(sys.argv[1], "cpu"), threading.Event()
 def hold():
-    with model.core.runtime.lock:
+    with model.core.runtime.transactions.lock:
         is_held.set()
         time.sleep(0.3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

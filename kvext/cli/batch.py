@@ -1,61 +1,75 @@
-"""`kvext generate --input --output`"""
+"""`kvext generate --input --output`: answers a file of prompts, and can resume after a stop."""
 
 import itertools
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from kvext.adapters import Adapters
+from kvext.arguments import batch_options
 from kvext.checks import checked_path
 from kvext.cli import batch_file
 from kvext.cli.batch_file import Record
 from kvext.cli.flags import json_schema, load_model, search_options, split_adapters, system_messages
 from kvext.cli.terminal import report
 from kvext.errors import InputError
-from kvext.model import core_of
-from kvext.scheduling.in_order import Result, outcomes_in_order
-from kvext.scheduling.prompts import Terms, own_options
+from kvext.model import Model
+from kvext.options import Options
+from kvext.scheduling.in_order import results_in_order
+from kvext.scheduling.prompts import own_options
 
 
 def run(flags: Namespace) -> int:
-    source, target = checked_path("--input", flags.input), checked_path("--output", flags.output)
+    source = checked_path("--input", flags.input)
+    target = checked_path("--output", flags.output)
     if flags.resume and flags.overwrite:
         raise InputError("give either --resume or --overwrite")
     _check_files(source, target, flags.resume or flags.overwrite)
-    records, n_done, n_errors = batch_file.read_records(source), 0, 0
-    guidance, (adapter, paths) = json_schema(flags), split_adapters(flags.adapter)
-    model, options = load_model(flags), search_options(flags)
-    options |= {} if flags.batch_size is None else {"batch_size": flags.batch_size}
-    options |= {"max_new_tokens": flags.max_new_tokens, "stop": flags.stop, "guidance": guidance}
-    adapters = Adapters(model)
-    if adapter is not None:
-        paths[adapter], options["adapter"] = adapter, (adapters, adapter)
-    for name, path in paths.items():
-        adapters.load(path, name)
-    terms = Terms.of_call(core_of(model), options)
-    terms = replace(terms, system=tuple(system_messages(flags)), adds_special=True)
+    records = batch_file.read_records(source)
+    model, adapters, options = _load(flags)
     total = sum(1 for _ in batch_file.read_records(source)) if source.is_file() else None
+    n_done = n_errors = 0
     with target.open("a+b") as file:
         batch_file.lock(file)
         if flags.resume:
             records, n_done, n_errors = batch_file.resume(file, records)
         else:
             file.truncate(0)
-        waiting, ahead = itertools.tee(records)
-        prompts = enumerate((_prompt(record, flags, adapters) for record in ahead), n_done)
+        # The scheduler reads ahead of the results, so each side needs its own iterator.
+        to_write, to_run = itertools.tee(records)
+        prompts = enumerate((_prompt(record, flags, adapters) for record in to_run), n_done)
         with tqdm(total=total, initial=n_done, unit="prompt", mininterval=1, miniters=0) as bar:
-            outcomes = outcomes_in_order(terms, prompts, _speedometer(bar))
-            for outcome, record in zip(outcomes, waiting, strict=True):
-                batch_file.write_result(file, record, outcome)
-                n_errors += not isinstance(outcome, Result)
+            system = system_messages(flags)
+            results = results_in_order(model.core, options, prompts, system, _speedometer(bar))
+            for result, record in zip(results, to_write, strict=True):
+                batch_file.write_result(file, record, result)
+                n_errors += isinstance(result, Exception)
                 bar.update()
     if n_errors:
         report(f'kvext: {n_errors} of {bar.n} lines failed: see "error" in {target}')
     return int(n_errors > 0)
+
+
+def _load(flags: Namespace) -> tuple[Model, Adapters, Options]:
+    """Return the model, the adapters that lines may name, and the options for all lines."""
+    arguments = search_options(flags)
+    arguments["max_new_tokens"] = flags.max_new_tokens
+    arguments["stop"] = flags.stop
+    arguments["guidance"] = json_schema(flags)
+    if flags.batch_size is not None:
+        arguments["batch_size"] = flags.batch_size
+    default_adapter, paths = split_adapters(flags.adapter)
+    model = load_model(flags)
+    adapters = Adapters(model)
+    if default_adapter is not None:
+        paths[default_adapter] = default_adapter
+        arguments["adapter"] = adapters, default_adapter
+    for name, path in paths.items():
+        adapters.load(path, name)
+    return model, adapters, batch_options(model.core, arguments)
 
 
 def _check_files(source: Path, target: Path, may_exist: bool) -> None:
@@ -75,7 +89,8 @@ def _check_files(source: Path, target: Path, may_exist: bool) -> None:
 def _prompt(record: Record, flags: Namespace, adapters: Adapters) -> dict[str, Any] | InputError:
     if record.error:
         return record.error
-    text, messages = record.fields.get("prompt"), record.fields.get("messages")
+    text = record.fields.get("prompt")
+    messages = record.fields.get("messages")
     if messages is None and text is not None and flags.system is not None:
         return InputError('--system applies only to "messages", and this line has a "prompt"')
     if text is None and messages is not None and flags.raw:

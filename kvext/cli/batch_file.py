@@ -10,11 +10,11 @@ from typing import Any, BinaryIO, NamedTuple
 import filelock
 
 from kvext.errors import InputError
-from kvext.scheduling.in_order import Outcome, Result, clear_of
+from kvext.scheduling.in_order import Result, renamed_apart
 from kvext.settings import parse_object
 from kvext.text_files import read_text
 
-_RESULT_FIELDS = ("text", "tokens", "stop_reason", "error")
+_RESULT_FIELDS = ("text", "tokens", "stop_reason", "reasoning_content", "error")
 # JSON allows these characters in a string, but some readers end a line at them, so we escape them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _BEFORE_A_KEY = re.compile(r'\s*[{,]\s*(?=")')
@@ -75,11 +75,14 @@ def lock(file: BinaryIO) -> None:
         raise InputError(f"another run is writing to {file.name}")
 
 
-def write_result(file: BinaryIO, record: Record, outcome: Outcome) -> None:
-    if isinstance(outcome, Result):
-        added = outcome.as_fields()
+def write_result(file: BinaryIO, record: Record, result: Result | Exception) -> None:
+    added: dict[str, Any]
+    if isinstance(result, Exception):
+        added = {"error": str(result), "line": record.line}
     else:
-        added = {"error": str(outcome), "line": record.line}
+        added = {"tokens": result.tokens, "text": result.text, "stop_reason": result.stop_reason}
+        if result.reasoning:
+            added["reasoning_content"] = result.reasoning
     file.write(_result_line(record, added) + b"\n")
     file.flush()
 
@@ -108,7 +111,7 @@ def _values_as_written(record: Record) -> dict[str, str]:
 
 def _without_clashes(fields: dict[str, Any], is_error: bool) -> dict[str, Any]:
     """Rename the input's fields whose names a result, or an error, needs for itself."""
-    return clear_of(fields, [*_RESULT_FIELDS, "line"] if is_error else _RESULT_FIELDS)
+    return renamed_apart(fields, [*_RESULT_FIELDS, "line"] if is_error else _RESULT_FIELDS)
 
 
 def _dump_values(fields: dict[str, Any]) -> dict[str, str]:

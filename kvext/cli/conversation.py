@@ -34,12 +34,12 @@ class Conversation:
         self.history: list[Message] = []
 
         # A slide keeps the system prompt, up to a quarter of the context.
-        defaults = self._core.search_defaults
+        defaults = self._core.defaults
         max_length = max(options.get("max_length", defaults.max_length), 0)
         keep_first = min(self._system_prompt_length(), max_length // 4)
         options = options | {"context_overflow": "slide", "keep_first": keep_first}
         self._generator = new_generator(model, **options)
-        self._options = defaults.updated(options)
+        self._options = defaults.with_search_options(options)
 
     @property
     def max_length(self) -> int:
@@ -72,7 +72,9 @@ class Conversation:
         save_with_notes(self._generator, path, {"system": self._system, "history": self.history})
 
     def load(self, path: str) -> None:
-        generator, options, notes = load_with_notes(self._model, path)
+        generator, notes = load_with_notes(self._model, path)
+        assert generator.search
+        options = generator.search.options
         if "history" not in notes or options.n_rows > 1:
             raise InputError(f"{path} holds a generator, but no chat")
         system = checked_messages(notes.values.get("system"))

@@ -16,6 +16,7 @@ from kvext.cli.flags import (
 from kvext.cli.replies import print_reply, stream_reply
 from kvext.errors import InputError
 from kvext.model import core_of
+from kvext.scheduling.prompts import ids_of
 from kvext.text import reply_readers
 from kvext.text.lengths import check_characters
 from kvext.text.reply_parser import ReplyParser
@@ -45,10 +46,10 @@ def run(flags: Namespace) -> int:
         adapters.load(adapter, adapter)
         generator.set_active_adapter(adapters, adapter)
 
-    max_length = flags.max_length or core.search_defaults.max_length
+    max_length = flags.max_length or core.defaults.max_length
     text = _prompt_text(flags.prompt, max_length)
     if is_raw:
-        generator.append_tokens(core.codec.encode(text, add_special=True))
+        generator.append_tokens(ids_of(core, "the prompt", text))
         pieces = generator.stream(flags.max_new_tokens, flags.stop)
         parser = ReplyParser(reply_readers.plain)
     else:

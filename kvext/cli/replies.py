@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from kvext.cli.terminal import report, show
-from kvext.generator import Generator
+from kvext.generator import Generator, stream_text
 from kvext.text.chat import ChatPrompt
 from kvext.text.codec import Codec
 from kvext.text.reply import Reply
@@ -25,11 +25,7 @@ def stream_reply(
     reply = Reply(
         codec, prompt.tokens, max_new_tokens, checked_stop(stop), prompt.visible_special_tokens
     )
-    while not (generator.is_done() or reply.stop_reason):
-        generator.generate_next_token()
-        if generator.stop_reason() != "eos":
-            yield reply.add(generator.get_next_tokens().item())
-    yield reply.rest()
+    return stream_text(generator, reply)
 
 
 def print_reply(pieces: Iterable[str], parser: ReplyParser) -> None:

@@ -1,31 +1,41 @@
-"""`kvext serve`"""
+"""`kvext serve`: loads a model, and serves it over HTTP until it is told to stop."""
 
 import ipaddress
 import os
 import socket
 from argparse import Namespace
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvext.adapters import Adapters
+from kvext.arguments import batch_options, with_arguments
 from kvext.checks import checked_int
 from kvext.cli.flags import load_model, named_adapters, search_options, system_messages
 from kvext.cli.terminal import report
 from kvext.core import ModelCore
 from kvext.errors import InputError, import_extra
-from kvext.model import core_of
-from kvext.scheduling.prompts import Terms
+from kvext.options import Options
 from kvext.system import console
 
 if TYPE_CHECKING:
     from kvext.server.running import Server
 
 _IDLE_TOKENS = 32768  # of finished conversations, kept for their next turns
+_OPENAI_DEFAULTS: dict[str, Any] = {
+    "top_k": 0,
+    "top_p": 1,
+    "repetition_penalty": 1,
+    "min_length": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "no_repeat_ngram_size": 0,
+    "context_overflow": "error",
+}
 _NEEDED = "jsonschema llguidance prometheus_client pydantic sse_starlette starlette uvicorn"
 
 
 def run(flags: Namespace) -> int:
-    with listen(flags) as listener:  # first, so that a port in use is reported before a download
+    # Listen first, so that a port that is in use is reported before any download.
+    with listen(flags) as listener:
         server = new_server(flags, listener)
         console.on_stop_signals(server.stop)
         server.run()
@@ -39,7 +49,8 @@ def listen(flags: Namespace) -> socket.socket:
         listener = socket.create_server(address, family=family)
     except OSError as error:
         raise InputError(f"cannot listen on {flags.host} port {port}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # a token is a small packet
+    # Each token is a small packet, which should not wait for the next.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     return listener
 
 
@@ -49,29 +60,32 @@ def new_server(flags: Namespace, listener: socket.socket) -> "Server":
     from kvext.server.running import Server
     from kvext.server.service import Service
 
-    key, most_replies = _key(flags), checked_int("--max-queue", flags.max_queue, low=1)
+    key = _key(flags)
+    most_replies = checked_int("--max-queue", flags.max_queue, low=1)
     paths = named_adapters(flags.adapter)
     if flags.model in paths:
         raise InputError(f"--adapter has the name {flags.model}, which is the model's")
     model = load_model(flags)
-    terms, adapters = _usual_terms(core_of(model), flags), Adapters(model)
-    models = {flags.model: terms}
+    core = model.core
+    adapters = Adapters(model)
+    defaults = _default_options(core, flags)
+    models = {flags.model: defaults}
     for name, path in paths.items():
         adapters.load(path, name)
-        models[name] = terms.updated({"adapter": (adapters, name)})
-    terms.setup.runtime.keep_idle(_IDLE_TOKENS)
-    server = Server(Service(models, flags.max_new_tokens, most_replies), listener, key)
+        models[name] = with_arguments(core, defaults, {"adapter": (adapters, name)})
+    core.runtime.keep_idle(_IDLE_TOKENS)
+    service = Service(core, models, system_messages(flags), flags.max_new_tokens, most_replies)
+    server = Server(service, listener, key)
     host, port = listener.getsockname()[:2]
     if not (key or ipaddress.ip_address(host).is_loopback):
         report(f"kvext: warning: whoever can reach {host} can use this server: set --api-key")
-    report(
-        f"kvext: serving {flags.model} at http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-    )
+    url_host = f"[{host}]" if ":" in host else host
+    report(f"kvext: serving {flags.model} at http://{url_host}:{port}/v1")
     return server
 
 
 def _key(flags: Namespace) -> str | None:
-    """An empty one is refused: it is more likely an unset shell variable than a wish for none."""
+    """Return the API key. Refuse an empty one, which most likely comes from an unset variable."""
     key: str | None = os.environ.get("KVEXT_API_KEY") if flags.api_key is None else flags.api_key
     if key is not None and not (key.strip() and key.strip().isprintable() and key.isascii()):
         raise InputError(
@@ -80,16 +94,16 @@ def _key(flags: Namespace) -> str | None:
     return key and key.strip()
 
 
-def _usual_terms(model: ModelCore, flags: Namespace) -> Terms:
-    """OpenAI's defaults, in place of any that an exported folder has."""
-    model.codec  # noqa: B018  (raises now if the model has no tokenizer)
-    options = {"top_k": 0, "top_p": 1, "repetition_penalty": 1, "min_length": 0}
-    options |= {"num_beams": 1, "num_return_sequences": 1, "no_repeat_ngram_size": 0}
-    options |= {} if flags.batch_size is None else {"batch_size": flags.batch_size}
-    terms = Terms.of_call(model, options | search_options(flags) | {"context_overflow": "error"})
-    rows = model.runtime.rows
-    if not (any(rows.windows) or rows.snapshot_pages):
-        # A reply that outgrows the pool then ends by its length, and not with an error.
-        fitting = max(rows.pool.capacity // rows.n_groups * rows.page_size, 1)
-        terms = terms.updated({"max_length": min(terms.setup.options.max_length, fitting)})
-    return replace(terms, system=tuple(system_messages(flags)))
+def _default_options(core: ModelCore, flags: Namespace) -> Options:
+    """Return OpenAI's defaults and the flags, in place of any defaults that the model has."""
+    core.codec  # noqa: B018  (This raises now if the model has no tokenizer.)
+    arguments = _OPENAI_DEFAULTS | search_options(flags)
+    if flags.batch_size is not None:
+        arguments["batch_size"] = flags.batch_size
+    options = batch_options(core, arguments)
+    rows = core.runtime.rows
+    if any(rows.windows) or rows.snapshot_pages:
+        return options
+    # With this limit, a reply that outgrows the pool ends by its length, and not with an error.
+    n_fitting = max(rows.pool.capacity // rows.n_groups * rows.page_size, 1)
+    return with_arguments(core, options, {"max_length": min(options.max_length, n_fitting)})

@@ -6,6 +6,8 @@ from typing import Any
 
 
 class EngineEventFlags(IntFlag):
+    """Says what an event reports. One event can have several flags."""
+
     NONE = 0
     TOKEN = 1
     TURN_FINISHED = 2
@@ -15,6 +17,8 @@ class EngineEventFlags(IntFlag):
 
 
 class EngineErrorCode(IntEnum):
+    """Says why a turn failed."""
+
     NONE = 0
     CAPACITY_DEFERRED = 1
     EXECUTION_CAPACITY_EXCEEDED = 2
@@ -25,6 +29,8 @@ class EngineErrorCode(IntEnum):
 
 
 class FinishReason(IntEnum):
+    """Says why a turn ended."""
+
     NONE = 0
     EOS = 1
     STOP_STRING = 2
@@ -36,13 +42,17 @@ class FinishReason(IntEnum):
 
 @dataclass(frozen=True)
 class TurnUsage:
+    """Counts the tokens of one turn."""
+
     prompt_tokens: int = 0
     generated_tokens: int = 0
-    cached_prompt_tokens: int = 0  # of the prompt's, those that were found already computed
+    cached_prompt_tokens: int = 0  # the prompt's tokens that were found already computed
 
 
 @dataclass(frozen=True)
 class EngineCapabilities:
+    """Holds an engine's limits."""
+
     configured_max_batch_size: int
     max_scheduled_tokens: int
     max_request_length: int
@@ -50,6 +60,8 @@ class EngineCapabilities:
 
 @dataclass(frozen=True)
 class EngineEvent:
+    """Reports a turn's new token, its end, or both."""
+
     flags: EngineEventFlags
     request: Any  # a kvext.Request
     turn_id: int

@@ -1,4 +1,4 @@
-"""`Model.generate_many` over a Ray Data dataset. Ray does the distributing, and the retrying."""
+"""Runs `Model.generate_many` over a Ray Data dataset. Ray distributes and retries the work."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -7,19 +7,14 @@ from typing import Any
 import torch
 
 from kvext.adapters import Adapters
+from kvext.arguments import DEFAULT_BATCH_SIZE, batch_options, check_one_beam
 from kvext.checks import INT32_MAX, checked_choice, checked_int, checked_type
 from kvext.errors import InputError, import_extra
-from kvext.model import Model, core_of
+from kvext.model import Model
 from kvext.ops import devices
-from kvext.scheduling.in_order import Result, clear_of, outcomes_in_order
-from kvext.scheduling.prompts import (
-    DEFAULT_BATCH_SIZE,
-    OWN_OPTIONS,
-    Terms,
-    one_beam_options,
-    own_options,
-)
-from kvext.search.options import SearchOptions
+from kvext.options import Options
+from kvext.scheduling.in_order import Result, renamed_apart, results_in_order
+from kvext.scheduling.prompts import OWN_OPTIONS, own_options
 from kvext.text.stop_strings import checked_stop
 
 __all__ = ["generate_dataset"]
@@ -28,7 +23,8 @@ _ray = import_extra("ray", "ray")
 _data = import_extra("ray.data", "ray")
 _arrow = import_extra("pyarrow", "ray")
 _INDEX = "__kvext_index"
-_BATCHES_IN_A_TASK = 8  # more would fill the batch better, and be more to do again after a crash
+# A longer task would keep the batch fuller, but leave more to do again after a crash.
+_BATCHES_IN_A_TASK = 8
 
 
 def generate_dataset(
@@ -51,9 +47,9 @@ def generate_dataset(
     cache_dtype: str = "auto",
     **search_options: Any,
 ) -> Any:
-    """The dataset with the columns `tokens`, `text`, `stop_reason` and `error`. The input is read
-    now, and the results are computed when they are asked for.
+    """Return the dataset with the added columns `tokens`, `text`, `stop_reason` and `error`.
 
+    The input is read now, and the results are computed when they are asked for.
     A column that is named after an option sets it for each row where it is not null.
     Each actor loads one model, and takes `n_threads` CPUs and, with `device="cuda"`, a GPU.
     Without `n_actors`, Ray starts as many as the work needs and the cluster has room for.
@@ -68,15 +64,16 @@ def generate_dataset(
     devices.is_reference_precision(dtype)
     n_threads = checked_int("n_threads", n_threads, low=1)
     n_actors = None if n_actors is None else checked_int("n_actors", n_actors, low=1)
-    max_new_tokens, stop = checked_int("max_new_tokens", max_new_tokens), checked_stop(stop)
-    options = one_beam_options(
-        SearchOptions(INT32_MAX, batch_size=DEFAULT_BATCH_SIZE),
-        search_options,
-        INT32_MAX,
-        INT32_MAX,
-    )
-    terms = {"max_new_tokens": max_new_tokens, "stop": stop, "guidance": guidance}
-    terms |= {"speculation": speculation} | search_options
+    arguments = {
+        "max_new_tokens": checked_int("max_new_tokens", max_new_tokens),
+        "stop": checked_stop(stop),
+        "guidance": guidance,
+        "speculation": speculation,
+        **search_options,
+    }
+    # The actors check the options against the model. What needs no model is refused here.
+    options = Options(INT32_MAX, batch_size=DEFAULT_BATCH_SIZE).with_search_options(search_options)
+    check_one_beam(options)
     checked_type("adapters", adapters, Mapping | None, "a dict of folders by name")
     model_source = _absolute(model_source)
     task_size = _BATCHES_IN_A_TASK * options.batch_size
@@ -88,7 +85,7 @@ def generate_dataset(
             n_threads,
             {name: _absolute(path) for name, path in (adapters or {}).items()},
         ),
-        fn_args=(prompt_column, terms),
+        fn_args=(prompt_column, arguments),
         batch_size=None,
         batch_format="pyarrow",
         compute=_data.ActorPoolStrategy(min_size=1, max_size=n_actors, initial_size=n_actors),
@@ -98,28 +95,36 @@ def generate_dataset(
 
 
 def _absolute(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    """An actor may start in another folder."""
-    return os.path.abspath(path) if os.path.exists(path := os.path.expanduser(source)) else source
+    """Return a local source's absolute path, since an actor may start in another folder."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) else source
 
 
 def _numbered(dataset: Any, column: str, task_size: int) -> Any:
-    """A row's random stream follows from its place, as in one process. It is all read now, because
-    once the actors hold every CPU, Ray would wait forever for one to read with."""
+    """Return the dataset with a column of row numbers, which choose the rows' random streams.
+
+    All of it is read now. Once the actors hold every CPU, Ray would have none left to read with.
+    """
     execution = dataset.context.execution_options
     blocks: list[Any] = []
-    was_ordered, execution.preserve_order = execution.preserve_order, True
+    was_ordered = execution.preserve_order
+    execution.preserve_order = True
     try:
         for table in dataset.iter_batches(batch_size=task_size, batch_format="pyarrow"):
-            if column not in (names := table.column_names):
+            names = table.column_names
+            if column not in names:
                 raise InputError(f"prompt_column is {column!r}, but the columns are {names}")
-            places = range(first := len(blocks) * task_size, first + len(table))
-            blocks.append(_ray.put(table.append_column(_INDEX, _arrow.array(places))))
+            first = len(blocks) * task_size
+            numbers = _arrow.array(range(first, first + len(table)))
+            blocks.append(_ray.put(table.append_column(_INDEX, numbers)))
     finally:
         execution.preserve_order = was_ordered
     return _data.from_arrow_refs(blocks)
 
 
 class _Actor:
+    """Holds one model, and generates for each block of rows that Ray gives it."""
+
     def __init__(
         self,
         model_arguments: tuple[Any, ...],
@@ -133,23 +138,25 @@ class _Actor:
         for name, path in adapters.items():
             self._adapters.load(path, name)
 
-    def __call__(self, table: Any, column: str, options: dict[str, Any]) -> Any:
+    def __call__(self, table: Any, column: str, arguments: dict[str, Any]) -> Any:
         columns = dict(zip(table.column_names, table.columns, strict=True))
         indices = columns.pop(_INDEX).to_pylist()
         rows = table.select([name for name in columns if name == column or name in OWN_OPTIONS])
         prompts = (_prompt(row.pop(column), row, self._adapters) for row in rows.to_pylist())
-        terms = Terms.of_call(core_of(self._model), options)
-        outcomes = list(outcomes_in_order(terms, zip(indices, prompts, strict=True)))
+        core = self._model.core
+        numbered = zip(indices, prompts, strict=True)
+        results = list(results_in_order(core, batch_options(core, arguments), numbered))
         string = _arrow.string()
         types = {"tokens": _arrow.list_(_arrow.int32()), "text": string, "stop_reason": string}
         added = {
-            name: _arrow.array([getattr(outcome, name, None) for outcome in outcomes], kind)
+            name: _arrow.array([getattr(result, name, None) for result in results], kind)
             for name, kind in types.items()
         }
-        errors = [None if isinstance(outcome, Result) else str(outcome) for outcome in outcomes]
+        errors = [None if isinstance(result, Result) else str(result) for result in results]
         added["error"] = _arrow.array(errors, string)
-        return _arrow.table(clear_of(columns, added) | added)
+        return _arrow.table(renamed_apart(columns, added) | added)
 
 
 def _prompt(prompt: Any, row: dict[str, Any], adapters: Adapters) -> Any:
-    return {"prompt": prompt} | own if (own := own_options(row, adapters)) else prompt
+    own = own_options(row, adapters)
+    return {"prompt": prompt} | own if own else prompt

@@ -22,7 +22,7 @@ from kvext.ops.cpu import CpuBackend
 from kvext.ops.cuda import CudaBackend
 from kvext.ops.native import FastPaths
 from kvext.ops.self_check import UnusableDeviceError
-from kvext.runtime.runtime import Pace, Runtime
+from kvext.runtime.runtime import Chunking, Runtime
 from kvext.settings import Settings
 
 _CPU = torch.device("cpu")
@@ -90,7 +90,7 @@ def _logits(backend: Backend, dtype: torch.dtype) -> Tensor:
     found = []
     for length in range(_PROMPT_LENGTH, len(tokens) + 1):
         row.tokens.extend(tokens[len(row.tokens) : length])
-        [logits] = runtime.logits({row: 1}, Pace())[row]
+        [logits] = runtime.transactions.run(lambda: runtime.logits({row: 1}, Chunking()))[row]
         found.append(logits.values)
     return torch.from_numpy(np.stack(found))
 

@@ -10,7 +10,10 @@ Logits = NDArray[np.float32]
 
 
 class RowLogits:
-    """[vocab_size]. A token is chosen where they lie, so a step on a GPU never reads `values`."""
+    """Holds the logits that follow one token, [vocab_size], on the device that computed them.
+
+    Sampling runs on that device too, so a step on a GPU never reads `values`.
+    """
 
     def __init__(self, stored: Tensor | Logits) -> None:
         self.stored = stored  # a tensor only on a GPU

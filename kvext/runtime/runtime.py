@@ -1,7 +1,6 @@
 """One model's decoder, pages and planner: rows in, logits out."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -12,34 +11,44 @@ from kvext.cache.pool import PagePool
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
 from kvext.cache.step import Step
-from kvext.errors import CacheFullError, InputError
+from kvext.errors import CacheFullError
 from kvext.nn.decoder import Decoder
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.layout import PAGE_SIZE, LayerCache
 from kvext.runtime.logits import Logits, RowLogits, split_rows
 from kvext.runtime.storage import PageStorage
-from kvext.runtime.turns import Turns
-from kvext.system import forking
+from kvext.runtime.transactions import Transactions
 
-_FILL_STEPS, _SHORTEST_FILL = 12, 16
-# Without a cap, what the pool may grow by to keep pages that no generator holds: the lesser.
-_MOST_IDLE_TOKENS, _MOST_IDLE_BYTES = 4096, 256 << 20
-_MOST_IDLE_SNAPSHOTS = 16  # beside those
+# `fill` takes about this many steps, so that one step's results are small beside the whole.
+_FILL_STEPS = 12
+_SHORTEST_FILL_STEP = 16  # tokens
+# Without a cap, the pool grows to keep pages that no row holds only up to the lesser of these two.
+_MOST_IDLE_TOKENS = 4096
+_MOST_IDLE_BYTES = 256 << 20
+_MOST_IDLE_SNAPSHOTS = 16  # in addition, in a recurrent model
+_TOKENS_PER_IDLE_SNAPSHOT = 256
 
 
 @dataclass(frozen=True)
 class CacheStats:
+    """Says how much memory the page pool takes, and how much the model has computed."""
+
     used_bytes: int  # pages that live generators hold
     reserved_bytes: int  # all that the pool holds
     computed_tokens: int  # tokens run through the model since it was loaded
 
 
-class Pace(NamedTuple):
-    chunk_size: int = 0  # the most tokens in a step; 0 is the back end's own limit
-    between_steps: Callable[[], None] = lambda: None  # may raise, to cancel
+class Chunking(NamedTuple):
+    """Says how the tokens of one call are split into forward passes."""
+
+    size: int = 0  # the most tokens in a pass; 0 is the back end's own limit
+    before_pass: Callable[[], None] = lambda: None  # It may raise, to cancel the call.
+    stops_after_one: bool = False
 
 
 class Runtime:
+    """Runs the planner's steps through the decoder. Its rows are used only in a transaction."""
+
     def __init__(self, decoder: Decoder, most_bytes: int | None, reuses_prefixes: bool) -> None:
         self.architecture = arch = decoder.architecture
         self._decoder = decoder
@@ -63,184 +72,146 @@ class Runtime:
         shape = decoder.backend.most_replayed_tokens, arch.vocab_size
         self._replay_logits = torch.empty(shape, dtype=torch.float32, device=decoder.backend.device)
         self._computed_tokens = 0
-        self.lock = forking.new_lock()
-        self._turns = Turns(self.lock)
-        self._is_busy = self._needs_repair = False
+        self.transactions = Transactions(self.rows, decoder.backend.in_order)
 
     def _pool(self, most_bytes: int | None) -> PagePool:
-        storage, backend = self.storage, self._decoder.backend
+        storage = self.storage
+        backend = self._decoder.backend
+        capacity = storage.most_pages
+        limit = "max_cache_bytes"
+        room = backend.room_for_pages(most_bytes)
+        if room.n_bytes // storage.page_bytes < capacity:
+            capacity = room.n_bytes // storage.page_bytes
+            limit = room.limit
+        if most_bytes is not None:
+            return PagePool(storage, capacity, capacity, limit)
+        if backend.is_host and capacity:
+            storage.grow(1)  # Take the address space now, so that the next model sees what is left.
         n_idle = min(
             _MOST_IDLE_TOKENS // PAGE_SIZE * len(storage.groups),
             _MOST_IDLE_BYTES // storage.page_bytes,
         )
         n_idle += _MOST_IDLE_SNAPSHOTS * storage.snapshot_pages
-        capacity, limit = storage.most_pages, "max_cache_bytes"
-        room = backend.room_for_pages(most_bytes)
-        if room.n_bytes // storage.page_bytes < capacity:
-            capacity, limit = room.n_bytes // storage.page_bytes, room.limit
-        if backend.is_host and most_bytes is None and capacity:
-            storage.grow(1)  # takes the address space now, so that the next model sees what is left
-        return PagePool(storage, capacity, n_idle if most_bytes is None else capacity, limit)
+        return PagePool(storage, capacity, n_idle, limit)
 
     def keep_idle(self, n_tokens: int) -> None:
         """Let the pool keep that many tokens for reuse, within a quarter of its capacity."""
         pool = self.rows.pool
-        n_pages = self.rows.entries_for(n_tokens) + n_tokens // 256 * self.rows.snapshot_pages
+        n_snapshots = n_tokens // _TOKENS_PER_IDLE_SNAPSHOT
+        n_pages = self.rows.entries_for(n_tokens) + n_snapshots * self.rows.snapshot_pages
         pool.most_idle = max(pool.most_idle, min(n_pages, pool.capacity // 4))
 
     def __reduce__(self) -> NoReturn:
         # A copy would write to every page of the block, which is as large as the machine's memory.
         raise TypeError("a kvext model or generator cannot be copied or pickled: make another")
 
-    @contextlib.contextmanager
-    def exclusive(
-        self, undo: Callable[[], None] = lambda: None, owner: object = None
-    ) -> Iterator[bool]:
-        """Held around every use of the rows. Whatever is raised inside, no page leaks. It yields
-        whether this is the thread's outermost use.
-
-        Other threads get in between a long call's steps, but none with the same `owner`.
-        """
-        with self._turns.taken(owner), self._decoder.backend.in_order():
-            was_busy, n_taken = self._is_busy, self.rows.pool.n_taken
-            try:
-                self._is_busy = True
-                if self._needs_repair and not was_busy:
-                    self._repair()
-                yield not was_busy
-            except GeneratorExit:
-                # Ctrl-C struck before this context was left, and Python is now collecting it.
-                # Later calls may have run since, which an undo would take back too.
-                raise
-            except BaseException as error:
-                # A refusal before any page was taken leaves the counts right. Rebuilding them
-                # would take as long as all the rows that are alive.
-                is_refusal = isinstance(error, InputError | CacheFullError)
-                is_sound = (
-                    is_refusal and n_taken == self.rows.pool.n_taken and not self._needs_repair
-                )
-                self._needs_repair = True  # in case the undo is cut short too
-                undo()
-                self._needs_repair = not is_sound
-                if not is_sound:
-                    self._repair()
-                raise
-            finally:
-                self._is_busy = was_busy
-
-    def _give_way(self) -> None:
-        if self._turns.is_wanted:
-            try:
-                self._is_busy = False
-                self._turns.give_way()
-            finally:
-                self._is_busy = True
-            if self._needs_repair:  # another thread's call was cut short meanwhile
-                self._repair()
-
-    def _repair(self) -> None:
-        self.rows.repair()
-        self._needs_repair = False
-
-    @contextlib.contextmanager
-    def if_free(self) -> Iterator[bool]:
-        """For a thread that holds another model, and so must not wait for this one."""
-        is_free = self.lock.acquire(blocking=False)
-        try:
-            yield is_free
-        finally:
-            if is_free:
-                self.lock.release()
-
     def discard(self, rows: Iterable[Row]) -> None:
-        """Free their pages now. A finaliser may ask in the middle of a step, and then it waits
-        for their collection."""
-        with self._turns.taken():
-            if not self._is_busy:
-                with self.exclusive():
-                    for row in rows:
-                        self.rows.uncache(row, 0)
+        """Free those rows' pages now.
+
+        A finaliser may call this in the middle of a step. The pages are then left alone, and are
+        freed when the rows are collected.
+        """
+
+        def pause_all() -> None:
+            for row in rows:
+                self.rows.pause(row)
+
+        if not self.transactions.is_inside:
+            self.transactions.run(pause_all)
 
     def release_cache(self) -> None:
-        with self.exclusive():
+        def release() -> None:
             self._frames.clear()
             self.rows.release_unused()
 
+        self.transactions.run(release)
+
     def stats(self) -> CacheStats:
-        with self.exclusive():
-            self.rows.collect()
-            pool, storage = self.rows.pool, self.storage
-            n_held = pool.n_pages if self._decoder.backend.is_host else len(storage.block)
-            return CacheStats(
-                pool.n_used * storage.page_bytes, n_held * storage.page_bytes, self._computed_tokens
-            )
+        return self.transactions.run(self._stats)
 
-    def logits(
-        self, wanted: Mapping[Row, int], pace: Pace, once: bool = False
-    ) -> dict[Row, list[RowLogits]]:
-        """For each row, the logits [vocab_size] that follow that many of its last tokens.
+    def _stats(self) -> CacheStats:
+        self.rows.collect()
+        pool = self.rows.pool
+        page_bytes = self.storage.page_bytes
+        n_held = pool.n_pages if self._decoder.backend.is_host else len(self.storage.block)
+        return CacheStats(pool.n_used * page_bytes, n_held * page_bytes, self._computed_tokens)
 
-        With `once`, only those that a single step reaches.
+    def logits(self, wanted: Mapping[Row, int], chunking: Chunking) -> dict[Row, list[RowLogits]]:
+        """Return the logits that follow each of each row's last `wanted[row]` tokens.
+
+        If the chunking stops after one pass, a row gets only those that the pass reaches.
         """
         found: list[list[RowLogits]] = [[] for _ in wanted]
-        with self.exclusive(), torch.inference_mode():
-            for targets, logits in self._heads(wanted, pace, once, hidden=False):
-                for target, row in zip(targets, split_rows(logits), strict=True):
-                    found[target].append(row)
+
+        def collect(targets: list[int], logits: torch.Tensor) -> None:
+            for target, row_logits in zip(targets, split_rows(logits), strict=True):
+                found[target].append(row_logits)
+
+        self.forward(wanted, chunking, collect)
         return dict(zip(wanted, found, strict=True))
 
-    def fill(self, places: Mapping[Row, Sequence[Logits]], pace: Pace, hidden: bool) -> None:
-        """Writes to each place the logits of one of its row's last tokens or, with `hidden`, the
-        final normed state. Steps are short enough that their own results take little memory."""
+    def fill(
+        self, places: Mapping[Row, Sequence[Logits]], chunking: Chunking, hidden: bool
+    ) -> None:
+        """Write into each place the logits of one of its row's last tokens.
+
+        With `hidden`, write that token's final normed state instead.
+        """
         wanted = {row: len(own) for row, own in places.items()}
-        most = max(sum(wanted.values()) // _FILL_STEPS, _SHORTEST_FILL)
-        pace = pace._replace(chunk_size=min(pace.chunk_size or most, most))
-        due = [iter(own) for own in places.values()]
-        with self.exclusive(), torch.inference_mode():
-            for targets, logits in self._heads(wanted, pace, once=False, hidden=hidden):
-                for target, values in zip(targets, logits.cpu().numpy(), strict=True):
-                    next(due[target])[:] = values
+        most = max(sum(wanted.values()) // _FILL_STEPS, _SHORTEST_FILL_STEP)
+        chunking = chunking._replace(size=min(chunking.size or most, most))
+        unfilled = [iter(own) for own in places.values()]
+
+        def write(targets: list[int], results: torch.Tensor) -> None:
+            for target, values in zip(targets, results.cpu().numpy(), strict=True):
+                next(unfilled[target])[:] = values
+
+        self.forward(wanted, chunking, write, hidden)
+
+    def forward(
+        self,
+        wanted: Mapping[Row, int],
+        chunking: Chunking,
+        on_results: Callable[[list[int], torch.Tensor], None],
+        hidden: bool = False,
+    ) -> None:
+        """Run what the rows lack for the logits of their last `wanted[row]` tokens.
+
+        After each pass, `on_results` gets that pass's logits, [n, vocab_size], and for each of them
+        the index of its row in `wanted`. After a CacheFullError, the caller may try again.
+        """
+        n_pages_taken = self.rows.pool.n_taken
+        steps = self._planner.steps(
+            wanted,
+            self.chunk_size(chunking.size),
+            chunking.stops_after_one,
+            self.transactions.let_others_in,
+        )
+        try:
+            with torch.inference_mode():
+                for step in steps:
+                    chunking.before_pass()
+                    step.wants_hidden = hidden
+                    results = self._run(step)
+                    if results is not None:
+                        on_results(step.logit_targets, results)
+        except CacheFullError:
+            if n_pages_taken != self.rows.pool.n_taken:
+                self.rows.repair()  # Give back what the refused step had already reserved.
+            raise
 
     def chunk_size(self, asked: int) -> int:
-        """The most tokens in a step. 0 asks for the back end's own limit."""
+        """Return the most tokens in a pass. 0 asks for the back end's own limit."""
         most = self._decoder.backend.chunk_size
         return min(asked or most, most)
 
     def wait(self) -> None:
-        """Until the device has computed all that was asked for: `logits` need not wait."""
+        """Wait until the device has computed all that was asked for, which `logits` does not."""
         self._decoder.backend.wait()
 
-    def log_probabilities(
-        self, followers: Mapping[Row, Sequence[int]], pace: Pace
-    ) -> dict[Row, list[float]]:
-        """Of a token to follow each of each row's last tokens, a step's logits at a time."""
-        found: list[list[float]] = [[] for _ in followers]
-        due = [iter(tokens) for tokens in followers.values()]
-        with self.exclusive(), torch.inference_mode():
-            wanted = {row: len(tokens) for row, tokens in followers.items()}
-            for targets, logits in self._heads(wanted, pace, once=False, hidden=False):
-                ids = torch.tensor(
-                    [[next(due[target])] for target in targets], device=logits.device
-                )
-                values = logits.log_softmax(1).gather(1, ids)[:, 0].tolist()
-                for target, value in zip(targets, values, strict=True):
-                    found[target].append(value)
-        return dict(zip(followers, found, strict=True))
-
-    def _heads(
-        self, wanted: Mapping[Row, int], pace: Pace, once: bool, hidden: bool
-    ) -> Iterator[tuple[list[int], torch.Tensor]]:
-        for step in self._planner.steps(
-            wanted, self.chunk_size(pace.chunk_size), once, self._give_way
-        ):
-            pace.between_steps()
-            step.wants_hidden = hidden
-            if (logits := self._run(step)) is not None:
-                yield step.logit_targets, logits
-
     def _run(self, step: Step) -> torch.Tensor | None:
-        if self._n_pages_recorded != len(self.storage.block):  # the pages have moved
-            self._frames.clear()
+        if self._n_pages_recorded != len(self.storage.block):
+            self._frames.clear()  # The pages have moved, and the recordings point at the old ones.
             self._n_pages_recorded = len(self.storage.block)
         backend = self._decoder.backend
         size = backend.replay_size(step.segments)

@@ -1,4 +1,4 @@
-"""What the options do to a sequence's logits before a token is chosen."""
+"""Applies penalties, biases and a grammar's mask to logits, before a token is sampled."""
 
 from typing import NamedTuple
 
@@ -9,35 +9,31 @@ from kvext.runtime.logits import Logits
 
 
 class Processing(NamedTuple):
-    """As data, so that it can be applied on the host or on a GPU."""
+    """Describes the changes as data, so that the host and a GPU can both apply them."""
 
     allowed: NDArray[np.bool_] | None = None  # a grammar's mask
-    penalised: NDArray[np.int32] | None = None  # ids
+    penalised: NDArray[np.int64] | None = None  # the ids that get the repetition penalty
     penalty: float = 1.0
-    banned: list[int] | None = None  # unless that would leave the grammar no token
-    added: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None  # to distinct ids, first
+    banned: list[int] | None = None  # They stay allowed if the grammar would have no other token.
+    # Distinct ids, and what is added to their logits before the repetition penalty.
+    added: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
 
     def applied(self, logits: Logits) -> Logits:
-        allowed, seen, penalty, banned = (
-            self.allowed,
-            self.penalised,
-            np.float32(self.penalty),
-            self.banned,
-        )
-        scores = (
-            logits.copy() if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
-        )
+        if self.allowed is None:
+            scores = logits.copy()
+        else:
+            scores = np.where(self.allowed, logits, np.float32(-np.inf))
         if self.added:
-            scores[self.added[0]] += self.added[1]
-        if seen is not None:
-            with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-                # A penalty of 0 makes every positive logit the highest, as in onnxruntime-genai.
-                divided = scores[seen] / penalty if penalty else np.finfo(np.float32).max
-                multiplied = np.where(scores[seen] == -np.inf, scores[seen], scores[seen] * penalty)
-                scores[seen] = np.where(scores[seen] > 0, divided, multiplied)
-        if banned:
-            kept = scores[banned]
-            scores[banned] = -np.inf
-            if allowed is not None and scores.max() == -np.inf:
-                scores[banned] = kept
+            ids, values = self.added
+            scores[ids] += values
+        if self.penalised is not None:
+            seen = scores[self.penalised]
+            penalty = np.float32(self.penalty)
+            with np.errstate(over="ignore"):
+                scores[self.penalised] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if self.banned:
+            before_ban = scores[self.banned]
+            scores[self.banned] = -np.inf
+            if self.allowed is not None and scores.max() == -np.inf:
+                scores[self.banned] = before_ban
         return scores

@@ -1,1 +1,1 @@
-"""Steps the requests of many callers together."""
+"""Steps the jobs of many callers together."""

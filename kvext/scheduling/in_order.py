@@ -1,35 +1,43 @@
-"""The one loop behind `generate_many`, batch files and Ray: prompts in, outcomes out in order."""
+"""The one loop behind `generate_many`, batch files and Ray: prompts in, results out in order."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from kvext.arguments import BATCH_OPTIONS, with_arguments
+from kvext.checks import checked_type
+from kvext.core import ModelCore
 from kvext.errors import InputError
-from kvext.scheduling.prompts import Terms
-from kvext.scheduling.scheduler import Job, Scheduler
+from kvext.options import Options
+from kvext.scheduling.prompts import ids_of, new_job
+from kvext.scheduling.scheduler import Scheduler
+from kvext.search.job import Job
+from kvext.text.chat import ChatPrompt
+from kvext.text.messages import Message
 
-_BACKLOG = 16  # results that may wait behind a slow one, for each row of the batch
+_BACKLOG = 16  # results that may wait behind a slow one, for each place in the batch
 
 
 @dataclass(frozen=True)
 class Result:
+    """Holds what was generated for one prompt."""
+
     tokens: list[int]  # the new ones
     text: str | None  # None if the model has no tokenizer
     stop_reason: str  # "eos", "length" or "stop"
     logprobs: list[float] | None = None  # of each new token, from the raw logits
     top_logprobs: list[dict[int, float]] | None = None  # of the best ids in its place, best first
-
-    def as_fields(self) -> dict[str, Any]:
-        """What a line of a file or a row of a dataset gains."""
-        return {"tokens": self.tokens, "text": self.text, "stop_reason": self.stop_reason}
+    reasoning: str = ""  # what a reply to messages thought before its text
 
 
-Outcome = Result | Exception
+class _Pending(NamedTuple):
+    job: Job
+    chat: ChatPrompt | None  # if the prompt was given as messages
 
 
-def clear_of(fields: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
-    """A record's own fields, with a prefix on any name that a result's would clash with."""
+def renamed_apart(fields: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
+    """Return a record's fields, with a prefix on each name that one of `ours` would clash with."""
     renamed: dict[str, Any] = {}
     for name, value in fields.items():
         if name in ours:
@@ -39,68 +47,124 @@ def clear_of(fields: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
     return renamed
 
 
-def outcomes_in_order(
-    terms: Terms,
+def results_in_order(
+    core: ModelCore,
+    options: Options,
     prompts: Iterable[tuple[int, Any]],
-    on_step: Callable[[int], None] = lambda n_moved: None,
+    default_system: Sequence[Message] = (),
+    on_step: Callable[[int], None] = lambda n_jobs: None,
     stops_at_error: bool = False,
-) -> Generator[Outcome, None, None]:
-    """Each prompt comes with its index. A bad one, or an exception that stands for one, gives its
-    error in its place. An error that reading the prompts raises is raised in its turn."""
-    options, runtime = terms.setup.options, terms.setup.runtime
-    scheduler = Scheduler(runtime, options.batch_size, options.chunk_size)
-    failures: list[Exception] = []
-    entries = _entries(terms, prompts, failures, stops_at_error)
-    due: deque[Job | Exception] = deque()
+) -> Generator[Result | Exception, None, None]:
+    """Yield a result for each index and prompt, in order.
+
+    A bad prompt yields its error instead, and so does an InputError that stands for a prompt.
+    An error that reading the prompts raises is raised after the results before it.
+    """
+    read_errors: list[Exception] = []
+
+    def read() -> Iterator[_Pending | Exception]:
+        try:
+            for index, prompt in prompts:
+                entry = _pending_or_error(core, options, prompt, index, default_system)
+                yield entry
+                if stops_at_error and isinstance(entry, Exception):
+                    return
+        except Exception as error:
+            read_errors.append(error)
+
+    scheduler = Scheduler(core.runtime, options.batch_size, options.chunk_size, streams=False)
+    unread = read()
+    due: deque[_Pending | Exception] = deque()
+    unfinished: set[Job] = set()
     try:
         while True:
             while scheduler.has_room and len(due) < _BACKLOG * options.batch_size:
-                if (entry := next(entries, None)) is None:
+                entry = next(unread, None)
+                if entry is None:
                     break
                 due.append(entry)
-                if isinstance(entry, Job):
-                    scheduler.add(entry)
+                if isinstance(entry, _Pending):
+                    unfinished.add(entry.job)
+                    scheduler.add([entry.job])
             if not due:
                 break
-            if len(scheduler):
-                moved = scheduler.step()
-                scheduler.release([job for job in moved if job not in scheduler])
-                on_step(len(moved))
-            while due and due[0] not in scheduler:
-                yield _outcome(terms, due.popleft())
+            if unfinished:
+                outcomes = scheduler.step()
+                ended = [job for job, _ in outcomes if job.has_ended]
+                scheduler.release(ended)
+                unfinished.difference_update(ended)
+                on_step(len(outcomes))
+            while due and (isinstance(due[0], Exception) or due[0].job not in unfinished):
+                entry = due.popleft()
+                yield entry if isinstance(entry, Exception) else _result(*entry)
     finally:
-        scheduler.release(entry for entry in due if isinstance(entry, Job))
-    if failures:
-        raise failures[0]
+        scheduler.release(list(unfinished))
+    if read_errors:
+        raise read_errors[0]
 
 
-def _entries(
-    terms: Terms,
-    prompts: Iterable[tuple[int, Any]],
-    failures: list[Exception],
-    stops_at_error: bool,
-) -> Iterator[Job | Exception]:
+def _pending_or_error(
+    core: ModelCore, options: Options, prompt: Any, index: int, system: Sequence[Message]
+) -> _Pending | Exception:
+    if isinstance(prompt, InputError):
+        return prompt
     try:
-        for index, prompt in prompts:
-            entry: Job | Exception
-            try:
-                entry = prompt if isinstance(prompt, InputError) else terms.job(prompt, index)
-            except (InputError, TypeError) as error:
-                entry = type(error)(*error.args)  # without its frames, which would hold the model
-            yield entry
-            if stops_at_error and isinstance(entry, Exception):
-                return
-    except Exception as error:
-        failures.append(error)
+        return _pending(core, options, prompt, index, system)
+    except (InputError, TypeError) as error:
+        return type(error)(*error.args)  # The traceback is left behind: it would hold the model.
 
 
-def _outcome(terms: Terms, job: Job | Exception) -> Outcome:
-    if isinstance(job, Exception):
-        return job
+def _pending(
+    core: ModelCore, options: Options, prompt: Any, index: int, system: Sequence[Message]
+) -> _Pending:
+    """Make the job for a text, for ids, or for a dict of a prompt and its own options."""
+    own = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+    for name in own:
+        checked_type("each key of a prompt", name, str, "a string")
+        if name in BATCH_OPTIONS:
+            raise InputError(f"{name} is one for the whole batch, so a prompt cannot set it")
+    text = own.pop("prompt", None)
+    messages = own.pop("messages", None)
+    if isinstance(prompt, Mapping) and (text is None) == (messages is None):
+        raise InputError('it must hold either "prompt" or "messages"')
+    if own:
+        options = with_arguments(core, options, own)
+    if "random_seed" in own:
+        index = 0  # Its own seed gives the tokens of a generator with that seed.
+    if messages is None:
+        return _Pending(new_job(core, options, ids_of(core, "the prompt", text), index), None)
+    if not core.chat.templates:
+        raise InputError('this model has no chat template: give a "prompt"')
+    chat = core.chat.prompt(
+        messages,
+        max_length=options.max_length,
+        default_system=system,
+        is_guided=options.grammar is not None,
+    )
+    return _Pending(new_job(core, options, chat.tokens, index, chat.visible_special_tokens), chat)
+
+
+def _result(job: Job, chat: ChatPrompt | None) -> Result | Exception:
     if job.error:
         return job.error
-    text = "".join(job.pieces) if terms.model.codec_if_any() else None
-    scores = job.scores[: len(job.reply.tokens)]
-    columns = [score.logprob for score in scores], [score.best for score in scores]
-    logprobs = () if job.n_logprobs is None else columns
-    return Result(job.reply.tokens, text, job.stop_reason or "", *logprobs)
+    assert job.reply
+    text = job.reply.take_text()
+    reasoning = ""
+    if chat:
+        parser = chat.new_parser()
+        parser.add(text, is_last=True)
+        text = parser.content
+        reasoning = parser.reasoning
+    logprobs = top_logprobs = None
+    if job.options.n_logprobs is not None:
+        found = job.logprobs[: len(job.reply.tokens)]
+        logprobs = [each.logprob for each in found]
+        top_logprobs = [each.best for each in found]
+    return Result(
+        job.reply.tokens,
+        text if job.core.texts.has_codec else None,
+        job.stop_reason or "",
+        logprobs,
+        top_logprobs,
+        reasoning,
+    )

@@ -1,182 +1,169 @@
 """Continuous batching: jobs join and leave at each step."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
-from kvext.cache.row import Row
-from kvext.errors import CacheFullError, InputError
-from kvext.runtime.runtime import Pace, Runtime
-from kvext.scheduling.logprobs import Scored, scored
-from kvext.search.outputs import Outputs
-from kvext.search.request import Request, allowed_by_grammars, chosen_for
-from kvext.text.reply import Reply
+from kvext.errors import CacheFullError
+from kvext.record import Record
+from kvext.runtime.runtime import Chunking, Runtime
+from kvext.search.job import Job
+from kvext.search.sequence import Sequence
+from kvext.search.step import Outcome, step
 
-_MOST_SCORED = 128  # prompt tokens in a step; each takes a row of logits
-
-
-class Job:
-    """A request of one beam, until its reply ends."""
-
-    def __init__(self, request: Request, reply: Reply, n_logprobs: int | None = None) -> None:
-        self.request, self.reply, self.n_logprobs = request, reply, n_logprobs
-        self.sequence = request.lane.sequences[0]
-        self.pieces: list[str] = []
-        self.scores: list[Scored] = []  # of the reply's tokens, and of a stop id behind them
-        self.prompt_scores: list[Scored] = []  # from its second token on
-        self.unscored: list[int] = []  # the end of a prompt that is to be scored first
-        self.error: Exception | None = None
-
-    def score_prompt_first(self) -> None:
-        """The sequence then takes its prompt a stretch at a time, as those are scored."""
-        if len(self.sequence) > 1:
-            self.unscored = self.sequence.tokens.tolist()
-            self.sequence.truncate(0)
-
-    @property
-    def stop_reason(self) -> str | None:
-        return self.reply.stop_reason or self.sequence.stop_reason
-
-    @property
-    def has_ended(self) -> bool:
-        return bool(self.error or (self.stop_reason and not self.unscored))
+# While others are decoding, a streaming scheduler gives prompts this fraction of a chunk, but
+# no fewer than that many tokens.
+_STREAMING_DIVISOR = 4
+_SHORTEST_CHUNK = 32
 
 
-class Scheduler:
-    """The oldest jobs run, up to `batch_size` of them. When the pool is full, the newest is paused
-    and gives up its pages. If the oldest does not fit alone, it fails."""
+class Scheduler(Record):
+    """Decides which jobs run in each step, and which give up their pages when the pool is full.
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        batch_size: int,
-        chunk_size: int,
-    ) -> None:
-        self.runtime, self.batch_size = runtime, batch_size
-        self._pace = Pace(chunk_size)
-        self._outputs = Outputs(runtime, self._pace)
-        self._width = batch_size  # how many may run now
-        self._jobs: dict[Job, None] = {}  # oldest first
+    Up to `batch_size` jobs run. Each request's first job has a place before any request's second,
+    and otherwise the oldest goes first.
+    """
+
+    def __init__(self, runtime: Runtime, batch_size: int, chunk_size: int, streams: bool) -> None:
+        """With `streams`, keep the steps short while tokens flow, since callers await each one."""
+        self.runtime = runtime
+        self.batch_size = batch_size
+        self._chunk_size = runtime.chunk_size(chunk_size)
+        self._streams = streams
+        self._requests: list[tuple[Job, object]] = []  # each job and its request, oldest first
+        self._queue: list[Job] | None = []  # the jobs in the order of their claim to a place
+        self._n_places = batch_size  # A full pool lowers this until a job leaves.
+        self._passed_over: Job | None = None  # the oldest prompt, if the last step skipped it
+        # Every sequence that it has run and that is still alive, least recently used first.
+        self._resident: WeakKeyDictionary[Sequence, None] = WeakKeyDictionary()
 
     def __len__(self) -> int:
-        return len(self._jobs)
-
-    def __contains__(self, job: object) -> bool:
-        return job in self._jobs
+        return len(self._requests)
 
     @property
     def has_room(self) -> bool:
         """Whether a job that is added now would run in the next step."""
-        return len(self._jobs) < self._width
+        return len(self) < self._n_places
 
-    @property
-    def n_running(self) -> int:
-        return min(len(self._jobs), self._width)
+    def running(self) -> list[Job]:
+        """Return the jobs that have a place in the next step."""
+        return self._ordered()[: self._n_places]
 
-    def add(self, job: Job) -> None:
-        self._jobs[job] = None
-
-    def cancel(self, job: Job) -> None:
-        """Its pages stay with its sequence."""
-        if job in self._jobs:
-            del self._jobs[job]
-            self._width = min(self._width + 1, self.batch_size)
-
-    def release(self, jobs: Iterable[Job]) -> None:
-        """Cancel them, and free their pages and logits."""
-        rows = []
+    def add(self, jobs: Iterable[Job]) -> None:
+        """Add the jobs of one request."""
+        request = object()
+        self._queue = None
         for job in jobs:
-            self.cancel(job)
-            rows += job.sequence.held_rows()
-            job.sequence.logits = job.sequence.ahead = None
-        if rows:
-            self.runtime.discard(rows)
+            self._requests.append((job, request))
+            self._resident.pop(job.sequence, None)
+            self._resident[job.sequence] = None
 
-    def step(self, make_room: Callable[[], bool] = lambda: False) -> list[Job]:
-        """One forward pass. Returns the jobs that have a new token or have ended, oldest first.
+    def remove(self, jobs: Iterable[Job]) -> None:
+        """Stop running those jobs. They keep their pages, unless the pool needs them."""
+        leaving = set(jobs)
+        if leaving:
+            self._queue = None
+            self._requests = [entry for entry in self._requests if entry[0] not in leaving]
+            self._n_places = self.batch_size
 
-        In a full pool, `make_room` is asked first, and says whether it has freed any pages.
-        """
-        with self.runtime.exclusive():
-            running = list(self._jobs)[: self._width]
-            moved = [job for job in running if job.has_ended] or self._run(running, make_room)
-            for job in moved:
-                if job.has_ended:
-                    job.pieces.append(job.reply.rest())
-                    self.cancel(job)
-        return moved
-
-    def _run(self, running: list[Job], make_room: Callable[[], bool]) -> list[Job]:
-        # Rows that are decoding come first, and prompts fill what is left of the step.
-        due = [job for job in running if not job.unscored]
-        ordered = sorted(due, key=lambda job: _order(job.sequence.row))
-        try:
-            self._score_prompts([job for job in running if job.unscored])
-            self._outputs.compute(
-                {job.sequence: job.request.speculator for job in ordered}, once=True
-            )
-        except CacheFullError as error:
-            return (
-                [] if make_room() or self._evict_waiting() else self._pause_newest(running, error)
-            )
-        logits = {j.sequence: known for j in due if (known := j.sequence.logits) is not None}
-        ready = [job for job in due if job.sequence in logits]
-        allowed, failed = allowed_by_grammars(job.request for job in ready)
-        chosen = chosen_for((j.request for j in ready if j.request not in failed), logits, allowed)
-        noted = {}
-        for job in ready:
-            choices = failed.get(job.request) or chosen[job.request]
-            if isinstance(choices, InputError):
-                job.error = choices
-                continue
-            if job.request.lane.advance(choices):
-                job.pieces.append(job.reply.add(choices[0].token))
-            if job.n_logprobs is not None:
-                noted[job] = logits[job.sequence], choices[0].token, job.n_logprobs
-        if noted:
-            for job, score in zip(noted, scored(*zip(*noted.values(), strict=True)), strict=True):
-                job.scores.append(score)
-        return ready
-
-    def _score_prompts(self, jobs: list[Job]) -> None:
-        """As in `Generator.score`, each token is scored in the regime of the tokens before it."""
-        counts: dict[Job, int] = {}
-        regime_of = self.runtime.architecture.rope.regime_of
-        for job in jobs:
-            job.sequence.truncate(start := len(job.prompt_scores))  # a full pool may have left more
-            most = min(len(job.unscored) - 1, _MOST_SCORED - sum(counts.values()))
-            if count := sum(regime_of(start + 1 + i) == regime_of(start + 1) for i in range(most)):
-                job.sequence.extend(job.unscored[:count])
-                counts[job] = count
-        if not counts:
+    def release(self, jobs: list[Job]) -> None:
+        """Remove those jobs, and free their pages and logits now."""
+        if not jobs:
             return
-        found = self.runtime.logits({j.sequence.row: n for j, n in counts.items()}, self._pace)
-        for job, count in counts.items():
-            job.unscored, n_best = job.unscored[count:], [job.n_logprobs or 0] * count
-            tokens = [*job.sequence.tokens[len(job.sequence) - count + 1 :], job.unscored[0]]
-            job.prompt_scores += scored(found[job.sequence.row], tokens, n_best)
-            if len(job.unscored) == 1:
-                job.sequence.extend([job.unscored.pop()])
+        self.remove(jobs)
+        self.runtime.discard(row for job in jobs for row in job.rows())
+        for job in jobs:
+            job.sequence.logits = None
+            job.sequence.draft_logits = {}
 
-    def _evict_waiting(self) -> bool:
-        """A job that waits for its place may hold the pages of its earlier turns."""
-        for job in reversed(list(self._jobs)[self._width :]):
-            if job.sequence.row.n_cached:
-                job.sequence.ahead = None
-                self.runtime.rows.uncache(job.sequence.row, 0)
+    def step(self) -> list[Outcome]:
+        """Run one forward pass, and remove the jobs that have ended.
+
+        Return an outcome for each job that has a new token or has ended, in the queue's order.
+        """
+        return self.runtime.transactions.run(self._step)
+
+    def _step(self) -> list[Outcome]:
+        running = self.running()
+        outcomes = [Outcome(job, None) for job in running if job.has_ended]
+        if not outcomes:
+            outcomes = self._run(running)
+        ended = [job for job, _ in outcomes if job.has_ended]
+        for job in ended:
+            if job.reply:
+                job.reply.finish()
+        self.remove(ended)
+        return outcomes
+
+    def _run(self, running: list[Job]) -> list[Outcome]:
+        """Take a step. While the pool is too full for it, free pages and try again."""
+        while running:
+            try:
+                return self._run_in_order(running)
+            except CacheFullError as error:
+                cause = str(error)
+            if self._evict():
+                continue
+            last = running.pop()
+            last.pause()
+            if not running:
+                last.error = CacheFullError(f"with no other prompt running, {cause}")
+                return [Outcome(last, None)]
+            self._n_places = len(running)
+        return []
+
+    def _run_in_order(self, running: list[Job]) -> list[Outcome]:
+        """Put the jobs that are decoding first, and fill the rest of the step with prompts."""
+        decoding = [job for job in running if _n_missing(job) <= 1]
+        # Jobs with the same adapter become neighbours, so that its weights are read once.
+        decoding.sort(key=_adapter_key)
+        prompts = [job for job in running if _n_missing(job) > 1]
+        size = self._chunk_size
+        if self._streams and decoding and prompts:
+            size = min(size, len(decoding) + max(size // _STREAMING_DIVISOR, _SHORTEST_CHUNK))
+        # Short prompts go first, so that they need not wait for a long one. But the oldest is not
+        # skipped twice running, so that short ones cannot starve it.
+        by_length = sorted(prompts, key=lambda job: (job is not self._passed_over, _n_missing(job)))
+        n_missing_before = _n_missing(prompts[0]) if prompts else 0
+        outcomes = step(self.runtime, decoding + by_length, Chunking(size, stops_after_one=True))
+        was_skipped = prompts and _n_missing(prompts[0]) == n_missing_before
+        self._passed_over = prompts[0] if was_skipped else None
+        by_job = {outcome.job: outcome for outcome in outcomes}
+        return [by_job[job] for job in running if job in by_job]
+
+    def _evict(self) -> bool:
+        """Free the pages of one sequence that is not running. Return whether there was one.
+
+        Those that have no job go first, such as an engine's requests between turns. Then come the
+        jobs that wait for a place, from the back of the queue.
+        """
+        queue = self._ordered()
+        queued = {job.sequence for job in queue}
+        for sequence in self._resident:
+            if sequence not in queued and sequence.row.n_cached:
+                sequence.pause()
+                return True
+        for job in reversed(queue[self._n_places :]):
+            if any(row.n_cached for row in job.rows()):
+                job.pause()
                 return True
         return False
 
-    def _pause_newest(self, running: list[Job], error: CacheFullError) -> list[Job]:
-        newest = running[-1]
-        newest.sequence.ahead = None
-        self.runtime.rows.uncache(newest.sequence.row, 0)
-        if len(running) > 1:
-            self._width = len(running) - 1
-            return []
-        newest.error = CacheFullError(f"with no other prompt running, {error}")
-        return [newest]
+    def _ordered(self) -> list[Job]:
+        if self._queue is None:
+            n_earlier: Counter[object] = Counter()
+            ranks = {}
+            for job, request in self._requests:
+                ranks[job] = n_earlier[request]
+                n_earlier[request] += 1
+            self._queue = sorted(ranks, key=ranks.__getitem__)
+        return self._queue
 
 
-def _order(row: Row) -> tuple[bool, str]:
-    """Decoding rows of one adapter are neighbours, so that its weights are read once."""
-    is_prompt = len(row.tokens) > row.n_cached + 1
-    return is_prompt, row.adapter.fingerprint if row.adapter and not is_prompt else ""
+def _n_missing(job: Job) -> int:
+    """Return how many of the job's tokens have no K/V yet."""
+    return job.sequence.n_real - job.sequence.row.n_cached
+
+
+def _adapter_key(job: Job) -> str:
+    return job.options.adapter.fingerprint if job.options.adapter else ""

@@ -1,1 +1,1 @@
-"""Owns the visible sequences, and chooses their next tokens."""
+"""Holds the visible sequences, and takes the step that gives each its next token."""

@@ -1,56 +1,78 @@
-"""Guesses at the tokens that will follow a row. A wrong one costs time, and nothing else."""
+"""Guesses the tokens that will follow a row. A wrong guess costs time, and nothing else."""
 
 from array import array
 from typing import Protocol
 
-from kvext.cache.planner import common_prefix
-from kvext.runtime.runtime import Pace, Runtime
+from kvext.cache.row import common_prefix
+from kvext.errors import CacheFullError
+from kvext.runtime.runtime import Chunking, Runtime
 from kvext.sampling.inputs import SamplingInput
 from kvext.sampling.sampler import sample_all
+from kvext.search.sequence import Sequence
 
 
 class Drafter(Protocol):
-    def draft(self, tokens: "array[int]", count: int) -> list[int]:
-        """Up to `count` tokens to follow these."""
+    """Proposes tokens for speculation to verify."""
+
+    def draft(self, sequence: Sequence, count: int) -> list[int]:
+        """Return up to `count` tokens to follow a sequence that has no draft."""
 
 
 class NgramDrafter:
-    """What followed when the last few tokens last occurred."""
+    """Proposes what followed when the last few tokens last occurred."""
 
     def __init__(self, size: int) -> None:
         self._size = size
 
-    def draft(self, tokens: "array[int]", count: int) -> list[int]:
-        text, key, width = tokens.tobytes(), tokens[-self._size :].tobytes(), tokens.itemsize
-        start = text.rfind(key, 0, len(text) - width)
-        while start > 0 and start % width:  # a match that straddles tokens
-            start = text.rfind(key, 0, start + len(key) - 1)
-        if start < 0:
+    def draft(self, sequence: Sequence, count: int) -> list[int]:
+        tokens = sequence.row.tokens
+        end = sequence.ngram_index(self._size).last_end(tokens, len(tokens))
+        if end is None:
             return []
-        # A match near the end means a loop, which goes round again.
-        following = tokens[start // width + self._size :][:count]
+        # If the match is near the end, the text is in a loop, so the draft goes round it again.
+        following = tokens[end : end + count]
+        # An embedding has a negative id, which no draft may hold.
         return [max(following[i % len(following)], 0) for i in range(count)]
 
 
 class ModelDrafter:
-    """A smaller model's greedy choices. Its own row follows the tokens through every edit."""
+    """Proposes a smaller model's greedy tokens. Its row follows the sequence through every edit."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._row = runtime.rows.new()
+        # The `history_indices` that it last saw, their number then, and how many tokens of
+        # our row they gave. Any edit but an extension replaces that array.
+        self._last_read: tuple[array[int] | None, int, int] = None, 0, 0
 
-    def draft(self, tokens: "array[int]", count: int) -> list[int]:
-        runtime, row = self._runtime, self._row
-        if len(tokens) + count > runtime.rows.n_positions:
+    def draft(self, sequence: Sequence, count: int) -> list[int]:
+        if sequence.n_real + count > self._runtime.rows.n_positions:
             return []
-        known = [token for token in tokens if token >= 0]  # it has no use for embeddings
-        with runtime.if_free() as is_free:
-            if not is_free:
-                return []
-            with runtime.exclusive():
-                runtime.rows.truncate(row, common_prefix(row.tokens, known))
-                row.tokens.extend(known[len(row.tokens) :])
-                for _ in range(count):
-                    [logits] = runtime.logits({row: 1}, Pace())[row]
-                    row.tokens.append(sample_all([SamplingInput(logits)])[0].token)
-        return row.tokens[len(known) :].tolist()
+        try:
+            # This thread holds its own model's lock, so waiting for another could deadlock.
+            drafted = self._runtime.transactions.run_if_free(lambda: self._run(sequence, count))
+        except CacheFullError:
+            return []
+        return drafted or []
+
+    def _run(self, sequence: Sequence, count: int) -> list[int]:
+        row = self._row
+        self._follow(sequence)
+        length = len(row.tokens)
+        for _ in range(count):
+            [logits] = self._runtime.logits({row: 1}, Chunking())[row]
+            row.tokens.append(sample_all([SamplingInput(logits)])[0].token)
+        return row.tokens[length:].tolist()
+
+    def _follow(self, sequence: Sequence) -> None:
+        """Give our row the sequence's tokens, less its embeddings, and keep what K/V it can."""
+        row = self._row
+        source, n_read, n_same = self._last_read
+        self._last_read = None, 0, 0
+        if source is not sequence.history_indices:
+            n_read = n_same = 0
+        new = [token for token in sequence.row.tokens[n_read:] if token >= 0]
+        n_guessed = common_prefix(row.tokens[n_same:], new)
+        self._runtime.rows.truncate(row, n_same + n_guessed)
+        row.tokens.extend(new[n_guessed:])
+        self._last_read = sequence.history_indices, sequence.n_real, len(row.tokens)

@@ -1,168 +1,120 @@
-"""Grammar-constrained decoding, through llguidance."""
+"""Follows a sequence with a grammar's matcher, and gives the tokens that the grammar allows."""
 
 import functools
 import os
-import re
 from array import array
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvext.cache.planner import common_prefix
-from kvext.checks import checked_choice
+from kvext.cache.row import common_prefix
 from kvext.errors import InputError, import_extra
 from kvext.search.sequence import APPENDED, Sequence
+from kvext.text.grammar import Grammar
 
 Mask = NDArray[np.bool_]  # [vocab_size]: the tokens that may follow
 
-# Unbounded, a model that would rather not write JSON writes whitespace until its limit.
-_JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
-
-_COMPILERS = {
-    "json_schema": "grammar_from_json_schema",
-    "regex": "grammar_from_regex",
-    "lark_grammar": "grammar_from_lark",
-}
-
-
-@dataclass(frozen=True)
-class Grammar:
-    kind: str
-    text: str
-    start: Any  # a matcher that has consumed nothing
-    vocab_size: int
-    n_words: int  # in the matcher's mask, whose vocabulary may be larger than the model's
-    turn_marks: frozenset[int]  # special tokens: appending one leaves an unfinished reply behind
-    skips_forced: bool  # a token that the grammar forces needs no logits
-    eos: tuple[int, ...]  # the matcher knows only the first, because llguidance 1.5 takes one
-
-
-def compile_grammar(
-    kind: str,
-    text: str,
-    skips_forced: bool,
-    vocabulary: Any,
-    vocab_size: int,
-    turn_marks: frozenset[int],
-    eos: tuple[int, ...],
-) -> Grammar:
-    checked_choice("the guidance type", kind, tuple(_COMPILERS))
-    matcher_class = import_extra("llguidance", "guidance").LLMatcher
-    try:
-        defaults = [_JSON_DEFAULTS] if _has_free_whitespace(kind, text) else []
-        grammar = getattr(matcher_class, _COMPILERS[kind])(text, *defaults)
-        matcher = matcher_class(vocabulary, grammar, log_level=0)
-    except ValueError as error:
-        raise InputError(f"the {kind} is not valid: {error}") from error
-    if matcher.is_error():
-        raise InputError(f"the {kind} is not valid: {matcher.get_error()}")
-    return Grammar(
-        kind,
-        text,
-        matcher,
-        vocab_size,
-        -(-vocabulary.vocab_size // 32),
-        turn_marks,
-        skips_forced,
-        eos,
-    )
-
-
-def _has_free_whitespace(kind: str, text: str) -> bool:
-    """A pattern of ours would override a schema's own wish for none."""
-    return kind == "json_schema" and not re.search(
-        r"""(?<!\\)"whitespace_flexible"\s*:\s*false""", text
-    )
-
 
 class Guide:
-    """Like K/V, a grammar's state is derived from the tokens, so it follows every edit.
+    """Keeps a grammar's state. Like K/V, it is derived from the tokens, so it follows every edit.
 
-    The grammar sees only generated tokens. An append after it is satisfied starts it anew, and so
-    does one that holds a special token.
+    The grammar sees only generated tokens. An append starts it again if it was satisfied, or if
+    the append holds a special token.
     """
 
-    def __init__(self, grammar: Grammar) -> None:
-        self.grammar, self._start = grammar, 0
-        self._matcher: Any
-        self._entries: array[int] | None  # the trail that it last read
-        self._n_seen = 0  # of those entries
-        self.forget()
+    def __init__(self, grammar: Grammar, vocab_size: int, eos: tuple[int, ...]) -> None:
+        self.grammar = grammar
+        self._vocab_size = vocab_size
+        self._eos = list(eos)
+        self._start = 0  # where in the history the grammar starts
+        self._history: array[int] | None = None  # the one that it last read
+        self._n_read = 0  # entries of that history
+        self._matcher = grammar.start.deep_copy()
+        self._consumed: list[int] = []  # A run of appended tokens is one APPENDED here.
 
     def matcher_at(self, sequence: Sequence) -> Any:
-        """A matcher that has consumed the sequence. It holds until the next call."""
-        if (start := sequence.trail.starts[-1]) != self._start:
-            self.forget()
-            self._start = start
-        entries, seen = sequence.trail.entries, self._entries
-        self._entries = None
-        try:
-            if seen is entries:  # a trail is only ever extended or replaced, so this one has grown
-                self._consume(entries[self._n_seen :].tolist())
-            else:
-                trail = np.array(entries[self._start :])
-                is_generated = trail != APPENDED
-                self._catch_up(
-                    trail[
-                        is_generated | np.roll(is_generated, 1) & (np.arange(len(trail)) > 0)
-                    ].tolist()
-                )
-        except BaseException:
-            self.forget()
-            raise
-        self._entries, self._n_seen = entries, len(entries)
+        """Return a matcher that has consumed the sequence. It is valid until the next call."""
+        history = sequence.history
+        was_whole = self._history is not None and self._start == sequence.grammar_starts[-1]
+        # A history is only ever extended or replaced, so the same one can only have grown.
+        has_only_grown = self._history is history
+        self._history = None  # If this call is cut short, the next one starts from nothing.
+        self._start = sequence.grammar_starts[-1]
+        if not was_whole:
+            self._reset()
+        if was_whole and has_only_grown:
+            self._consume(history[self._n_read :].tolist())
+        else:
+            self._catch_up(_with_appends_merged(history[self._start :]))
+        self._n_read = len(history)
+        self._history = history
         return self._matcher
 
-    def forget(self) -> None:
-        self._entries = None
-        self._matcher = self.grammar.start.deep_copy()
-        self._trail: list[int] = []  # what it has consumed; a run of appended tokens counts as one
+    def mask(self, bits: NDArray[np.uint8]) -> Mask | InputError:
+        """Turn the bits that its matcher has just computed into a mask, or into its error."""
+        if self._matcher.is_error():
+            self._history = None
+            return InputError(f"guidance failed: {self._matcher.get_error()}")
+        mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        mask[self._eos] |= mask[self._eos[0]]  # The matcher knows only the first stop id.
+        return mask
 
-    def _catch_up(self, trail: list[int]) -> None:
-        if undone := self._trail[common_prefix(self._trail, trail) :]:
+    def _reset(self) -> None:
+        self._matcher = self.grammar.start.deep_copy()
+        self._consumed = []
+
+    def _catch_up(self, entries: list[int]) -> None:
+        undone = self._consumed[common_prefix(self._consumed, entries) :]
+        if undone:
             if APPENDED not in undone and self._matcher.rollback(len(undone)):
-                del self._trail[-len(undone) :]
+                del self._consumed[-len(undone) :]
             else:
-                self.forget()
-        self._consume(trail[len(self._trail) :])
+                self._reset()
+        self._consume(entries[len(self._consumed) :])
 
     def _consume(self, entries: list[int]) -> None:
         for token in entries:
             if token != APPENDED:
                 self._matcher.consume_token(token)
-            elif not self._trail or self._trail[-1] == APPENDED:
+            elif not self._consumed or self._consumed[-1] == APPENDED:
                 continue
             elif self._matcher.is_accepting():
                 self._matcher = self.grammar.start.deep_copy()
-            self._trail.append(token)
+            self._consumed.append(token)
 
 
-def masks(asked: list[tuple[Guide, Sequence]]) -> list[Mask | InputError]:
-    """They are computed side by side. A guide has one matcher, so its beams take turns."""
-    found: dict[int, Mask | InputError] = {}
-    while len(found) < len(asked):
-        turn = {asked[i][0]: i for i in reversed(range(len(asked))) if i not in found}
-        matchers = [guide.matcher_at(asked[i][1]) for guide, i in turn.items()]
-        for (guide, i), matcher, bits in zip(
-            turn.items(), matchers, _bits(matchers, next(iter(turn)).grammar), strict=True
-        ):
-            if matcher.is_error():
-                found[i] = InputError(f"guidance failed: {matcher.get_error()}")
-                guide.forget()
-            else:
-                size, eos = guide.grammar.vocab_size, list(guide.grammar.eos)
-                found[i] = mask = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
-                mask[eos] |= mask[eos[0]]
-    return [found[i] for i in range(len(asked))]
+def _with_appends_merged(history: "array[int]") -> list[int]:
+    """Return the generated tokens, with one APPENDED for each run of appended ones after any."""
+    entries = np.array(history)
+    is_kept = entries != APPENDED
+    is_kept[1:] |= entries[:-1] != APPENDED
+    return list(entries[is_kept].tolist())
 
 
-def _bits(matchers: list[Any], grammar: Grammar) -> NDArray[np.uint8]:
+def masks(guided: dict[Sequence, Guide]) -> dict[Sequence, Mask | InputError]:
+    """Compute the sequences' masks in parallel.
+
+    The beams of one prompt share a guide, and so a matcher. They are done in successive rounds.
+    """
+    found: dict[Sequence, Mask | InputError] = {}
+    while len(found) < len(guided):
+        in_round: dict[Guide, Sequence] = {}
+        for sequence, guide in guided.items():
+            if sequence not in found:
+                in_round.setdefault(guide, sequence)
+        matchers = [guide.matcher_at(sequence) for guide, sequence in in_round.items()]
+        all_bits = _bits(matchers, next(iter(in_round)).grammar.n_mask_words)
+        for (guide, sequence), bits in zip(in_round.items(), all_bits, strict=True):
+            found[sequence] = guide.mask(bits)
+    return found
+
+
+def _bits(matchers: list[Any], n_words: int) -> NDArray[np.uint8]:
     if len(matchers) == 1:
         return np.frombuffer(matchers[0].compute_bitmask(), np.uint8)[None]
-    words = np.empty((len(matchers), grammar.n_words), np.int32)
+    words = np.empty((len(matchers), n_words), np.int32)
     fill = import_extra("llguidance.numpy", "guidance").fill_next_token_bitmask_par
     fill(_executor(os.getpid()), [(matcher, i) for i, matcher in enumerate(matchers)], words)
     return words.view(np.uint8)
@@ -170,5 +122,5 @@ def _bits(matchers: list[Any], grammar: Grammar) -> NDArray[np.uint8]:
 
 @functools.cache
 def _executor(process_id: int) -> Any:
-    """One for each process, because a forked one has none of its parent's threads."""
+    """Return this process's thread pool. A forked process has none of its parent's threads."""
     return import_extra("llguidance", "guidance").LLExecutor(torch.get_num_threads())

@@ -1,4 +1,4 @@
-"""Splits an append into each row's padding and tokens."""
+"""Splits a batch of appended ids into each row's padding and real tokens."""
 
 from typing import NamedTuple
 
@@ -10,17 +10,22 @@ from kvext.text.token_ids import TokenIds
 
 
 class Padded(NamedTuple):
+    """Holds one row's real tokens, and the padding on either side of them."""
+
     before: list[int]
     tokens: list[int]
     after: list[int]
 
 
-def split_rows(
+def split_padding(
     tokens: NDArray[np.int32], n_rows: int, ids: TokenIds, is_first: bool = True
 ) -> list[Padded]:
-    """One row is taken literally. In a batch, pad ids at a row's end are padding, and so are those
-    at its start unless the pad id is also BOS. After the first append, pad ids that every row
-    begins with are tokens: where pad is EOS, that is how a turn is closed."""
+    """Return each row's part of an append. A single row is taken literally.
+
+    In a batch, the pad ids at a row's end are padding. So are those at its start, unless the pad
+    id is also BOS. After the first append, pad ids that every row begins with are real tokens,
+    because a model whose pad id is EOS closes a turn that way.
+    """
     if tokens.size == 0:
         raise InputError("tokens is empty, but must hold at least one id")
     if tokens.ndim > 2 or tokens.size % n_rows or (tokens.ndim == 2 and len(tokens) != n_rows):

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from kvext.checks import checked_int
+from kvext.record import UndoLog
 from kvext.settings import Settings
 
 
 class RandomStream:
+    """Wraps a PCG64 generator that can be forked, saved and put back."""
+
     def __init__(self, seed: Any) -> None:
         self.numbers = np.random.Generator(np.random.PCG64(seed))
         self._n_forks = 0
@@ -20,18 +23,22 @@ class RandomStream:
         return cls(np.random.SeedSequence(seed, spawn_key=[index]))
 
     def fork(self) -> "RandomStream":
-        """Another stream each time. This one goes on as it would have."""
+        """Return a different stream each time. This one goes on as it would have."""
         self._n_forks += 1
         return RandomStream(list(self.state().values()))
+
+    def log_undo(self, log: UndoLog) -> None:
+        bits = self.numbers.bit_generator
+        log.append(partial(setattr, bits, "state", bits.state))
 
     def state(self) -> dict[str, int]:
         pcg = self.numbers.bit_generator.state["state"]
         return {"state": pcg["state"], "inc": pcg["inc"], "n_forks": self._n_forks}
 
     def resume(self, values: Settings) -> None:
-        state, inc, self._n_forks = (
-            values.read(key, None, partial(checked_int, key, high=2**128 - 1))
-            for key in ("state", "inc", "n_forks")
-        )
+        def read(key: str) -> int:
+            return values.read(key, None, partial(checked_int, key, high=2**128 - 1))
+
         bits = self.numbers.bit_generator
-        bits.state = {**bits.state, "state": {"state": state, "inc": inc}}
+        bits.state = {**bits.state, "state": {"state": read("state"), "inc": read("inc")}}
+        self._n_forks = read("n_forks")

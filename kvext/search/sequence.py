@@ -1,174 +1,224 @@
 """One row as its user sees it."""
 
 import bisect
-import copy
 from array import array
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any, Self
 
-from kvext.cache.row import Row
 from kvext.cache.rows import Rows
+from kvext.record import Record, UndoLog
 from kvext.runtime.logits import RowLogits
+from kvext.search.ngrams import NgramIndex
+from kvext.search.token_counts import TokenCounts
 
-EMBEDDING = -1  # what stands in the visible sequence for an appended embedding
-APPENDED = -1
-
-
-class Trail:
-    """How a row came about, which a grammar must know even of tokens that have been dropped."""
-
-    def __init__(self, entries: Iterable[int] = (), indices: Iterable[int] = ()) -> None:
-        self.entries = array("i", entries)  # a generated token's id, or APPENDED
-        self.indices = array("i", indices)  # the entry of each token that the row still has
-        # Where a grammar starts, as counts of entries: where it was set, then each later turn.
-        self.starts: tuple[int, ...] = (0,)
-
-    @property
-    def ends_generated(self) -> bool:
-        return bool(self.entries) and self.entries[-1] != APPENDED
-
-    def copy(self) -> "Trail":
-        twin = Trail(self.entries, self.indices)
-        twin.starts = self.starts
-        return twin
-
-    def extend(self, tokens: list[int], generated: bool) -> None:
-        self.indices.extend(range(len(self.entries), len(self.entries) + len(tokens)))
-        self.entries.extend(tokens if generated else [APPENDED] * len(tokens))
-
-    def truncate(self, length: int) -> None:
-        self.indices = self.indices[:length]
-        self.entries = self.entries[: self.indices[-1] + 1 if self.indices else 0]
-        first, *turns = self.starts
-        self.starts = min(first, len(self.entries)), *(t for t in turns if t <= len(self.entries))
-
-    def select(self, kept: Iterable[int]) -> None:
-        self.indices = array("i", [self.indices[index] for index in kept])
+EMBEDDING = -1  # stands in the visible tokens for an appended embedding
+APPENDED = -1  # stands in the history for a token that the model did not generate
 
 
-class Lookahead(NamedTuple):
-    """A row that went on with drafted tokens, and the logits after each of its last few."""
+class Sequence(Record):
+    """Holds a row's visible tokens, padding included, and how each came about.
 
-    row: Row
-    logits: list[RowLogits]
-
-
-class Sequence:
-    """The visible tokens, padding included. `row` holds those of them that reach the model."""
+    The *real* tokens are those that are not padding. `row` holds them for the model. Behind them
+    it may hold a draft: guessed tokens whose K/V and logits were computed ahead of need.
+    """
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
         self.row = rows.new()
         self.tokens = array("i")
         self.padding: list[int] = []  # ascending indices into `tokens`
-        self.trail = Trail()
-        self.ahead: Lookahead | None = None  # any edit but a generated token drops it
-        self.logits: RowLogits | None = None  # that follow the row, if known
+        # For each real token that it ever had: the id if it was generated, or else APPENDED.
+        # A grammar must know this even of tokens that a slide or a compaction has dropped.
+        self.history = array("i")
+        self.history_indices = array("i")  # for each real token that it still has
+        # The lengths of the history at which a grammar starts: where it was set, then each turn.
+        self.grammar_starts: tuple[int, ...] = (0,)
         self.last_pass = range(0)  # the visible tokens that the model was last given
-        self.ended_by: int | None = None  # the stop id that was chosen
-        self.is_full = False  # generation reached max_length
+        self.ended_by: int | None = None  # the stop id that was sampled
+        self.is_full = False  # whether generation has reached max_length
+        # The rest follows from the tokens, and is kept only to save time.
+        self.logits: RowLogits | None = None  # those that follow the last real token
+        # The logits of the last pass with a draft, by the number of tokens that they follow.
+        self.draft_logits: dict[int, RowLogits] = {}
+        self.ngram_indexes: dict[int, NgramIndex] = {}  # by the size of their n-grams
+        self.seen_counts: TokenCounts | None = None
+        self.generated_counts: TokenCounts | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
-    def stop_reason(self) -> str | None:
-        return "eos" if self.ended_by is not None else "length" if self.is_full else None
+    def n_real(self) -> int:
+        return len(self.history_indices)
 
-    def held_rows(self) -> list[Row]:
-        return [self.row, self.ahead.row] if self.ahead else [self.row]
+    @property
+    def extent(self) -> int:
+        """The position that the next real token will have."""
+        return self.row.position(self.n_real)
+
+    @property
+    def stop_reason(self) -> str | None:
+        if self.ended_by is not None:
+            return "eos"
+        return "length" if self.is_full else None
 
     def room(self, max_length: int) -> int:
-        """For more tokens. After a compaction, the model's positions can run out first."""
-        return min(max_length - len(self), self._rows.n_positions - self.row.extent)
+        """Return how many more tokens fit. After a compaction, positions can run out first."""
+        return min(max_length - len(self.tokens), self._rows.n_positions - self.extent)
 
     def is_padding(self, index: int) -> bool:
-        return self.real_length(index) == self.real_length(index + 1)
+        return self.n_real_before(index) == self.n_real_before(index + 1)
 
-    def real_length(self, length: int) -> int:
-        """How many of the first `length` visible tokens reach the model."""
-        return length - bisect.bisect_left(self.padding, length)
+    def n_real_before(self, index: int) -> int:
+        return index - bisect.bisect_left(self.padding, index)
 
     def last_real_index(self) -> int:
-        n_real = len(self.row.tokens)
         if not self.padding:
-            return n_real - 1
-        return bisect.bisect_left(range(len(self) + 1), n_real, key=self.real_length) - 1
+            return self.n_real - 1
+        return bisect.bisect_left(range(len(self) + 1), self.n_real, key=self.n_real_before) - 1
+
+    def ngram_index(self, size: int) -> NgramIndex:
+        """Return the index of the real tokens' n-grams of that size, brought up to date."""
+        index = self.ngram_indexes.get(size) or NgramIndex.empty(size)
+        index = index.updated(self.row.tokens, self.n_real)
+        self.ngram_indexes = self.ngram_indexes | {size: index}
+        return index
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
+        twin = self.copy()
         twin.row = self._rows.fork(self.row)
-        twin.tokens, twin.padding = self.tokens[:], self.padding[:]
-        twin.trail, twin.ahead = self.trail.copy(), None
+        twin.drop_draft()
         return twin
 
-    def extend(self, tokens: list[int], generated: bool = False) -> None:
-        if tokens:
-            self._add(tokens, tokens, generated)
+    def log_undo(self, log: UndoLog) -> None:
+        super().log_undo(log)
+        log.append(partial(self._rows.restore, self._rows.savepoint(self.row)))
 
-    def extend_embeddings(self, vectors: dict[int, Any]) -> None:
-        """By the ids that the rows gave out for them."""
-        added = dict(enumerate(vectors.values(), len(self.row.tokens)))
-        self.row.embeddings = self.row.embeddings | added
-        self._add(vectors, [EMBEDDING] * len(vectors), generated=False)
+    def set_logits(self, logits: RowLogits) -> None:
+        """Keep the logits that follow the last real token, which is then the last pass."""
+        index = self.last_real_index()
+        self.last_pass = range(index, index + 1)
+        self.logits = logits
+
+    def drop_draft(self) -> None:
+        self.draft_logits = {}
+        if len(self.row.tokens) > self.n_real:
+            self._rows.truncate(self.row, self.n_real)
+
+    def pause(self) -> None:
+        """Give up all pages. The K/V is computed again when it is next needed."""
+        self.drop_draft()
+        self._rows.pause(self.row)
+
+    def forget_logits(self) -> None:
+        self.logits = None
+        self.drop_draft()
+
+    def add_generated(self, token: int) -> None:
+        """Add a sampled token. If the draft had guessed it, the row has it already."""
+        self.logits = None
+        drafted = self.row.tokens[self.n_real : self.n_real + 1]
+        if token not in drafted:
+            self.drop_draft()
+            self.row.tokens.append(token)
+        self._add([token], [token])
+
+    def append(self, tokens: list[int]) -> None:
+        if tokens:
+            self._append(tokens, tokens)
+
+    def append_embeddings(self, vectors: dict[int, Any]) -> None:
+        """Append vectors, each under the negative id that `Rows.embedding_ids` gave out for it."""
+        self.drop_draft()
+        self.row.embeddings = self.row.embeddings | dict(enumerate(vectors.values(), self.n_real))
+        self._append(vectors, [EMBEDDING] * len(vectors))
 
     def pad(self, tokens: Iterable[int]) -> None:
         for token in tokens:
             self.padding.append(len(self.tokens))
             self.tokens.append(token)
 
+    def restart_grammar(self) -> None:
+        """Have a grammar start at the next token, and ignore all earlier ones."""
+        self.grammar_starts = (len(self.history),)
+
     def truncate(self, length: int) -> None:
+        self.drop_draft()
         if length < len(self):
-            n_real = self.real_length(length)
-            self.padding, self.tokens = self.padding[: length - n_real], self.tokens[:length]
-            self.trail.truncate(n_real)
+            n_real = self.n_real_before(length)
+            if n_real < self.n_real:
+                self.logits = None
+                self._rows.truncate(self.row, n_real)
+            self.padding = self.padding[: length - n_real]
+            self.tokens = self.tokens[:length]
             self.last_pass = range(0)
-        if (n_real := self.real_length(len(self))) < len(self.row.tokens):
-            self.logits = None
-            self._rows.truncate(self.row, n_real)
-        self.ended_by, self.is_full, self.ahead = None, False, None
+            self._truncate_history(n_real)
+        self._reopen()
 
     def compact(self, kept: list[int]) -> None:
         """Keep the tokens at those ascending indices, with their positions and K/V."""
-        real, n_real = self._real_indices(kept), len(self.row.tokens)
-        self.ahead = None
-        self._rows.collect()  # so that its pages do not count as shared
+        self.drop_draft()
+        real = self._real_indices(kept)
+        self._rows.collect()  # so that the pages of rows that are gone do not count as shared
         self._rows.compact(self.row, real)
-        if (n_led := real[-1] + 1 if real else 0) < n_real:
+        n_through_last = real[-1] + 1 if real else 0
+        if n_through_last < self.n_real:
             self.logits = None
-            self.trail.truncate(n_led)
+            self._truncate_history(n_through_last)
         self._select(kept, real)
 
     def slide(self, n_first: int, n_last: int) -> None:
-        """Keep that many tokens at each end, as if there had been none between."""
+        """Keep that many tokens at each end, as if there had been none between them."""
+        self.forget_logits()
         n_first = min(n_first, len(self))
         kept = [*range(n_first), *range(max(n_first, len(self) - n_last), len(self))]
         real = self._real_indices(kept)
-        self.logits = self.ahead = None
         self._rows.renumber(self.row, real)
         self._select(kept, real)
 
-    def _add(self, real: Iterable[int], tokens: list[int], generated: bool) -> None:
-        # A caller who appends each token of a reply would otherwise push out the marks of its turn.
-        is_turn = not generated and len(tokens) > 1
+    def _append(self, ids: Iterable[int], visible: list[int]) -> None:
+        self.forget_logits()
+        # A later rewind is likely to go to either end of a turn. A single token counts as no turn,
+        # or a caller who appends a reply token by token would push out the useful points.
+        is_turn = len(visible) > 1
         if is_turn:
             self.row.add_resume_point(len(self.row.tokens) - 1)
-        self.row.tokens.extend(real)
-        self.logits, self.ended_by, self.is_full = None, None, False
-        self.tokens.extend(tokens)
-        self.trail.extend(tokens, generated)
+        self.row.tokens.extend(ids)
         if is_turn:
             self.row.add_resume_point(len(self.row.tokens) - 1)
-        if not generated:
-            self.ahead = None
+        self._add(visible, [APPENDED] * len(visible))
+
+    def _add(self, visible: list[int], history: list[int]) -> None:
+        self.tokens.extend(visible)
+        self.history_indices.extend(range(len(self.history), len(self.history) + len(history)))
+        self.history.extend(history)
+        self._reopen()
+
+    def _reopen(self) -> None:
+        self.ended_by = None
+        self.is_full = False
+
+    def _truncate_history(self, n_real: int) -> None:
+        self.history_indices = self.history_indices[:n_real]
+        length = self.history_indices[-1] + 1 if n_real else 0
+        self.history = self.history[:length]
+        first, *turns = self.grammar_starts
+        self.grammar_starts = min(first, length), *(start for start in turns if start <= length)
+        self.ngram_indexes = {n: index.truncated(n_real) for n, index in self.ngram_indexes.items()}
+        self.seen_counts = self.generated_counts = None
 
     def _real_indices(self, indices: list[int]) -> list[int]:
+        """Translate indices into `tokens` to indices into the row, and leave out padding."""
         padding = set(self.padding)
-        return [self.real_length(index) for index in indices if index not in padding]
+        return [self.n_real_before(index) for index in indices if index not in padding]
 
     def _select(self, kept: list[int], real: list[int]) -> None:
         padding = set(self.padding)
         self.padding = [new for new, index in enumerate(kept) if index in padding]
         self.tokens = array("i", [self.tokens[index] for index in kept])
-        self.trail.select(real)
-        self.ended_by, self.is_full, self.last_pass = None, False, range(0)
+        self.history_indices = array("i", [self.history_indices[index] for index in real])
+        self.last_pass = range(0)
+        self.ngram_indexes = {}
+        self.seen_counts = self.generated_counts = None
+        self._reopen()

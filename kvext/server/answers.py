@@ -1,4 +1,4 @@
-"""What the answers to chats and completions share: their envelope, usage and tokens' spellings."""
+"""The parts that all routes' answers share: the envelope, the usage, and the text of tokens."""
 
 import secrets
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from kvext.core import ModelCore
-from kvext.server.service import Work
+from kvext.server.service import Submission
 from kvext.server.stepper import Progress
 
 Json = dict[str, Any]
@@ -14,19 +14,25 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 
 class Endpoint(Protocol):
-    """One request to one route."""
+    """Handles one request to one route."""
 
-    work: Work
+    submission: Submission
     id_prefix: str
     kind: str  # the answer's "object"
 
     def choice(self, progress: Progress) -> Json | None:
-        """None if a stream has nothing to show yet. A reply that is not streamed comes whole."""
+        """Return a reply's choice, or None if a stream has nothing new to send.
+
+        A reply that is not streamed comes whole, in one call.
+        """
 
 
 class Answer:
+    """Wraps the choices of one request in OpenAI's JSON, whole or as a stream of chunks."""
+
     def __init__(self, endpoint: Endpoint, model: str, includes_usage: bool) -> None:
-        self._endpoint, self._includes_usage = endpoint, includes_usage
+        self._endpoint = endpoint
+        self._includes_usage = includes_usage
         self._head = {
             "id": endpoint.id_prefix + secrets.token_hex(12),
             "object": endpoint.kind,
@@ -37,7 +43,7 @@ class Answer:
 
     @property
     def is_complete(self) -> bool:
-        return len(self._ended) == self._endpoint.work.n_replies
+        return len(self._ended) == self._endpoint.submission.n_replies
 
     def note(self, progress: Progress) -> None:
         if progress.stop_reason:
@@ -50,7 +56,8 @@ class Answer:
     def chunks(self, progress: Progress) -> list[Json]:
         self.note(progress)
         head = self._head | ({"usage": None} if self._includes_usage else {})
-        chunks = [head | {"choices": [choice]}] if (choice := self._choice(progress)) else []
+        choice = self._choice(progress)
+        chunks = [head | {"choices": [choice]}] if choice else []
         if self.is_complete and self._includes_usage:
             chunks.append(head | {"choices": [], "usage": self._usage()})
         return chunks
@@ -61,12 +68,13 @@ class Answer:
         return own and {"index": progress.reply, "finish_reason": reason} | own
 
     def _usage(self) -> Json:
-        """A prompt counts once, and is cached as far as none of its replies had to compute it."""
-        work, ended = self._endpoint.work, self._ended
-        n_prompt, n_new = sum(map(len, work.prompts)), sum(p.n_tokens for p in ended.values())
+        """Count the tokens. A prompt counts once, and is cached where no reply computed it."""
+        submission = self._endpoint.submission
+        n_prompt = sum(map(len, submission.prompts))
+        n_new = sum(progress.n_tokens for progress in self._ended.values())
         n_cached = sum(
-            min(ended[first + sample].n_cached for sample in range(work.n))
-            for first in range(0, work.n_replies, work.n)
+            min(self._ended[first + sample].n_cached for sample in range(submission.n))
+            for first in range(0, submission.n_replies, submission.n)
         )
         return {
             "prompt_tokens": n_prompt,
@@ -76,9 +84,12 @@ class Answer:
         }
 
 
-def token_bytes(model: ModelCore) -> Callable[[int], bytes]:
-    """A token may be a part of a character, which only llguidance's vocabulary gives as it is."""
-    vocabulary = model.guidance_vocabulary
+def token_bytes(core: ModelCore) -> Callable[[int], bytes]:
+    """Return a function from a token to its bytes.
+
+    A token may hold only a part of a character. Only llguidance's vocabulary gives that unchanged.
+    """
+    vocabulary = core.guidance_vocabulary
     return lambda token: bytes(vocabulary.decode_bytes([token]))
 
 

@@ -1,4 +1,4 @@
-"""The routes, and the life of one request on them."""
+"""The HTTP routes, and how a request passes through them."""
 
 import asyncio
 import hmac
@@ -27,17 +27,22 @@ from kvext.server.completions import Completion
 from kvext.server.metrics import Metrics
 from kvext.server.refusals import Refusal
 from kvext.server.service import Service
-from kvext.server.stepper import Progress, Stepper, Ticket
+from kvext.server.stepper import Progress, Stepper
 
 MOST_BODY_BYTES = 4 << 20
-News = asyncio.Queue[Progress | Exception]
+Events = asyncio.Queue[Progress | Exception]
 
 
 class Api:
+    """Builds the ASGI application. Its methods run on the HTTP thread."""
+
     def __init__(
         self, service: Service, stepper: Stepper, metrics: Metrics, key: str | None
     ) -> None:
-        self._service, self._stepper, self._metrics, self._key = service, stepper, metrics, key
+        self._service = service
+        self._stepper = stepper
+        self._metrics = metrics
+        self._key = key
         self._created = int(time.time())
 
     def app(self) -> Starlette:
@@ -45,7 +50,7 @@ class Api:
         complete = partial(self._generate, CompletionBody, Completion)
         routes = [
             Route("/health", self._health),
-            Route("/metrics", self._measures),
+            Route("/metrics", self._report_metrics),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/v1/chat/completions", chat, methods=["POST"]),
@@ -74,7 +79,7 @@ class Api:
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, ClientDisconnect):
-            return Response(status_code=499)  # nobody reads it
+            return Response(status_code=499)  # Nobody is left to read it.
         if isinstance(error, HTTPException):
             asked = f"{request.method} {request.scope['path']:.200}"
             error = Refusal(error.status_code, f"{error.detail}: {asked}")
@@ -85,7 +90,7 @@ class Api:
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
-    async def _measures(self, request: Request) -> Response:
+    async def _report_metrics(self, request: Request) -> Response:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
@@ -93,7 +98,8 @@ class Api:
         def card(name: str) -> Json:
             return {"id": name, "object": "model", "created": self._created, "owned_by": "kvext"}
 
-        if name := request.path_params.get("name"):
+        name = request.path_params.get("name")
+        if name:
             return JSONResponse(card(self._service.name(name)))
         return JSONResponse({"object": "list", "data": list(map(card, self._service.models))})
 
@@ -102,58 +108,68 @@ class Api:
     ) -> ASGIApp:
         def prepare(text: bytes) -> tuple[Endpoint, Answer]:
             try:
-                endpoint = route(self._service, body := kind.parse(text))
+                body = kind.parse(text)
+                endpoint = route(self._service, body)
             except RecursionError:
                 raise InputError("the body is nested too deeply") from None
-            name, options = self._service.name(body.model), body.stream_options
-            return endpoint, Answer(endpoint, name, options.include_usage)
+            name = self._service.name(body.model)
+            return endpoint, Answer(endpoint, name, body.stream_options.include_usage)
 
         # Templates, encoding and grammars take long enough to hold up other requests' streams.
-        return partial(self._respond, *await run_in_threadpool(prepare, await _body(request)))
+        endpoint, answer = await run_in_threadpool(prepare, await _body(request))
+        return partial(self._respond, endpoint, answer)
 
     async def _respond(
         self, endpoint: Endpoint, answer: Answer, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """News queues up without a limit but the reply's own, so a slow reader stalls no step."""
-        news, loop = News(), asyncio.get_running_loop()
-        ticket = Ticket(
-            endpoint.work, lambda item: loop.call_soon_threadsafe(news.put_nowait, item)
+        """Run the request, and send its answer.
+
+        Only the reply's own length limits its queue of events, so a slow reader stalls no step.
+        """
+        events = Events()
+        loop = asyncio.get_running_loop()
+        submission = endpoint.submission
+        self._stepper.submit(
+            submission, lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
         )
-        self._stepper.submit(ticket)
-        watcher = asyncio.create_task(_watch(receive, news))
+        watcher = asyncio.create_task(_watch(receive, events))
         try:
             response: Response
-            if endpoint.work.streams:
-                first = await _next(news)  # until then, an error can still have its status
+            if submission.streams:
+                first = await _next(events)  # Until then, an error can still set the status.
                 watcher.cancel()
-                response = EventSourceResponse(self._events(answer, first, news), sep="\n")
+                response = EventSourceResponse(self._chunks(answer, first, events), sep="\n")
             else:
                 while not answer.is_complete:
-                    answer.note(await _next(news))
+                    answer.note(await _next(events))
                 response = await run_in_threadpool(lambda: JSONResponse(answer.whole()))
             await response(scope, receive, send)
         finally:
             watcher.cancel()
-            self._stepper.cancel(ticket)
+            self._stepper.cancel(submission)
 
-    async def _events(self, answer: Answer, progress: Progress, news: News) -> AsyncIterator[str]:
+    async def _chunks(
+        self, answer: Answer, progress: Progress, events: Events
+    ) -> AsyncIterator[str]:
         try:
             while True:
                 for chunk in answer.chunks(progress):
                     yield json.dumps(chunk)
                 if answer.is_complete:
                     break
-                progress = await _next(news)
+                progress = await _next(events)
         except Exception as error:
-            self._metrics.note_error((refusal := Refusal.of(error)).status)
+            refusal = Refusal.of(error)
+            self._metrics.note_error(refusal.status)
             yield json.dumps(refusal.body())
             if refusal is not error:
-                raise  # for the log
+                raise  # so that it is logged
         yield "[DONE]"
 
 
 async def _body(request: Request) -> bytes:
-    size, parts = int(request.headers.get("content-length", 0)), bytearray()
+    size = int(request.headers.get("content-length", 0))
+    parts = bytearray()
     if size <= MOST_BODY_BYTES:
         async for part in request.stream():
             parts += part
@@ -164,12 +180,13 @@ async def _body(request: Request) -> bytes:
     return bytes(parts)
 
 
-async def _watch(receive: Receive, news: News) -> None:
-    await receive()  # once the body has been read, only a disconnect can come
-    news.put_nowait(ClientDisconnect())
+async def _watch(receive: Receive, events: Events) -> None:
+    await receive()  # Once the body has been read, only a disconnect can come.
+    events.put_nowait(ClientDisconnect())
 
 
-async def _next(news: News) -> Progress:
-    if isinstance(item := await news.get(), Exception):
-        raise item
-    return item
+async def _next(events: Events) -> Progress:
+    event = await events.get()
+    if isinstance(event, Exception):
+        raise event
+    return event

@@ -1,17 +1,18 @@
 """`/v1/chat/completions`: translates a request for `Chat.prompt`, and its replies into JSON."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
+from kvext.arguments import with_arguments
 from kvext.checks import INT32_MAX
+from kvext.core import ModelCore
 from kvext.errors import InputError
-from kvext.scheduling.logprobs import Scored
-from kvext.scheduling.prompts import Terms
+from kvext.options import Options
+from kvext.search.scoring import Logprobs
 from kvext.server.answers import Json, finite, token_bytes, token_text
 from kvext.server.bodies import ChatBody, NamedTool
 from kvext.server.refusals import Refusal
-from kvext.server.service import Service, Work, checked_prompt
+from kvext.server.service import Service, Submission
 from kvext.server.stepper import Progress
 from kvext.text.chat import Chat, ChatPrompt
 from kvext.text.lengths import TextTooLongError
@@ -28,13 +29,19 @@ class ChatCompletion:
         self.kind = "chat.completion.chunk" if body.stream else "chat.completion"
         service.check_count(body.n)
 
-        terms = service.terms(body, INT32_MAX, **_chat_options(body))
-        prompt = _prompt(terms.model.chat, body, terms.setup.options.max_length, terms.system)
+        core = service.core
+        options = service.options(body, INT32_MAX, **_chat_options(body))
+        prompt = _prompt(core.chat, body, options.max_length, service.default_system)
         if prompt.grammar is not None:
-            terms = _with_call_grammar(terms, prompt.grammar)
-        terms = replace(terms, spelt=prompt.visible_special_tokens)
-        self.work = Work(terms, [checked_prompt(terms, prompt.tokens)], body.n, body.stream)
-        self._token_bytes = token_bytes(terms.model) if body.logprobs else None
+            options = _with_call_grammar(core, options, prompt.grammar)
+        self.submission = Submission(
+            options,
+            [prompt.tokens],
+            body.n,
+            body.stream,
+            visible_special_tokens=prompt.visible_special_tokens,
+        )
+        self._token_bytes = token_bytes(core) if body.logprobs else None
 
         self._is_streamed = body.stream
         self._messages = [_MessageDeltas(prompt.new_parser()) for _ in range(body.n)]
@@ -57,7 +64,7 @@ class ChatCompletion:
             return choice | {"delta": delta}
         return choice | {"message": _as_whole_message(delta)}
 
-    def _logprobs(self, score: Scored) -> Json:
+    def _logprobs(self, score: Logprobs) -> Json:
         best = [self._logprob(token, logprob) for token, logprob in score.best.items()]
         return self._logprob(score.token, score.logprob) | {"top_logprobs": best}
 
@@ -121,10 +128,10 @@ def _chat_options(body: ChatBody) -> dict[str, Any]:
     return options
 
 
-def _with_call_grammar(terms: Terms, grammar: str) -> Terms:
+def _with_call_grammar(core: ModelCore, options: Options, grammar: str) -> Options:
     """Hold the reply to a tool call. It then has no content for a format or a stop to apply to."""
     try:
-        return terms.updated({"guidance": ("lark_grammar", grammar), "stop": ()})
+        return with_arguments(core, options, {"guidance": ("lark_grammar", grammar), "stop": ()})
     except InputError as error:
         cause = str(error).partition("\n")[0].removeprefix("the lark_grammar is not valid: ")
         raise InputError(f"the parameters in tools are not valid: {cause}") from None

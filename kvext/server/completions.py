@@ -1,80 +1,96 @@
-"""`/v1/completions`"""
+"""`/v1/completions`: translates a request into prompts and options, and its replies into JSON."""
 
 from typing import Any
 
 from kvext.errors import InputError, shown
-from kvext.scheduling.logprobs import Scored
 from kvext.scheduling.prompts import ids_of
+from kvext.search.scoring import Logprobs
 from kvext.server.answers import Json, finite, token_bytes, token_text
 from kvext.server.bodies import CompletionBody
-from kvext.server.service import Service, Work, checked_prompt
+from kvext.server.service import Service, Submission
 from kvext.server.stepper import Progress
 
-_USUAL_MAX_TOKENS = 16  # OpenAI's
+_USUAL_MAX_TOKENS = 16  # OpenAI's default
 
 
 class Completion:
-    id_prefix, kind = "cmpl-", "text_completion"
+    """Handles one request for a completion, from its body to the choices of its answer."""
+
+    id_prefix = "cmpl-"
+    kind = "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
-        terms = service.terms(body, _USUAL_MAX_TOKENS, logprobs=body.logprobs)
-        given, model = _prompts(body.prompt), terms.model
+        core = service.core
+        options = service.options(body, _USUAL_MAX_TOKENS, logprobs=body.logprobs)
+        given = _prompts(body.prompt)
         service.check_count(len(given) * body.n)
-        prompts = [checked_prompt(terms, ids_of(model, "prompt", each, True)) for each in given]
+        prompts = [ids_of(core, "prompt", each) for each in given]
         has_scores = body.logprobs is not None
-        self.work = Work(terms, prompts, body.n, body.stream, body.echo and has_scores)
-        self._echoes, self._bytes = body.echo, token_bytes(model) if has_scores else None
+        self.submission = Submission(
+            options, prompts, body.n, body.stream, scores_prompts=body.echo and has_scores
+        )
+        self._echoes = body.echo
+        self._token_bytes = token_bytes(core) if has_scores else None
         self._texts = [
-            each if isinstance(each, str) else model.codec.decode(ids, skip_special=False)
+            each if isinstance(each, str) else core.codec.decode(ids, skip_special=False)
             for each, ids in zip(given, prompts, strict=True)
         ]
-        self._offsets: dict[int, int] = {}  # of each reply's next token, from its prompt's start
+        # For each reply, where its next token starts, in characters from the start of its prompt.
+        self._offsets: dict[int, int] = {}
 
     def choice(self, progress: Progress) -> Json | None:
-        index, prompt = progress.reply, progress.reply // self.work.n
+        """Return a reply's choice, or None if a stream has nothing new to send."""
+        index = progress.reply
+        prompt_index = index // self.submission.n
+        prompt_text = self._texts[prompt_index]
         shows_prompt = self._echoes and index not in self._offsets
-        self._offsets.setdefault(index, len(self._texts[prompt]))
-        text = (self._texts[prompt] if shows_prompt else "") + progress.text
-        if not self._bytes:
+        self._offsets.setdefault(index, len(prompt_text))
+        text = prompt_text + progress.text if shows_prompt else progress.text
+        if not self._token_bytes:
             return {"text": text, "logprobs": None} if text or progress.stop_reason else None
         scores = progress.scores
         # Evaluation harnesses take an echo's last entry for the new token, even if it is a stop id.
         if progress.stop_reason == "eos" and not self._echoes:
             scores = scores[:-1]
+        prompt_scores = []
         if shows_prompt:
-            scores = [Scored(self.work.prompts[prompt][0], 0, {}), *progress.prompt_scores, *scores]
-        logprobs = self._logprobs(index, scores, len(self.work.prompts[prompt]) * shows_prompt)
+            first_token = self.submission.prompts[prompt_index][0]
+            prompt_scores = [Logprobs(first_token, 0, {}), *progress.prompt_scores]
+        logprobs = self._logprobs(index, prompt_scores + scores, len(prompt_scores))
         return {"text": text, "logprobs": logprobs}
 
-    def _logprobs(self, index: int, scores: list[Scored], n_of_prompt: int) -> Json:
-        assert self._bytes
-        spellings = [self._bytes(score.token) for score in scores]
-        # A character counts at its first byte.
+    def _logprobs(self, index: int, scores: list[Logprobs], n_of_prompt: int) -> Json:
+        assert self._token_bytes
+        spellings = [self._token_bytes(score.token) for score in scores]
+        # A character that is split between tokens counts in the token that has its first byte.
         widths = [sum(byte & 0xC0 != 0x80 for byte in spelling) for spelling in spellings]
-        # Counted back from the prompt's end: its text lacks any BOS or space that encoding adds.
-        offsets, at = [], self._offsets[index] - sum(widths[:n_of_prompt])
+        # Count back from the prompt's end: its text lacks any BOS or space that encoding adds.
+        offset = self._offsets[index] - sum(widths[:n_of_prompt])
+        offsets = []
         for width in widths:
-            offsets.append(max(at, 0))
-            at += width
-        self._offsets[index] = at
+            offsets.append(max(offset, 0))
+            offset += width
+        self._offsets[index] = offset
         own: list[Any] = [finite(score.logprob) for score in scores]
         best: list[Any] = [self._best(score) for score in scores]
         if n_of_prompt:
-            own[0] = best[0] = None  # nothing comes before the first token
-        tokens = list(map(token_text, spellings))
+            own[0] = best[0] = None  # Nothing comes before the first token.
         return {
-            "tokens": tokens,
+            "tokens": list(map(token_text, spellings)),
             "token_logprobs": own,
             "top_logprobs": best,
             "text_offset": offsets,
         }
 
-    def _best(self, score: Scored) -> dict[str, float]:
-        """With the token itself. Of two ids that are spelt alike, the likelier counts."""
-        assert self._bytes
+    def _best(self, score: Logprobs) -> dict[str, float]:
+        """Return the best ids and the token itself, by their text.
+
+        Of two ids that have the same text, the likelier one counts.
+        """
+        assert self._token_bytes
         found: dict[str, float] = {}
         for token, logprob in (score.best | {score.token: score.logprob}).items():
-            found.setdefault(token_text(self._bytes(token)), finite(logprob))
+            found.setdefault(token_text(self._token_bytes(token)), finite(logprob))
         return found
 
 

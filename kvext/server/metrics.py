@@ -8,6 +8,8 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class Metrics:
+    """Holds the server's Prometheus gauges, counters and histograms."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -22,12 +24,12 @@ class Metrics:
             return Histogram(f"kvext_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
 
         self._running = gauge("replies_running", "Replies in the batch")
-        self._waiting = gauge("replies_waiting", "Replies that wait for a place in it")
+        self._waiting = gauge("replies_waiting", "Replies that wait for a place in the batch")
         self._used = gauge("cache_used_bytes", "Pages that replies hold")
-        self._reserved = gauge("cache_reserved_bytes", "Those, and pages that are kept for reuse")
+        self._reserved = gauge("cache_reserved_bytes", "Pages that are held or kept for reuse")
         self._capacity = gauge("cache_capacity_bytes", "What the pool may grow to")
         self._prompt = counter("prompt_tokens", "Tokens of the prompts of all replies")
-        self._cached = counter("cached_tokens", "Those of them that were not computed again")
+        self._cached = counter("cached_tokens", "Prompt tokens that were found computed")
         self._generated = counter("generated_tokens", "Tokens of the replies that have ended")
         self._errors = counter("errors", "Requests that were refused or failed", "status")
         self._first = seconds("time_to_first_token", "From joining the queue to the first token")
@@ -36,8 +38,9 @@ class Metrics:
     def note_load(self, scheduler: Scheduler) -> None:
         runtime = scheduler.runtime
         stats = runtime.stats()
-        self._running.set(scheduler.n_running)
-        self._waiting.set(len(scheduler) - scheduler.n_running)
+        n_running = len(scheduler.running())
+        self._running.set(n_running)
+        self._waiting.set(len(scheduler) - n_running)
         self._used.set(stats.used_bytes)
         self._reserved.set(stats.reserved_bytes)
         self._capacity.set(runtime.rows.pool.capacity * runtime.storage.page_bytes)

@@ -8,11 +8,15 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class Refusal(Exception):
+    """Carries an error to the client, with its HTTP status and OpenAI's `code` and `param`."""
+
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
@@ -26,6 +30,7 @@ class Refusal(Exception):
 
     def body(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "server_error"
-        message = str(self).encode(errors="backslashreplace").decode()  # it may quote a surrogate
+        # The message may quote a lone surrogate, which UTF-8 cannot hold.
+        message = str(self).encode(errors="backslashreplace").decode()
         kind = _TYPES.get(self.status, usual)
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}

@@ -1,11 +1,10 @@
-"""A server's two threads, from start to stop."""
+"""Starts and stops the server's two threads."""
 
 import socket
 import threading
 
 import uvicorn
 
-from kvext.scheduling.scheduler import Scheduler
 from kvext.server.app import Api
 from kvext.server.metrics import Metrics
 from kvext.server.service import Service
@@ -15,24 +14,28 @@ _GRACE = 5  # seconds that replies get to finish at a stop
 
 
 class Server:
+    """Serves HTTP on a thread of its own, and steps the model on the calling thread."""
+
     def __init__(self, service: Service, listener: socket.socket, key: str | None) -> None:
-        setup, metrics = service.models[service.name(None)].setup, Metrics()
-        scheduler = Scheduler(setup.runtime, setup.options.batch_size, setup.options.chunk_size)
-        metrics.note_load(scheduler)
-        self._listener, self._stepper = listener, Stepper(scheduler, service.most_replies, metrics)
+        metrics = Metrics()
+        self._listener = listener
+        self._stepper = Stepper(service, metrics)
         config = uvicorn.Config(
             Api(service, self._stepper, metrics, key).app(),
             log_level="warning",
             lifespan="off",
             ws="none",
-            timeout_keep_alive=75,  # longer than clients keep theirs, or a reuse could meet a close
+            # Clients drop idle connections sooner, so none reuses one just as we close it.
+            timeout_keep_alive=75,
             timeout_graceful_shutdown=_GRACE + 2,
         )
         self._http = uvicorn.Server(config)
 
     def run(self) -> None:
-        """The model steps on the calling thread, which should be the one that loaded it: OpenMP
-        gives each thread a team of its own, and slows down once those outnumber the cores."""
+        """Serve until `stop` is called. Call this on the thread that loaded the model.
+
+        OpenMP gives each thread a team of its own, and slows down once those outnumber the cores.
+        """
         thread = threading.Thread(target=self._serve, name="kvext-http", daemon=True)
         thread.start()
         try:
@@ -42,7 +45,7 @@ class Server:
             thread.join()
 
     def stop(self) -> None:
-        """From any thread, or a signal's handler. A second call ends the replies at once."""
+        """Stop, from any thread or a signal's handler. A second call ends the replies at once."""
         self._stepper.stop(0 if self._http.should_exit else _GRACE)
         self._http.should_exit = True
 

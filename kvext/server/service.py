@@ -1,27 +1,49 @@
-"""The model that is served, and what the fields that chats and completions share mean to it."""
+"""The model that is served, and the options that chats and completions have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvext.arguments import with_arguments
+from kvext.core import ModelCore
 from kvext.errors import InputError, shown
-from kvext.scheduling.prompts import Terms
+from kvext.options import Options
+from kvext.scheduling.prompts import check_prompt
 from kvext.server.bodies import Body, ResponseFormat
 from kvext.server.refusals import Refusal
+from kvext.text.messages import Message
 
-_SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "logit_bias"}
-_SAME_NAMES |= {f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")}
+# The fields of a body that are search options of the same name.
+_SEARCH_FIELDS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "logit_bias",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+}
 
 
-@dataclass(frozen=True)
-class Work:
-    """A request, checked and encoded. Each prompt gets `n` replies."""
+@dataclass(frozen=True, eq=False)
+class Submission:
+    """Holds a request once it has been checked and encoded. Each prompt gets `n` replies."""
 
-    terms: Terms
+    options: Options
     prompts: list[list[int]]
     n: int
     streams: bool
     scores_prompts: bool = False
+    visible_special_tokens: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        for prompt in self.prompts:
+            try:
+                check_prompt(self.options, prompt)
+            except InputError as error:
+                code = "context_length_exceeded" if prompt else None
+                raise Refusal(400, str(error), code) from None
 
     @property
     def n_replies(self) -> int:
@@ -30,29 +52,40 @@ class Work:
 
 @dataclass(frozen=True)
 class Service:
-    models: Mapping[str, Terms]  # the base model first, then its adapters, by name
-    max_new_tokens: int | None  # for a request that gives none
+    """Holds the served model, with the defaults and limits that the command line gave."""
+
+    core: ModelCore
+    models: Mapping[str, Options]  # by name: the base model's defaults, and then each adapter's
+    default_system: Sequence[Message]
+    max_new_tokens: int | None  # for a request that sets no limit
     most_replies: int  # that may be running or waiting
 
     def name(self, asked: str | None) -> str:
+        """Return the name of the model that a request asks for, or refuse an unknown one."""
         if asked is not None and asked not in self.models:
             message = f"model is {shown(asked)}, but this server has {', '.join(self.models)}"
             raise Refusal(404, message, "model_not_found", "model")
         return asked or next(iter(self.models))
 
-    def terms(self, body: Body, usual_limit: int, **changes: Any) -> Terms:
-        """`usual_limit` is on a reply's tokens, where neither the request nor a flag sets one."""
-        terms = self.models[self.name(body.model)]
-        options = body.model_dump(include=_SAME_NAMES, exclude_none=True)
-        if body.top_k == -1:  # other servers' way to turn it off
-            options["top_k"] = 0
-        if body.top_p == 0:  # the smallest nucleus; to kvext, 0 would be no limit
-            options["top_k"] = 1
+    def options(self, body: Body, usual_limit: int, **own_arguments: Any) -> Options:
+        """Translate a body's fields, and a route's own arguments, into options.
+
+        A reply may have `usual_limit` tokens if neither the request nor a flag sets a limit.
+        """
+        defaults = self.models[self.name(body.model)]
+        arguments = body.model_dump(include=_SEARCH_FIELDS, exclude_none=True)
+        if body.top_k == -1:  # This is how other servers turn it off.
+            arguments["top_k"] = 0
+        if body.top_p == 0:  # OpenAI means the smallest nucleus, but kvext would mean no limit.
+            arguments["top_k"] = 1
         if body.seed is not None:
-            options["random_seed"] = body.seed % 2**53
-        limit = (self.max_new_tokens or usual_limit) if body.max_tokens is None else body.max_tokens
-        options |= {"max_new_tokens": limit, "stop": body.stop}
-        return terms.updated(options | {"guidance": _guidance(body.response_format)} | changes)
+            arguments["random_seed"] = body.seed % 2**53
+        arguments["max_new_tokens"] = body.max_tokens
+        if body.max_tokens is None:
+            arguments["max_new_tokens"] = self.max_new_tokens or usual_limit
+        arguments["stop"] = body.stop
+        arguments["guidance"] = _guidance(body.response_format)
+        return with_arguments(self.core, defaults, arguments | own_arguments)
 
     def check_count(self, n_replies: int) -> None:
         if n_replies > self.most_replies:
@@ -60,14 +93,6 @@ class Service:
                 f"n times the number of prompts is {n_replies}, "
                 f"but --max-queue is {self.most_replies}"
             )
-
-
-def checked_prompt(terms: Terms, prompt: list[int]) -> list[int]:
-    try:
-        terms.check_prompt(prompt)
-    except InputError as error:
-        raise Refusal(400, str(error), "context_length_exceeded" if prompt else None) from None
-    return prompt
 
 
 def _guidance(form: ResponseFormat) -> tuple[str, Any] | None:

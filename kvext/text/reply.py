@@ -3,42 +3,65 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 
+from kvext.record import Record, UndoLog
 from kvext.text.codec import Codec
 from kvext.text.stop_strings import StopStrings
 from kvext.text.stream import TextStream
 
+_CONTEXT_TOKENS = 16  # of the prompt's end, on which the first tokens' text may depend
 
-class Reply:
+
+class Reply(Record):
+    """Collects generated tokens, decodes them, and says when they end the reply."""
+
     def __init__(
         self,
         codec: Codec | None,
         prompt: Sequence[int],
         max_new_tokens: int,
         stop: Sequence[str],
-        spelt: Collection[str] = (),
+        visible_special_tokens: Collection[str] = (),
     ) -> None:
-        """Without a codec there is no text. Of special tokens, only the `spelt` have any."""
+        """Start a reply to the prompt. Without a codec it has tokens, but no text."""
         self.tokens: list[int] = []
         self.stops = StopStrings(stop, codec.special if codec else {})
-        self._spellings = {codec.special[name]: name for name in spelt} if codec else {}
-        self._limit = max_new_tokens
-        self._text = codec and TextStream(partial(codec.decode, skip_special=True), prompt[-16:])
+        self._max_new_tokens = max_new_tokens
+        self._pieces: list[str] = []  # of the text that has not been taken yet
+        self._stream = None
+        if codec:
+            decode = partial(codec.decode, skip_special=True)
+            self._stream = TextStream(decode, prompt[-_CONTEXT_TOKENS:])
+            self._spellings = {codec.special[name]: name for name in visible_special_tokens}
 
     @property
     def stop_reason(self) -> str | None:
-        return "stop" if self.stops.found else "length" if len(self.tokens) >= self._limit else None
+        if self.stops.found:
+            return "stop"
+        return "length" if len(self.tokens) >= self._max_new_tokens else None
 
-    def add(self, token: int) -> str:
-        """Returns the text that can no longer be part of a stop string or of a character."""
+    def log_undo(self, log: UndoLog) -> None:
+        super().log_undo(log)
+        if self._stream:
+            self._stream.log_undo(log)
+            self.stops.log_undo(log)
+
+    def add(self, token: int) -> None:
         self.tokens.append(token)
-        if not self._text:
-            return ""
-        mark = self._spellings.get(token) or self.stops.mark_of(token)
-        return self.stops.add(self._text.add(token) + mark)
+        if self._stream:
+            special = self._spellings.get(token) or self.stops.placeholder(token)
+            self._pieces.append(self.stops.add(self._stream.add(token) + special))
 
-    def rest(self, may_go_on: bool = False) -> str:
-        """The text that was held back. If another reply may go on from this one, an unfinished
-        character is left for that to complete."""
-        if not self._text or self.stops.found:
-            return ""
-        return self.stops.add("" if may_go_on else self._text.flush(), is_last=True)
+    def finish(self, may_go_on: bool = False) -> None:
+        """Release the text that was held back.
+
+        If another reply may go on from this one, leave an unfinished character for it to complete.
+        """
+        if self._stream and not self.stops.found:
+            rest = "" if may_go_on else self._stream.flush()
+            self._pieces.append(self.stops.add(rest, is_last=True))
+
+    def take_text(self) -> str:
+        """Return the new text that can no longer be part of a stop string or of a character."""
+        text = "".join(self._pieces)
+        self._pieces = []
+        return text

@@ -5,58 +5,70 @@ from collections.abc import Iterable, Mapping
 
 from kvext.checks import checked_items, checked_text
 from kvext.errors import InputError
+from kvext.record import Record
 
-# Decoded text never holds a lone surrogate, so those can stand for special tokens in it.
-_FIRST_MARK, _N_MARKS = 0xD800, 0x800
-_MARKS = re.compile("[\ud800-\udfff]")
+# Decoded text never holds a lone surrogate, so surrogates can stand for special tokens in it.
+_SURROGATES = range(0xD800, 0xE000)
+_PLACEHOLDER = re.compile("[\ud800-\udfff]")
 
 
 def checked_stop(stop: str | Iterable[str] | None) -> list[str]:
-    many = () if stop is None else [stop] if isinstance(stop, str) else stop
+    if stop is None:
+        return []
     strings = []
-    for string in checked_items("stop", many, "a string or a list of strings"):
+    given = [stop] if isinstance(stop, str) else stop
+    for string in checked_items("stop", given, "a string or a list of strings"):
         if not checked_text("each stop string", string):
             raise InputError("stop holds an empty string, which would match at once")
         strings.append(string)
     return strings
 
 
-class StopStrings:
-    """A special token has no text, but a stop string that spells one matches it."""
+class StopStrings(Record):
+    """Watches a text for stop strings, and holds back whatever might be the start of one.
+
+    A special token has no text, but a stop string that spells one matches it.
+    """
 
     def __init__(self, strings: Iterable[str], special: Mapping[str, int] = {}) -> None:
-        self._forms = {string: index for index, string in reversed(list(enumerate(strings)))}
-        self._marks: dict[int, str] = {}
-        spelt = [name for name in special if any(name in string for string in self._forms)]
-        for string, index in list(self._forms.items()):
-            for number, name in enumerate(sorted(spelt, key=len, reverse=True)[:_N_MARKS]):
-                self._marks[special[name]] = chr(_FIRST_MARK + number)
-                string = string.replace(name, chr(_FIRST_MARK + number))
-            self._forms[string] = index
+        self._indices: dict[str, int] = {}  # of the stop string that each pattern stands for
+        for index, string in enumerate(strings):
+            self._indices.setdefault(string, index)
+        names = [name for name in special if any(name in string for string in self._indices)]
+        names.sort(key=len, reverse=True)
+        placeholders = dict(zip(names, map(chr, _SURROGATES), strict=False))
+        self._placeholders = {special[name]: each for name, each in placeholders.items()}
+        for string, index in list(self._indices.items()):
+            for name, placeholder in placeholders.items():
+                string = string.replace(name, placeholder)
+            self._indices[string] = index
         self._held = ""
-        self.index: int | None = None  # of the string that was found
+        self.index: int | None = None  # of the stop string that was found
 
     @property
     def found(self) -> bool:
         return self.index is not None
 
-    def mark_of(self, token: int) -> str:
-        """What to add to a piece for that token."""
-        return self._marks.get(token, "")
+    def placeholder(self, token: int) -> str:
+        """Return what stands for the token in a piece, if it is special and in a stop string."""
+        return self._placeholders.get(token, "")
 
     def add(self, piece: str, is_last: bool = False) -> str:
-        """The text that can no longer be part of a stop string."""
-        if not self._forms:
+        """Return the text that can no longer be part of a stop string."""
+        if not self._indices:
             return piece
         text = self._held + piece
-        if matches := [
-            (at, index) for s, index in self._forms.items() if (at := text.find(s)) >= 0
-        ]:
-            (end, self.index), self._held = min(matches), ""
-            return _MARKS.sub("", text[:end])
-        end = len(text)
-        if not is_last:
-            is_open = (i for i in range(end) if any(s.startswith(text[i:]) for s in self._forms))
-            end = next(is_open, end)
-        self._held = text[end:]
-        return _MARKS.sub("", text[:end])
+        matches = [(text.find(each), i) for each, i in self._indices.items() if each in text]
+        if matches:
+            end, self.index = min(matches)
+            self._held = ""
+        else:
+            end = len(text) if is_last else self._first_possible_start(text)
+            self._held = text[end:]
+        return _PLACEHOLDER.sub("", text[:end])
+
+    def _first_possible_start(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(pattern.startswith(text[start:]) for pattern in self._indices):
+                return start
+        return len(text)

@@ -59,7 +59,8 @@ def test_each_line_comes_back_with_its_result(files, text, capsys):
         {"messages": RECORDS[1]["messages"], "input_input_text": "mine", "input_text": None},
         {"prompt": [5, 6], "input_error": "none of ours"},
     ]
-    assert results(files) == [own | r.as_fields() for own, r in zip(kept, expected, strict=True)]
+    added = [{"tokens": r.tokens, "text": r.text, "stop_reason": r.stop_reason} for r in expected]
+    assert results(files) == [own | new for own, new in zip(kept, added, strict=True)]
 
 
 def test_bad_lines_give_errors_and_the_run_goes_on(files):

@@ -8,6 +8,7 @@ import pytest
 
 import kvext
 from kvext.cli.main import main
+from kvext.search.search import Search
 from tests.checkpoints import EOS
 from tests.server.serving import with_template
 
@@ -29,21 +30,21 @@ FORMATS = {
 @pytest.fixture
 def run(monkeypatch, capsys):
     """Run a command whose replies are that text and then `end`, and return what it printed."""
-    generate_next_token = kvext.Generator.generate_next_token
+    step = Search.step
 
     def run(command, folder, *arguments, reply, end=EOS, typed=""):
         script = [*kvext.Tokenizer(folder).encode(reply).tolist(), end] * 2
 
-        def scripted(generator):
+        def scripted(search):
             token = script.pop(0)
             if token is CTRL_C:
                 raise KeyboardInterrupt
-            logits = np.zeros_like(generator.get_logits())
+            logits = np.zeros_like(search.logits())
             logits[..., token] = 1000
-            generator.set_logits(logits)
-            generate_next_token(generator)
+            search.set_logits(logits)
+            step(search)
 
-        monkeypatch.setattr(kvext.Generator, "generate_next_token", scripted)
+        monkeypatch.setattr(Search, "step", scripted)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode()), "utf-8"))
         assert main([command, str(folder), "--device=cpu", *arguments]) == 0
         return capsys.readouterr()

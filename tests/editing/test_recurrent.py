@@ -98,11 +98,11 @@ def test_rows_compute_a_common_prefix_once(checkpoint, model):
 def test_a_rejected_draft_costs_no_more_than_its_own_length(checkpoint, monkeypatch, n_right):
     plain = generate(new_generator(checkpoint.load(), TOKENS[:37], **NO_EOS), 30)
 
-    def draft(_, row, most):
-        at = len(row.tokens)
+    def draft(_, sequence, proposed):
+        at = len(sequence)
         return [*plain[at : at + n_right], *[0] * (5 - n_right)] if at == 39 else []
 
-    monkeypatch.setattr("kvext.search.speculation._Chains.next", draft)
+    monkeypatch.setattr("kvext.search.speculation.Speculator.draft", draft)
     generator = new_generator(model := checkpoint.load(), TOKENS[:37], {"ngram_size": 1}, **NO_EOS)
     assert generate(generator, 30) == plain
     assert model.cache_stats().computed_tokens - (37 + 29) <= (5 if n_right < 5 else 0)

@@ -4,13 +4,12 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
 import kvext
 from kvext.cache.pool import PagePool
 from kvext.cache.rows import Rows
-from kvext.runtime.logits import split_rows
 from kvext.search.guidance import Guide
+from kvext.search.search import Search
 from kvext.text.stream import TextStream
 from tests.checkpoints import (
     EOS,
@@ -63,16 +62,16 @@ def test_unpadded_rows_are_taken_literally_at_any_lengths(each_device):
     ("stop", "text", "n_taken"),
     [("<s>", "ab", 3), ("b<s>c", "a", 4), (["s", "<s>x"], "abcd", 5), ("bc", "a", 4)],
 )
-def test_a_stop_string_may_spell_a_special_token(stop, text, n_taken):
+def test_a_stop_string_may_spell_a_special_token(stop, text, n_taken, monkeypatch):
     model = talker().load()
     generator = new_generator(model, [5])
-    step, script = generator._search.step, iter(kvext.Tokenizer(model).encode("ab<s>cd"))
+    step, script = Search.step, iter(kvext.Tokenizer(model).encode("ab<s>cd"))
 
-    def scripted():
-        generator._search.set_logits(np.eye(VOCAB, dtype=np.float32)[next(script)])
-        step()
+    def scripted(search):
+        search.set_logits(np.eye(VOCAB, dtype=np.float32)[next(script)])
+        step(search)
 
-    generator._search.step = scripted
+    monkeypatch.setattr(Search, "step", scripted)
     shown = "".join(generator.stream(5, stop))
     assert (shown, generator.token_count() - 1) == (text, n_taken)
 
@@ -127,19 +126,16 @@ def test_ctrl_c_at_any_stage_of_a_refused_append_leaves_it_undone():
     checkpoint.assert_exact(generator)
 
 
-@pytest.mark.parametrize(
-    ("seen", "others", "chosen"),
-    [([1, 2, 3], 5, 5), ([-1, -2, -3], 5, 0), ([-1, -2, -3], -5, 5), ([0, -1, 3], 5, 7)],
-)
-def test_a_repetition_penalty_of_zero_chooses_as_onnxruntime_genai_does(
-    each_device, seen, others, chosen
-):
-    """The expected ids are those of its 0.18 wheel."""
-    generator = new_generator(tiny("llama").load(each_device), [5, 6, 7], repetition_penalty=0)
-    logits = torch.full((1, VOCAB), float(others))
-    logits[0, 5:8] = torch.tensor(seen)
-    [generator._search.lanes[0].sequences[0].logits] = split_rows(logits.to(each_device))
-    assert generate(generator, 1)[-1] == chosen
+@pytest.mark.parametrize("options", [{}, {"frequency_penalty": 0.1}])
+def test_a_repetition_penalty_of_zero_is_off(each_device, options):
+    """semantic-kernel passes 0 when it wants no penalty."""
+    model = tiny("llama").load(each_device)
+    zero, off = (
+        generate(new_generator(model, [5, 6, 7], repetition_penalty=value, **options, **NO_EOS), 12)
+        for value in (0, 1)
+    )
+    assert zero == off
+    assert not set(zero[3:]) <= {5, 6, 7}
 
 
 def calls_of(monkeypatch, owner, name):
@@ -179,7 +175,7 @@ def test_a_refused_edit_of_one_row_touches_no_other_row_or_fork(monkeypatch):
     generator = new_generator(tiny("llama").load(), [[5, 6]] * 9, batch_size=9, max_length=9)
     recounts, undone = (
         calls_of(monkeypatch, PagePool, "recount"),
-        calls_of(monkeypatch, Rows, "uncache"),
+        calls_of(monkeypatch, Rows, "restore"),
     )
     with pytest.raises(ValueError, match="max_length is 9"):
         generator.append_tokens([5] * 9, row=3)

@@ -91,7 +91,8 @@ def test_rows_join_as_others_leave_and_prompts_share_their_steps(steps):
     model = tiny("llama").load(prefix_cache=False)
     prompts = [random_tokens(n, seed=n) for n in (97, 2, 40)]
     list(model.generate_many(prompts, 99, batch_size=2, max_length=100, chunk_size=16, **NO_EOS))
-    assert steps[6:12] == [[1, 2], [1, 1], [1, 1], [1, 15], [1, 15], [1, 10]]
+    assert steps[:2] == [[2, 14], [1, 15]]
+    assert steps[6:12] == [[1, 8], [1, 1], [1, 1], [1, 15], [1, 15], [1, 10]]
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])

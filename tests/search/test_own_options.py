@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import kvext
-from kvext.scheduling.in_order import outcomes_in_order
-from kvext.scheduling.prompts import Terms
+from kvext.scheduling.in_order import results_in_order
 from tests.checkpoints import (
     NO_EOS,
     PAGE_BYTES,
@@ -154,10 +153,11 @@ def test_a_bad_prompt_or_an_engine_keeps_no_model_waiting_for_the_collector():
     gc.disable()
     try:
         model = talker().load()
-        runtime, terms = weakref.ref(model.core.runtime), Terms.of_call(model.core, {})
-        assert len(list(outcomes_in_order(terms, enumerate(["a", "", {"prompt": 5}])))) == 3
+        runtime = weakref.ref(model.core.runtime)
+        prompts = enumerate([{"prompt": "a", "max_new_tokens": 9}, "", {"prompt": 5}])
+        assert len(list(results_in_order(model.core, model.core.defaults, prompts))) == 3
         kvext.Engine(model)
-        del model, terms
+        del model
         assert runtime() is None
     finally:
         gc.enable()

@@ -124,7 +124,7 @@ def test_a_body_that_parses_but_is_too_deep_to_walk_is_refused(server):
         ('{"prompt": "a", "suffix": "b"}', "does not support suffix"),
         ('{"prompt": "a", "best_of": 2}', "best_of is 2"),
         ("[]", "a JSON object"),
-        (b"\xff{", "not valid JSON"),
+        (b"\xff{", "not UTF-8"),
         pytest.param("[" * 10**5, "not valid JSON", id="deep"),
     ],
 )

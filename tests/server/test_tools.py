@@ -9,7 +9,7 @@ import pytest
 
 import kvext
 from kvext.sampling.inputs import Sample
-from kvext.scheduling import scheduler
+from kvext.search import step
 from tests.checkpoints import EOS, talker
 from tests.server.serving import ids, served, user, with_template
 
@@ -100,15 +100,11 @@ def say(monkeypatch):
     def say(server, text, messages="Hi", **fields):
         script, prompts = [*kvext.Tokenizer(server.name).encode(text).tolist(), EOS], []
 
-        def scripted(requests, logits, allowed):
-            found = {}
-            for request in requests:
-                [sequence] = request.lane.sequences
-                prompts.append(sequence.tokens.tolist())
-                found[request] = [Sample(script[sum(e >= 0 for e in sequence.trail.entries)])]
-            return found
+        def scripted(jobs, logits, allowed):
+            prompts.extend(job.sequence.tokens.tolist() for job in jobs)
+            return {job: [Sample(script[len(job.reply.tokens)])] for job in jobs}
 
-        monkeypatch.setattr(scheduler, "chosen_for", scripted)
+        monkeypatch.setattr(step, "sample_jobs", scripted)
         [whole] = server.chat(messages, max_tokens=999, **fields).choices
         asked = [user(messages)] if isinstance(messages, str) else messages
         streaming = server.client.chat.completions.stream(
