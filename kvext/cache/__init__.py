@@ -1,1 +1,4 @@
-"""Which tokens' K/V is in which page, and what is missing. Integers only: no tensors."""
+"""Tracks which tokens' K/V is in which page, and plans the steps that compute what is missing.
+
+This package works with integers only. The pages' contents belong to the runtime.
+"""

@@ -1,9 +1,9 @@
-"""The one rule: compare what rows have cached with what is wanted, and run the difference."""
+"""The cache's one rule: compare what rows have cached with what is wanted, and run the rest."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from kvext.cache import prefixes, snapshots
+from kvext.cache import snapshots
+from kvext.cache.prefix_sharing import SharedPrefix, find_shared_prefixes
 from kvext.cache.row import Row, common_prefix
 from kvext.cache.rows import Rows
 from kvext.cache.snapshots import Run
@@ -14,9 +14,16 @@ __all__ = ["Planner", "common_prefix"]
 
 
 class Planner:
+    """Turns a wish for some rows' logits into forward passes, and reserves their pages.
+
+    `regime_of` gives the rope regime for a row's extent. `reuses_prefixes` turns the prefix index
+    on; the rows of one call share their common prefixes even without it.
+    """
+
     def __init__(self, rows: Rows, regime_of: Callable[[int], int], reuses_prefixes: bool) -> None:
         self._rows = rows
-        self._regime_of = regime_of  # from a row's extent
+        self._geometry = rows.geometry
+        self._regime_of = regime_of
         self._reuses_prefixes = reuses_prefixes
 
     def steps(
@@ -26,147 +33,169 @@ class Planner:
         once: bool,
         between: Callable[[], None] = lambda: None,
     ) -> Iterator[Step]:
-        """The steps that yield the logits of that many of each row's last tokens. A logit's target
-        is its row's index in `wanted`, and a row's logits come in order. `once` stops after a step.
+        """Yield the steps that compute the logits of each row's last `wanted[row]` tokens.
+
+        A logit's target is its row's index in `wanted`, and a row's logits come in order. With
+        `once`, only the first step is yielded.
 
         A step's pages are reserved before it is yielded, and its K/V counts as cached only when
         the next one is asked for. `between` is called between two steps, while none is reserved.
         """
-        # For each row with work left: its target, and the first token whose logits are still owed.
-        waiting = {row: (i, len(row.tokens) - wanted[row]) for i, row in enumerate(wanted)}
-        lenders = self._make_room({row: owed for row, (_, owed) in waiting.items()})
-        lent: dict[Row, list[int]] = {}
-        for lender, shared in lenders.values():
-            lent.setdefault(lender, []).append(shared)
-        while waiting:
-            step, runs = Step(slots=[[] for _ in self._rows.windows]), {}
-            for row, (target, owed) in list(waiting.items()):
+        targets = {row: index for index, row in enumerate(wanted)}
+        # For each row with work left: the first token whose logits are still wanted.
+        first_wanted = {row: len(row.tokens) - count for row, count in wanted.items()}
+        waiting = self._make_room(first_wanted)
+        shared_lengths: dict[Row, list[int]] = {}
+        for source, n_tokens in waiting.values():
+            shared_lengths.setdefault(source, []).append(n_tokens)
+        is_recurrent = self._geometry.snapshot_pages > 0
+
+        while first_wanted:
+            step = Step(slots=[[] for _ in self._geometry.windows])
+            runs = {}
+            for row, first in list(first_wanted.items()):
                 room = chunk_size - len(step.tokens)
                 if room == 0:
                     break
-                if row in lenders:
+                if row in waiting:
                     continue
-                start = self._start(row, owed)
+                start = self._start(row, first)
                 end = min(len(row.tokens), start + room)
-                self._rows.trim(row, start)  # a long append has no use for the old margin
                 self._add(step, row, start, end)
-                runs[row] = Run(start, end, [*lent.get(row, ()), len(row.tokens) - wanted[row] + 1])
-                step.logit_index += range(len(step.tokens) - (end - owed), len(step.tokens))
-                step.logit_targets += [target] * (end - owed)
-                waiting[row] = target, max(owed, end)
+                draft_start = len(row.tokens) - wanted[row] + 1
+                runs[row] = Run(start, end, [*shared_lengths.get(row, ()), draft_start])
+                n_logits = max(end - first, 0)
+                step.logit_index += range(len(step.tokens) - n_logits, len(step.tokens))
+                step.logit_targets += [targets[row]] * n_logits
                 if end == len(row.tokens):
-                    del waiting[row]
-            is_recurrent = bool(self._rows.snapshot_pages)
-            fresh = snapshots.reserve(self._rows, step, runs) if is_recurrent else {}
+                    del first_wanted[row]
+                else:
+                    first_wanted[row] = max(first, end)
+            new_snapshots = snapshots.reserve(self._rows, step, runs) if is_recurrent else {}
+
             yield step
+
             for row, run in runs.items():
-                self._commit(row, run.end, fresh.get(row))
-            self._borrow_what_is_ready(lenders)
+                self._commit(row, run.end, new_snapshots.get(row))
+            self._share_ready_prefixes(waiting)
             for row, run in runs.items():
-                self._rows.trim(row, run.end)
+                self._rows.free_behind_windows(row, run.end)
                 if is_recurrent:
-                    snapshots.thin(self._rows, row, run)
-            if once or not waiting:
+                    snapshots.free_unwanted(self._rows, row, run)
+            if once or not first_wanted:
                 return
             between()
-            if is_recurrent:  # spare snapshots may have to give way to the next step
-                self._rows.make_room([row for row in waiting if row not in lenders], [])
+            if is_recurrent:  # spare snapshots may have to make room for the next step
+                self._rows.make_room([row for row in first_wanted if row not in waiting], [])
 
-    def _commit(self, row: Row, end: int, fresh: Mapping[int, Sequence[int]] | None) -> None:
-        row.n_cached = max(row.n_cached, end)
-        if fresh is not None:
-            snapshots.commit(row, fresh, end)
-        if self._reuses_prefixes:
-            prefixes.publish(self._rows, row)
-            if fresh:
-                prefixes.publish_snapshots(self._rows, row, fresh)
+    def _make_room(self, first_wanted: Mapping[Row, int]) -> dict[Row, SharedPrefix]:
+        """Reuse all K/V that can be reused, and refuse the rest now if it cannot fit.
 
-    def _start(self, row: Row, owed: int) -> int:
-        """The first token to run. A cached one runs again if its logits are wanted, or it follows
-        the nearest snapshot. All do if it would attend to pages that a window has freed."""
-        start = min(row.n_cached, owed)
-        if self._rows.snapshot_pages:
-            start = snapshots.nearest(row, start)
-        if not self._rows.can_run_from(row, start):
-            self._rows.uncache(row, 0)
+        Return the rows that wait for another row to compute a prefix. K/V of the wrong rope regime
+        is dropped, but only once its replacement is known to fit.
+        """
+        rows = self._rows
+        rows.collect()
+        stale = {}  # for each row that changes its regime: a fork that holds the old K/V
+        for row in first_wanted:
+            regime = self._regime_of(row.extent)
+            if row.regime != regime:
+                stale[row] = rows.fork(row)
+                rows.pause(row)
+                row.regime = regime
+        try:
+            waiting = self._reuse_prefixes(first_wanted)
+            running = [row for row in first_wanted if row not in waiting]
+            n_shared = {row: prefix.n_tokens for row, prefix in waiting.items()}
+            rows.make_room(running, list(stale.values()), n_shared)
+        except CacheFullError:
+            for row, old in stale.items():
+                rows.share_prefix(row, old, old.n_cached)
+                rows.pause(old)
+            raise
+        return waiting
+
+    def _reuse_prefixes(self, first_wanted: Mapping[Row, int]) -> dict[Row, SharedPrefix]:
+        """Give the rows K/V from the index and from each other. Return those that must wait.
+
+        A scheduler passes the same waiting prompts at each step. So a row searches the index when
+        it has changed, and after that only when the index has gained a page that it lacks.
+        """
+        index = self._rows.index
+        for row, first in first_wanted.items():
+            if row.swapped:
+                self._rows.swap_in(row)
+            self._start(row, first)
+            if self._reuses_prefixes and index.is_unsearched(row):
+                self._search_index(row, first)
+        waiting = find_shared_prefixes(self._geometry, first_wanted)
+        for row, first in first_wanted.items():
+            if row.missed_key and row not in waiting and index.has_gained(row):
+                self._search_index(row, first)
+        self._share_ready_prefixes(waiting)
+        return waiting
+
+    def _search_index(self, row: Row, first_wanted: int) -> None:
+        self._rows.index.publish(row)
+        if match := self._rows.index.find(row, first_wanted):
+            self._rows.attach(row, match)
+
+    def _share_ready_prefixes(self, waiting: dict[Row, SharedPrefix]) -> None:
+        """Give each waiting row its prefix if the source has it, and take it out of `waiting`."""
+        for row, (source, n_tokens) in list(waiting.items()):
+            if source.n_cached >= n_tokens:
+                self._rows.share_prefix(row, source, n_tokens)
+                del waiting[row]
+                if self._reuses_prefixes:
+                    self._rows.index.publish_windows(row)
+
+    def _start(self, row: Row, first_wanted: int) -> int:
+        """Return the first token to run.
+
+        A cached token runs again if its logits are wanted, or if it follows the nearest snapshot.
+        If that token attends to pages that a window has freed, the row loses all its K/V.
+        """
+        start = min(row.n_cached, first_wanted)
+        if self._geometry.snapshot_pages:
+            start = row.nearest_snapshot(start)
+        if not self._geometry.can_run_from(row, start):
+            self._rows.pause(row)
             return 0
         return start
 
-    def _make_room(self, rows: Mapping[Row, int]) -> dict[Row, tuple[Row, int]]:
-        """Share what can be shared, and refuse what cannot fit before it is computed. K/V of the
-        wrong regime gives way to its replacement, but only once that is known to fit.
-        `rows` has each one's first token whose logits are owed."""
-        self._rows.collect()
-        stale = {r: self._rows.fork(r) for r in rows if r.regime != self._regime_of(r.extent)}
-        for row in stale:
-            self._rows.uncache(row, 0)
-            row.regime = self._regime_of(row.extent)
-        for row, owed in rows.items():
-            self._start(row, owed)
-            if self._reuses_prefixes:
-                prefixes.adopt(self._rows, row, owed)
-        lenders = self._find_lenders(rows)
-        self._borrow_what_is_ready(lenders)
-        try:
-            borrowed = {row: shared for row, (_, shared) in lenders.items()}
-            self._rows.make_room(
-                [row for row in rows if row not in lenders], list(stale.values()), borrowed
-            )
-        except CacheFullError:
-            for row, old in stale.items():
-                self._rows.share_prefix(row, old, old.n_cached)
-                self._rows.uncache(old, 0)
-            raise
-        return lenders
-
-    def _find_lenders(self, rows: Mapping[Row, int]) -> dict[Row, tuple[Row, int]]:
-        """Among rows that lack a page or more: who can wait for another to compute a prefix."""
-        size = self._rows.page_size
-        behind = [row for row in rows if len(row.tokens) - row.n_cached >= size]
-        if len(behind) < 2:
-            return {}
-        # Once sorted, no earlier row shares more with a row than its neighbour does.
-        behind.sort(key=lambda row: (row.sharing_key, row.tokens.tobytes()))
-        lenders: dict[Row, tuple[Row, int]] = {}
-        for lender, row in itertools.pairwise(behind):
-            shared = common_prefix(lender.tokens, row.tokens)
-            shared = min(shared, lender.n_before_gaps, row.n_before_gaps)
-            if self._rows.snapshot_pages:  # a state is of no use to tokens before it
-                shared = min(shared, rows[row])
-            if lender.sharing_key != row.sharing_key or shared - row.n_cached < size:
-                continue
-            # Straight from the row that computes it, before that one's window has moved on.
-            while lender in lenders and lenders[lender][1] >= shared:
-                lender = lenders[lender][0]
-            if self._rows.can_run_from(lender, shared):
-                lenders[row] = lender, shared
-        return lenders
-
-    def _borrow_what_is_ready(self, lenders: dict[Row, tuple[Row, int]]) -> None:
-        for row, (lender, shared) in list(lenders.items()):
-            if lender.n_cached >= shared:
-                self._rows.share_prefix(row, lender, shared)
-                del lenders[row]
-                if self._reuses_prefixes:
-                    prefixes.publish_windows(self._rows, row)
-
     def _add(self, step: Step, row: Row, start: int, end: int) -> None:
-        first, written = len(step.tokens), range(min(row.n_cached, end), end)
+        """Add the row's tokens from `start` to `end` to the step, and reserve their slots."""
+        self._rows.free_behind_windows(row, start)  # a long append has no use for the old margin
         if end > row.n_cached:
             self._rows.reserve(row, end)
-        indices = range(start, end)
-        row.n_computed += len(indices)
+        row.n_computed += end - start
         row.n_reused = min(row.n_reused, start)
+        offset = len(step.tokens)
+        count = end - start
+        written = range(min(row.n_cached, end), end)
         step.tokens += row.tokens[start:end]
         step.positions += row.positions(start, end)
-        step.regimes += [row.regime] * len(indices)
+        step.regimes += [row.regime] * count
         for group, slots in enumerate(step.slots):
-            slots += [-1] * (written.start - start) + self._rows.slots(row.pages, group, written)
-        step.adapters += [row.adapter] * len(indices)
-        step.rows += [len(step.segments)] * len(indices)
+            slots += [-1] * (written.start - start)
+            slots += self._geometry.slots(row.pages, group, written)
+        step.adapters += [row.adapter] * count
+        step.rows += [len(step.segments)] * count
         step.kv_lens += range(start + 1, end + 1)
-        step.segments.append(Segment(first, len(indices), end))
+        step.segments.append(Segment(offset, count, end))
         step.page_tables.append(row.pages)
         if row.embeddings:
-            for at in row.embeddings.keys() & indices:
-                step.embeddings[first + at - start] = row.embeddings[at]
+            for index in row.embeddings.keys() & range(start, end):
+                step.embeddings[offset + index - start] = row.embeddings[index]
+
+    def _commit(
+        self, row: Row, end: int, new_snapshots: Mapping[int, Sequence[int]] | None
+    ) -> None:
+        """Count the row's tokens up to `end` as cached, now that the step has run."""
+        row.n_cached = max(row.n_cached, end)
+        if new_snapshots is not None:
+            snapshots.commit(row, new_snapshots, end)
+        if self._reuses_prefixes:
+            self._rows.index.publish(row)
+            if new_snapshots:
+                self._rows.index.publish_snapshots(row, new_snapshots)

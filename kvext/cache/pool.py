@@ -1,16 +1,16 @@
-"""Reference counts for one model's pages, and the index of those that can be used again."""
+"""The reference counts of one model's pages."""
 
 import heapq
 import itertools
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, Protocol
 
 from kvext.cache.row import FREED
 from kvext.errors import CacheFullError
 
 
 class PageStore(Protocol):
-    """Whoever holds the pages' contents."""
+    """Holds the contents of the pages that a pool counts."""
 
     page_bytes: int
 
@@ -18,17 +18,22 @@ class PageStore(Protocol):
     def shrink(self, n_pages: int) -> None: ...
     def copy(self, source: int, target: int) -> None: ...
     def move_slots(self, group: int, sources: list[int], targets: list[int]) -> None: ...
+    def read_page(self, page: int) -> Any: ...
+    def write_page(self, page: int, contents: Any) -> None: ...
 
 
 def held(pages: Iterable[int]) -> list[int]:
+    """Return the entries of a page table that have a page."""
     return [page for page in pages if page != FREED]
 
 
 class PagePool:
-    """A page is used, free, or idle: without an owner, but still to be found by its digest.
+    """Hands out pages and counts their owners.
 
-    The pool grows only while at most `most_idle` pages are idle, and never past `capacity`, which
-    `limit` sets. Wherever pages are counted, FREED entries are passed over.
+    Each page is used, idle or free. An idle page has no owner, but the prefix index can still find
+    it. The pool grows only while at most `most_idle` pages are idle, and never past `capacity`.
+    `limit` names what set the capacity, for error messages. Methods that take several pages skip
+    FREED entries.
     """
 
     def __init__(
@@ -36,14 +41,20 @@ class PagePool:
     ) -> None:
         self.store = store
         self.capacity = capacity
-        self.n_taken = 0  # pages ever handed out
-        self.most_idle, self._limit = most_idle, limit
-        self._owners: list[int] = []  # for each page ever handed out
-        self._free: list[int] = []  # a heap: low pages first keeps the touched memory small
+        self.most_idle = most_idle
+        self.n_taken = 0  # how many pages have ever been handed out
+        self._limit = limit
+        self._owners: list[int] = []  # the count for each page
+        self._free: list[int] = []  # a heap: using low pages first keeps the touched memory small
         self._idle: dict[int, None] = {}  # least recently used first
-        self._digests: dict[int, bytes] = {}
-        self._pages: dict[bytes, int] = {}
         self._is_out_of_memory = False  # whether the store refused its last growth
+        self._indexed: Collection[int] = ()
+        self._on_evict: Callable[[int], None] = lambda page: None
+
+    def keep_indexed(self, pages: Collection[int], on_evict: Callable[[int], None]) -> None:
+        """Keep a page intact while it is in `pages`, and call `on_evict` to take it out of them."""
+        self._indexed = pages
+        self._on_evict = on_evict
 
     @property
     def n_pages(self) -> int:
@@ -56,8 +67,12 @@ class PagePool:
     def owners(self, page: int) -> int:
         return self._owners[page]
 
+    def has_room(self, count: int) -> bool:
+        return self.n_used + count <= self.capacity
+
     def require(self, count: int) -> None:
-        if self.n_used + count > self.capacity:
+        """Raise `CacheFullError` unless `count` more pages fit."""
+        if not self.has_room(count):
             size = self.store.page_bytes
             raise CacheFullError(
                 f"the cache needs {count * size} more bytes, but {self.n_used * size} are in use "
@@ -65,92 +80,93 @@ class PagePool:
             )
 
     def take(self, count: int) -> list[int]:
-        """All of `count` pages, or an error and none."""
+        """Return `count` pages with one owner each, or raise `CacheFullError` and take none."""
         self.require(count)
-        if (missing := count - len(self._free)) > 0:
-            surplus = max(len(self._idle) - self.most_idle, self.n_pages + missing - self.capacity)
-            self._evict(min(missing, max(surplus, 0)))
-        if (missing := count - len(self._free)) > 0:
-            self._grow(missing)
+        if count > len(self._free):
+            n_missing = count - len(self._free)
+            n_too_many_idle = len(self._idle) - self.most_idle
+            n_over_capacity = self.n_pages + n_missing - self.capacity
+            self._evict(min(n_missing, max(n_too_many_idle, n_over_capacity, 0)))
+        if count > len(self._free):
+            self._grow(count - len(self._free))
         self.n_taken += count
         pages = [heapq.heappop(self._free) for _ in range(count)]
         self.share(pages)
         return pages
 
     def share(self, pages: Iterable[int]) -> None:
+        """Add an owner to each page."""
         for page in held(pages):
             self._owners[page] += 1
             self._idle.pop(page, None)
 
     def release(self, pages: Iterable[int], stay_indexed: bool = True) -> None:
-        """Backwards, so that a row's end is evicted before its start."""
+        """Remove an owner from each page.
+
+        It goes backwards, so that a row's end is evicted before its start.
+        """
         for page in reversed(held(pages)):
             self._owners[page] -= 1
             if self._owners[page] == 0:
                 if not stay_indexed:
-                    self.forget(page)
-                if page in self._digests:
+                    self._on_evict(page)
+                if page in self._indexed:
                     self._idle[page] = None
                 else:
                     heapq.heappush(self._free, page)
 
     def writable(self, page: int) -> int:
-        """`page` if nobody else has or can find it; else a copy, for the caller's share of it."""
-        if self._owners[page] == 1 and page not in self._digests:
+        """Return `page` if nobody else holds it or can find it, and otherwise a copy to replace it.
+
+        When there is no room for a copy, a page that is only indexed leaves the index instead.
+        """
+        if self._owners[page] == 1 and page not in self._indexed:
             return page
         try:
             [copy] = self.take(1)
         except CacheFullError:
             if self._owners[page] > 1:
                 raise
-            self.forget(page)
+            self._on_evict(page)
             return page
         self.store.copy(page, copy)
         self.release([page])
         return copy
 
-    def index(self, page: int, digest: bytes) -> None:
-        if digest not in self._pages:
-            self._digests[page], self._pages[digest] = digest, page
-
-    def find(self, digest: bytes) -> int | None:
-        return self._pages.get(digest)
-
-    def forget(self, page: int) -> None:
-        if page in self._digests:
-            del self._pages[self._digests.pop(page)]
-
     def recount(self, tables: Iterable[Iterable[int]]) -> None:
-        """Rebuild the counts from every page table, after an operation was cut short."""
+        """Rebuild the counts from all the page tables, after an operation was cut short."""
         owners = [0] * self.n_pages
         for page in held(itertools.chain.from_iterable(tables)):
             owners[page] += 1
         self._owners = owners
-        self._pages = {digest: page for page, digest in self._digests.items()}
-        self._digests = {page: digest for digest, page in self._pages.items()}
-        indexed = (page for page in (*self._idle, *self._digests) if page in self._digests)
+        # Pages that were already idle come first, and so keep their order.
+        indexed = (page for page in (*self._idle, *self._indexed) if page in self._indexed)
         self._idle = {page: None for page in indexed if not owners[page]}
-        self._free = [p for p, count in enumerate(owners) if not count and p not in self._idle]
+        unowned = (page for page, count in enumerate(owners) if not count)
+        self._free = [page for page in unowned if page not in self._idle]
 
     def pack(self) -> dict[int, int]:
-        """Evict all, and copy the used pages to the lowest numbers. Returns each one's copy."""
+        """Evict all idle pages, copy the used ones to the lowest numbers, and return each copy.
+
+        The caller points the page tables and the index to the copies, and then calls `recount`.
+        """
         self._evict(len(self._idle))
         high = [page for page in range(self.n_used, self.n_pages) if self._owners[page]]
         copies = dict(zip(high, sorted(self._free), strict=False))
         for page, copy in copies.items():
             self.store.copy(page, copy)
-        self._digests = {copies.get(page, page): digest for page, digest in self._digests.items()}
         return copies
 
     def shrink(self) -> None:
-        """Hand back the free pages, once all of them lie behind the used ones."""
-        self._owners, self._free = self._owners[: self.n_used], []
+        """Give the free pages' memory back. They must all lie behind the used pages."""
+        self._owners = self._owners[: self.n_used]
+        self._free = []
         self._is_out_of_memory = False
         self.store.shrink(self.n_pages)
 
     def _evict(self, count: int) -> None:
         for page in list(itertools.islice(self._idle, count)):
-            self.forget(page)
+            self._on_evict(page)
             del self._idle[page]
             heapq.heappush(self._free, page)
 

@@ -1,87 +1,131 @@
-"""One sequence, as the model sees it."""
+"""One sequence as the model sees it: its tokens, and the page table of their K/V."""
 
 import bisect
+import hashlib
+import weakref
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-FREED = -1
+FREED = -1  # an entry of a page table that has no page
 _MOST_RESUME_POINTS = 4
 
 
 class Row:
-    """Its tokens are the truth; the rest says how much K/V follows from them."""
+    """A sequence of tokens, and a record of how much K/V has been computed for them.
+
+    Anyone may extend `tokens`. All other changes to them go through `Rows`, which also drops the
+    K/V that no longer applies.
+    """
 
     def __init__(self) -> None:
         self.tokens = array("i")
-        self.embeddings: dict[int, Any] = {}  # by index, where the token is negative
-        # Where a compaction has dropped tokens: the next one's index, and its position.
+        # The vectors that were appended in place of tokens, by index. Their tokens are negative.
+        self.embeddings: dict[int, Any] = {}
+        # For each place where a compaction dropped tokens: the next token's index and position.
         self.gaps: tuple[tuple[int, int], ...] = ()
-        # For each page's worth of tokens, one page in each layer group; FREED behind a window.
+        self.adapter: Any = None  # the row runs with it, and all its K/V was computed with it
+
+        # The page table has one entry for each layer group, for each page's worth of tokens.
         self.pages = array("i")
-        self.n_cached = 0  # tokens with K/V
-        self.n_computed = 0  # tokens that it has run through the model itself
-        self.n_reused = 0  # the planner lowers it to the first token that it runs
-        self.regime = 0  # that the K/V was computed under
-        self.adapter: Any = None  # that it runs with, and that any K/V was computed with
-        self.digests: list[bytes] = []  # of its first full pages
-        # In a recurrent model, by a number of tokens: the pages of the state that follows them.
+        # The contents of the pages that are swapped out, by entry. Those entries are FREED.
+        self.swapped: dict[int, object] = {}
+        self.n_cached = 0  # how many leading tokens have K/V
+        self.regime = 0  # the rope regime in which the K/V was computed
+        self.is_loaded = False  # whether its K/V began in a file, and so must not be indexed
+        self.n_computed = 0  # how many tokens it has run through the model itself
+        # The planner lowers this to the first token that it runs. Set it to the row's length to
+        # learn how many leading tokens are found already computed.
+        self.n_reused = 0
+
+        # In a recurrent model: the pages of the state after each of some numbers of tokens.
         self.snapshots: dict[int, Sequence[int]] = {}
-        self.resume_points: tuple[int, ...] = ()  # such numbers, where a snapshot is worth keeping
-        self.is_loaded = False  # its K/V starts with some from a file, which no other row may find
+        self.resume_points: tuple[int, ...] = ()  # the numbers at which a snapshot is most useful
+
+        # For each leading full page, cached or not: a hash of all the tokens up to its end.
+        self.digests: list[bytes] = []
+        self.n_published = 0  # how many leading pages the prefix index has been offered
+        self.n_searched = 0  # its length when it last searched the index; 0 after an edit
+        self.missed_key: bytes | None = None  # the first key that the search did not find
+
+        # A compacted row's savepoint, which needs a backup before any K/V is dropped.
+        self.savepoint: weakref.ref[Any] | None = None
 
     @property
     def extent(self) -> int:
-        """The next token's position."""
+        """The position of the next token."""
         return self.position(len(self.tokens))
 
     @property
     def n_before_gaps(self) -> int:
+        """How many leading tokens no compaction has moved."""
         return self.gaps[0][0] if self.gaps else len(self.tokens)
 
     @property
-    def n_plain(self) -> int:
-        """How many of the first tokens have K/V that follows from their ids alone."""
+    def n_indexable(self) -> int:
+        """How many leading tokens have K/V that depends on their ids alone."""
         if self.is_loaded:
             return 0
-        return min(self.n_before_gaps, next(iter(self.embeddings), len(self.tokens)))
+        first_embedding = next(iter(self.embeddings), len(self.tokens))
+        return min(self.n_before_gaps, first_embedding)
 
     @property
     def sharing_key(self) -> bytes:
-        """Rows may share the K/V of equal tokens only if this is equal too."""
-        return bytes([self.regime]) + (self.adapter.fingerprint.encode() if self.adapter else b"")
+        """What K/V depends on apart from the tokens. Rows share pages only if this is equal."""
+        fingerprint: bytes = self.adapter.fingerprint.encode() if self.adapter else b""
+        return bytes([self.regime]) + fingerprint
 
-    def add_resume_point(self, at: int) -> None:
-        """Note that this row or another is likely to go on from the token at that index."""
-        if at > 0 and at not in self.resume_points:
-            self.resume_points = (*self.resume_points, at)[-_MOST_RESUME_POINTS:]
+    def add_resume_point(self, index: int) -> None:
+        """Note that this row or another is likely to continue from the token at `index`."""
+        if index > 0 and index not in self.resume_points:
+            self.resume_points = (*self.resume_points, index)[-_MOST_RESUME_POINTS:]
+
+    def hash_pages(self, page_size: int) -> None:
+        """Extend `digests` to all full pages.
+
+        The hash is cryptographic, because a match is trusted without comparing the tokens, and
+        prompts may come from anyone.
+        """
+        for index in range(len(self.digests), len(self.tokens) // page_size):
+            previous = self.digests[-1] if index else b""
+            tokens = self.tokens[index * page_size : (index + 1) * page_size]
+            self.digests.append(hashlib.sha256(previous + tokens.tobytes()).digest())
 
     def position(self, index: int) -> int:
         if not self.gaps:
             return index
         n_passed = bisect.bisect_right(self.gaps, index, key=lambda gap: gap[0])
-        first, position = self.gaps[n_passed - 1] if n_passed else (0, 0)
-        return position + index - first
+        gap_index, gap_position = self.gaps[n_passed - 1] if n_passed else (0, 0)
+        return gap_position + index - gap_index
 
     def positions(self, start: int, end: int) -> Sequence[int]:
         indices = range(start, end)
         return list(map(self.position, indices)) if self.gaps else indices
 
     def set_positions(self, positions: Sequence[int]) -> None:
-        steps = zip([-1, *positions], positions, strict=False)
-        self.gaps = tuple((i, at) for i, (before, at) in enumerate(steps) if at != before + 1)
+        pairs = zip([-1, *positions], positions, strict=False)
+        self.gaps = tuple(
+            (index, position)
+            for index, (previous, position) in enumerate(pairs)
+            if position != previous + 1
+        )
 
     def select(self, kept: Sequence[int], positions: Sequence[int]) -> None:
-        """Keep those tokens, at those positions. The K/V is the caller's to see to."""
+        """Keep the tokens at the indices `kept`, at `positions`. The caller updates the K/V."""
         self.tokens = array("i", [self.tokens[index] for index in kept])
         self.set_positions(positions)
         old = self.embeddings
         self.embeddings = {new: old[index] for new, index in enumerate(kept) if index in old}
 
+    def nearest_snapshot(self, index: int) -> int:
+        """Return the greatest length up to `index` that has a snapshot, or 0 if none has."""
+        return max((length for length in self.snapshots if length <= index), default=0)
+
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    """Return how many leading tokens are equal."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
     return int(differences[0]) if differences.size else length

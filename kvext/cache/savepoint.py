@@ -4,8 +4,14 @@ from kvext.cache.row import Row
 
 
 class RowSavepoint:
-    """A row as it was before an edit. Nothing is copied, because a row's tokens are only ever
-    extended or replaced, and the other values are only ever replaced."""
+    """A row as it was before an edit.
+
+    Nothing is copied, because a row's tokens are only ever extended or replaced, and the other
+    values are only ever replaced. K/V that an edit drops is simply computed again.
+
+    A compacted row is the exception, because its K/V depends on tokens that are gone. Just before
+    an edit first drops or overwrites any of it, `Rows` shares it with a `backup` row.
+    """
 
     def __init__(self, row: Row) -> None:
         self.row = row
@@ -16,3 +22,5 @@ class RowSavepoint:
         self.adapter = row.adapter
         self.resume_points = row.resume_points
         self.n_reused = row.n_reused
+        self.n_cached = row.n_cached
+        self.backup: Row | None = None

@@ -9,33 +9,36 @@ from typing import Any, NamedTuple
 class Segment(NamedTuple):
     """One row's consecutive tokens within a step."""
 
-    first: int  # index in the step
+    first: int  # the index of its first token in the step
     size: int
-    kv_len: int  # of its last token
+    kv_len: int  # how many tokens its last token attends to, itself included
 
 
 @dataclass
 class Step:
-    # One entry for each token.
+    """The tokens of one forward pass, where their K/V lies, and which logits to return."""
+
+    # These lists have one entry for each token.
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     regimes: list[int] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # an index into `segments`
     kv_lens: list[int] = field(default_factory=list)
-    adapters: list[Any] = field(default_factory=list)  # None: the base model
-    # For each layer group, each token's slot; -1 if its K/V is already stored.
+    adapters: list[Any] = field(default_factory=list)  # None stands for the base model
+    # For each layer group, each token's slot. It is -1 if the token's K/V is already stored.
     slots: list[list[int]] = field(default_factory=list)
-    # One entry for each row.
+    # These lists have one entry for each row.
     segments: list[Segment] = field(default_factory=list)
     page_tables: list["array[int]"] = field(default_factory=list)  # the rows' own, not copies
-    # In a recurrent model: the pages of each snapshot that the step reads or writes. By their
-    # index here, the one that each row starts from, or -1; and those to write after some tokens.
+    # In a recurrent model: the pages of each snapshot that the step reads or writes.
     snapshots: list[Sequence[int]] = field(default_factory=list)
+    # For each row, the index in `snapshots` of the one that it starts from, or -1 for none.
     sources: list[int] = field(default_factory=list)
+    # By a token's index in the step, the index in `snapshots` of the one to write after it.
     targets: dict[int, int] = field(default_factory=dict)
     # The tokens whose logits are wanted, and where in the result each goes.
     logit_index: list[int] = field(default_factory=list)
     logit_targets: list[int] = field(default_factory=list)
-    wants_hidden: bool = False  # their final normed states, in place of their logits
-    # By index in the step: vectors that stand in for a token's embedding.
+    wants_hidden: bool = False  # whether to return final normed states in place of logits
+    # The vectors that replace some tokens' embeddings, by the token's index in the step.
     embeddings: dict[int, Any] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvext.cache.rows import MARGIN
+from kvext.cache.geometry import MARGIN
 from kvext.checks import ceil_div
 
 PAGE_SIZE = 16

@@ -82,6 +82,14 @@ class PageStorage:
     def copy(self, source: int, target: int) -> None:
         self.block[target] = self.block[source]
 
+    def read_page(self, page: int) -> Tensor:
+        """Return a copy of a page's bytes in host memory."""
+        return self.block[page].to("cpu", copy=True)
+
+    @torch.inference_mode()
+    def write_page(self, page: int, contents: Tensor) -> None:
+        self.block[page].copy_(contents)
+
     @torch.inference_mode()
     def move_slots(self, group: int, sources: list[int], targets: list[int]) -> None:
         """Copy K/V from each source slot to its target, in all layers of a group."""

@@ -46,6 +46,7 @@ class PageWriter:
 
     def tables(self, row: Row) -> dict[str, list[int]]:
         """Add a row, and return its page tables and snapshots in the file's numbering."""
+        self._runtime.rows.swap_in(row)
         tables = {f"pages.{window}": self._page_table(row, window) for window in self._groups}
         if self._runtime.rows.snapshot_pages:
             # Keep the last two snapshots, since a row that has lost its logits runs its last token

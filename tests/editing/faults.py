@@ -8,6 +8,7 @@ from pathlib import Path
 
 import kvext
 from kvext.cache.pool import held
+from kvext.cache.row import FREED
 
 ERRORS = [KeyboardInterrupt, MemoryError, ZeroDivisionError]
 _PACKAGE = str(Path(kvext.__file__).parent)
@@ -57,16 +58,23 @@ def fails(call, stage, error):
 
 
 def assert_pool_is_sound(model):
-    """Each page is used, idle or free, and is counted as often as rows hold it."""
     stats, rows = model.cache_stats(), model.core.runtime.rows
-    pool, live = rows.pool, [reference() for reference in rows._live]
+    assert_rows_are_sound(rows)
+    assert stats.used_bytes == rows.pool.n_used * rows.pool.store.page_bytes
+
+
+def assert_rows_are_sound(rows):
+    """Each page is used, idle or free, and is counted as often as rows hold it."""
+    rows.collect()
+    pool, index, live = rows.pool, rows.index, [reference() for reference in rows._live]
     owners = Counter(page for row in live for page in held(row.pages))
     owners.update(page for row in live for pages in row.snapshots.values() for page in pages)
     assert all(0 < at <= row.n_cached for row in live for at in row.snapshots)
     assert pool._owners == [owners[page] for page in range(pool.n_pages)]
     assert sorted([*owners, *pool._idle, *pool._free]) == list(range(pool.n_pages))
-    assert pool._pages == {digest: page for page, digest in pool._digests.items()}
-    assert set(pool._idle) == set(pool._digests) - set(owners)
+    assert index._pages == {key: page for page, key in index._keys.items()}
+    assert set(pool._idle) == set(index) - set(owners)
     assert all(len(row.pages) == rows.entries_for(row.n_cached) for row in live)
-    assert stats.used_bytes == len(owners) * pool.store.page_bytes
+    assert all(row.pages[entry] == FREED for row in live for entry in row.swapped)
+    assert pool.n_used == len(owners)
     assert pool.n_pages <= pool.capacity

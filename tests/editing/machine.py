@@ -197,7 +197,7 @@ def edit_at_random(device, n_examples=40, checkpoint=None):
     """Another checkpoint is not compacted, and keeps next to no margin behind its windows."""
     compacts, checkpoint = checkpoint is None, checkpoint or tiny("phi3_narrow")
     model, draft_model = (checkpoint.load(device) for _ in range(2))
-    model.core.runtime.rows._margin = 2
+    model.core.runtime.rows.geometry.margin = 2
     quick = settings(
         max_examples=n_examples,
         stateful_step_count=30,

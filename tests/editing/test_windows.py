@@ -131,7 +131,7 @@ def test_an_older_state_loads_into_a_model_with_groups(tmp_path):
     generator = new_generator(model := stored.load(), TOKENS[:100])
     generator.save(path := tmp_path / "state")
     as_version_2(path)
-    model.core.runtime.rows._margin = 2
+    model.core.runtime.rows.geometry.margin = 2
     loaded = kvext.Generator.load(model, path)
     assert cost(model, lambda: loaded.append_tokens([5])) == 1
     stored.assert_exact(loaded)

@@ -1,0 +1,209 @@
+"""The prefix index, which finds computed pages by the tokens that lead up to them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kvext.cache.geometry import Geometry
+from kvext.cache.row import FREED, Row
+
+
+class Match(NamedTuple):
+    """A prefix of a row that the index can supply."""
+
+    n_tokens: int  # its length, which is a whole number of pages
+    pages: list[int]  # the page table's entries that follow the row's own full pages
+    first_kept: list[int]  # for each layer group, the first page to keep; earlier ones are freed
+    snapshot: list[int]  # the pages of the recurrent state at its end, if the model has one
+
+
+class PrefixIndex:
+    """Maps keys to full pages of K/V, and to the pages of recurrent snapshots.
+
+    A key holds all that a page's contents depend on: the hash of the tokens up to its end, the
+    rope regime, the adapter, and the page's part. The parts are the layer groups, followed by a
+    snapshot's pages.
+
+    The index owns no page. The pool keeps an indexed page intact after its last owner has released
+    it, and calls `forget` before the page is overwritten.
+    """
+
+    def __init__(self, geometry: Geometry) -> None:
+        self._geometry = geometry
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}  # the inverse of `_pages`
+
+    def __contains__(self, page: object) -> bool:
+        return page in self._keys
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def forget(self, page: int) -> None:
+        """Remove a page, if it is indexed. This is the pool's hook on eviction."""
+        if page in self._keys:
+            del self._pages[self._keys[page]]
+            del self._keys[page]
+
+    def move(self, copies: Mapping[int, int]) -> None:
+        """Point to the copy of each page that has one."""
+        keys = {copies.get(page, page): key for page, key in self._keys.items()}
+        self._pages = {key: page for page, key in keys.items()}
+        self._keys = keys
+
+    def publish(self, row: Row) -> None:
+        """Index the row's new full pages.
+
+        Pages that a window frees before the prefill ends are left out, or else the pool would grow
+        to keep them.
+        """
+        geometry = self._geometry
+        if row.n_cached < (row.n_published + 1) * geometry.page_size:  # as after most decode steps
+            return
+        end = min(row.n_cached, row.n_indexable) // geometry.page_size
+        if end <= row.n_published:
+            return
+        row.hash_pages(geometry.page_size)
+        for group in range(geometry.n_groups):
+            first = max(row.n_published, geometry.first_kept(row, group, len(row.tokens)))
+            self._add_pages(row, group, range(first, end))
+        row.n_published = end
+
+    def publish_windows(self, row: Row) -> None:
+        """Index the windows at the end of a prefix that the row has just taken from another row.
+
+        Two prompts diverged there, so later ones are likely to continue from there too.
+        """
+        for group in self._geometry.windowed_groups:
+            self._add_pages(row, group, range(self._geometry.n_freed(row, group), row.n_published))
+
+    def publish_snapshots(self, row: Row, snapshots: Mapping[int, Sequence[int]]) -> None:
+        """Index those of the snapshots that lie at the end of a published page."""
+        for length, pages in snapshots.items():
+            n_pages, n_left_over = divmod(length, self._geometry.page_size)
+            if n_left_over == 0 and n_pages <= row.n_published:
+                for part, page in enumerate(pages, self._geometry.n_groups):
+                    self._add(row.digests[n_pages - 1] + _suffix(row, part), page)
+
+    def is_unsearched(self, row: Row) -> bool:
+        """Return whether the row has changed since its last search, and still lacks a full page."""
+        size = self._geometry.page_size
+        return row.n_cached // size < row.n_indexable // size and row.n_searched != len(row.tokens)
+
+    def has_gained(self, row: Row) -> bool:
+        """Return whether the first page that the row's last search missed is here now."""
+        return row.missed_key in self._pages
+
+    def find(self, row: Row, first_wanted: int) -> Match | None:
+        """Return the longest prefix from whose end the row can resume, if it adds a page.
+
+        The token at `first_wanted` has to run in any case, because its logits are wanted.
+
+        Each kind of layer answers from which lengths it can resume, and the greatest common answer
+        wins. Lengths are counted in pages here. The search takes time in proportion to the row's
+        length, so it leaves on the row what `is_unsearched` and `has_gained` need to avoid another.
+        """
+        geometry = self._geometry
+        size = geometry.page_size
+        row.hash_pages(size)
+        row.n_searched = len(row.tokens)
+        row.missed_key = None
+
+        lengths = range(row.n_cached // size + 1, row.n_indexable // size + 1)
+        for group in geometry.full_groups:
+            lengths = self._resumable_with_full_attention(row, group, lengths)
+        common = set(lengths)
+        run_starts = {}
+        for group in geometry.windowed_groups:
+            run_starts[group] = self._resumable_with_window(row, group, lengths, first_wanted)
+            common &= run_starts[group].keys()
+        if geometry.snapshot_pages:
+            common &= self._resumable_with_snapshot(row, lengths, first_wanted)
+            if lengths and lengths[-1] not in common and lengths[-1] * size <= first_wanted:
+                # Prompts diverge here, so a snapshot here is likely to serve the next one.
+                row.add_resume_point(lengths[-1] * size)
+        if not common:
+            return None
+        best = max(common)
+        first_kept = [0] * geometry.n_groups
+        start = min(best * size, first_wanted)
+        for group, starts in run_starts.items():
+            first_kept[group] = max(starts[best], geometry.first_kept(row, group, start))
+        return self._match(row, best, first_kept)
+
+    def _resumable_with_full_attention(self, row: Row, group: int, lengths: range) -> range:
+        """Return the lengths up to which the group has every page."""
+        suffix = _suffix(row, group)
+        for length in lengths:
+            key = row.digests[length - 1] + suffix
+            if key not in self._pages:
+                row.missed_key = key
+                return range(lengths.start, length)
+        return lengths
+
+    def _resumable_with_window(
+        self, row: Row, group: int, lengths: range, first_wanted: int
+    ) -> dict[int, int]:
+        """Return the lengths at which the group has a whole window.
+
+        Each maps to the first page of the unbroken run of pages that ends there.
+        """
+        geometry = self._geometry
+        run_start = min(geometry.n_freed(row, group), lengths.start - 1)
+        run_starts = {}
+        suffix = _suffix(row, group)
+        for length in lengths:
+            key = row.digests[length - 1] + suffix
+            if key not in self._pages:
+                row.missed_key = row.missed_key or key
+                run_start = length
+                continue
+            start = min(length * geometry.page_size, first_wanted)
+            if run_start <= geometry.first_attended(group, start):
+                run_starts[length] = run_start
+        return run_starts
+
+    def _resumable_with_snapshot(self, row: Row, lengths: range, first_wanted: int) -> set[int]:
+        """Return the lengths that have a snapshot. One is of no use to the tokens before it."""
+        suffixes = self._snapshot_suffixes(row)
+        return {
+            length
+            for length in lengths
+            if length * self._geometry.page_size <= first_wanted
+            and all(row.digests[length - 1] + suffix in self._pages for suffix in suffixes)
+        }
+
+    def _match(self, row: Row, n_pages: int, first_kept: list[int]) -> Match:
+        size = self._geometry.page_size
+        suffixes = [_suffix(row, group) for group in range(self._geometry.n_groups)]
+        pages = [
+            self._pages[row.digests[index] + suffixes[group]] if index >= first else FREED
+            for index in range(row.n_cached // size, n_pages)
+            for group, first in enumerate(first_kept)
+        ]
+        last_digest = row.digests[n_pages - 1]
+        snapshot = [self._pages[last_digest + suffix] for suffix in self._snapshot_suffixes(row)]
+        return Match(n_pages * size, pages, first_kept, snapshot)
+
+    def _snapshot_suffixes(self, row: Row) -> list[bytes]:
+        first = self._geometry.n_groups
+        return [_suffix(row, first + i) for i in range(self._geometry.snapshot_pages)]
+
+    def _add_pages(self, row: Row, group: int, indices: range) -> None:
+        suffix = _suffix(row, group)
+        for index in indices:
+            page = row.pages[index * self._geometry.n_groups + group]
+            if page != FREED:
+                self._add(row.digests[index] + suffix, page)
+
+    def _add(self, key: bytes, page: int) -> None:
+        if key not in self._pages and page not in self._keys:
+            self._keys[page] = key
+            self._pages[key] = page
+
+
+def _suffix(row: Row, part: int) -> bytes:
+    """Return what follows the tokens' hash in the keys of one part of the row's pages."""
+    return part.to_bytes(4) + row.sharing_key
