@@ -1,5 +1,6 @@
 """Fixtures that run one test on each build of the kernels."""
 
+import gc
 import os
 
 import huggingface_hub
@@ -26,6 +27,12 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Start the two slowest files first, so that no worker is left to finish one of them alone."""
     items.sort(key=lambda item: item.path.name not in ("test_docs.py", "test_shim.py"))
+
+
+def pytest_collection_finish():
+    """Hide the imported modules from the garbage collector, which many tests call."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -106,9 +113,9 @@ def each_cuda_path(request, monkeypatch):
     return use_build(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["cpu", CUDA])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
 def each_device(request, monkeypatch):
-    """The best CPU build, and CUDA."""
+    """The best CPU build, and CUDA. The pretend device makes the second run a slow test."""
     return use_build(request.param, monkeypatch)
 
 

@@ -13,6 +13,7 @@ from tests.checkpoints import (
 
 pytestmark = pytest.mark.hub
 
+MODELS = [SMOL_135M, pytest.param(SMOL_360M, marks=pytest.mark.slow), "openai-community/gpt2"]
 PROSE = (
     "The harbour town woke slowly in winter. Fishermen checked their nets by lamplight, the baker "
     "slid the first loaves from the oven, and a grey cat made its rounds along the quay. By eight "
@@ -22,7 +23,7 @@ PROSE = (
 )
 
 
-@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M, "openai-community/gpt2"])
+@pytest.mark.parametrize("name", MODELS)
 def test_any_mix_of_edits_matches_the_oracle(name):
     checkpoint = real(name)
     model = kvext.Model(name, device="cpu", dtype="float32")
@@ -43,7 +44,7 @@ def test_any_mix_of_edits_matches_the_oracle(name):
             assert_close(logits[0, 0], expected[count - 1])
 
 
-@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M, "openai-community/gpt2"])
+@pytest.mark.parametrize("name", MODELS)
 def test_default_precision_stays_near_the_oracle(name):
     checkpoint = real(name)
     model = checkpoint.load(dtype="auto")

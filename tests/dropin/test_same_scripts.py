@@ -21,7 +21,7 @@ class Session:
         config = og.Config(str(folder))
         config.clear_providers()
         config.overlay(
-            json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 2}}}})
+            json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}})
         )
         self.og, self.model = og, og.Model(config)
         self.tokenizer = og.Tokenizer(self.model)

@@ -94,6 +94,7 @@ def test_bad_speculative_options_are_named(checkpoint, tmp_path):
         new_generator(model, None, {"ngram_size": 2}, num_beams=2)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_small_real_model_drafts_for_a_larger_one(checkpoint, passes):
     small, large = (kvext.Model(hub_folder(name), "cpu") for name in (SMOL_135M, SMOL_360M))

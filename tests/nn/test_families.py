@@ -33,7 +33,7 @@ NEWER = [
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_each_family_matches_the_oracle(name, each_device):
+def test_each_family_matches_the_oracle(name, each_device, two_threads):
     checkpoint = tiny(name)
     generator = new_generator(checkpoint.load(each_device), random_tokens(45), min_length=99)
     checkpoint.assert_exact(generator)

@@ -46,6 +46,7 @@ def test_the_reference_depends_on_sparsity_and_on_the_limit():
         assert np.abs(logits(**change) - logits()).max() > 0.02
 
 
+@pytest.mark.slow
 def test_it_switches_at_8192_with_the_released_block_pattern():
     checkpoint = phi3small.checkpoint(
         hidden_size=32,

@@ -159,6 +159,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_pages(server, st
     assert len(server.chat(n=4).choices) == 4
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_stalls_nobody(server):
     n_before = server.metric("generated_tokens_total")
     with unread(server.port, LONG | {"max_tokens": 1500, "n": 4, "logprobs": 20, "stream": True}):
