@@ -1,4 +1,4 @@
-// What each kernel is given. Both back ends take these; bind/ fills and checks them.
+// The arguments of each kernel. bind/ fills and checks these, and both back ends take them.
 #pragma once
 
 #include "blocks.h"
@@ -7,6 +7,7 @@
 
 namespace kvext {
 
+// Copies each new token's K and V into its slot.
 struct Append {
   Pool pool;
   Heads k, v;
@@ -14,6 +15,7 @@ struct Append {
   int n_tokens;
 };
 
+// Rotates q and k, and then appends k and v.
 struct RopeAppend {
   Append append;
   Heads q;
@@ -21,6 +23,7 @@ struct RopeAppend {
   int n_heads, n_pairs;
 };
 
+// Moves K and V between slots.
 struct Compact {
   Pool pool;
   const int32_t *src_slots, *dst_slots;
@@ -50,21 +53,22 @@ struct KeySpan {
   int begin, end;
 };
 
+// Attention of each query token over a range of one row's keys.
 struct Attention {
   Pool pool;
   Heads q, out;
   float* lse;  // [n_tokens, n_heads], or null
   const int32_t* page_table;
   const int32_t* kv_lens;
-  const int32_t* kv_starts;  // null: 0
-  const int32_t* rows;       // null: token i is row i
+  const int32_t* kv_starts;  // null means that all start at key 0
+  const int32_t* rows;       // null means that token i is in row i
   int64_t table_stride;
   int n_tokens, n_heads, n_rows, table_width;
-  int window;  // 0: none
+  int window;  // 0 means no sliding window
   float scale;
   BlockSparsity sparsity;
   const float* sinks;   // [n_heads], or null: the score of one more key, whose value is zero
-  bool takes_integers;  // whether the CPU may round many queries' products to 16-bit integers
+  bool takes_integers;  // whether the CPU may multiply many queries in 16-bit integers
 
   KVEXT_BOTH int group() const { return n_heads / pool.n_kv_heads; }
   KVEXT_BOTH int64_t capacity() const { return int64_t{table_width} * pool.page_size; }
@@ -79,19 +83,22 @@ struct Attention {
   }
 };
 
+// RMSNorm, or LayerNorm if `centered`. With a residual stream, x is first added to it, and the sum
+// is normalised.
 struct Norm {
-  Heads out, x;                // on CUDA, x has no data if it is in the residual stream already
+  Heads out, x;                // on CUDA, x has no data if it has already been added to the stream
   float* residual;             // [n_tokens, n_heads, width], or null
-  const float *weight, *bias;  // without a weight, the sum is passed on as it is
+  const float *weight, *bias;  // without a weight, `out` gets the sum, not normalised
   int n_tokens, n_heads, width;
   float eps;
   bool centered;
-  float residual_scale = 1;  // of the sum
+  float residual_scale = 1;  // multiplies the sum
 };
 
 enum class Activation { kGatedSilu, kGeluTanh, kGegelu, kGatedGelu, kGatedSigmoid, kProduct };
 
-// All but kGeluTanh multiply `up` by a function of `x`.
+// An activation function. Every kind but kGeluTanh is gated: it multiplies `up` by a function of
+// `x`.
 struct Activate {
   Heads out, x, up;
   int n_tokens, n_heads, width;
@@ -104,9 +111,10 @@ struct Linear : Weights {
   Heads out, x;
   const float* bias;  // [n_outputs], or null
   int n_tokens;
-  bool adds = false;  // to what `out` holds
-  // With `experts`, W is that many matrices end to end, each in whole panels, and so is the bias.
-  // Token t takes the one that experts[t] names, and row t / x_repeats of x.
+  bool adds = false;  // whether the result is added to `out`, instead of replacing it
+  // For a mixture of experts, W is `n_experts` matrices end to end, each padded to whole panels,
+  // and the bias is laid out likewise. Row t of `out` is then row t / x_repeats of x times the
+  // matrix that experts[t] names.
   const int32_t* experts = nullptr;
   int n_experts = 1, x_repeats = 1;
   int n_chosen = 1;  // how many neighbouring rows of `out` are the choices of one token
@@ -129,10 +137,11 @@ struct LookUp : Weights {
 
 enum class Routing { kSoftmax, kSoftmaxOfChosen, kSparseMixer };
 
+// Picks each token's experts from the router's scores, and weights them.
 struct Route {
   const float* scores;  // [n_tokens, n_experts]
   int32_t* experts;     // [n_tokens, n_chosen]
-  float* weights;       // the same
+  float* weights;       // [n_tokens, n_chosen]
   int n_tokens, n_experts, n_chosen;
   Routing kind;
   float jitter;
@@ -145,6 +154,7 @@ struct Mix {
   int n_tokens, n_chosen, width;
 };
 
+// A causal convolution of each channel over its last kTaps inputs.
 struct Convolve {
   Recurrence recurrence;  // kTaps - 1 cells of past inputs for each cell of channels, oldest first
   Heads out, x;
@@ -153,11 +163,12 @@ struct Convolve {
   bool has_silu;
 };
 
+// The gated delta rule of a linear-attention layer.
 struct DeltaRule {
   Recurrence recurrence;  // [n_heads, cells of value_dim, key_dim] cells
   Heads out, q, k, v;
-  Heads strengths, steps;       // [n_tokens, n_heads], before their sigmoid and softplus
-  const float *rates, *biases;  // [n_heads]
+  Heads beta, dt;               // [n_tokens, n_heads], before beta's sigmoid and dt's softplus
+  const float *rates, *biases;  // [n_heads]; the decay is exp(-rate * softplus(dt + bias))
   int n_heads, n_key_heads, key_dim, value_dim;
 
   KVEXT_BOTH int n_tiles() const { return ceil_div(value_dim, kCell); }

@@ -32,7 +32,7 @@ KVEXT_BOTH inline int size_of(Dtype dtype) {
 
 KVEXT_BOTH inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// [n_tokens, n_heads, width], with the last axis contiguous.
+// A strided view of activations [n_tokens, n_heads, width], with the last axis contiguous.
 struct Heads {
   char* data;
   int64_t token_stride, head_stride;
@@ -59,12 +59,13 @@ struct Pages {
   }
 };
 
+// The pages of K and V that a kernel reads or writes.
 struct Pool {
   Pages k, v;
   Dtype dtype;
   int n_layers, n_pages, n_kv_heads, page_size, head_dim;
-  // With int8, a value is its code times the float of its token and head. The floats are
-  // [n_pages, n_kv_heads, page_size], with the pages as far apart as K's.
+  // With int8 pages, a value is its code times a float scale, of which each token has one for each
+  // head. The scales are [n_pages, n_kv_heads, page_size], and have the same page stride as K.
   char *k_scales = nullptr, *v_scales = nullptr;
   int64_t scales_head_stride = 0;
 

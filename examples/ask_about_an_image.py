@@ -1,6 +1,6 @@
 """Ask two questions about one image, which is encoded and prefilled only once.
 
-The image's rows come from transformers' encoder. This needs transformers and pillow.
+The image's embeddings come from transformers' encoder. This needs transformers and pillow.
 """
 
 import torch
@@ -23,17 +23,17 @@ for question in QUESTIONS:
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
     prompts.append(processor(text=text, images=[image], return_tensors="pt"))
 with torch.no_grad():
-    [rows] = reference.model.get_image_features(prompts[0].pixel_values).pooler_output
+    [embeddings] = reference.model.get_image_features(prompts[0].pixel_values).pooler_output
 
-# The prompt holds one placeholder for each of the image's rows.
+# The prompt holds one placeholder token for each of the image's embeddings.
 ids = prompts[0].input_ids[0].tolist()
 start = ids.index(reference.config.image_token_id)
-end = start + len(rows)
+end = start + len(embeddings)
 
 model = og.Model(SOURCE, dtype="float32")
 generator = og.Generator(model, og.GeneratorParams(model))
 generator.append_tokens(ids[:start])
-generator.append_embeddings(rows)
+generator.append_embeddings(embeddings)
 
 answers = []
 for question, prompt in zip(QUESTIONS, prompts, strict=True):

@@ -36,12 +36,13 @@ def generate(limit: int = 80) -> None:
 template = tokenizer.apply_chat_template([{"role": "user", "content": "QUESTION"}])
 before, after = template.split("QUESTION")
 append(before)
-mark = generator.token_count()
+question_start = generator.token_count()
 append("Why is the sky blue?" + after)
 generate()
 
 held = model.cache_stats().used_bytes
-generator.rewind_to(mark)
-print(f"\nrewind    to {mark} tokens, freeing {(held - model.cache_stats().used_bytes) >> 10} KiB")
+generator.rewind_to(question_start)
+freed = held - model.cache_stats().used_bytes
+print(f"\nrewind    to {question_start} tokens, freeing {freed >> 10} KiB")
 append("Give me one tip for learning to cook." + after)
 generate()

@@ -1,6 +1,6 @@
 """On CUDA, answer 32 prompts at once; then answer, rewind and answer again with one generator.
 
-It does both at default precision, beside transformers, and at int4, beside kvext on the CPU.
+It does both at default precision, compared with transformers, and at int4, compared with the CPU.
 `make demo-cuda` runs this: on a GPU if there is one, and otherwise on the tests' pretend device.
 """
 
@@ -95,10 +95,10 @@ def answer_twice(model: og.Model, reference: Reference) -> bool:
         return agrees(torch.stack(logits).log_softmax(1), expected)
 
     generator.append_tokens(tokenizer.encode("The capital of"))
-    mark = generator.token_count()
+    question_start = generator.token_count()
     first = answer(" France is")
-    generator.rewind_to(mark)
-    print(f"rewind    to {mark} tokens")
+    generator.rewind_to(question_start)
+    print(f"rewind    to {question_start} tokens")
     return answer(" Italy is") and first
 
 

@@ -1,4 +1,4 @@
-"""Verifies a draft and a throwaway block in one pass, then gathers the cache down to what is kept.
+"""Verify a draft and a throwaway block in one pass, then gather the cache down to what is kept.
 
 The throwaway block stands for whatever else a method runs beside its draft: a second guess, or
 the mask tokens from which it drafts. It lies before the draft, so trimming cannot remove it.

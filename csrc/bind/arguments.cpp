@@ -35,7 +35,7 @@ Pool pool_of(Target target, py::handle k_pages, py::handle v_pages, Use use, boo
           k.size(first), n_kv_heads, page_size, head_dim};
 }
 
-// K and V may also be int8, each as a tuple of its codes and its scales.
+// Like `pool_of`, but K and V may also be int8, each given as a tuple of its codes and its scales.
 Pool scaled_pool_of(Target target, py::handle k_pages, py::handle v_pages, Use use) {
   if (!py::isinstance<py::tuple>(k_pages)) return pool_of(target, k_pages, v_pages, use);
   using Pair = std::array<py::object, 2>;
@@ -177,7 +177,7 @@ Norm norm(Target target, py::handle result, py::handle input, py::handle residua
           residual_scale};
 }
 
-// Without `ups`, the second half of x stands in for it.
+// If `ups` is None, a gated activation takes `up` from the second half of x.
 Activate activate(Target target, py::handle result, py::handle input, const std::string& name,
                   float limit, py::handle ups) {
   const auto kind = named<Activation>(

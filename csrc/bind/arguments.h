@@ -1,4 +1,4 @@
-// Turns each kernel's Python arguments into its checked description, for either back end.
+// Checks each kernel's Python arguments, and converts them to its struct in kernels.h.
 #pragma once
 
 #include <pybind11/stl.h>
@@ -12,7 +12,7 @@
 
 namespace kvext::bind {
 
-// The member of an enum whose names, in order, are those.
+// Returns the enum member called `name`. `names` lists the members' names in order.
 template <class Kind>
 Kind named(const char* what, const std::string& name, std::initializer_list<const char*> names) {
   const auto found = std::find(names.begin(), names.end(), name);
@@ -50,7 +50,7 @@ Mix mix(Target, py::handle out, py::handle x, py::handle weights);
 Convolve convolve(Target, py::handle out, py::handle x, py::handle taps, py::handle bias,
                   bool has_silu, py::handle states, int first_cell);
 DeltaRule delta_rule(Target, py::handle out, py::handle q, py::handle k, py::handle v,
-                     py::handle strengths, py::handle steps, py::handle rates, py::handle biases,
+                     py::handle beta, py::handle dt, py::handle rates, py::handle biases,
                      py::handle states, int first_cell);
 
 }  // namespace kvext::bind

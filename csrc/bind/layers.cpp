@@ -4,7 +4,7 @@
 namespace kvext::bind {
 namespace {
 
-// `states` is the pages, the table, the runs and the targets.
+// `states` is a tuple of four tensors: the pages, the table, the runs and the targets.
 Recurrence recurrence_of(Target target, py::handle states, int n_tokens, int first_cell,
                          int64_t n_cells) {
   const auto parts = states.cast<std::array<py::object, 4>>();
@@ -86,7 +86,7 @@ Convolve convolve(Target target, py::handle result, py::handle input, py::handle
 }
 
 DeltaRule delta_rule(Target target, py::handle result, py::handle queries, py::handle keys,
-                     py::handle values, py::handle strengths, py::handle steps, py::handle rates,
+                     py::handle values, py::handle beta, py::handle dt, py::handle rates,
                      py::handle biases, py::handle states, int first_cell) {
   const Tensor v(values, "v", target), k(keys, "k", target);
   const char* axes = "[n_tokens, n_heads, width]";
@@ -109,8 +109,8 @@ DeltaRule delta_rule(Target target, py::handle result, py::handle queries, py::h
           like(queries, "q", k.shape),
           k.heads(),
           v.heads(),
-          like(strengths, "strengths", {n_tokens, n_heads}),
-          like(steps, "steps", {n_tokens, n_heads}),
+          like(beta, "beta", {n_tokens, n_heads}),
+          like(dt, "dt", {n_tokens, n_heads}),
           floats(target, rates, "rates", {n_heads}, "[n_heads]"),
           floats(target, biases, "biases", {n_heads}, "[n_heads]"),
           n_heads,

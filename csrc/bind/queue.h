@@ -1,18 +1,19 @@
-// A queue checks each kernel's arguments and adds the kernel to its device's program. It then runs
-// the program at once or, if it records, keeps it to be replayed with no Python between kernels.
+// A queue checks each kernel's arguments and adds the kernel to its device's program. An ordinary
+// queue then runs the program at once. A recording queue keeps it, so that it can be replayed with
+// no Python between kernels.
 #pragma once
 
 #include "bind/arguments.h"
 
 namespace kvext::bind {
 
-// How a device runs a program: on that many threads of the CPU, or on that CUDA stream.
+// Where a program runs: the number of threads on the CPU, or the stream's handle on CUDA.
 using Where = std::uintptr_t;
 
 template <class Device>
 class Queue {
  public:
-  // Without `where` it records, and the caller keeps every tensor alive.
+  // Without `where`, the queue records, and the caller must keep every recorded tensor alive.
   template <class... Settings>
   explicit Queue(std::optional<Where> where, Settings... settings)
       : device(std::move(settings)...), where_(where) {}
@@ -32,7 +33,8 @@ class Queue {
   std::optional<Where> where_;
 };
 
-// Binds `name`: check the arguments with `describe`, then hand the result to the queue.
+// Defines the Python method `name`, which checks its arguments with `describe` and submits the
+// resulting kernel to the queue.
 template <class Queue, class Description, class... Arguments>
 void def_kernel(py::class_<Queue>& queue, const char* name,
                 Description (*describe)(Target, Arguments...)) {
@@ -41,7 +43,7 @@ void def_kernel(py::class_<Queue>& queue, const char* name,
   });
 }
 
-// The module's Queue, with the kernels that both devices have.
+// Defines the module's Queue class, with the kernels that both devices have.
 template <class Device, class... Settings>
 py::class_<Queue<Device>> def_queue(py::module_& module) {
   py::class_<Queue<Device>> queue(module, "Queue", py::module_local());

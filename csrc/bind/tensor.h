@@ -17,7 +17,7 @@ namespace py = pybind11;
 constexpr int64_t kAny = -1;
 constexpr int kHost = -1;
 
-// What a back end asks of every tensor.
+// What a back end requires of every tensor.
 struct Target {
   int device;     // kHost, or a CUDA device's index
   int alignment;  // of vectors of K, V or Q, in bytes
@@ -26,13 +26,14 @@ struct Target {
 // Raises kvext's error for a bad value.
 [[noreturn]] void refuse(const std::string& message);
 
-// Of a torch.dtype. One that no kernel takes gives a value past the last.
+// Converts a torch.dtype. For a type that no kernel takes, it returns a value past Dtype's last.
 Dtype dtype_of(py::handle type);
 
+// A torch tensor's address, type, shape and strides.
 struct Tensor {
   Tensor(py::handle tensor, const char* name, Target target);
 
-  // Each of these raises unless the tensor is as it says.
+  // Each of these checks one property, and raises an error that names the tensor if it fails.
   const Tensor& shaped(const std::vector<int64_t>& sizes, const char* axes) const;
   const Tensor& typed(std::initializer_list<Dtype> allowed) const;
   const Tensor& floating() const;
@@ -43,7 +44,7 @@ struct Tensor {
 
   int size(int axis) const { return static_cast<int>(shape[axis]); }
   int64_t byte_stride(int axis) const { return strides[axis] * size_of(dtype); }
-  Heads heads() const;  // of [n_tokens, n_heads, width] or [n_tokens, width]
+  Heads heads() const;  // for a tensor of [n_tokens, n_heads, width] or [n_tokens, width]
 
   template <class T>
   T* as() const {

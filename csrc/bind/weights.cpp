@@ -4,8 +4,9 @@
 namespace kvext::bind {
 namespace {
 
-// A dense tensor, or a tuple: the first panels' blocks, the rest's, and the input scales or None.
-// Without a number of outputs, it has as many as are stored.
+// `stored` is either a dense tensor or a tuple of three: the first panels' blocks, the other
+// panels' blocks, and the input scales or None. If `n_outputs` is kAny, the matrix has as many
+// outputs as are stored.
 Weights weights_of(Target target, py::handle stored, int64_t n_outputs, int n_inputs) {
   if (n_inputs == 0) refuse("the weights have no inputs");
   Weights w{};
@@ -37,8 +38,8 @@ Weights weights_of(Target target, py::handle stored, int64_t n_outputs, int n_in
 
 }  // namespace
 
-// `stored` is the records, and their format: bits, group, the scales' type, whether there are
-// offsets, and whether the codes are MXFP4's.
+// `stored` is a pair of the records' tensor and their format. The format is the bits of a code, the
+// group size, the scales' type, whether there are offsets, and whether the codes are MXFP4's.
 Blocks blocks(Target target, py::handle stored, const char* name, int64_t n_panels, int n_inputs) {
   using Format = std::tuple<int, int, py::object, bool, bool>;
   const auto [tensor, format] = stored.cast<std::pair<py::object, Format>>();
@@ -90,7 +91,8 @@ Linear add_linear(Target target, py::handle out, py::handle x, py::handle weight
   return l;
 }
 
-// `chosen` is [n_tokens, n_chosen]. Out has a row for each choice, and x for each choice or token.
+// `chosen` is [n_tokens, n_chosen]. `out` has a row for each choice, and `x` has a row either for
+// each choice or for each token.
 Linear expert_linear(Target target, py::handle result, py::handle input, py::handle weights,
                      py::handle bias, py::handle chosen, int n_experts) {
   const Tensor out(result, "out", target), x(input, "x", target),

@@ -1,4 +1,5 @@
-// An activation, in float32: a function of x, times `up` unless it has no gate.
+// out = f(x) * up in float32, or just f(x) for an activation that has no gate.
+//   out, x, up  [n_tokens, n_heads, width]
 // Bound by memory.
 #include "cpu/simd/simd.h"
 

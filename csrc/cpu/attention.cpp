@@ -1,8 +1,9 @@
 // softmax(scale * q . K) V over pages, where each query token names its row and its keys.
 //   q, out      [n_tokens, n_heads, head_dim]
 //   page_table  [n_rows, table_width]; a bad row, length or page gives NaN and is never followed
-// Three stages: cut the tokens into tiles, attend, and merge the splits. The cutting happens when
-// the program runs, so a recorded step serves any lengths.
+// It runs in three stages: cut the work into tiles, attend, and merge the splits. The tiles are
+// planned when the program runs, so a recorded step works for any lengths.
+// Decode is bound by memory (attention/decode.h), and prefill by arithmetic (attention/prefill.h).
 #include "cpu/attention/decode.h"
 #include "cpu/attention/plan.h"
 #include "cpu/attention/prefill.h"
@@ -10,7 +11,7 @@
 namespace kvext::cpu {
 namespace {
 
-// A tile's states are [n_splits, n_kv_heads, its queries].
+// Returns a task's softmax states. A tile's states are [n_splits, n_kv_heads, the tile's queries].
 float* states_of(const Attention& a, const Tile& tile, const Scratch& states, int64_t task) {
   return states.as<float>() + (tile.first_state + task * tile.n_tokens * a.group()) * state_size(a);
 }
@@ -38,7 +39,7 @@ void attend(const Attention& a, const Plan& plan, const Scratch& states, int64_t
   });
 }
 
-// Merges the states that any tiles have left for a token, by log-sum-exp.
+// Merges the softmax states of all the tiles and splits that cover a token's keys, by log-sum-exp.
 void merge(const Attention& a, const Plan& plan, const Scratch& states, int token) {
   const int padded = padded_dim(a), group = a.group();
   for (int head = 0; head < a.n_heads; ++head) {
@@ -57,10 +58,10 @@ void merge(const Attention& a, const Plan& plan, const Scratch& states, int toke
     std::fill_n(values, padded, 0.0f);
     for_states([&](const float* state) { top = std::max(top, state[padded]); });
     for_states([&](const float* state) {
-      const Vec fade = exp2(splat(state[padded] - top));
-      total += fade[0] * state[padded + 1];
+      const Vec rescale = exp2(splat(state[padded] - top));
+      total += rescale[0] * state[padded + 1];
       for (int i = 0; i < padded; i += kLanes) {
-        store(values + i, fma(fade, load(state + i), load(values + i)));
+        store(values + i, fma(rescale, load(state + i), load(values + i)));
       }
     });
     store_result(a, {token, head}, values, top, total);

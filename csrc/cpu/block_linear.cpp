@@ -1,8 +1,9 @@
-// out = x W^T + bias, for W in blocks of codes, by integer dot products.
+// out = x W^T + bias, for quantised W (see blocks.h), by integer dot products.
 // Each block of x is rounded to 16-bit integers. Eight bits would cost as much accuracy as the
-// weights' own rounding, and would let a last-place difference in x grow to that size.
-// A few tokens are bound by memory, and read each weight once; many are bound by arithmetic.
-// A token's result is the same whatever else is in the step.
+// weights' own rounding, and would let a difference in x's last bit grow into an error of that
+// size.
+// With a few tokens it is bound by memory, and reads each weight once. With many it is bound by
+// arithmetic. A token's result is the same whatever else is in the step.
 #include <array>
 
 #include "cpu/panels.h"
@@ -16,19 +17,20 @@ constexpr int kTileTokens = kRegisters == 32 ? 8 : 4;
 struct Inputs {
   uint32_t pairs[kBlockPairs];
   float scale;
-  // What the codes' zero adds to a dot product, negated: for the first panels and for the rest, by
-  // each group in the block.
+  // Where each dot product starts: minus the codes' zero times the sum of the inputs. The first
+  // index is 0 for the matrix's first panels and 1 for the rest. The second is the group within the
+  // block.
   int32_t starts[2][2];
 };
 
 Inputs round_block(const Product& l, int token, int first) {
   const float* x = l.x_of(token) + first;
   const int n = l.n_inputs - first;
-  Vec values[kBlockInputs / kLanes], tops{}, taint{};
+  Vec values[kBlockInputs / kLanes], tops{}, nan_unless_finite{};
   for (int i = 0; i < kBlockInputs; i += kLanes) {
     Vec& value = values[i / kLanes] = i < n ? load(x + i, n - i) : Vec{};
     if (l.input_scales && i < n) value *= load(l.input_scales + first + i, n - i);
-    tops = max(tops, max(value, -value)), taint += value * 0.0f;
+    tops = max(tops, max(value, -value)), nan_unless_finite += value * 0.0f;
   }
   const float top = largest(tops), inverse = top > 1e-30f ? 32767 / top : 0;
   uint32_t whole[kBlockInputs];
@@ -39,7 +41,7 @@ Inputs round_block(const Product& l, int token, int first) {
     std::memcpy(whole + i, &shifted, sizeof shifted);
     halves[i / (kBlockInputs / 2)] += shifted - kRounder;
   }
-  const Vec4 all = sums(halves[0], halves[1], taint, Vec{});
+  const Vec4 all = sums(halves[0], halves[1], nan_unless_finite, Vec{});
   Inputs in;
   KVEXT_UNROLL
   for (int pair = 0; pair < kBlockPairs; ++pair) {
@@ -62,7 +64,8 @@ constexpr auto kFloatNumbers = [] {
   return numbers;
 }();
 
-// The codes of a pair of inputs, for a vector of outputs. `words` is their place in the first row.
+// Returns the codes of a pair of inputs, for one vector of outputs. `words` points to those
+// outputs' words in the first row.
 template <class C>
 inline Ints codes_of(const char* words, int pair) {
   using Halves16 = uint16_t __attribute__((vector_size(sizeof(Vec))));
@@ -78,14 +81,16 @@ inline Ints codes_of(const char* words, int pair) {
   return C::kIsFloat ? from_table(kFloatNumbers.data(), own) : own;
 }
 
-// Each has its own build of the loop, because a branch in it makes GCC spill the sums.
+// The loop is compiled once for each of these, because a branch in it makes GCC spill the sums.
 enum class Kind { kGroupsOf32, kAnyGroups, kWithOffsets };
 
-// A step is a block, or half of one if that is a group.
+// Multiplies a tile of tokens by part of a panel. Each step of the loop covers a block, or half of
+// one if the groups have 16 inputs.
 template <int kTokens, int kVectors, class C, Kind kKind>
 __attribute__((noinline)) void multiply(const Product& l, const Inputs* x, int lane,
                                         int first_token, int panel) {
-  // A run of pairs ends at the end of a word, and is half a block where that allows.
+  // The inner loop takes a run of pairs that ends on a word boundary. That is half a block if a
+  // code has an even number of bits, and otherwise a whole block.
   constexpr int kRunPairs = C::kBits % 2 ? kBlockPairs : kBlockPairs / 2,
                 kRunBytes = kRunPairs * C::kBits * 8;
   const Blocks w = l.blocks_of(panel);
@@ -131,11 +136,11 @@ __attribute__((noinline)) void multiply(const Product& l, const Inputs* x, int l
     const Half* offsets = reinterpret_cast<const Half*>(record + w.offsets_at) + half * kPanelWidth;
     if constexpr (kKind == Kind::kWithOffsets) {
       prefetch_ahead<kPanelWidth * sizeof(Half)>(offsets);
-      asm("" : "+r"(in));  // so the starts are read again, and not held through the loop
+      asm("" : "+r"(in));  // makes the compiler reload `starts`, not hold it in registers
     }
     KVEXT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      // An offset adds to a dot product what the codes' zero does, in proportion.
+      // An offset's effect on a dot product is that of the codes' zero, times offset / zero.
       const Vec offset =
           kKind == Kind::kWithOffsets ? load(offsets + lane + v * kLanes) / float{C::kZero} : Vec{};
       KVEXT_UNROLL
@@ -148,7 +153,7 @@ __attribute__((noinline)) void multiply(const Product& l, const Inputs* x, int l
         total = fma(product, scales[v] * in[t].scale, total);
       }
     }
-    // Keeps a tile's totals in memory, where they leave the registers to the inner loop.
+    // Keep a tile's totals in memory, which frees the registers for the inner loop.
     if (kTokens > 1) asm("" : "+m"(totals));
   }
   store_outputs(l, totals, kTokens, kVectors, first_token, panel * kPanelWidth + lane);

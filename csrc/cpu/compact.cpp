@@ -1,6 +1,6 @@
 // Moves K and V from one slot to another in every layer, as if all reads came before any write.
 //   src_slots, dst_slots  [n_moves]; a move with either slot outside the pool is skipped
-// Bound by memory. A head of a layer's K or V is independent of the rest, so it is one item.
+// Bound by memory. Each head of each layer's K or V is independent, so it is one item of work.
 #include <cstring>
 
 #include "cpu/kernels.h"
@@ -8,7 +8,8 @@
 namespace kvext::cpu {
 namespace {
 
-// Whether a move may overwrite a later move's source. Not so when sources ascend and move down.
+// Returns whether a move may overwrite a later move's source. That cannot happen if the sources
+// ascend and each moves to a lower slot.
 bool needs_staging(const Compact& c) {
   int last_source = -1;
   for (int i = 0; i < c.n_moves; ++i) {

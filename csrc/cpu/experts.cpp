@@ -1,11 +1,12 @@
-// Chooses each token's experts, and adds up their results. The products between are Linear's.
-// Both are small beside those.
+// The two kernels around a mixture's experts. Route picks each token's experts, and Mix adds up
+// their weighted results. Both take little time beside the experts' own Linear kernels.
 #include "cpu/simd/simd.h"
 #include "routing.h"
 
 namespace kvext::cpu {
 namespace {
 
+// The team for `route_token`: a single thread.
 struct Alone {
   static constexpr int first = 0, kSize = 1;
 
@@ -26,9 +27,9 @@ void add_vector_stages<kInstructionSet>(Program& program, const Mix& m) {
   program.add_items(m.n_tokens, int64_t{m.n_chosen} * m.width * sizeof(float), [m](int64_t token) {
     for (int i = 0; i < m.width; i += kLanes) {
       Vec total{};
-      for (int turn = 0; turn < m.n_chosen; ++turn) {
-        const Vec weight = splat(m.weights[token * m.n_chosen + turn]);
-        total = fma(weight, load(m.x.at<float>(token, turn) + i, m.width - i), total);
+      for (int choice = 0; choice < m.n_chosen; ++choice) {
+        const Vec weight = splat(m.weights[token * m.n_chosen + choice]);
+        total = fma(weight, load(m.x.at<float>(token, choice) + i, m.width - i), total);
       }
       store(m.out.at<float>(token) + i, total, m.width - i);
     }

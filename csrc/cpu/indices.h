@@ -1,5 +1,5 @@
-// On the CPU, indices can be read before a kernel runs, so a bad one can raise, naming itself,
-// with nothing changed. The kernels guard their own accesses all the same.
+// On the CPU, indices can be read before a kernel runs. So a bad index raises an error that names
+// it, before anything has changed. The kernels still guard their own accesses.
 #pragma once
 
 #include "cpu/kernels.h"

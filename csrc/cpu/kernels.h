@@ -8,7 +8,7 @@
 
 namespace kvext::cpu {
 
-// A Linear whose weights are in blocks. It has builds of its own, with VNNI.
+// A Linear whose weights are quantised. It has a type of its own because it is also built for VNNI.
 struct BlockLinear : Linear {};
 
 struct Quantize {

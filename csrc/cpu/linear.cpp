@@ -1,7 +1,8 @@
 // out = x W^T + bias, in float32, with W widened in registers from the type it is stored in.
 //   x       [n_tokens, n_inputs]
 //   panels  [n_panels, n_inputs, 32]: W, 32 outputs at a time, so that reading it is one stream
-// A few tokens are bound by memory, and read each weight once; many are bound by arithmetic.
+// With a few tokens it is bound by memory, and reads each weight once. With many it is bound by
+// arithmetic.
 // Every output is summed in input order, so it is the same whatever else is in the step.
 #include "cpu/panels.h"
 
@@ -26,7 +27,7 @@ void multiply(const Product& l, const float* x, const T* w, int first_token, int
       for (int v = 0; v < kVectors; ++v) sums[t][v] = fma(input, weights[v], sums[t][v]);
     }
   }
-  Vec results[kTokens * kVectors];  // a copy, so that the sums need no address
+  Vec results[kTokens * kVectors];  // a copy, so that `sums` can stay in registers
   KVEXT_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     KVEXT_UNROLL
@@ -35,7 +36,8 @@ void multiply(const Product& l, const float* x, const T* w, int first_token, int
   store_outputs(l, results, kTokens, kVectors, first_token, first_output);
 }
 
-// Interleaves a tile's tokens. Rows of x a power of two apart would share their cache sets.
+// Interleaves a tile's tokens. Otherwise, rows of x that lie a power of two apart would compete for
+// the same cache sets.
 void pack_tile(const Product& l, char* tile, int first_token, int count) {
   with_count<kTileTokens>(count, [&](auto n_tokens) {
     float* __restrict to = reinterpret_cast<float*>(tile);

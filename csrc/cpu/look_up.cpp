@@ -1,4 +1,4 @@
-// Rows of a matrix, widened to float32 and scaled: an embedding.
+// An embedding look-up: copies rows of a matrix, widened to float32 and scaled.
 //   ids  [n_ids]; the row of `out` for an id outside the matrix is left as it is
 // Bound by memory: a row is one lane of its panel, so each weight costs a cache line.
 #include "cpu/simd/simd.h"
@@ -6,7 +6,8 @@
 namespace kvext::cpu {
 namespace {
 
-// The vector around an element is read whole, because only vectors are widened.
+// Returns one element as a float. It loads the whole vector around it, because the conversions
+// exist only for vectors.
 template <class T>
 float element(const T* row, int lane) {
   return load(row + lane / kLanes * kLanes)[lane % kLanes];

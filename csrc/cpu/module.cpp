@@ -41,7 +41,7 @@ Quantize quantize(bind::Target target, py::handle records, py::handle weight,
           n_inputs};
 }
 
-// Tensors of bytes do not cross, so the codes come as words of four.
+// bind::Tensor has no uint8 type, so the codes come packed four to an int32.
 Pack pack(bind::Target target, py::handle records, py::handle words) {
   const bind::Tensor codes(words, "codes", target);
   codes.typed({Dtype::kInt32}).contiguous();
@@ -52,7 +52,7 @@ Pack pack(bind::Target target, py::handle records, py::handle words) {
           codes.as<uint8_t>(), n_outputs, n_blocks};
 }
 
-// Turns kernels into a program's stages, with the builds for one instruction set.
+// Adds kernels to a program, using the builds for one instruction set.
 class Processor {
  public:
   Processor(const std::string& instruction_set, bool attends_in_integers)

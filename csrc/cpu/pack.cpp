@@ -1,4 +1,4 @@
-// Writes codes that a file has given into the words of blocks.
+// Packs the codes of an already quantised file into the words of blocks (see blocks.h).
 //   codes  [n_outputs, n_blocks, 32] bytes
 // Bound by arithmetic: it is scalar, and runs once, as a model loads.
 #include <cstring>
@@ -8,7 +8,7 @@
 namespace kvext::cpu {
 namespace {
 
-// Four bytes' codes, end to end.
+// Returns the codes in four bytes, packed end to end.
 template <int kBits>
 uint32_t squeezed(const uint8_t* codes) {
   uint32_t four;

@@ -1,4 +1,5 @@
-// What the two matrix products share: tokens go in tiles, and outputs in panels of 32.
+// What the dense and the quantised linear kernels share. Both take the tokens in tiles, and the
+// outputs in panels of 32.
 #pragma once
 
 #include <numeric>
@@ -8,7 +9,7 @@
 namespace kvext::cpu {
 namespace {
 
-// Weights are one stream, so what lies 4 KiB on is wanted next.
+// The weights are read in order, so prefetch those 4 KiB ahead.
 template <int kBytes>
 inline void prefetch_ahead(const void* now) {
   KVEXT_UNROLL
@@ -17,14 +18,15 @@ inline void prefetch_ahead(const void* now) {
   }
 }
 
-// Tiles of equal size, because a small last one would wait on its own sums.
+// Returns a size that cuts the tokens into even tiles. A small last tile would have too few
+// independent sums to hide their latency.
 inline int tile_size(int n_tokens, int most) {
   return n_tokens ? ceil_div(n_tokens, ceil_div(n_tokens, most)) : 1;
 }
 
-// One matrix, and the tokens that go through it: all of a product, or one expert's part.
+// One matrix and the tokens that it multiplies: a whole Linear, or one expert's part of it.
 struct Product : Linear {
-  const int* tokens = nullptr;  // null: 0, 1, 2 and so on
+  const int* tokens = nullptr;  // null means tokens 0, 1, 2 and so on
   int n_before = 0;             // tokens of other products, which come first in the scratch memory
   int tile = 1, n_bands = 1;
   int64_t first_tile = 0, first_task = 0;
@@ -35,7 +37,8 @@ struct Product : Linear {
   float* out_of(int index) const { return out.at<float>(tokens ? tokens[index] : index); }
   int n_tiles() const { return ceil_div(n_tokens, tile); }
 
-  void choose(int expert) {
+  // Narrows the weights and the bias to that expert's.
+  void select_expert(int expert) {
     const int64_t n_skipped = int64_t{expert} * n_panels();
     if (bias) bias += n_skipped * kPanelWidth;
     if (dense) {
@@ -48,8 +51,8 @@ struct Product : Linear {
   }
 };
 
-// Cuts a product into tasks. A panel comes from memory once for a band: as many tiles as stay in L2
-// while the panels pass by.
+// Cuts a Linear into tasks. A band is as many tiles of tokens as fit in L2. Each panel of weights
+// is read from memory once for each band.
 class Products {
  public:
   Products(const Linear& whole, int most_tokens, int64_t token_bytes, int64_t panel_bytes)
@@ -70,18 +73,18 @@ class Products {
       const int expert = whole_.expert_of(tokens_[first]);
       while (end < whole_.n_tokens && whole_.expert_of(tokens_[end]) == expert) ++end;
       Product product{whole_, &tokens_[first], first};
-      product.n_tokens = end - first, product.choose(expert);
+      product.n_tokens = end - first, product.select_expert(expert);
       add(product);
     }
   }
 
-  // The one that has that tile or task.
+  // Returns the product that has that tile or task.
   const Product& with(int64_t Product::* first, int64_t index) const {
     const auto starts_later = [&](int64_t i, const Product& p) { return i < p.*first; };
     return std::upper_bound(all_.begin(), all_.end(), index, starts_later)[-1];
   }
 
-  const int per_task, per_band;  // panels, and tasks
+  const int per_task, per_band;  // the panels in a task, and the tasks in a band
   int64_t n_tiles = 0, n_tasks = 0;
 
  private:
@@ -102,9 +105,10 @@ class Products {
   std::vector<int> tokens_;
 };
 
-// Calls pack(product, x, first_token, n_tokens) for each tile, unless `packs` is false, and then
-// multiply(product, x, panel, first_token, n_tokens) for each panel and tile. `x` is the tile's
-// `token_bytes` for each token.
+// Adds the stages of a Linear. The first calls pack(product, x, first_token, n_tokens) for each
+// tile, unless `packs` is false. The second calls multiply(product, x, panel, first_token,
+// n_tokens) for each panel and tile. `x` is the tile's scratch memory, which has `token_bytes` for
+// each token.
 template <class Pack, class Multiply>
 void add_products(Program& program, const Linear& l, int most_tokens, int64_t token_bytes,
                   int64_t panel_bytes, bool packs, Pack pack, Multiply multiply) {
@@ -138,11 +142,12 @@ void add_products(Program& program, const Linear& l, int most_tokens, int64_t to
       });
 }
 
-// Calls body(n_tokens, n_vectors, first_lane) across a panel, as wide as the registers allow.
+// Calls body(n_tokens, n_vectors, first_lane) until a panel's outputs are covered, with as many
+// vectors at a time as the registers allow.
 template <int kMostTokens, class Body>
 inline void across_panel(int n_tokens, Body body) {
   with_count<kMostTokens>(n_tokens, [&](auto count) {
-    // Only NEON has the registers, and the short vectors, for one token to take eight.
+    // Only NEON has enough registers, and short enough vectors, to give one token eight vectors.
     constexpr int kMostVectors = count <= kMostTokens / 12 ? 8 : count <= kMostTokens / 3 ? 4 : 2;
     constexpr int kVectors = std::min(kPanelWidth / kLanes, kMostVectors);
     for (int lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {
@@ -151,7 +156,7 @@ inline void across_panel(int n_tokens, Body body) {
   });
 }
 
-// `sums` is [n_tokens, n_vectors]. The last panel may hang over the outputs' end.
+// `sums` is [n_tokens, n_vectors]. The last panel may extend past the last output.
 inline void store_outputs(const Product& p, const Vec* sums, int n_tokens, int n_vectors,
                           int first_token, int output) {
   for (int v = 0; v < n_vectors && output < p.n_outputs; ++v, output += kLanes) {

@@ -14,7 +14,7 @@ struct alignas(64) Counter {
   std::atomic<int64_t> value{0};
 };
 
-// Stages last microseconds, so spin; but cores are often shared, so not for long.
+// A stage lasts microseconds, so this spins. But cores are often shared, so it soon yields.
 void wait_until(const Counter& counter, int64_t value) {
   for (int spins = 0; counter.value.load(std::memory_order_acquire) < value; ++spins) {
     if (spins > 2000) std::this_thread::yield();
@@ -41,7 +41,7 @@ void Program::add_counted(std::function<int64_t()> count, Task task) {
 }
 
 void Program::add(int64_t n_tasks, Task task) {
-  // Between two single tasks, no other thread need be waited for.
+  // Merge consecutive stages of one task each, so that the threads need not wait between them.
   if (n_tasks == 1 && !stages_.empty() && stages_.back().is_single) {
     Task& last = stages_.back().task;
     last = [before = std::move(last), task = std::move(task)](int64_t) { before(0), task(0); };
@@ -81,8 +81,8 @@ void Program::run(int n_threads) {
     Counter& finished = taken[n_threads];
     const int64_t n_tasks = stage.count();
     int64_t n_done = 0;
-    for (int turn = 0; turn < n_threads; ++turn) {
-      const int owner = (thread + turn) % n_threads;
+    for (int distance = 0; distance < n_threads; ++distance) {
+      const int owner = (thread + distance) % n_threads;
       const int64_t first = ceil_div(n_tasks * owner, n_threads);
       const int64_t size = ceil_div(n_tasks * (owner + 1), n_threads) - first;
       if (size == 0) continue;

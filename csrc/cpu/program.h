@@ -10,7 +10,7 @@
 
 namespace kvext::cpu {
 
-// Uninitialised memory on a cache line, which only grows.
+// Uninitialised memory that is aligned to a cache line, and only grows.
 class Scratch {
  public:
   void reserve(int64_t bytes);
@@ -28,7 +28,7 @@ class Scratch {
   int64_t bytes_ = 0;
 };
 
-// The calling thread's own memory, valid until its task ends.
+// Returns memory that is private to the calling thread, and valid until its task ends.
 void* task_scratch(int64_t bytes);
 
 class Program {
@@ -42,7 +42,7 @@ class Program {
   void add_items(int64_t n_items, int64_t item_bytes, Task each);
 
   void run(int n_threads);
-  // Of each stage, in the last run.
+  // Returns how many tasks each stage had in the last run.
   std::vector<int64_t> task_counts() const;
   void clear() { stages_.clear(); }
 

@@ -1,5 +1,6 @@
-// Turns panels of weights into blocks. For each output's block it tries a range of scales, each as
-// it would be stored, and keeps the one with the least squared error.
+// Quantises panels of weights into blocks (see blocks.h). For each output's 32 weights it tries a
+// range of scales, each rounded as it would be stored, and keeps the one with the least squared
+// error.
 //   panels        [n_panels, n_inputs, 32], as for `linear`
 //   input_scales  [n_inputs], which the weights are divided by first
 // Bound by arithmetic. Each lane is an output, so nothing is summed across lanes.
@@ -17,15 +18,16 @@ inline Vec nearest_code(Vec weight, Vec inverse) {
 
 inline Vec inverse_of(Vec scale) { return max(scale, -scale) > 1e-36f ? 1.0f / scale : Vec{}; }
 
-// `words` and `scales` start at the first of the lanes' outputs.
+// Quantises one block of kLanes outputs. `words` and `scales` point to the first output's.
 template <class R>
 void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
-  Vec extreme{}, taint{};
+  Vec extreme{}, nan_unless_finite{};
   for (int i = 0; i < kBlockInputs; ++i) {
     extreme = max(weights[i], -weights[i]) > max(extreme, -extreme) ? weights[i] : extreme;
-    taint += weights[i] * 0.0f;
+    nan_unless_finite += weights[i] * 0.0f;
   }
-  // Codes reach one further below zero than above, so the extreme weight goes on that side.
+  // Codes reach one step further below zero than above, so the scale's sign maps the weight of the
+  // largest magnitude to the negative side.
   constexpr float kStep = R::kBits == 4   ? 0.17f
                           : R::kBits == 8 ? 0.7f
                                           : 0.055f * (R::kBits - 1),
@@ -43,7 +45,7 @@ void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
     const Vec error = (errors[0] + errors[1]) + (errors[2] + errors[3]);
     best = error < least ? scale : best, least = min(least, error);
   }
-  store(scales, best + taint);  // a weight that is not finite makes its output NaN
+  store(scales, best + nan_unless_finite);  // a weight that is not finite makes its output NaN
   const Vec inverse = inverse_of(load(scales));
   const auto code = [&](int input) {
     const Vec shifted = nearest_code<R::kZero>(weights[input], inverse) + (kRounder + R::kZero);

@@ -1,6 +1,7 @@
-// The recurrent layers' kernels, in float32. A task holds a small part of one row's state in L1 and
-// takes it through all the row's tokens, so a prefill gives the very state that single steps give.
-// One token is bound by memory, for the state; many are bound by arithmetic.
+// The recurrent layers' kernels, in float32: a causal convolution and the gated delta rule. A task
+// holds a small part of one row's state in L1 and updates it for each of the row's tokens, so a
+// prefill gives exactly the state that single steps give.
+// With one token they are bound by the memory traffic of the state, and with many by arithmetic.
 #include <cmath>
 
 #include "cpu/simd/simd.h"
@@ -29,9 +30,9 @@ struct Cell {
   }
 };
 
-// Calls copy(stored, own, bytes) for each stretch of those cells that lies in one page.
+// Calls copy(stored, own, bytes) for each run of those cells that lies within one page.
 template <class Copy>
-void for_stretches(const Recurrence& r, int snapshot, int first, int count, Cell* own, Copy copy) {
+void for_each_page(const Recurrence& r, int snapshot, int first, int count, Cell* own, Copy copy) {
   for (int i = 0, n; snapshot >= 0 && i < count; i += n) {
     n = std::min(count - i, r.page_cells - (r.first_cell + first + i) % r.page_cells);
     if (float* stored = r.cell(snapshot, first + i)) copy(stored, own + i, n * sizeof(Cell));
@@ -40,12 +41,12 @@ void for_stretches(const Recurrence& r, int snapshot, int first, int count, Cell
 
 void read(const Recurrence& r, int snapshot, int first, int count, Cell* own) {
   std::fill_n(own, count, Cell{});
-  for_stretches(r, snapshot, first, count, own,
+  for_each_page(r, snapshot, first, count, own,
                 [](float* stored, Cell* to, size_t bytes) { std::memcpy(to, stored, bytes); });
 }
 
 void write(const Recurrence& r, int snapshot, int first, int count, Cell* own) {
-  for_stretches(r, snapshot, first, count, own,
+  for_each_page(r, snapshot, first, count, own,
                 [](float* stored, Cell* from, size_t bytes) { std::memcpy(stored, from, bytes); });
 }
 
@@ -76,7 +77,7 @@ void convolve(const Convolve& c, Recurrence::Run run, int first_cell) {
 }
 
 // The gated delta rule, for 16 columns of one head's state S:
-//   S = decay S;  S += k (strength (v - k S));  out = q S
+//   S = decay S;  S += k (beta (v - k S));  out = q S
 void delta_rule(const DeltaRule& d, Recurrence::Run run, int head, int tile) {
   const int dim = d.key_dim, key_head = head / (d.n_heads / d.n_key_heads);
   const int first_cell = (head * d.n_tiles() + tile) * dim, n = d.value_dim - tile * kCell;
@@ -91,14 +92,14 @@ void delta_rule(const DeltaRule& d, Recurrence::Run run, int head, int tile) {
     }
   }
   for (int token = run.first; token < end; ++token) {
-    const float step = d.steps.at<float>(token)[head] + d.biases[head];
-    const float decay = std::exp(-d.rates[head] * (step > 20 ? step : std::log1p(std::exp(step))));
-    const float strength = 1 / (1 + std::exp(-d.strengths.at<float>(token)[head]));
+    const float dt = d.dt.at<float>(token)[head] + d.biases[head];
+    const float decay = std::exp(-d.rates[head] * (dt > 20 ? dt : std::log1p(std::exp(dt))));
+    const float beta = 1 / (1 + std::exp(-d.beta.at<float>(token)[head]));
     Cell change = Cell::of(d.v.at<float>(token, head) + tile * kCell, n), out{};
     for (int h = 0; h < kCellVectors; ++h) {
-      change.part[h] = (change.part[h] - recalled.part[h] * decay) * strength;
+      change.part[h] = (change.part[h] - recalled.part[h] * decay) * beta;
     }
-    // The same pass finds what the next token's key recalls.
+    // The same pass over the state also computes k S for the next token.
     const float *q = d.q.at<float>(token, key_head), *next = key_of(token + 1);
     recalled = {};
     for (int i = 0; i < dim; ++i) {

@@ -1,6 +1,7 @@
-// The decoder's append: rotates float32 q in place, and stores rotated k, and v, in their slots in
-// the pool's type. Element i turns with i + n_pairs; those past 2 * n_pairs do not turn.
-//   slots  [n_tokens]; a slot outside the pool is skipped, but q still turns
+// Applies rope and appends to the cache. It rotates float32 q in place, and stores v and the
+// rotated k in their slots, converted to the pool's type. Element i is rotated together with
+// element i + n_pairs, and the elements from 2 * n_pairs on are not rotated.
+//   slots  [n_tokens]; a slot outside the pool is skipped, but its q is still rotated
 // Bound by memory.
 #include "cpu/simd/simd.h"
 
@@ -17,10 +18,10 @@ void rotate(float* head, const float* rotation, int n_pairs) {
   }
 }
 
-// As int8, a head is scaled so that its largest element is 127. One that is not finite gets a scale
-// of NaN, so that it still shows in the result.
+// Stores one head of K or V. As int8, it is scaled so that its largest element is 127. A head that
+// is not finite gets a scale of NaN, so that the fault still shows in the result.
 template <class T>
-void keep(const Pool& pool, bool is_v, int slot, int head, const float* from) {
+void store_head(const Pool& pool, bool is_v, int slot, int head, const float* from) {
   T* to = pool.at_slot<T>(is_v, slot, head);
   const int n = pool.head_dim;
   if constexpr (std::is_same_v<T, int8_t>) {
@@ -50,8 +51,8 @@ void rope_append(const RopeAppend& r, int64_t token) {
     float k[kMaxHeadDim];
     convert(k, r.append.k.at<float>(token, head), pool.head_dim);
     rotate(k, rotation, r.n_pairs);
-    keep<T>(pool, false, slot, head, k);
-    keep<T>(pool, true, slot, head, r.append.v.at<float>(token, head));
+    store_head<T>(pool, false, slot, head, k);
+    store_head<T>(pool, true, slot, head, r.append.v.at<float>(token, head));
   }
 }
 

@@ -33,7 +33,7 @@ void run_on_new_threads(int n_threads, const Member& member) {
   try {
     for (int index = 1; index < n_threads; ++index) threads.emplace_back(std::cref(member), index);
   } catch (const std::system_error&) {
-    // The system allows no more, so those that started do all the work.
+    // The system allows no more threads, so those that have started do all the work.
   }
   member(0);
   for (std::thread& thread : threads) thread.join();
@@ -54,7 +54,7 @@ bool has_bits(uint32_t word, std::initializer_list<int> bits) {
   return true;
 }
 
-// A bit for each kind of register that the operating system keeps for a thread.
+// Returns a bit for each kind of register that the operating system saves on a context switch.
 uint32_t saved_registers() {
   uint32_t low, high;
   asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));

@@ -1,4 +1,5 @@
-// An activation: a function of x, times `up` unless it has no gate.
+// out = f(x) * up, or just f(x) for an activation that has no gate.
+//   out, x, up  [n_tokens, n_heads, width]
 // Bound by memory: a thread takes eight outputs.
 #include "cuda/activate.cuh"
 

@@ -1,4 +1,4 @@
-// An activation of one value.
+// The activation functions for one value, which the linear kernels also use.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -7,10 +7,10 @@ namespace kvext::cuda {
 
 KVEXT_BOTH inline bool is_gated(const Activate& a) { return a.kind != Activation::kGeluTanh; }
 
-// The fast division gives 0 for a divisor past 2^126, where the quotient is as good as 0 too.
+// The fast division gives 0 for a divisor past 2^126, where the true quotient is negligible too.
 __device__ inline float times_sigmoid(float x, float of) { return __fdividef(x, 1 + expf(-of)); }
 
-// `up` counts only if the activation is gated.
+// `up` is ignored unless the activation is gated.
 __device__ inline float activated(const Activate& a, float x, float up) {
   if (a.kind == Activation::kGatedSilu) return times_sigmoid(x, x) * up;
   if (a.kind == Activation::kGeluTanh || a.kind == Activation::kGatedGelu) {

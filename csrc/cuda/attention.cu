@@ -6,18 +6,20 @@
 // the device can run at once work through that list. The third merges each query's splits by
 // log-sum-exp. Lengths are read on the device, so nothing waits for the host, a graph can replay
 // it, and a row's result is independent of its batch.
+// The second launch does most of the work, and is bound by memory (attention_mma.cu), or by
+// arithmetic for large query groups without tensor cores (attention_plain.cu).
 #include "cuda/attention.cuh"
 
 namespace kvext::cuda {
 namespace {
 
 constexpr int kPerLane = kPiece / kWarpSize;
-constexpr int64_t kMostWorkspaceBytes = 64 << 20;  // a batch that would need more goes in parts
+constexpr int64_t kMostWorkspaceBytes = 64 << 20;  // a larger batch runs in parts
 
 constexpr int kMostListingThreads = 1024;
 
-// Returns that split of the token's keys, for the token alone. It has no keys if the row ends
-// first.
+// Returns the split of a token's keys with that index, not yet shared with any other token. The
+// split has no keys if the row ends before it.
 __device__ Split split_of(const Attention& a, int token, int index) {
   const KeySpan span = a.span(token);
   const int n_keys = span.end - span.begin, shift = split_shift(n_keys);
@@ -54,7 +56,8 @@ __device__ bool join_neighbours(const SplitAttention& a, int n_together, Split& 
   return true;
 }
 
-// One block, which is bound by latency. Each token has 2^lanes_shift threads for its splits.
+// Lists the splits, in a single block that is bound by latency. Each token has 2^lanes_shift
+// threads for its splits.
 __global__ void __launch_bounds__(kMostListingThreads)
     list_splits(SplitAttention a, int n_together, int lanes_shift) {
   int& count = shared_memory<int>();
@@ -78,7 +81,8 @@ struct Shared {
   float totals[kWarps];
 };
 
-// A block takes a piece of one query's result, and its warps take the splits in turn.
+// Merges the splits. A block computes one piece of one query's result, and its warps divide the
+// splits among them.
 template <class Q>
 __global__ void merge_splits(Attention a, States states) {
   const int dim = states.head_dim, n_pieces = (dim + kPiece - 1) / kPiece;
@@ -118,8 +122,8 @@ __global__ void merge_splits(Attention a, States states) {
   }
 }
 
-// Returns the most splits of any row that the table has room for. A row that is just short enough
-// for the next smaller size of split can have more than the longest.
+// Returns the most splits of any row that the table has room for. That need not be the longest row:
+// a row that is just short enough to get the next smaller split size can have more.
 int most_splits(const Attention& a) {
   const int64_t limit = a.window > 0 ? a.window : std::numeric_limits<int>::max();
   const int64_t n_keys = std::min(a.capacity(), limit);

@@ -1,16 +1,17 @@
-// What the two attention kernels share: the list of work, and what a split leaves to be merged.
+// What the two attention kernels share: the list of splits, and the softmax states that they write.
 #pragma once
 
 #include "cuda/device.cuh"
 
 namespace kvext::cuda {
 
-constexpr int kPiece = kWarpSize * 8;                      // the most of a head that one block sums
-constexpr int kPlainQueries = 4, kTensorCoreQueries = 16;  // that each kernel takes at once
+constexpr int kPiece = kWarpSize * 8;  // the most of a head that one block sums
+constexpr int kPlainQueries = 4,
+              kTensorCoreQueries = 16;  // the queries that each kernel takes at once
 
-// Returns the log2 of the keys in each of a row's splits. A short row takes short splits, so that
-// enough blocks share it. A long one takes long splits, so that few are left to merge. Nothing but
-// its own length counts, so its batch cannot change its sums.
+// Returns the log2 of the number of keys in each of a row's splits. A short row gets short splits,
+// so that enough blocks work on it. A long row gets long splits, so that few have to be merged.
+// This depends only on the row's own length, so the rest of the batch cannot change its sums.
 KVEXT_BOTH inline int split_shift(int64_t n_keys) {
   int shift = 7;
   while (int64_t{1} << 2 * shift < 8 * n_keys) ++shift;
@@ -38,19 +39,19 @@ struct alignas(Split) SplitList {
   int count;
 };
 
-// [n_tokens, n_heads, n_splits] softmaxes in progress.
+// The softmax state of each split of each query: [n_tokens, n_heads, n_splits, head_dim + 2].
 struct States {
   float* data;
   int n_splits, head_dim;
 
-  // The weighted values, then the top score and the total weight.
+  // A state is the weighted values, followed by the top score and the total weight.
   __device__ float* at(int64_t query, int split) const {
     return data + (query * n_splits + split) * (head_dim + 2);
   }
 };
 
-// An Attention as the two kernels take it. Each split gives a task for each part of each KV head's
-// query group, and a fixed number of blocks take the tasks in turn.
+// An Attention as the two kernels take it. There is a task for each split, each KV head, and each
+// part of that head's query group. A fixed number of blocks loop over the tasks.
 struct SplitAttention : Attention {
   SplitList* list = nullptr;
   States states{};
@@ -105,7 +106,7 @@ struct Task {
   int kv_head, first_head, n_queries;
 };
 
-// BlockSparsity's rule for one query, with its divisions made before the loop over the keys.
+// BlockSparsity's rule for one query, with its divisions done before the loop over the keys.
 class SparseQuery {
  public:
   __device__ SparseQuery(const SplitAttention& a, int token, int head) {

@@ -2,8 +2,9 @@
 // and 256. Bound by memory.
 //
 // A block is one warp, and takes a whole task, so warps never wait for each other. The task's
-// queries are the 16 rows of each product, so K and V are read once whatever the query group. Tiles
-// of 16 keys pass through a ring in shared memory, and the first are asked for before q is read.
+// queries are the 16 rows of each tensor-core product, so K and V are read once whatever the size
+// of the query group. Tiles of 16 keys pass through a ring buffer in shared memory. The copies of
+// the first tiles start before q is read.
 //
 // In a 16 x 8 result, lane l holds columns 2 (l % 4) and the next, of rows l / 4 and l / 4 + 8.
 #include "cuda/attention.cuh"
@@ -19,7 +20,7 @@ KVEXT_BOTH constexpr int blocks_per_multiprocessor(int head_dim) {
   return head_dim >= 128 ? 8 : 12;
 }
 
-// T is the type of the pages.
+// One warp's work on one task. T is the type of the pages.
 template <class T, int kDim>
 class Warp {
  public:
@@ -36,7 +37,7 @@ class Warp {
 
   struct Shared {
     Stage stages[kStages];
-    // A float32 q is a 16-bit value and the 16-bit rest of it. Other types leave the second out.
+    // A float32 q is split into a 16-bit value and a 16-bit remainder. Other types use only q[0].
     Queries q[2];
   };
 
@@ -66,10 +67,10 @@ class Warp {
 
  private:
   __device__ static int lane() { return threadIdx.x; }
-  __device__ bool has_rests() const { return a_.q.dtype == Dtype::kFloat32; }
+  __device__ bool has_remainders() const { return a_.q.dtype == Dtype::kFloat32; }
 
-  // Starts to copy the tile of keys from `first` on. Missing keys are filled with zeros: their
-  // slots may hold NaN, which no weight would cancel.
+  // Starts to copy the tile of keys from `first` on. Missing keys are filled with zeros, because
+  // their slots may hold NaN, which even a weight of zero would not cancel.
   __device__ void fetch(Stage& stage, int first) {
     constexpr int kLanesPerKey = kHeadBytes % 128 == 0 ? 8 : 4;
     constexpr int kRunBytes = kLanesPerKey * kCopyBytes;
@@ -77,8 +78,8 @@ class Warp {
     const int at = lane() % kLanesPerKey * kCopyBytes;
     if (first < task_.split.n_keys) {
 #pragma unroll
-      for (int turn = 0; turn < kTile * kLanesPerKey / kWarpSize; ++turn) {
-        const int key = (turn * kWarpSize + lane()) / kLanesPerKey;
+      for (int pass = 0; pass < kTile * kLanesPerKey / kWarpSize; ++pass) {
+        const int key = (pass * kWarpSize + lane()) / kLanesPerKey;
         const Slot slot = task_.slot(a_, first + key);
         has_bad_page_ |= !pool.has_page(slot.page);
         const char* k = pool.k.at<char>(slot.page, task_.kv_head, slot.offset) + at;
@@ -100,15 +101,16 @@ class Warp {
     commit_copies();
   }
 
-  // Returns two values as a pair of 16-bit ones, and the pair of what that rounding left over.
-  __device__ static uint2 pair_and_rest(float x, float y) {
+  // Rounds two values to a 16-bit pair. Returns that pair, and the pair of their remainders.
+  __device__ static uint2 pair_and_remainder(float x, float y) {
     const unsigned pair = round_to_pair<Element>(x, y);
     Element rounded[2];
     memcpy(static_cast<void*>(rounded), &pair, sizeof pair);
     return {pair, round_to_pair<Element>(x - widen(rounded[0]), y - widen(rounded[1]))};
   }
 
-  // The four lanes that will hold a query's scores bring it into float16's range, and store it.
+  // Scales a query into float16's range, stores it in shared memory, and returns the scale. The
+  // four lanes that will hold the query's scores do this together.
   template <class Q>
   __device__ float stage_query(Queries (&to)[2], int query) const {
     constexpr int kEights = kDim / 32;
@@ -133,7 +135,7 @@ class Warp {
       uint2 pairs[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        pairs[j] = pair_and_rest(q[i][2 * j] * inverse, q[i][2 * j + 1] * inverse);
+        pairs[j] = pair_and_remainder(q[i][2 * j] * inverse, q[i][2 * j + 1] * inverse);
       }
       const int first = i * 32 + lane() % 4 * 8;
       store_eight(to[0][query], first, {pairs[0].x, pairs[1].x, pairs[2].x, pairs[3].x});
@@ -144,8 +146,9 @@ class Warp {
     return unit;
   }
 
-  // A lane gets four neighbouring codes of an int8 key, where a product expects two pairs that lie
-  // eight apart. So beside int8, each 16 elements of q have their even pairs first.
+  // With int8 pages, a lane gets four neighbouring codes of a key, whereas the product expects two
+  // pairs that lie eight apart. To match, each 16 elements of q are stored with their even pairs
+  // first.
   __device__ static void store_eight(Element* row, int first, uint4 pairs) {
     if constexpr (kIsInt8) {
       uint2* sixteen = reinterpret_cast<uint2*>(row + first / kTile * kTile);
@@ -160,7 +163,7 @@ class Warp {
 #pragma unroll 1
     for (int query = lane() / 4; query < kTile; query += 8) {
       float unit;
-      if (std::is_same_v<Element, __half> && has_rests()) {
+      if (std::is_same_v<Element, __half> && has_remainders()) {
         unit = stage_query<float>(to, query);
       } else if (kIsInt8 && a_.q.dtype == Dtype::kBFloat16) {
         unit = stage_query<__nv_bfloat16>(to, query);
@@ -172,8 +175,9 @@ class Warp {
     }
   }
 
-  // Returns the two int8 codes that kBytes selects, as a pair of float16. With its sign flipped, a
-  // code in the mantissa of 1024 adds to it exactly.
+  // Returns the two int8 codes that kBytes selects, as a pair of float16. Placing a code, with its
+  // sign bit flipped, in the mantissa of 1024 gives exactly 1152 + code. One subtraction then
+  // leaves the code's value.
   template <unsigned kBytes>
   __device__ static unsigned pair_of_codes(unsigned codes) {
     return subtract_pairs<__half>(__byte_perm(codes ^ 0x80808080, 0x64, kBytes), 0x64806480);
@@ -187,7 +191,7 @@ class Warp {
                         const SparseQuery (&sparse)[2], float (&scores)[2][4]) const {
     float dots[2][4] = {};  // of keys 0 to 7, and 8 to 15
 #pragma unroll 1
-    for (int part = has_rests(); part >= 0; --part) {  // The small terms go first.
+    for (int part = has_remainders(); part >= 0; --part) {  // The small terms go first.
       const auto multiply = [&](int step, const unsigned (&k)[4]) {
         unsigned rows[4];
         load_matrices<false>(rows, &q[part][lane() % 16][step * kTile + lane() / 16 * 8]);
@@ -227,8 +231,8 @@ class Warp {
   }
 
   __device__ void add_values(const Stage& stage, const float (&scores)[2][4]) {
-    // An int8 value's scale joins its weight. To keep that in float16's range, the sums are in
-    // units of the largest scale so far.
+    // An int8 value's scale is multiplied into its softmax weight. To keep that in float16's range,
+    // the sums are in units of the largest scale so far.
     float v_scales[4] = {1, 1, 1, 1}, change_of_unit = 1;
     if constexpr (kIsInt8) {
 #pragma unroll
@@ -242,9 +246,9 @@ class Warp {
       for (int i = 0; i < 4; ++i) v_scales[i] *= inverse;
     }
 
-    // A weight goes in as a 16-bit value and the 16-bit rest of it. The second product is free
-    // while memory is the limit, and it keeps the result as accurate as the plain kernel's.
-    unsigned weights[4], rests[4];
+    // Each softmax weight is split into a 16-bit value and a 16-bit remainder. The second product
+    // is free while memory is the limit, and it keeps the result as accurate as the plain kernel's.
+    unsigned weights[4], remainders[4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float (&own)[4] = scores[half];
@@ -258,16 +262,16 @@ class Warp {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float x = expf(own[2 * i] - top), y = expf(own[2 * i + 1] - top);
-        const uint2 both = pair_and_rest(x * v_scales[2 * i], y * v_scales[2 * i + 1]);
+        const uint2 both = pair_and_remainder(x * v_scales[2 * i], y * v_scales[2 * i + 1]);
         totals_[half] += x + y;
         weights[2 * i + half] = both.x;
-        rests[2 * i + half] = both.y;
+        remainders[2 * i + half] = both.y;
       }
     }
 
     const auto add = [&](int n, unsigned early_keys, unsigned late_keys) {
       multiply_add<Element>(values_[n], weights, early_keys, late_keys);
-      multiply_add<Element>(values_[n], rests, early_keys, late_keys);
+      multiply_add<Element>(values_[n], remainders, early_keys, late_keys);
     };
 #pragma unroll
     for (int run = 0; run < kHeadBytes / 32; ++run) {
@@ -290,11 +294,11 @@ class Warp {
 
   __device__ void store_states() const {
     const float unit = kIsInt8 ? HalfRange(largest_v_scale_).unit : 1;
-    const float spoilt = lane_sum(has_bad_page_ ? kNan : 0);
+    const float nan_if_bad_page = lane_sum(has_bad_page_ ? kNan : 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = lane() / 4 + half * 8, column = lane() % 4 * 2;
-      const float total = lane_sum(totals_[half], 4) + spoilt;
+      const float total = lane_sum(totals_[half], 4) + nan_if_bad_page;
       if (query >= task_.n_queries) continue;
       float2* state = reinterpret_cast<float2*>(task_.state(a_, query));
       if (column == 0) state[kDim / 2] = {tops_[half], total};

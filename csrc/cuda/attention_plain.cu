@@ -8,7 +8,7 @@ namespace {
 constexpr int kQueries = kPlainQueries;
 static_assert(kQueries == kWarps, "a warp takes one query's softmax");
 constexpr int kLoads = 4;        // keys that a team has in flight
-constexpr int kChunkKeys = 256;  // a block finds where this many keys are, then reads them
+constexpr int kChunkKeys = 256;  // a block locates this many keys, then reads them
 constexpr int kBlocksPerMultiprocessor = 3;
 
 // Where each key of a chunk is, in bytes from the start of K and of V. Negative if it is past the
@@ -29,12 +29,12 @@ struct KeyOffsets {
 struct Shared {
   KeyOffsets offsets;
   float weights[kQueries][kChunkKeys];
-  float rescales[kQueries];  // what this chunk's top score does to the sums of those before
+  float rescales[kQueries];  // this chunk's factor for the sums of the earlier chunks
   float values[kQueries][kThreads * 8];
 };
 
-// A team of lanes takes one key at a time, each lane eight elements of the head. Returns the log2
-// of its size.
+// A team of lanes works on one key at a time, and each lane takes eight elements of the head.
+// Returns the log2 of a team's size.
 __device__ int team_shift(int head_dim) {
   int shift = 0;
   while (8 << shift < min(head_dim, kPiece)) ++shift;
@@ -51,8 +51,8 @@ __device__ float scale_of(const SplitAttention& a, const Task<kQueries>& task, b
   return *a.pool.scale_at(is_v, a.pool.scale_offset(slot.page, task.kv_head, slot.offset));
 }
 
-// This lane's part of the keys or values `first`, `first + step` and so on; zeros for a missing
-// one.
+// Loads this lane's part of the keys or values `first`, `first + step` and so on. A missing one
+// loads as zeros.
 template <class T>
 __device__ void load_heads(Eight<T> (&to)[kLoads], const Pool& pool, const char* pages,
                            const int64_t* offsets, int first, int step, int element) {
@@ -65,7 +65,8 @@ __device__ void load_heads(Eight<T> (&to)[kLoads], const Pool& pool, const char*
   }
 }
 
-// Sums the piece of V from element `own` on. That takes the scores of all the pieces of K.
+// Computes the piece of the result that starts at element `own` of the head. Its scores need all
+// the pieces of K.
 template <class T>
 __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task, int own) {
   const Pool& pool = a.pool;
@@ -84,7 +85,7 @@ __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task
     __syncthreads();
     const int n_keys = min(kChunkKeys, split.n_keys - chunk);
 
-    // Every thread makes the same number of turns, because the shuffles need whole warps.
+    // Every thread runs the same number of iterations, because the shuffles need whole warps.
     for (int at = element; at - element < pool.head_dim; at += kPiece) {
       float q[kQueries][8] = {};
       with_device_type(a.q.dtype, [&](auto type) {
@@ -109,7 +110,7 @@ __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task
 #pragma unroll
             for (int i = 0; i < 8; ++i) dots[j] += q[r][i] * heads[j][i];
           }
-          // The keys' shuffles go side by side, so that each need not wait for the one before.
+          // The keys' shuffles are interleaved, so that each need not wait for the one before.
           for (int step = n_lanes / 2; step > 0; step /= 2) {
 #pragma unroll
             for (int j = 0; j < kLoads; ++j) dots[j] += __shfl_xor_sync(kWholeWarp, dots[j], step);

@@ -1,10 +1,14 @@
-// Chooses each row's token, or ranks its best few, as kvext/choosing/sampling.py does on the host.
+// Samples each row's token, or ranks its best few for beam search, as kvext/sampling/ does on the
+// host.
 //   logits   [n_rows, vocab_size]; the rule's masks and penalty are applied in place
-//   results  [n_rows, 1 + most_ranked]: the token and the top score, then a ranking in no order.
-//            If the top score is not finite, the token is where it stands and nothing is chosen.
-// A block takes one row, and sorts nothing: each limit and the draw is a search for a running sum,
-// a byte of the key at a time. Weights are summed as integers, so the order of the additions cannot
-// change a result. Bound by L2, which holds the row between passes.
+//   results  [n_rows, 1 + most_ranked]: the token and the top score, then a ranking, unsorted
+// If the top score is not finite, nothing is sampled, and the token is the one that has that score.
+//
+// A block takes one row, and sorts nothing. Top-k, top-p and the draw each search for the score at
+// which a running sum reaches a target. The search is a radix select, which builds a histogram for
+// each byte of the score's key. Probabilities are summed as fixed-point integers, called masses, so
+// the order of the additions cannot change a result.
+// Bound by L2, which holds the row between passes.
 #include "cuda/device.cuh"
 
 namespace kvext::cuda {
@@ -13,18 +17,19 @@ namespace {
 using Mass = unsigned long long;
 
 constexpr int kMostThreads = 512, kBins = 256, kGroupBins = 16, kInFlight = 8;
-constexpr uint64_t kAllTurns = ~uint64_t{0};
-constexpr float kTopMass = 0x1p38f;  // of the best token: 2^24 such still fit in 64 bits
+constexpr uint64_t kAllBatches = ~uint64_t{0};
+constexpr float kTopMass = 0x1p38f;  // the best token's mass; 2^24 of these still fit in 64 bits
 
 struct Shared {
   Mass bins[kBins], groups[kBins / kGroupBins];
   Mass bests[2][kWarpSize];
   unsigned n_ranked;
-  // Then come the histogram's low and high words: [2, kBins, n_warps]. Lanes spread their additions
-  // over a bin's copies, because most of a row falls into a few bins.
+  // The histogram's low and high words follow this struct: [2, kBins, n_warps]. Each bin has
+  // several copies, over which the lanes spread their additions, because most of a row falls into a
+  // few bins.
 };
 
-// A higher score has a lower key, and NaN the lowest.
+// Returns a key that sorts in ascending order. A higher score has a lower key, and NaN the lowest.
 __device__ unsigned key_of(float score) {
   const unsigned bits = __float_as_uint(score == 0 ? 0 : score);
   return score != score ? 0 : bits >> 31 ? bits : bits ^ 0x7fffffff;
@@ -54,14 +59,15 @@ struct Found {
 
 // One row's scores. Each is read and written by one thread only, so they need no barrier.
 struct Scores {
-  // A thread reads its scores in turns of kInFlight. It takes only the turns whose bits are set in
-  // `turns`, and returns the bits of those in which `body` said true.
+  // Calls `body` for this thread's scores, which it loads in batches of kInFlight. It visits only
+  // the batches whose bits are set in `batches`, and returns the bits of those in which `body`
+  // returned true.
   template <class Body>
-  __device__ uint64_t each_of(uint64_t turns, Body body) const {
+  __device__ uint64_t each_of(uint64_t batches, Body body) const {
     uint64_t kept = 0, bit = 1;
     for (int first = threadIdx.x; first < size;
          first += kInFlight * blockDim.x, bit = bit << 1 | bit >> 63) {
-      if (!(turns & bit)) continue;
+      if (!(batches & bit)) continue;
       float loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -79,10 +85,11 @@ struct Scores {
 
   template <class Body>
   __device__ void each(Body body) const {
-    each_of(kAllTurns, [&](int id, float score) { return body(id, score), false; });
+    each_of(kAllBatches, [&](int id, float score) { return body(id, score), false; });
   }
 
-  // Sums the tokens' masses in the order of their scores, or of their ids, to `target_of(total)`.
+  // Finds where the running sum of the tokens' masses passes `target_of(total)`. The sum runs in
+  // the order of their scores or, with `by_id`, of their ids.
   template <class MassOf, class TargetOf>
   __device__ Found find(bool by_id, MassOf mass_of, TargetOf target_of) const {
     Shared& shared = shared_memory<Shared>();
@@ -90,9 +97,9 @@ struct Scores {
     unsigned *lows = reinterpret_cast<unsigned*>(&shared + 1), *highs = lows + kBins * n_copies;
     const int first_shift = !by_id ? 24 : size > 1 << 16 ? 16 : size > 1 << 8 ? 8 : 0;
     Found found{};
-    uint64_t turns = kAllTurns;  // each byte leaves fewer tokens that the next need look at
+    uint64_t batches = kAllBatches;  // each byte leaves fewer batches for the next to visit
     for (int shift = first_shift; shift >= 0; shift -= 8) {
-      turns = each_of(turns, [&](int id, float score) {
+      batches = each_of(batches, [&](int id, float score) {
         const unsigned key = (by_id ? id : key_of(score)) >> shift;
         const Mass mass = key >> 8 == found.key ? mass_of(id, score) : 0;
         if (!mass) return false;
@@ -130,14 +137,16 @@ struct Scores {
     return found;
   }
 
-  // The token with `rank` before it, of those that have a score. It is the last if there are fewer.
+  // Finds the token that has `rank` tokens before it, ignoring scores of -infinity. If there are
+  // too few tokens, it finds the last.
   __device__ Found at_rank(int rank) const {
     return find(
         false, [](int, float score) { return Mass{score > -kInfinity}; },
         [=](Mass) { return rank; });
   }
 
-  // The id that the target fell on, among the tokens that tie at a key and have `each_mass` each.
+  // Returns the id that the target fell on, among the tokens that tie at the found key. Each of
+  // them has the mass `each_mass`.
   __device__ int id_at(const Found& found, Mass each_mass) const {
     const auto is_tied = [&](int, float score) { return Mass{key_of(score) == found.key}; };
     return find(true, is_tied, [&](Mass) { return found.into / max(each_mass, Mass{1}); }).key;
@@ -147,7 +156,8 @@ struct Scores {
   int size;
 };
 
-// Applies the masks and the penalty. Returns the best token's key above its id.
+// Applies the masks and the repetition penalty. Returns the best token, with its key in the high 32
+// bits and its id in the low ones.
 __device__ Mass process(const Choose& c, const Rule& rule, const Scores& scores) {
   const Mask allowed(c, rule.allowed), penalised(c, rule.penalised), banned(c, rule.banned);
   Mass bests[2] = {~Mass{0}, ~Mass{0}};  // with the bans, and without
@@ -173,7 +183,7 @@ __device__ Mass process(const Choose& c, const Rule& rule, const Scores& scores)
     bests[0] = min(bests[0], shared.bests[0][warp]),
     bests[1] = min(bests[1], shared.bests[1][warp]);
   }
-  // Where the bans would leave a grammar no token, the grammar prevails.
+  // If the bans would remove every token that the grammar allows, the bans are ignored.
   if (allowed.words && bests[0] >> 32 == key_of(-kInfinity)) return bests[1];
   if (banned.words) {
     scores.each([&](int id, float) {
@@ -183,7 +193,7 @@ __device__ Mass process(const Choose& c, const Rule& rule, const Scores& scores)
   return bests[0];
 }
 
-// The tokens that the limits leave, and their weights.
+// The tokens that top-k, top-p and min-p leave, and their masses.
 struct Candidates {
   __device__ float exponent(float score) const { return (score - top) / temperature; }
   __device__ Mass mass(float score) const { return expf(exponent(score)) * kTopMass; }
@@ -196,7 +206,7 @@ struct Candidates {
 
   __device__ Mass operator()(int id, float score) const { return has(id, score) ? mass(score) : 0; }
 
-  // The last in the order of scores that stays.
+  // Makes the found token the last one that stays, in the order of scores.
   __device__ void end_at(const Scores& scores, const Found& found, Mass each_mass) {
     last_key = found.key;
     if (found.mass - found.into > each_mass) last_id = scores.id_at(found, each_mass);
@@ -220,14 +230,14 @@ __device__ Candidates limited(const Rule& rule, const Scores& scores, float top)
   return kept;
 }
 
-// As on the host, top-p leaves its tokens in the order of their scores.
+// Draws a token. As on the host, the draw goes through the tokens by id, or by score after top-p.
 __device__ int draw(const Rule& rule, const Scores& scores, const Candidates& kept) {
   const bool by_id = rule.top_p >= 1;
   const Found found = scores.find(by_id, kept, [&](Mass total) { return rule.uniform * total; });
   return by_id ? found.key : scores.id_at(found, kept.mass(score_of(found.key)));
 }
 
-// From SplitMix64's number at that place in its sequence.
+// Returns Gumbel noise for a token, made from the output of SplitMix64 at that token's index.
 __device__ float gumbel(uint64_t seed, int id) {
   uint64_t bits = seed + (id + 1) * 0x9e3779b97f4a7c15u;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9u;

@@ -1,11 +1,12 @@
 // Moves K and V from one slot to another in every layer, as if all reads came before any write.
 //   src_slots, dst_slots  [n_moves]; a move with either slot outside the pool is skipped
-// A plane is one head of one layer's K or V. A block walks a range of the moves through one plane,
-// a batch at a time, reading all of a batch before it writes any. So only a source that another
-// range or an earlier batch overwrites has to be staged first. Disjoint moves stage nothing, and
-// ascending ones only where ranges meet; a permutation may stage everything.
-// Bound by memory: a thread moves 16 bytes at a time, with eight loads in flight. Each move's
-// indices are resolved once, into a route, so that one load stands before each load of data.
+// A plane is one head of one layer's K or V. A block applies a range of the moves to one plane, a
+// batch at a time, and reads all of a batch before it writes any. So a source has to be staged in
+// scratch memory only if another range or an earlier batch overwrites it. Disjoint moves stage
+// nothing, ascending moves stage only where ranges meet, and a permutation may stage everything.
+// Bound by memory: a thread moves 16 bytes at a time, with eight loads in flight. Each move's slots
+// are converted to byte offsets once, as a Route, so each load of data waits for only one other
+// load.
 #include "cuda/device.cuh"
 
 namespace kvext::cuda {
@@ -14,7 +15,7 @@ namespace {
 constexpr int kLoads = 8;
 constexpr int kBlocksWanted = 768;  // enough loads in flight for an H100
 
-// In bytes from the start of a plane.
+// One move's source and destination, in bytes from the start of a plane.
 struct alignas(16) Route {
   int64_t from;  // negative: the move is staged, and this is the complement of its source
   int64_t to;    // negative: the move is skipped
@@ -22,11 +23,11 @@ struct alignas(16) Route {
 
 struct Schedule {
   int n_planes, n_pieces;  // pieces of 16 bytes in a head
-  int turn_moves;          // that a block covers with one load from each thread
+  int pass_moves;          // the moves that a block covers with one load from each thread
   int batch_moves, range_moves;
   uint4* staged;  // [n_planes, n_moves, n_pieces]
   Route* routes;  // [2, n_moves]: K's, then V's
-  int* writers;   // [n_slots]; never cleared, so an entry counts only if its move agrees
+  int* writers;   // [n_slots]: the move that writes each slot; uninitialised, so check the move
 };
 
 __device__ bool changes(const Compact& c, int64_t move) {
@@ -74,9 +75,9 @@ __global__ void stage_sources(Compact c, Schedule s) {
   const int n_kv = c.pool.n_kv_heads, n_heads = s.n_planes / 2;
   const int n_groups = ceil_div(n_heads, kLoads), group = blockIdx.x % (2 * n_groups);
   const int is_v = group % 2, first = group / 2 * kLoads;
-  const int turn = threadIdx.x / s.n_pieces, piece = threadIdx.x % s.n_pieces;
-  const int64_t move = int64_t{blockIdx.x / (2 * n_groups)} * s.turn_moves + turn;
-  if (turn >= s.turn_moves || move >= c.n_moves) return;
+  const int move_in_pass = threadIdx.x / s.n_pieces, piece = threadIdx.x % s.n_pieces;
+  const int64_t move = int64_t{blockIdx.x / (2 * n_groups)} * s.pass_moves + move_in_pass;
+  if (move_in_pass >= s.pass_moves || move >= c.n_moves) return;
   const int64_t from = ~s.routes[int64_t{is_v} * c.n_moves + move].from;
   if (from < 0) return;
   const Pages pages = is_v ? Pages(c.pool.v) : Pages(c.pool.k);
@@ -95,7 +96,7 @@ __global__ void stage_sources(Compact c, Schedule s) {
 
 __global__ void __launch_bounds__(kThreads, 6) move_ranges(Compact c, Schedule s) {
   const int plane = blockIdx.x % s.n_planes;
-  const int turn = threadIdx.x / s.n_pieces, piece = threadIdx.x % s.n_pieces;
+  const int move_in_pass = threadIdx.x / s.n_pieces, piece = threadIdx.x % s.n_pieces;
   char* pieces = plane_at(c.pool, plane) + piece * sizeof(uint4);
   const int64_t begin = int64_t{blockIdx.x / s.n_planes} * s.range_moves;
   const int n_moves = min(int64_t{s.range_moves}, c.n_moves - begin);
@@ -106,13 +107,13 @@ __global__ void __launch_bounds__(kThreads, 6) move_ranges(Compact c, Schedule s
     uint4 held[kLoads] = {};
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int move = first + i * s.turn_moves + turn;
+      const int move = first + i * s.pass_moves + move_in_pass;
       own[i] = {0, -1};
-      if (turn < s.turn_moves && move < n_moves) own[i] = routes[move];
+      if (move_in_pass < s.pass_moves && move < n_moves) own[i] = routes[move];
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int64_t move = first + i * s.turn_moves + turn;
+      const int64_t move = first + i * s.pass_moves + move_in_pass;
       const uint4* from = own[i].from < 0 ? staged + move * s.n_pieces
                                           : reinterpret_cast<const uint4*>(pieces + own[i].from);
       if (own[i].to >= 0) held[i] = *from;
@@ -134,7 +135,7 @@ void add_launches(Plan& plan, const Compact& c) {
   s.n_planes = n_planes(c.pool);
   if (c.n_moves == 0 || s.n_planes == 0) return;
   s.n_pieces = c.pool.head_bytes() / sizeof(uint4);
-  s.turn_moves = kThreads / s.n_pieces, s.batch_moves = kLoads * s.turn_moves;
+  s.pass_moves = kThreads / s.n_pieces, s.batch_moves = kLoads * s.pass_moves;
   const int ranges_wanted = std::max(1, kBlocksWanted / s.n_planes);
   s.range_moves = ceil_div(ceil_div(c.n_moves, s.batch_moves), ranges_wanted) * s.batch_moves;
   s.staged = plan.scratch<uint4>(int64_t{s.n_planes} * c.n_moves * s.n_pieces);
@@ -144,7 +145,7 @@ void add_launches(Plan& plan, const Compact& c) {
   const int64_t n_groups = 2 * ceil_div(s.n_planes / 2, kLoads);
   add_launch(plan, {ceil_div(c.n_moves, kThreads)}, note_writers, c, s);
   add_launch(plan, {ceil_div(c.n_moves, kThreads)}, find_routes, c, s);
-  add_launch(plan, {ceil_div(c.n_moves, s.turn_moves) * n_groups}, stage_sources, c, s);
+  add_launch(plan, {ceil_div(c.n_moves, s.pass_moves) * n_groups}, stage_sources, c, s);
   add_launch(plan, {ceil_div(c.n_moves, s.range_moves) * s.n_planes}, move_ranges, c, s);
 }
 

@@ -13,7 +13,7 @@
 namespace kvext::cuda {
 
 constexpr int kWarpSize = 32, kThreads = 128, kWarps = kThreads / kWarpSize;
-constexpr int kMostSharedBytes = 99 << 10;  // that every supported GPU gives one block
+constexpr int kMostSharedBytes = 99 << 10;  // the most that every supported GPU gives one block
 constexpr unsigned kWholeWarp = 0xffffffff;
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -36,13 +36,13 @@ __device__ inline T narrow(float x) {
   }
 }
 
-// Eight elements as they are stored. Loading waits for nothing, so a thread that loads several
-// before it widens the first has them all in flight.
+// Eight elements in their stored type. A load does not wait for its data, so a thread that loads
+// several of these before it widens the first has all the loads in flight.
 template <class T>
 struct Eight {
   static constexpr int kPieces = sizeof(T) / 2;
 
-  // From a multiple of 16 bytes.
+  // `from` must be aligned to 16 bytes.
   __device__ static Eight load(const T* from) {
     Eight loaded;
 #pragma unroll
@@ -50,7 +50,7 @@ struct Eight {
     return loaded;
   }
 
-  // From anywhere. Only the first `n` are read, and the rest are zeros.
+  // `from` may have any alignment. Only the first `n` elements are read, and the rest are zeros.
   __device__ static Eight load(const T* from, int n) {
     if (is_whole(from, n)) return load(from);
     T elements[8];
@@ -106,7 +106,7 @@ struct Eight {
 
 template <>
 struct Eight<int8_t> {
-  // From a multiple of 8 bytes.
+  // `from` must be aligned to 8 bytes.
   __device__ static Eight load(const int8_t* from) {
     return {*reinterpret_cast<const uint64_t*>(from)};
   }
@@ -125,7 +125,7 @@ __device__ inline void with_device_type(Dtype dtype, Body body) {
   body(float{});
 }
 
-// A power of two that brings values of up to `largest` into float16's range. It leaves the largest
+// A power of two that scales values of up to `largest` into float16's range. It leaves the largest
 // just under 2^15, so float16 keeps all its 11 bits for values down to 2^-28 of that.
 struct HalfRange {
   __device__ explicit HalfRange(float largest) {
@@ -137,8 +137,8 @@ struct HalfRange {
   float unit, inverse;
 };
 
-// Divides numbers from 0 to 2^31 - 1 by a positive constant, with one product and one shift. A GPU
-// has no instruction for integer division, and takes about 25 for it.
+// Divides numbers from 0 to 2^31 - 1 by a positive constant, with one multiplication and one shift.
+// A GPU has no instruction for integer division, and takes about 25 instructions for it.
 class Divisor {
  public:
   Divisor() : Divisor(1) {}
@@ -157,7 +157,8 @@ class Divisor {
   unsigned multiplier_;
 };
 
-// The sum over each aligned run of `n_lanes` lanes, a power of two. The whole warp must call it.
+// Returns the sum over each aligned run of `n_lanes` lanes, which is a power of two. The whole warp
+// must call this.
 template <class T>
 __device__ inline T lane_sum(T x, int n_lanes = kWarpSize) {
   for (int step = n_lanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(kWholeWarp, x, step);
@@ -178,7 +179,7 @@ struct Grid {
   int shared_bytes = 0, n_threads = kThreads;
 };
 
-// Whole warps, enough for `n_items` with one each, up to `most`.
+// Returns enough threads to give each item one, rounded up to whole warps and limited to `most`.
 inline int threads_for(int64_t n_items, int most) {
   return std::clamp<int64_t>(ceil_div(n_items, kWarpSize) * kWarpSize, kWarpSize, most);
 }
@@ -204,8 +205,8 @@ void with_type(Dtype dtype, Body body) {
   body(float{});
 }
 
-// The same for activations and pages, where activations are float32 or of the pages' type,
-// unless the pages are int8.
+// Calls `body` with a value of the activations' type and one of the pages' type. Unless the pages
+// are int8, the activations must be float32 or of the pages' type.
 template <class Body>
 void with_types(Dtype activations, Dtype pages, Body body) {
   if (pages == Dtype::kInt8) return with_type(activations, [&](auto q) { body(q, int8_t{}); });

@@ -1,4 +1,5 @@
-// Chooses each token's experts, and adds up their results. The products between are Linear's.
+// The two kernels around a mixture's experts. Route picks each token's experts, and Mix adds up
+// their weighted results. The experts themselves are Linear kernels.
 // Both are bound by latency: a warp routes one token, and a thread adds up eight outputs.
 #include "cuda/device.cuh"
 #include "routing.h"
@@ -6,6 +7,7 @@
 namespace kvext::cuda {
 namespace {
 
+// The team for `route_token`: one warp.
 struct Warp {
   static constexpr int kSize = kWarpSize;
 
@@ -33,10 +35,10 @@ __global__ void mix(Mix m) {
   if (token >= m.n_tokens) return;
   const int first = thread_index() % n_pieces * 8, n = m.width - first;
   float totals[8] = {};
-  for (int turn = 0; turn < m.n_chosen; ++turn) {
-    const auto x = Eight<T>::load(m.x.at<T>(token, turn) + first, n);
+  for (int choice = 0; choice < m.n_chosen; ++choice) {
+    const auto x = Eight<T>::load(m.x.at<T>(token, choice) + first, n);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) totals[i] += m.weights[token * m.n_chosen + turn] * x[i];
+    for (int i = 0; i < 8; ++i) totals[i] += m.weights[token * m.n_chosen + choice] * x[i];
   }
   Eight<T>::store(m.out.at<T>(token) + first, n, totals);
 }

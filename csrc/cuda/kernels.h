@@ -7,12 +7,13 @@
 namespace kvext::cuda {
 
 // A norm of up to this many tokens is done by the last block of the linear kernel before it. That
-// block takes the tokens in turn, so more of them are quicker in a launch of their own.
+// block takes the tokens one by one, so for more of them a separate launch is faster.
 constexpr int kMostFusedTokens = 2;
 
-// A Linear, together with the neighbouring kernels that its launches can do as well.
+// A Linear, together with the neighbouring kernels that are fused into its launches.
 struct FusedLinear : Linear {
-  // If this has a weight, it is the norm that writes x. It joins the launch that converts x.
+  // If this has a weight, it is the norm that writes x. It is fused into the launch that converts
+  // x.
   Norm input_norm{};
 
   bool activates = false;  // whether `activate` is applied to the result
@@ -33,24 +34,26 @@ struct FusedRopeAppend : RopeAppend {
   Norm q_norm{}, k_norm{};
 };
 
-// How to choose from one row's logits. kvext/ops/native.py has the same fields.
+// The sampling parameters of one row. kvext/ops/native.py has the same fields.
 struct Rule {
   double uniform;  // from 0 up to 1, for a draw
   double top_p;    // 1: off
-  uint64_t seed;   // of the noise with which a sampled ranking is made
+  uint64_t seed;   // for the noise of a sampled ranking
   float penalty, temperature, min_p;
   float offset;                        // added to a ranking's log-probabilities
   int32_t allowed, penalised, banned;  // each an index into the masks, or negative
   int32_t top_k;                       // 0: off
-  int32_t samples;
-  int32_t n_ranked;  // 0: choose one token
+  int32_t samples;                     // 0: greedy
+  int32_t n_ranked;                    // 0: choose one token
 };
 
+// A token in the results. `key` is its value plus any sampling noise, and decides its rank.
 struct Ranked {
   int32_t id;  // negative: there were fewer tokens than places
   float value, key;
 };
 
+// Samples a token from each row of logits, or ranks its best tokens.
 struct Choose {
   float* logits;  // [n_rows, vocab_size], overwritten
   const Rule* rules;

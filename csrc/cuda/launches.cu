@@ -9,7 +9,7 @@ void check(cudaError_t status) {
   }
 }
 
-// Makes a device the thread's current one, for as long as it lives.
+// Makes a device the thread's current one, until this object is destroyed.
 class OnDevice {
  public:
   explicit OnDevice(int device) : device_(device) {
@@ -25,8 +25,9 @@ class OnDevice {
   int device_, previous_;
 };
 
-// The limit belongs to the kernel, whose launches differ in size. So it is always raised all the
-// way, or else a smaller launch would lower it under one that a graph already holds.
+// Raises the kernel's limit on shared memory, if the launch needs that. The limit applies to all
+// launches of the kernel, so it is always raised to the maximum. Otherwise a smaller launch could
+// lower it below what a launch in an existing graph needs.
 void allow_shared_memory(const Launch& launch) {
   if (launch.shared_bytes > 48 << 10) {  // the most that a block gets without asking
     check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

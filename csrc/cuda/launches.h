@@ -22,11 +22,12 @@ int runtime_version();
 // their threads and registers allow `most_per_multiprocessor`.
 int resident_blocks(int device, int shared_bytes, int most_per_multiprocessor);
 
-// One after another. It returns without waiting for them.
+// Starts the launches in order, and returns without waiting for them.
 void launch_plainly(const std::vector<Launch>&, int device, void* stream);
 
-// The same launches, started by one call. It is built node by node and not captured from a stream,
-// so nothing that another thread or the garbage collector does meanwhile can disturb it.
+// A CUDA graph, which starts all the launches with one call. It is built node by node and not
+// captured from a stream, so nothing that another thread or the garbage collector does meanwhile
+// can disturb it.
 class Graph {
  public:
   Graph(const std::vector<Launch>&, int device);

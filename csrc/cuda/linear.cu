@@ -1,5 +1,6 @@
 // out = x W^T + bias. This file chooses a kernel, and adds the launches that must come before it:
-// one that converts x, and with experts one that sorts the tokens into tiles.
+// one that converts x, and with experts one that sorts the tokens into tiles. The kernels are in
+// linear_mma.cu and linear_plain.cu, which give their bounds.
 #include "cuda/linear.cuh"
 
 namespace kvext::cuda {
@@ -9,7 +10,7 @@ constexpr int kMostSortingThreads = 512;
 
 struct SortingShared {
   int n_tiles, n_placed;
-  // Then comes a counter for each expert.
+  // A counter for each expert follows this struct.
 };
 
 // A counting sort by one block, which is bound by latency. The order that it finds differs from run

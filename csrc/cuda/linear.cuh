@@ -1,4 +1,4 @@
-// What the linear kernels share: how the work is cut up, and what becomes of the sums.
+// What the linear kernels share: how the work is divided, and the epilogue that stores the sums.
 //
 // A warp multiplies one panel of 32 outputs by one tile of tokens, over one slice of the inputs.
 // The slices depend on the matrix alone and are added in order, so a token's result has the same
@@ -23,8 +23,8 @@ struct alignas(16) Tile {
 struct Product : FusedLinear {
   const float* units = nullptr;  // what each row of x has been divided by, or null
   int tile_size = 0, n_tiles = 0;
-  // With experts: [n_tiles], of which the last may be empty; and the tokens, sorted by expert. Both
-  // are null if each token is a tile of its own.
+  // With experts, `tiles` is [n_tiles], where the last ones may be empty, and `order` is the tokens
+  // sorted by expert. Both are null without experts, or if each token is a tile of its own.
   const Tile* tiles = nullptr;
   const int32_t* order = nullptr;
   Divisor repeats{};  // divides by `x_repeats`
@@ -62,8 +62,8 @@ struct SliceSums {
   int n_slices;
 };
 
-// Adds up a token's slices, and stores the result and whatever is joined to it. The whole warp
-// calls this, with a lane for each place in the panel.
+// Adds up a token's slices, stores the result, and applies any fused residual add or activation.
+// The whole warp calls this, with a lane for each place in the panel.
 __device__ inline void finish_token(const Product& p, const Tile& tile, int index, int panel,
                                     SliceSums sums) {
   const int lane = threadIdx.x % kWarpSize, token = p.token(tile, index);
@@ -159,12 +159,12 @@ __device__ inline void finish_panel(const Product& p, const Tile& tile, int pane
   if (shared.is_last) normalise_residual(p);
 }
 
-// The tensor-core kernel takes converted inputs in whole multiples of this.
+// The tensor-core kernel needs converted inputs to be padded to a multiple of this.
 constexpr int kMostStageInputs = 128;
 
 // x must be float32, and already multiplied by any input scales.
 void add_plain_product(Plan&, const Product&);
-// x must be aligned and of the dense weights' type, or converted for codes.
+// x must be aligned and of the dense weights' type or, for quantised weights, converted.
 void add_tensor_core_product(Plan&, const Product&);
 
 }  // namespace kvext::cuda

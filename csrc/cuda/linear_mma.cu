@@ -71,7 +71,7 @@ class InputStream {
     }
   }
 
-  // A column past the tile's last token gets anything. No other column depends on it.
+  // A column past the tile's last token may read garbage. No other column depends on it.
   __device__ uint4 read(const char* stage, int block, int group) const {
     const int lane = threadIdx.x % kWarpSize;
     const int column = kGroups == 1 ? min(lane / 4, n_tokens_ - 1) : lane / 4;
@@ -143,8 +143,8 @@ __device__ void multiply_slice(const Product& p, const Schedule& s, const Tile& 
       &shared_memory<char>() + n_warps * s.weight_bytes + (kSharesX ? 0 : warp * s.x_bytes);
   const int begin = slice * s.slice_stages, end = min(begin + s.slice_stages, s.n_stages);
 
-  // Each turn refills the stage that the last turn used, and multiplies the oldest one. The first
-  // few turns only fill the ring.
+  // Each iteration refills the stage that the previous one used, and multiplies the oldest stage.
+  // The first few iterations only fill the ring.
   int refilled = 0;
 #pragma unroll 1
   for (int stage = begin + 1 - s.depth; stage < end; ++stage) {
@@ -172,7 +172,7 @@ __device__ void multiply_slice(const Product& p, const Schedule& s, const Tile& 
       const Operands operands = weights.read(weight_ring + oldest, block);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        // Groups go two at a time, so that each two have their products in flight together.
+        // Groups are skipped only in twos, so that two groups' products are in flight together.
         if (group % 2 == 0 && group > 0 && group * kColumns >= tile.n_tokens) break;
         multiply_group<Stream>(operands, inputs.read(x_ring + oldest, block, group), sums[group]);
       }
@@ -180,7 +180,8 @@ __device__ void multiply_slice(const Product& p, const Schedule& s, const Tile& 
   }
 }
 
-// `rows` gets 32 floats for each of the tile's tokens, `stride` floats apart.
+// Stores the sums in `rows`, which has 32 floats for each of the tile's tokens. The tokens lie
+// `stride` floats apart.
 template <int kGroups>
 __device__ void store_sums(const Sums<kGroups>& sums, const Tile& tile, float* rows,
                            int64_t stride) {
@@ -212,7 +213,7 @@ __global__ void __launch_bounds__(kMostSlices* kWarpSize, kFewBlocks)
     multiply_slice<1>(p, s, tile, slice, weights, sums);
   });
   tile = tile_of_block(p, s);
-  __syncthreads();  // The sums take the ring's place.
+  __syncthreads();  // The sums overwrite the ring.
   store_sums<1>(sums, tile, shared_memory<PanelShared>().sums(slice, 0), kPanelWidth);
   finish_panel(p, tile, panel);
 }
@@ -264,7 +265,7 @@ __global__ void __launch_bounds__(kStripPanels* kWarpSize, kManyBlocks)
     if (strip.has_panel) store_sums<kGroups>(sums, tile, rows + strip.panel * kPanelWidth, stride);
     return;
   }
-  __syncthreads();  // The sums take the ring's place.
+  __syncthreads();  // The sums overwrite the ring.
   if (!strip.has_panel) return;
   float* rows = &shared_memory<float>() + threadIdx.x / kWarpSize * p.tile_size * kPanelWidth;
   store_sums<kGroups>(sums, tile, rows, kPanelWidth);
@@ -275,7 +276,7 @@ __global__ void __launch_bounds__(kStripPanels* kWarpSize, kManyBlocks)
   }
 }
 
-// A warp takes one token of one panel. Bound by latency.
+// Adds up the slices' partial sums. A warp takes one token of one panel. Bound by latency.
 __global__ void add_up_slices(Product p, Schedule s) {
   const int64_t warp = thread_index() / kWarpSize, n_warps = int64_t{p.n_tokens} * p.n_panels();
   if (warp >= n_warps) return;
@@ -301,9 +302,9 @@ Schedule sliced(const Product& p) {
   return s;
 }
 
-// Sizes the ring, and returns the shared memory of a block that has it. It is as deep as still lets
-// the device run the whole grid at once, because a second wave of few blocks would leave memory
-// idle.
+// Chooses the ring's depth, and returns the shared memory that a block then needs. The ring is as
+// deep as it can be while the device still runs the whole grid at once, because a second wave of a
+// few blocks would leave the memory idle.
 int fit_ring(const Plan& plan, Schedule& s, const Grid& grid, int n_copies_of_x, int most_warps) {
   const int n_warps = grid.n_threads / kWarpSize;
   s.ring_stage_bytes = n_warps * s.weight_bytes + n_copies_of_x * s.x_bytes;
@@ -335,8 +336,9 @@ void add_many(Plan& plan, const Product& p, Schedule s) {
   const int ring_bytes = fit_ring(plan, s, grid, 1, kManyBlocks * kStripPanels);
   const int sums_bytes = kStripPanels * p.tile_size * kPanelWidth * sizeof(float);
   grid.shared_bytes = std::max(ring_bytes, sums_bytes);
-  // A warp finishes its tokens in turn, while memory is idle. That takes longer than a launch if
-  // each token must first read what it adds to, or if many take an activation. An expert has few.
+  // Within this kernel, a warp finishes its tokens one by one, while the memory is idle. A second
+  // launch is faster if each token must first read what it adds to, or if many tokens need an
+  // activation. An expert has few tokens, so its activation stays here.
   const bool is_slow_to_finish =
       p.adds || p.residual || (p.activates && !p.experts && p.tile_size > 2 * kColumns);
   const bool has_second_launch = s.n_slices > 1 || is_slow_to_finish;

@@ -1,6 +1,6 @@
 // out = x W^T + bias in float32, without tensor cores: for weights of any type, size and alignment.
-// A block takes one panel and up to eight tokens, and its warps take the blocks of inputs in turn.
-// Bound by memory for dense weights and a token or two, and by arithmetic beyond.
+// A block takes one panel and up to eight tokens, and its warps divide the inputs among them.
+// It is bound by memory for dense weights and a token or two, and otherwise by arithmetic.
 #include "cuda/linear.cuh"
 #include "cuda/weights.cuh"
 
@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(kMostThreads, 1) multiply_plainly(Product p) {
 #pragma unroll
   for (int t = 0; t < kFewTokens; ++t) {
     if (t >= tile.n_tokens) break;
-    // The four lanes of a piece's outputs trade halves, until each has the whole of one sum.
+    // Four lanes hold partial sums of the same four outputs. They exchange halves twice, after
+    // which each lane has one complete sum.
     const float (&own)[kPieceOutputs] = sums[t];
     const auto trade = [&](float low, float high, int bit) {
       return (lane & bit ? high : low) + __shfl_xor_sync(kWholeWarp, lane & bit ? low : high, bit);

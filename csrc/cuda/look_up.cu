@@ -1,7 +1,9 @@
-// Rows of a matrix, widened and scaled: an embedding, or quantised weights made ready for cuBLAS.
+// Copies rows of a matrix, widened and scaled. That serves as an embedding look-up, and also
+// dequantises weights for cuBLAS.
 //   ids  [n_ids]; the row of `out` for an id outside the matrix is left as it is
 // Bound by memory. A warp takes eight ids by 64 inputs, and each lane eight inputs at a time. When
-// the ids are neighbours, its reads of blocks fill whole sectors, as its writes do.
+// the ids are consecutive, its reads of quantised blocks fill whole 32-byte sectors, as its writes
+// do.
 #include "cuda/weights.cuh"
 
 namespace kvext::cuda {
@@ -9,7 +11,8 @@ namespace {
 
 constexpr int kWarpIds = 8, kWarpBlocks = 2;
 
-// Each of these two fills in eight weights for each of the warp's blocks that the row has.
+// `read_dense` and `read_blocks` each fill in this lane's eight weights for each of the warp's
+// blocks.
 template <class T>
 __device__ void read_dense(const LookUp& l, int id, int first, float (&to)[kWarpBlocks][8]) {
   const T* row = static_cast<const T*>(l.dense) + int64_t{id} * l.padded_inputs();

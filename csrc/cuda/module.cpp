@@ -17,7 +17,8 @@ struct Gpu : Program {
 
   bind::Target target() const { return {device(), 16}; }
 
-  // Reading an index would wait for the device, so the kernels alone guard against bad ones.
+  // Reading an index on the host would wait for the device, so only the kernels guard against bad
+  // ones.
   template <class Kernel>
   void check(const Kernel&) const {}
 };

@@ -12,8 +12,8 @@ namespace {
 constexpr int kMostThreads = 1024;
 
 struct Shared {
-  float largest[kWarpSize];  // of each warp's inputs
-  // Then come the floats that `normalise` needs.
+  float largest[kWarpSize];  // the largest input that each warp has seen
+  // The floats that `normalise` needs follow this struct.
 };
 
 template <class T>
@@ -34,9 +34,9 @@ __device__ void normalise_vector(const Norm& a) {
   normalise(a, reinterpret_cast<float*>(&shared_memory<Shared>() + 1), read, write);
 }
 
-// Stores eight inputs as a lane of the tensor-core kernel reads them beside quantised weights.
-// Inputs i and i + 4 are a pair, as their codes are. Each lane's 16 bytes are two pairs from the
-// first half of a block of 32 inputs, and two from the second.
+// Stores eight inputs in the order that the tensor-core kernel needs for quantised weights. Inputs
+// i and i + 4 form a pair, as their codes do. Each lane's 16 bytes are two pairs from the first
+// half of a block of 32 inputs, and two from the second half.
 __device__ void store_for_codes(__half* row, int first, const float (&x)[8]) {
   const int eight = first % kBlockInputs / 8;
   uint2* block = reinterpret_cast<uint2*>(row + first / kBlockInputs * kBlockInputs);
@@ -48,7 +48,8 @@ __device__ void store_for_codes(__half* row, int first, const float (&x)[8]) {
   }
 }
 
-// A thread reads the very elements that it wrote in `normalise_vector`, so it needs no barrier.
+// Converts one row of x. A thread reads only the elements that it wrote in `normalise_vector`, so
+// no barrier is needed between the two.
 template <class T>
 __device__ void convert_row(const ConvertedInputs& c) {
   const int row = blockIdx.x;
@@ -105,7 +106,8 @@ void add_vectors(Plan& plan, int64_t n_vectors, int width, Dtype dtype, const No
   with_type(dtype, [&](auto t) { add_launch(plan, grid, norm<decltype(t)>, a, c); });
 }
 
-// Without a weight: a thread adds one element to the stream, and passes it on.
+// The kernel for a Norm without a weight. A thread adds one element to the residual stream, and
+// copies the sum to `out`.
 template <class T>
 __global__ void add_to_stream(Norm a) {
   const int64_t vector = thread_index() / a.width, i = thread_index() % a.width;

@@ -26,8 +26,8 @@ KVEXT_BOTH inline int norm_floats(int width) { return 2 * ceil_div(width, kChunk
 
 // Normalises one vector with the whole block. Each chunk is summed alone, and then the chunks' sums
 // are added in a fixed order, so the result is the same for any size of block.
-//   read(first, values)          gives the eight elements from `first` on, with zeros past the end
-//   write(first, values, normed) takes them, and their results
+//   read(first, values)           loads the eight elements from `first` on, with zeros past the end
+//   write(first, values, normed)  receives those elements and their normalised values
 template <class Read, class Write>
 __device__ void normalise(const Norm& norm, float* shared, Read read, Write write) {
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
@@ -79,11 +79,13 @@ __device__ void normalise(const Norm& norm, float* shared, Read read, Write writ
   });
 }
 
-// A linear kernel's inputs, in the type and the order that it multiplies. Each row ends in zeros.
+// A linear kernel's inputs, converted to the type and the order that it multiplies. Each row is
+// padded with zeros.
 struct ConvertedInputs {
   Heads out, x;
   const float* input_scales;  // [n_inputs], which x is multiplied by; or null
-  // [n_rows], if `out` is float16. A row is divided by its power of two so that it cannot overflow.
+  // [n_rows], if `out` is float16: the power of two that each row is divided by, so that it cannot
+  // overflow.
   float* units;
   int n_rows, n_inputs, n_padded;
   bool is_for_codes;  // whether each block of 32 inputs takes the order of quantised weights

@@ -1,4 +1,4 @@
-// The launches that a program's kernels turn into, and the workspace that they share.
+// The launches that a program's kernels become, and the workspace that they share.
 #pragma once
 
 #include <algorithm>

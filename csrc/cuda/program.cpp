@@ -54,7 +54,9 @@ void Program::add(const Activate& a) {
   const bool is_joined =
       a.up.data == a.x.data + a.width * size_of(a.x.dtype) && a.up.token_stride == a.x.token_stride;
   if (!l || !is_joined || a.n_heads != 1 || a.out.data == l->x.data) return keep(a);
-  // A lane reads four neighbouring outputs' codes at once, and a warp one format.
+  // A lane reads the codes of four neighbouring outputs at once, and a warp reads only one format.
+  // So a gate cannot be fused if its width is not a multiple of 4, or if the matrix has two
+  // formats.
   if (is_gated && !l->dense && (a.width % 4 || (l->first.n_panels && l->rest.n_panels))) {
     return keep(a);
   }
@@ -72,8 +74,9 @@ void Program::add(const Norm& n) {
   fused.residual = n.residual;
   Norm of_residual = n;
   of_residual.x.data = nullptr;
-  // If this product converts its inputs, the next one is likely to, and the norm can join that
-  // launch at no cost. An adapter's product, which adds, has blocks too small for a norm.
+  // If this Linear converts its inputs, the next one probably does too, and the norm can be fused
+  // into that conversion at no cost. An adapter's Linear, which adds to its output, has blocks that
+  // are too small for a norm.
   const bool is_in_last_block =
       counter_ && n.n_tokens <= kMostFusedTokens && !converts_inputs(fused, fast_) && !fused.adds;
   if (is_in_last_block) {

@@ -12,13 +12,15 @@ namespace kvext::cuda {
 
 class Program {
  public:
-  // The address of device memory that the program may use while it runs. It may differ each time.
+  // Returns the address of device memory that the program may use while it runs. The address may
+  // differ from call to call.
   using Workspace = std::function<std::uintptr_t(int64_t bytes)>;
 
-  // `counter` is the address of four zero bytes on the device, or 0: then each norm has a launch.
+  // `counter` is the address of four zero bytes on the device. If it is 0, no norm is fused into
+  // the end of a linear kernel.
   Program(int device, FastPaths fast, Workspace workspace, std::uintptr_t counter);
 
-  // These join the kernel to those before it, if one launch can leave the same results.
+  // These fuse the kernel with those before it, if one launch can give the same results.
   void add(const Linear&);
   void add(const Activate&);
   void add(const Norm&);
@@ -40,12 +42,12 @@ class Program {
   using Kernel = std::variant<Append, FusedRopeAppend, Compact, Attention, Norm, Activate,
                               FusedLinear, LookUp, Choose, Route, Mix, Convolve, DeltaRule>;
 
-  // It takes the place of the last `n_joined` kernels.
+  // Adds a kernel, which replaces the last `n_joined` kernels.
   void keep(const Kernel&, int n_joined = 0);
-  // The kernel that many from the end, if it is of that kind and kernels may be joined.
+  // Returns the kernel `back` places from the end, if it is of that kind and fusion is on.
   template <class Kind>
   const Kind* joinable(size_t back = 1) const;
-  // Returns the last kernel, if it is a product with that result and nothing is joined to its end.
+  // Returns the last kernel, if it is a Linear that writes x and has nothing fused after it yet.
   const FusedLinear* writer_of(const Heads& x, int n_tokens, int width) const;
   Plan planned() const;
 

@@ -1,13 +1,15 @@
-// The recurrent layers' kernels. A thread holds a small part of one row's float32 state in
-// registers and takes it through all the row's tokens, so a prefill gives the very state that
-// single steps give. One token is bound by memory, for the state; many are bound by each token's
+// The recurrent layers' kernels: a causal convolution and the gated delta rule. A thread holds a
+// small part of one row's float32 state in registers and updates it for each of the row's tokens,
+// so a prefill gives exactly the state that single steps give.
+// With one token they are bound by the memory traffic of the state, and with many by each token's
 // latency.
 #include "cuda/activate.cuh"
 
 namespace kvext::cuda {
 namespace {
 
-// In the delta rule, a warp takes eight columns of a head's state, with four lanes down each.
+// In the delta rule, a warp takes eight columns of a head's state, and four lanes share each
+// column.
 constexpr int kColumns = 8, kDown = kWarpSize / kColumns, kRows = kMostKeyDim / kDown;
 
 // out = bias + the taps times the last kTaps inputs. A thread takes one channel.
@@ -41,7 +43,8 @@ __global__ void convolve(Convolve c) {
   }
 }
 
-//   S = decay S;  S += k (strength (v - k S));  out = q S
+// The gated delta rule, on a head's state S:
+//   S = decay S;  S += k (beta (v - k S));  out = q S
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3) delta_rule(DeltaRule d) {
   const Recurrence& r = d.recurrence;
@@ -62,8 +65,8 @@ __global__ void __launch_bounds__(kThreads, 3) delta_rule(DeltaRule d) {
     state[i] = cell ? cell[column % kCell] : 0;
   }
   for (int token = run.first; token < run.first + run.count; ++token) {
-    const float step = widen(d.steps.at<T>(token)[head]) + d.biases[head];
-    const float decay = expf(-d.rates[head] * (step > 20 ? step : log1pf(expf(step))));
+    const float dt = widen(d.dt.at<T>(token)[head]) + d.biases[head];
+    const float decay = expf(-d.rates[head] * (dt > 20 ? dt : log1pf(expf(dt))));
     const T *q = d.q.at<T>(token, key_head) + first_row,
             *k = d.k.at<T>(token, key_head) + first_row;
     float keys[kRows], recalled = 0, out = 0;
@@ -73,8 +76,8 @@ __global__ void __launch_bounds__(kThreads, 3) delta_rule(DeltaRule d) {
       recalled += keys[i] * state[i];
     }
     const float value = exists ? widen(d.v.at<T>(token, head)[column]) : 0;
-    const float change = times_sigmoid(value - lane_sum(recalled, kDown) * decay,
-                                       widen(d.strengths.at<T>(token)[head]));
+    const float change =
+        times_sigmoid(value - lane_sum(recalled, kDown) * decay, widen(d.beta.at<T>(token)[head]));
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       state[i] = state[i] * decay + keys[i] * change;

@@ -1,7 +1,8 @@
-// The decoder's append: rotates q in place, and stores rotated k, and v, in their slots in the
-// pool's type. Element i turns with i + n_pairs; those past 2 * n_pairs do not turn. With norms,
-// each head of q and k is first normalised in place.
-//   slots  [n_tokens]; a slot outside the pool is skipped, but q still turns
+// Applies rope and appends to the cache. It rotates q in place, and stores v and the rotated k in
+// their slots, converted to the pool's type. Element i is rotated together with element i +
+// n_pairs, and the elements from 2 * n_pairs on are not rotated. With fused norms, each head of q
+// and k is first normalised in place.
+//   slots  [n_tokens]; a slot outside the pool is skipped, but its q is still rotated
 // Bound by memory: a warp takes one head, and each lane up to four or eight pairs of its elements.
 #include "cuda/norm.cuh"
 
@@ -28,11 +29,12 @@ __device__ void normalise(const Norm& norm, const int (&at)[kPerLane], float (&x
   }
 }
 
-// As int8, a head is scaled so that its largest element is 127. One that is not finite gets a scale
-// of NaN, so that it still shows in the result. The whole warp calls this.
+// Stores one head of K or V. As int8, it is scaled so that its largest element is 127. A head that
+// is not finite gets a scale of NaN, so that the fault still shows in the result. The whole warp
+// calls this.
 template <class T, int kPerLane>
-__device__ void keep(const Pool& pool, bool is_v, int slot, int head, const int (&at)[kPerLane],
-                     const float (&x)[kPerLane]) {
+__device__ void store_head(const Pool& pool, bool is_v, int slot, int head,
+                           const int (&at)[kPerLane], const float (&x)[kPerLane]) {
   T* to = pool.at_slot<T>(is_v, slot, head);
   if constexpr (std::is_same_v<T, int8_t>) {
     float top = 0, zero = 0;
@@ -55,7 +57,7 @@ __device__ void keep(const Pool& pool, bool is_v, int slot, int head, const int 
 }
 
 template <class Q, class T, int kPerLane>
-__device__ void turn_and_keep(const FusedRopeAppend& r) {
+__device__ void rotate_and_store(const FusedRopeAppend& r) {
   const Append& a = r.append;
   const int n_heads = r.n_heads + a.pool.n_kv_heads, lane = threadIdx.x % kWarpSize;
   const int64_t warp = thread_index() / kWarpSize, token = warp / n_heads;
@@ -65,7 +67,7 @@ __device__ void turn_and_keep(const FusedRopeAppend& r) {
   Q* from = is_q ? r.q.at<Q>(token, head) : a.k.at<Q>(token, kv_head);
 
   int at[kPerLane];
-  float x[kPerLane] = {}, turns[kPerLane] = {}, values[kPerLane] = {};
+  float x[kPerLane] = {}, cos_sin[kPerLane] = {}, values[kPerLane] = {};
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int pair = i / 2 * kWarpSize + lane;
@@ -74,7 +76,7 @@ __device__ void turn_and_keep(const FusedRopeAppend& r) {
                                          : -1;
     if (at[i] >= 0) x[i] = widen(from[at[i]]);
     if (at[i] >= 0 && !is_q) values[i] = widen(a.v.at<Q>(token, kv_head)[at[i]]);
-    if (pair < r.n_pairs) turns[i] = r.rotation[token * 2 * r.n_pairs + at[i]];
+    if (pair < r.n_pairs) cos_sin[i] = r.rotation[token * 2 * r.n_pairs + at[i]];
   }
   if (r.q_norm.weight) {
     normalise(is_q ? Norm(r.q_norm) : Norm(r.k_norm), at, x);
@@ -86,8 +88,8 @@ __device__ void turn_and_keep(const FusedRopeAppend& r) {
 #pragma unroll
   for (int i = 0; i < kPerLane; i += 2) {
     if (i / 2 * kWarpSize + lane >= r.n_pairs) continue;
-    const float cos = turns[i], sin = turns[i + 1], turned = x[i] * cos - x[i + 1] * sin;
-    x[i + 1] = x[i + 1] * cos + x[i] * sin, x[i] = turned;
+    const float cos = cos_sin[i], sin = cos_sin[i + 1], rotated = x[i] * cos - x[i + 1] * sin;
+    x[i + 1] = x[i + 1] * cos + x[i] * sin, x[i] = rotated;
   }
 
   if (is_q) {
@@ -96,19 +98,19 @@ __device__ void turn_and_keep(const FusedRopeAppend& r) {
       if (at[i] >= 0) from[at[i]] = narrow<Q>(x[i]);
     }
   } else if (a.pool.has_slot(slot)) {
-    keep<T>(a.pool, false, slot, kv_head, at, x);
-    keep<T>(a.pool, true, slot, kv_head, at, values);
+    store_head<T>(a.pool, false, slot, kv_head, at, x);
+    store_head<T>(a.pool, true, slot, kv_head, at, values);
   }
 }
 
 template <class Q, class T>
 __global__ void rope_append(FusedRopeAppend r) {
-  turn_and_keep<Q, T, kNarrowHead / kWarpSize>(r);
+  rotate_and_store<Q, T, kNarrowHead / kWarpSize>(r);
 }
 
 template <class Q, class T>
 __global__ void rope_append_wide(FusedRopeAppend r) {
-  turn_and_keep<Q, T, kMaxHeadDim / kWarpSize>(r);
+  rotate_and_store<Q, T, kMaxHeadDim / kWarpSize>(r);
 }
 
 }  // namespace

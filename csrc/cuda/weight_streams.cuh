@@ -1,7 +1,7 @@
-// How a warp streams one panel of weights through shared memory, and turns them into the operands
+// How a warp streams one panel of weights through shared memory, and converts them to the operands
 // of tensor-core products. A stage is a few blocks of 32 inputs. A stream has three steps:
 //   fetch   starts to copy a stage, with each eight lanes copying 128 neighbouring bytes
-//   settle  is called by each lane once its own copies have landed, before the warp meets
+//   settle  is called by each lane once its own copies have arrived, before the warp synchronises
 //   read    gives a lane its operands for one block
 // Each format is a type of its own, so nothing about the format is decided in the loop.
 #pragma once
@@ -20,8 +20,8 @@ struct Operands {
   float4 scales[2];  // of the outputs, in each half
 };
 
-// A stage has a row of 128 bytes for each output. Half of the rows have their two blocks swapped,
-// so that the eight lanes that read together use different banks.
+// Streams 16-bit weights. A stage has a row of 128 bytes for each output. Half of the rows have
+// their two blocks swapped, so that the eight lanes that read together use different banks.
 template <class T>
 class DenseStream {
  public:
@@ -70,9 +70,9 @@ class DenseStream {
 
 constexpr int kMantissaBits = 10;  // of float16
 
-// Returns a pair of float16 from the codes at bit `at` of a word's halves, less their zero. They
-// must lie within the mantissa. There, a code adds to a power of two exactly, so one subtraction
-// leaves its value.
+// Returns the codes at bit `at` of a word's halves, minus their zero, as a pair of float16. The
+// codes must lie within the mantissa. Placed there, a code adds exactly to a power of two, so one
+// subtraction leaves its value.
 template <class C>
 __device__ unsigned pair_of_codes(unsigned word, int at) {
   constexpr unsigned kBoth = 0x10001;
@@ -114,8 +114,9 @@ KVEXT_BOTH constexpr int staged_rows(int bits, bool is_halved, bool has_offsets)
 
 constexpr int kStagedBlocks = kMostStageInputs / kBlockInputs;
 
-// Each eight lanes copy one block of a stage, and each of them four of its outputs. Where a group
-// is longer than a block, each block gets its own copy of the scales.
+// Streams quantised weights. Each eight lanes copy one block of a stage, and each of those lanes
+// copies four of its outputs. If a group is longer than a block, each block gets its own copy of
+// the scales.
 template <class C, bool kHalved, bool kHasOffsets>
 class BlockStream {
  public:
@@ -266,8 +267,9 @@ inline int stage_inputs(const Weights& w) {
   return (w.dense ? DenseStream<__half>::kBlocks : kStagedBlocks) * kBlockInputs;
 }
 
-// Calls `body` with the stream of that panel's weights. `first_panel` is that of the block's first
-// warp. All its warps have one format, which the compiler can then keep in uniform registers.
+// Calls `body` with the stream of that panel's weights. `first_panel` is the panel of the block's
+// first warp. All the block's warps have one format, so the compiler can keep it in uniform
+// registers.
 template <bool kIsDense, class Body>
 __device__ void with_stream(const Product& p, const Tile& tile, int first_panel, int panel,
                             Body body) {

@@ -16,7 +16,7 @@ __device__ inline unsigned word_of(const uint4& words, int index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
-// The low halves of two words, or their high ones.
+// Returns the low halves of two words or, if `which` is 1, their high halves.
 __device__ inline unsigned halves_of(unsigned a, unsigned b, int which) {
   return __byte_perm(a, b, which ? 0x7632 : 0x5410);
 }
@@ -28,7 +28,8 @@ __device__ inline float of_four(const uint2& words, int index) {
   return widen(each[index]);
 }
 
-// A code less its zero. In the low bits of 2^23 it is already a float, with no slow conversion.
+// Returns a code minus its zero. Placing the code in the low bits of 2^23 makes it a float without
+// a slow conversion instruction.
 template <class C>
 __device__ inline float code_value(unsigned code) {
   return __uint_as_float(0x4b000000 | code) - (0x1p23f + C::kZero);
@@ -106,7 +107,7 @@ struct BlockReader {
     return piece;
   }
 
-  // The codes of inputs `pair` and `pair + 4` are the low bits of its halves.
+  // Returns a word whose halves have the codes of inputs `pair` and `pair + 4` in their low bits.
   __device__ unsigned shifted(const Piece& piece, int output, int pair) const {
     if constexpr (C::kIsFloat) {
       return C::numbers(word_of(piece.rows[0], output) >> pair * C::kBits);
@@ -123,7 +124,7 @@ struct BlockReader {
     return of_four<__half>(piece.offsets, output);
   }
 
-  // Before it is scaled.
+  // Returns a weight before its scale is applied.
   __device__ float weight(const Piece& piece, int output, int input) const {
     const unsigned code = shifted(piece, output, input % 4) >> input / 4 * 16;
     return code_value<C>(code & C::kMask) - offset(piece, output);
@@ -141,15 +142,15 @@ struct BlockReader {
   int lane, n_blocks;  // `lane` is the first output's place in the panel
 };
 
-// Returns the first of four stored outputs that a lane reads in blocks. Those past the matrix's end
-// repeat its last four.
+// Returns the first of the four stored outputs that a lane reads from a quantised matrix. A lane
+// past the matrix's end reads its last four.
 __device__ inline int stored_piece(const Weights& w, int n_skipped, int first_output) {
   return n_skipped + min(first_output, (w.n_outputs - 1) / kPieceOutputs * kPieceOutputs);
 }
 
-// Calls `body` with a reader of the four outputs from `first_output` on, a multiple of 4 in blocks.
-// They must have the format of `panel`, which is the same for a whole block of threads. Both are
-// counted from the end of `n_skipped` outputs, which are other experts'.
+// Calls `body` with a reader of the four outputs from `first_output` on. In a quantised matrix,
+// that must be a multiple of 4, and the outputs must have the format of `panel`, which is the same
+// for a whole block of threads. Both are counted after the `n_skipped` outputs of other experts.
 template <class Body>
 __device__ void with_reader(const Weights& w, int n_skipped, int panel, int first_output,
                             Body body) {

@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from kvext.checks import ceil_div
 from kvext.ops.quantized import MXFP4, Format, Groups, QuantizedWeight
 
 HALF, SINGLE = torch.float16, torch.float32
@@ -31,7 +32,7 @@ STACKS = [
 
 
 def _random_weight(kind, n_outputs, n_inputs):
-    shape = n_outputs, -(-n_inputs // kind.group)
+    shape = n_outputs, ceil_div(n_inputs, kind.group)
     numbers = torch.arange(-kind.zero, kind.zero)
     if kind.is_float:  # These are the values of E2M1, doubled.
         numbers = torch.tensor([-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12])

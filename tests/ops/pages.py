@@ -1,8 +1,9 @@
-"""Pools as callers really have them, and plain float64 references for the kernels."""
+"""Pools laid out as callers really have them, and plain float64 references for the kernels."""
 
 import pytest
 import torch
 
+from kvext.checks import ceil_div
 from kvext.ops import queues
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -19,13 +20,13 @@ def bits(tensor):
 
 
 def random_bits(*shape, dtype, device):
-    """Every bit pattern, NaN payloads included."""
+    """Return random values of any bit pattern, NaN payloads included."""
     raw = torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8)
     return raw.view(dtype).to(device)
 
 
 def assert_rounded(actual, expected, slack=1e-5):
-    """Equal to float64 but for one rounding to the result's type, and float32 arithmetic."""
+    """Assert equality with float64, allowing for float32 arithmetic and one final rounding."""
     rounding = torch.finfo(actual.dtype).eps / 2
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=rounding + slack, atol=slack)
 
@@ -37,7 +38,7 @@ def looked_up(matrix, ids, n_inputs, device="cpu"):
 
 
 def far_apart_pages(dtype, device):
-    """Three pages of which the last lies past 2^31 elements. Untouched memory costs nothing."""
+    """Return three pages, the last of them past 2^31 elements. Untouched memory costs nothing."""
     stride = 2**30 + 64
     memory = torch.empty(2 * stride + 1024, dtype=dtype, device=device)
     return [memory.as_strided((3, 2, 4, 16), (stride, 64, 16, 1), start) for start in (0, 512)]
@@ -47,7 +48,7 @@ class Rows:
     """Rows of random K/V in shuffled pages of a layered pool, with NaN in every unused slot."""
 
     def __init__(self, lengths, n_kv_heads, head_dim, dtype, device, page_size=16):
-        counts = [-(-length // page_size) for length in lengths]
+        counts = [ceil_div(length, page_size) for length in lengths]
         order = torch.randperm(sum(counts) + 2, dtype=torch.int32)
         block = torch.full((len(order), 2, 2, n_kv_heads, page_size, head_dim), NAN, dtype=dtype)
         table = torch.full((len(lengths), max(counts) + 1), -7, dtype=torch.int32)
@@ -70,7 +71,7 @@ class Rows:
 
 
 def attend(q, k, v, scale=None, seen=None):
-    """q [n_heads, head_dim] over k, v [length, n_kv_heads, head_dim]: the result and its lse."""
+    """Return the result and lse of q [n_heads, dim] attending to k, v [length, n_kv_heads, dim]."""
     k, v = (x.cpu().double().repeat_interleave(len(q) // x.shape[1], 1) for x in (k, v))
     scale = q.shape[1] ** -0.5 if scale is None else scale
     scores = torch.einsum("hd,thd->ht", q.cpu().double(), k) * scale

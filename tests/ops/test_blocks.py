@@ -1,4 +1,4 @@
-"""Quantised matrices. Multiplying with one-hots reads back the weights that one stands for."""
+"""Quantised matrices. Multiplying one by one-hot vectors reads back the weights that it encodes."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def stood_for(matrix, n_outputs, n_inputs):
 
 
 def plain_error(weight, zero):
-    """Of rounding with each block's extreme weight as its lowest code."""
+    """Return the error of rounding that gives each block's extreme weight the lowest code."""
     blocks = weight.double().view(-1, 32)
     scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -zero
     return ((blocks / scales).round().clamp(-zero, zero - 1) * scales - blocks).square().mean()

@@ -1,4 +1,4 @@
-"""Choosing tokens on the device, against float64 torch and against the host's choices."""
+"""Sampling on the device, compared with float64 torch and with sampling on the host."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ def drawn(row, sampling, uniforms, processing=None):
 
 
 def assert_drawn_as_intended(logits, settings, uniforms):
-    """Each uniform falls in its token's stretch of the running sum of probabilities."""
+    """Check that each uniform falls in its token's interval of the cumulative probabilities."""
     expected, sampling = intended(logits, *settings), SamplingParams(*settings)
     order = np.argsort(-expected, kind="stable") if sampling.top_p < 1 else np.arange(len(logits))
     ends = np.empty_like(expected)
@@ -68,7 +68,7 @@ def test_greedy_takes_the_lowest_best_id_and_zeros_of_either_sign_tie(cuda):
         assert drawn(row, sampling, [0.99]) == [40]
 
 
-def random_question(random, size):
+def random_input(random, size):
     logits = (random.normal(0, 3, size) * 4).round().astype(np.float32) / 4
 
     def ids():
@@ -86,24 +86,21 @@ def random_question(random, size):
 
 
 @pytest.mark.parametrize("size", [1, 33, 700])
-def test_any_mix_of_rows_is_answered_as_on_the_host(cuda, size, monkeypatch):
+def test_any_mix_of_rows_is_sampled_as_on_the_host(cuda, size, monkeypatch):
     monkeypatch.setattr(on_device, "_ROWS_AT_ONCE", 16)
     random = np.random.default_rng(size)
-    questions = [random_question(random, size) for _ in range(60)]
-    moved = [question._replace(logits=on_gpu(question.logits.values)) for question in questions]
-    moved[7] = questions[7]
-    for question, ours, expected in zip(
-        moved, sample_each(moved), sample_each(questions), strict=True
-    ):
+    inputs = [random_input(random, size) for _ in range(60)]
+    moved = [item._replace(logits=on_gpu(item.logits.values)) for item in inputs]
+    moved[7] = inputs[7]
+    for item, ours, expected in zip(moved, sample_each(moved), sample_each(inputs), strict=True):
         if isinstance(expected, Exception):
             assert repr(ours) == repr(expected)
-        elif question.ranking:
+        elif item.ranking:
             np.testing.assert_allclose(ours.ranked, expected.ranked, rtol=0, atol=2e-5)
         else:
             assert ours.token == expected.token
     assert all(
-        np.array_equal(a.logits.values, b.logits.values)
-        for a, b in zip(moved, questions, strict=True)
+        np.array_equal(a.logits.values, b.logits.values) for a, b in zip(moved, inputs, strict=True)
     )
 
 

@@ -20,7 +20,7 @@ SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16],
 
 
 def decoded(records):
-    """Of our own int4 or int8, as csrc/blocks.h describes them: [n_outputs, n_inputs]."""
+    """Decode kvext's own int4 or int8, as csrc/blocks.h describes it, to [n_outputs, n_inputs]."""
     bits = records.format.bits
     records = records.words.cpu().unflatten(1, (-1, 16 + bits * 32))
     words = records[..., 16:].unflatten(2, (bits, 32)).long()
@@ -37,7 +37,7 @@ def decoded(records):
 
 
 def new_matrix(kind, dtype, n_outputs, n_inputs, n_sensitive=0, has_bias=True):
-    """The back end, a matrix, and the float64 weight and bias that it stands for."""
+    """Return a back end, a matrix, and the float64 weight and bias that the matrix encodes."""
     weight = (torch.randn(n_outputs, n_inputs) / n_inputs**0.5).to(dtype)
     if kind == "exported":
         weight, values = random_stack(STACKS[0], n_outputs, n_inputs)

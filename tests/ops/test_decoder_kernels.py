@@ -104,14 +104,14 @@ def test_activations_match_float64(build, device, dtype, kind):
 def test_rope_append_rotates_q_and_stores_rotated_k(build, device, dtype, head_dim, n_pairs):
     qkv = torch.randn(3, 8, head_dim).to(device, activation_type(build, dtype))
     angles = torch.randn(3, n_pairs)
-    turn = torch.polar(torch.ones_like(angles), angles)
+    phase = torch.polar(torch.ones_like(angles), angles)
     expected = qkv.cpu().double()
     a, b = expected[:, :6, :n_pairs], expected[:, :6, n_pairs : 2 * n_pairs]
-    turned = torch.complex(a, b) * turn[:, None]
-    a[:], b[:] = turned.real, turned.imag
+    rotated = torch.complex(a, b) * phase[:, None]
+    a[:], b[:] = rotated.real, rotated.imag
 
     pages = torch.zeros(2, 2, 2, 4, head_dim, dtype=dtype, device=device)
-    rotation = torch.stack([turn.real, turn.imag], 1).to(device)
+    rotation = torch.stack([phase.real, phase.imag], 1).to(device)
     queues.queue(qkv.device).rope_append(
         *pages, *qkv.split([4, 2, 2], 1), ints([6, -1, 8], device), rotation
     )

@@ -141,9 +141,9 @@ def test_rope_append_normalises_each_head_first(cuda, head_dim, n_pairs, centere
     )
     norm = functional.layer_norm if centered else functional.rms_norm
     normed = norm(qkv[:, :4].double(), [head_dim], eps=1e-6) * gains[[0, 0, 0, 1]]
-    turned, (a, b) = normed.clone(), normed[..., : 2 * n_pairs].chunk(2, 2)
+    rotated, (a, b) = normed.clone(), normed[..., : 2 * n_pairs].chunk(2, 2)
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-    turned[..., : 2 * n_pairs] = torch.cat([a * cos - b * sin, b * cos + a * sin], 2)
+    rotated[..., : 2 * n_pairs] = torch.cat([a * cos - b * sin, b * cos + a * sin], 2)
 
     (q, k, v), gains = qkv.to(cuda).split([3, 1, 1], 1), gains.to(cuda)
     pages, slots = torch.zeros(2, 1, 1, 2, head_dim, device=cuda), ints([0, 1], cuda)
@@ -153,9 +153,9 @@ def test_rope_append_normalises_each_head_first(cuda, head_dim, n_pairs, centere
     recorder.rope_append(*pages, q, k, v, slots, rotation)
     backend.replay(recorder)
     assert recorder.n_launches == 1
-    assert_rounded(q, turned[:, :3])
+    assert_rounded(q, rotated[:, :3])
     assert_rounded(k, normed[:, 3:])
-    assert_rounded(pages[:, 0, 0], torch.stack([turned[:, 3], qkv[:, 4].double()]))
+    assert_rounded(pages[:, 0, 0], torch.stack([rotated[:, 3], qkv[:, 4].double()]))
 
 
 def test_a_kernel_that_reads_something_else_is_not_joined(cuda):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from kvext.checks import ceil_div
 from kvext.ops import queues
 from kvext.ops.cpu import CpuBackend
 from kvext.ops.cuda import CudaBackend
@@ -54,8 +55,8 @@ def test_each_token_goes_through_its_own_experts(device, dtype, is_mxfp4, n_toke
 
 
 def in_two_steps(run, n_cells, n_tokens, device):
-    """All tokens as one row. Then two rows go on from checkpoints of that, in shuffled pages."""
-    n_pages = -(-(n_cells + 3) // 7)
+    """Run all tokens as one row, then resume two rows from its snapshots, in shuffled pages."""
+    n_pages = ceil_div(n_cells + 3, 7)
     cells = torch.full((2 * n_pages, 7, 16), NAN, device=device)
     table, targets = torch.randperm(2 * n_pages).int().view(2, -1).to(device), [-1] * n_tokens
     targets[0], targets[5] = 0, 1
@@ -71,7 +72,7 @@ def in_two_steps(run, n_cells, n_tokens, device):
 
 @DTYPES
 @pytest.mark.parametrize(("width", "has_silu"), [(5, False), (275, True)])
-def test_a_convolution_goes_on_exactly_from_a_checkpoint(device, dtype, width, has_silu):
+def test_a_convolution_resumes_exactly_from_a_snapshot(device, dtype, width, has_silu):
     x = torch.randn(9, width).to(kernel_type(device, dtype))
     taps, bias = torch.randn(4, width), torch.randn(width)
 
@@ -84,13 +85,13 @@ def test_a_convolution_goes_on_exactly_from_a_checkpoint(device, dtype, width, h
 
     padded = functional.pad(x.double().T, (3, 0))
     expected = functional.conv1d(padded, taps.double().T[:, None], bias.double(), groups=width).T
-    found = in_two_steps(run, -(-width // 16) * 3, 9, device)
+    found = in_two_steps(run, ceil_div(width, 16) * 3, 9, device)
     assert_rounded(found, functional.silu(expected) if has_silu else expected)
 
 
 @DTYPES
 @pytest.mark.parametrize(("key_dim", "value_dim"), [(3, 5), (128, 40)])
-def test_the_delta_rule_goes_on_exactly_from_a_checkpoint(device, dtype, key_dim, value_dim):
+def test_the_delta_rule_resumes_exactly_from_a_snapshot(device, dtype, key_dim, value_dim):
     q, k = functional.normalize(torch.randn(2, 9, 2, key_dim), dim=3)
     inputs = q, k, torch.randn(9, 4, value_dim), torch.randn(9, 4), torch.randn(9, 4) * 10
     inputs = [part.to(kernel_type(device, dtype)) for part in inputs]
@@ -103,13 +104,13 @@ def test_the_delta_rule_goes_on_exactly_from_a_checkpoint(device, dtype, key_dim
         return out
 
     state, expected = torch.zeros(4, key_dim, value_dim).double(), []
-    for q, k, v, strength, step in zip(*(part.double() for part in inputs), strict=True):
+    for q, k, v, beta, dt in zip(*(part.double() for part in inputs), strict=True):
         q, k = q.repeat_interleave(2, 0), k.repeat_interleave(2, 0)
-        state = state * torch.exp(-rates * functional.softplus(step + biases))[:, None, None]
-        change = (v - torch.einsum("hk,hkv->hv", k, state)) * strength.sigmoid()[:, None]
+        state = state * torch.exp(-rates * functional.softplus(dt + biases))[:, None, None]
+        change = (v - torch.einsum("hk,hkv->hv", k, state)) * beta.sigmoid()[:, None]
         state = state + k[:, :, None] * change[:, None]
         expected.append(torch.einsum("hk,hkv->hv", q, state))
-    found = in_two_steps(run, 4 * -(-value_dim // 16) * key_dim, 9, device)
+    found = in_two_steps(run, 4 * ceil_div(value_dim, 16) * key_dim, 9, device)
     assert_rounded(found, torch.stack(expected))
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvext import ops
+from kvext.checks import ceil_div
 from kvext.ops import native, queues
 from tests.ops.pages import DTYPES, NAN, assert_rounded, attend, ints
 
@@ -16,7 +17,8 @@ def forked_tables(n_rows, longest, page_size, seed):
     draw, tables, lengths, n_pages = random.Random(seed), [[]], [], 0
     for _ in range(n_rows):
         lengths.append(draw.choice([longest, longest, longest - 3, draw.randint(1, longest)]))
-        size, parent = -(-lengths[-1] // page_size), draw.choice(tables[1:] or tables)
+        size = ceil_div(lengths[-1], page_size)
+        parent = draw.choice(tables[1:] or tables)
         shared = parent[: draw.choice([size, size - 1, draw.randint(0, size)])]
         tables.append([*shared, *range(n_pages, n_pages := n_pages + size - len(shared))])
     width = max(map(len, tables))
@@ -118,11 +120,9 @@ def test_a_head_that_is_not_finite_shows_in_the_result(device, value):
 def test_integer_products_are_as_fine_as_float16(instruction_set, head_dim, window, size):
     length, q = 150, torch.randn(37, 3, head_dim) / size
     k, v = (torch.randn(2, 1, 1, length, head_dim) * size).half()
-    k[0, 0, 0], v[0, 0, 70:140, 1], q[3] = (
-        q[20, 0].sign() * size,
-        size,
-        0,
-    )  # a sink; the largest sum
+    k[0, 0, 0] = q[20, 0].sign() * size  # an attention sink
+    v[0, 0, 70:140, 1] = size  # the largest possible sum
+    q[3] = 0
     ends, out = list(range(length - 36, length + 1)), torch.full_like(q, NAN)
     indices = ints([[0]]), ints(ends), None, ints([0] * 37)
     native.cpu_queue(2, attends_in_integers=True).attention(

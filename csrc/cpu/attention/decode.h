@@ -1,6 +1,6 @@
-// A few queries against one split of a row's keys. Vectors run along the head, and K and V are
-// widened in registers straight from their pages.
-// Bound by memory: K and V are read once for all the queries, and fetched a block ahead.
+// Attention of a few queries over one split of a row's keys. Vectors run along the head dimension,
+// and K and V are read straight from their pages and widened in registers.
+// Bound by memory: K and V are read once for all the queries, and prefetched a block ahead.
 #pragma once
 
 #include "cpu/attention/tile.h"
@@ -41,7 +41,8 @@ void score_keys(const KeyBlock<T>& block, const float* q, int dim, int padded, f
   }
 }
 
-// Turns a block's scores into weights, and moves the state to their top score.
+// The online softmax: converts a block's scores to weights in place, and rescales the state if the
+// block has a new top score.
 inline void weigh(float* scores, float* state, int padded) {
   float &top = state[padded], &total = state[padded + 1];
   Vec tops = splat(top), weights{};
@@ -53,9 +54,9 @@ inline void weigh(float* scores, float* state, int padded) {
     weights += weight;
   }
   if (new_top > top) {
-    const Vec fade = exp2(splat(top - new_top));
-    for (int i = 0; i < padded; i += kLanes) store(state + i, load(state + i) * fade);
-    top = new_top, total *= fade[0];
+    const Vec rescale = exp2(splat(top - new_top));
+    for (int i = 0; i < padded; i += kLanes) store(state + i, load(state + i) * rescale);
+    top = new_top, total *= rescale[0];
   }
   total += sum(weights);
 }
@@ -86,7 +87,7 @@ void add_values(const KeyBlock<T>& block, const float* weights, int first, float
   }
 }
 
-// Leaves one state for each of the tile's queries, over the keys [begin, end).
+// Writes a softmax state for each of the tile's queries, over the keys [begin, end).
 template <class T>
 void attend_split(const Attention& a, const Tile& tile, int kv_head, int begin, int end,
                   float* states) {

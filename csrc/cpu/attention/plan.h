@@ -1,5 +1,6 @@
-// Cuts a step's attention into tiles. Rows whose page tables agree over a run of keys get one tile
-// for that run, so it is read once and multiplied as a matrix; each keeps a tile for the rest.
+// Cuts a step's attention into tiles. When several rows' page tables agree over a run of keys,
+// their queries get one tile for that run, so the run is read once and multiplied as a matrix. Each
+// row gets a tile of its own for its other keys.
 #pragma once
 
 #include <vector>
@@ -9,18 +10,18 @@
 namespace kvext::cpu {
 namespace {
 
-// Splits depend on a run's length alone, so a result does not change with the thread count. Capping
-// their number keeps the scratch memory from growing with the context.
+// A run's splits depend only on its length, so a result does not change with the thread count. The
+// cap on their number keeps the scratch memory from growing with the context.
 constexpr int kSplitKeys = 512, kMaxSplits = 32, kLeastTasks = 32;
 constexpr int kTileQueries = 192;
-constexpr int kManyQueries = 2 * kLanes;  // from here on, a lane for each query is faster
-constexpr int kLeastShared = 64;          // keys; a shorter run saves less than its merge costs
+constexpr int kManyQueries = 2 * kLanes;  // from this many on, one query for each lane is faster
+constexpr int kLeastShared = 64;          // sharing fewer keys saves less than the merge costs
 
 class Plan {
  public:
-  // One tile that has some of a token's keys.
+  // Records that a tile covers some of a token's keys. A token's shares form a linked list.
   struct Share {
-    int tile, index;  // the token's place in it
+    int tile, index;  // the tile, and the token's place in it
     int next;         // the token's next share, or -1
   };
 
@@ -36,8 +37,8 @@ class Plan {
         add(a, tile, false);
         continue;
       }
-      // With a window, rows of different lengths start at different keys. From a round number on
-      // they can still share.
+      // With a sliding window, rows of different lengths start at different keys. They can still
+      // share the keys from the next multiple of kSplitKeys on.
       const int64_t from = ceil_div(a.span(token - 1).begin, kSplitKeys) * kSplitKeys;
       const int seen_by_all = a.span(tile.first_token).end;
       if (!tile.pages || from + kLeastShared > seen_by_all) {
@@ -60,10 +61,11 @@ class Plan {
   struct Member {
     Tile tile;
     int from, to;
-    int shared_end;  // once sorted: up to where it agrees with the member before it
+    int shared_end;  // after sorting: the key up to which it agrees with the member before it
   };
 
-  // The longest run of tokens, from `token` on, whose spans slide forward through one row.
+  // Returns a tile of the longest run of tokens, from `token` on, that are in one row and whose
+  // ranges of keys only move forward.
   static Tile run_from(const Attention& a, int token) {
     const KeySpan first = a.span(token);
     Tile tile{first.pages, token, 1, first.begin, first.end};
@@ -86,7 +88,7 @@ class Plan {
 
   void add(const Attention& a, Tile tile, bool is_split) {
     if (is_split) {
-      // With few KV heads, a short row is cut finer, so that many threads still have work.
+      // With few KV heads, a short row gets more splits, so that many threads still have work.
       const int n_keys = tile.end - tile.begin;
       const int finer = tile.tokens ? 0
                                     : std::min<int>(ceil_div(kLeastTasks, a.pool.n_kv_heads),
@@ -106,7 +108,8 @@ class Plan {
     tiles.push_back(tile);
   }
 
-  // Sorted by their tables, the members that share a run are neighbours. Runs nest as in a tree.
+  // Adds the members' tiles. Sorting them by their page tables makes those that share a run of keys
+  // neighbours. Shared runs nest like a prefix tree, which the loop at the end walks.
   void add_members(const Attention& a) {
     const int size = a.pool.page_size, n = members_.size();
     const auto begin = [&](const Member& m) { return m.tile.pages + m.from / size; };
@@ -160,7 +163,8 @@ class Plan {
     }
   }
 
-  // The keys on either side of those that it shares, which end at `done`; 0 if it shares none.
+  // Adds tiles for a member's keys before and after those that it shares. The shared keys end at
+  // `done`, which is 0 if there are none.
   void add_rest(const Attention& a, const Member& member, int done) {
     Tile before = member.tile, after = member.tile;
     before.end = done ? member.from : before.begin, after.begin = std::max(done, after.begin);
@@ -175,7 +179,7 @@ class Plan {
   };
 
   std::vector<Member> members_;
-  std::vector<int> tokens_, starts_;  // the sorted members' tokens, and where each one's start
+  std::vector<int> tokens_, starts_;  // the sorted members' tokens, and each member's first
   std::vector<Branch> branches_;
 };
 

@@ -1,5 +1,6 @@
-// Many queries against a run of keys.
-// Bound by arithmetic: a block of K and V is made ready once for the whole tile.
+// Attention of many queries over a run of keys. The queries go in strips, with a SIMD lane for
+// each.
+// Bound by arithmetic: a block of K and V is converted once for the whole tile.
 #pragma once
 
 #include "cpu/attention/products.h"
@@ -7,15 +8,16 @@
 namespace kvext::cpu {
 namespace {
 
-// Over the keys [begin, end). It leaves a state for each query or, without `splits`, its result.
-// In a run of tokens, the spans must not move backwards from one to the next.
+// Attends over the keys [begin, end). It writes each query's softmax state to `splits` or, if that
+// is null, writes the final result. In a run of tokens, the ranges of keys must not move backwards
+// from one token to the next.
 template <class T, class Products>
 void attend_tile(const Attention& a, const Tile& tile, int kv_head, int begin, int end,
                  float* splits) {
   constexpr int kStripQueries = Products::kMostVectors * kLanes;
   const int dim = a.pool.head_dim, n_queries = tile.n_tokens * a.group();
   const int n_strips = ceil_div(n_queries, kStripQueries);
-  // A strip's state: its progress, its queries, and its weighted values [dim].
+  // A strip's state is its Progress, then its queries, then its weighted values [dim].
   const int n_first = sizeof(Progress) / sizeof(Strip), values_at = n_first + padded_dim(a);
   const int strip_size = values_at + dim;
   const int64_t state_bytes = sizeof(Strip) * n_strips * strip_size;

@@ -1,6 +1,6 @@
-// The two products of many queries with one block of keys, in float32 or in 16-bit integers.
-// Each lane is a query, so both are plain matrix multiplications and the softmax never sums across
-// lanes.
+// Attention's two matrix multiplications, q . K and weights . V, for many queries and one block of
+// keys, in float32 or in 16-bit integers. Each SIMD lane holds one query, so the softmax never has
+// to sum across lanes.
 #pragma once
 
 #include "cpu/attention/tile.h"
@@ -11,15 +11,15 @@ namespace {
 constexpr int kStripVectors = 3;
 constexpr int kStripRows = kRegisters == 32 ? 8 : 4;  // divides every head size
 
-// One float, or one pair of 16-bit integers, for each query of a strip. A tile's last strip may use
-// fewer of the vectors.
+// A strip is the queries that are multiplied together. This holds one float, or one pair of 16-bit
+// integers, for each of them. A tile's last strip may use fewer of the vectors.
 struct Strip {
   Vec part[kStripVectors];
 
   float& operator[](int query) { return reinterpret_cast<float*>(part)[query]; }
 };
 
-// A strip's softmax in progress.
+// The online softmax of a strip: each query's top score and total weight so far.
 struct Progress {
   Strip top, total;
   Strip q_scale;  // only for integers
@@ -62,14 +62,15 @@ inline void raise_to_tops(Vec (&tops)[kVectors], const Strip* scores, int n_keys
   }
 }
 
-// Of a key or a value, as floats.
+// Returns one vector of a key or a value, from element `i` on, as floats.
 template <class T>
 inline Vec element(const T* head, int i, int dim, float scale) {
   const Vec x = i < dim ? load(head + i, dim - i) : Vec{};
   return KeyBlock<T>::kIsScaled ? x * scale : x;
 }
 
-// Both classes have the same methods. `memory` has room for `n_floats(dim)`.
+// Multiplies in float32. IntegerProducts has the same methods. For both, `memory` must have room
+// for `n_floats(dim)` floats.
 class FloatProducts {
  public:
   static constexpr int kMostVectors = kStripVectors;
@@ -93,7 +94,7 @@ class FloatProducts {
     }
   }
 
-  // For kStripRows keys from `key` on.
+  // Scores kStripRows keys, from `key` on.
   template <int kVectors>
   void score(Strip* scores, int key, const Strip* q, const Progress&) const {
     multiply_strips<kVectors>(k_ + key * pitch_, pitch_, 1, q, dim_,
@@ -111,16 +112,16 @@ class FloatProducts {
         weights[h] += scores[key].part[h] = exp2(scores[key].part[h] - tops[h]);
       }
     }
-    Strip fade;
+    Strip rescale;
     for (int h = 0; h < kVectors; ++h) {
-      fade.part[h] = exp2(progress.top.part[h] - tops[h]);
-      progress.total.part[h] = fma(progress.total.part[h], fade.part[h], weights[h]);
+      rescale.part[h] = exp2(progress.top.part[h] - tops[h]);
+      progress.total.part[h] = fma(progress.total.part[h], rescale.part[h], weights[h]);
       progress.top.part[h] = tops[h];
     }
-    asm("" : "+m"(fade));  // so that it leaves the registers to the product
+    asm("" : "+m"(rescale));  // keeps it in memory, which frees registers for the multiplication
     for (int d = 0; d < dim_; d += kStripRows) {
       multiply_strips<kVectors>(v_ + d, 1, pitch_, scores, n_keys, [&](int r, int h, Vec sum) {
-        values[d + r].part[h] = fma(fade.part[h], values[d + r].part[h], sum);
+        values[d + r].part[h] = fma(rescale.part[h], values[d + r].part[h], sum);
       });
     }
   }
@@ -132,9 +133,10 @@ class FloatProducts {
   float *k_, *v_;
 };
 
-// Twice as many products at a time. Each operand is scaled so that no sum can overflow, which
-// leaves it about as fine as float16: a query and a key by their lengths, a weight by its block's
-// largest, and a value by its column's sum.
+// Multiplies in 16-bit integers, which gives twice as many products for each instruction. Each
+// operand is scaled so that no sum can overflow, which leaves it about as precise as float16. A
+// query and a key are scaled by their lengths, a weight by its block's largest weight, and a value
+// by its column's sum.
 class IntegerProducts {
  public:
   // Without VNNI, each product needs a register before it is added, and 16 are then too few.
@@ -205,19 +207,19 @@ class IntegerProducts {
         weights[h] += even + odd, scores[i].part[h] = Vec(paired(even, odd));
       }
     }
-    Strip fades[2];  // of the earlier blocks, and of this one
+    Strip rescales[2];  // for the earlier blocks, and for this one
     for (int h = 0; h < kVectors; ++h) {
       const Vec top = max(progress.top.part[h], tops[h]);
-      const Vec earlier = fades[0].part[h] = exp2(progress.top.part[h] - top);
-      const Vec own = fades[1].part[h] = exp2(tops[h] - top) / kMostWeight;
+      const Vec earlier = rescales[0].part[h] = exp2(progress.top.part[h] - top);
+      const Vec own = rescales[1].part[h] = exp2(tops[h] - top) / kMostWeight;
       progress.total.part[h] = fma(progress.total.part[h], earlier, weights[h] * own);
       progress.top.part[h] = top;
     }
-    asm("" : "+m"(fades));  // so that they leave the registers to the product
+    asm("" : "+m"(rescales));  // keeps them in memory, which frees registers
     for (int d = 0; d < dim_; d += kStripRows) {
       multiply_strips<kVectors>(v_ + d, 1, pitch(dim_), scores, depth, [&](int r, int h, Vec sum) {
         Vec& value = values[d + r].part[h];
-        value = fma(sum * v_scales_[d + r], fades[1].part[h], value * fades[0].part[h]);
+        value = fma(sum * v_scales_[d + r], rescales[1].part[h], value * rescales[0].part[h]);
       });
     }
   }
@@ -225,7 +227,7 @@ class IntegerProducts {
  private:
   static constexpr float kMost = 32700, kMostWeight = 16384, kMostColumn = 130000, kLeast = 1e-30f;
 
-  // A head's pairs are its elements a vector apart.
+  // Each pair holds two elements of a head that are kLanes apart.
   static int n_pairs(int dim) { return (dim + 2 * kLanes - 1) / (2 * kLanes) * kLanes; }
   static int pitch(int dim) { return 2 * n_pairs(dim) + 16; }
 
@@ -233,7 +235,7 @@ class IntegerProducts {
     return (Bits(low + kRounder) & 0xffff) | Bits(high + kRounder) << 16;
   }
 
-  // kMostWeight * 2^x for x up to 0, as finely as an integer of that size needs.
+  // Returns kMostWeight * 2^x for x up to 0, only as precisely as an integer of that size needs.
   static Vec weight_of(Vec x) {
     x = max(x, splat(-60));
     const Vec shifted = x + kRounder, fraction = x - (shifted - kRounder);
@@ -244,7 +246,7 @@ class IntegerProducts {
     return series * Vec((Bits(shifted) + 127) << 23);
   }
 
-  // Returns what the integers are to be multiplied by.
+  // Rounds a head to pairs of 16-bit integers, and returns the scale that restores its values.
   template <class T>
   float round_head(uint32_t* pairs, const T* head) const {
     const auto at = [&](int i) { return i < dim_ ? load(head + i, dim_ - i) : Vec{}; };

@@ -1,4 +1,4 @@
-// What attention's two inner loops share: a tile of queries, and a block of keys to meet them.
+// What attention's decode and prefill loops share: a tile of queries, and a block of keys.
 #pragma once
 
 #include <cmath>
@@ -15,21 +15,25 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 
 // Some tokens' queries, and a run of keys that they read through one page table.
 struct Tile {
-  const int32_t* pages;  // null: a bad row, length or page, and the result is NaN
+  const int32_t* pages;  // null after a bad row, length or page, and the result is then NaN
   int first_token, n_tokens;
   int begin, end;
-  const int* tokens = nullptr;  // of several rows, which all see every key; or null, for a run
-  int n_splits = 0;             // 0: it sees all its tokens' keys, and leaves their results
+  // If several rows share the keys, this lists their tokens, each of which sees every key. If it is
+  // null, the tokens are consecutive.
+  const int* tokens = nullptr;
+  // 0 means that the tile covers all its tokens' keys, and writes their results with no merge.
+  int n_splits = 0;
   int64_t first_task = 0, first_state = 0;
 
   int token(int index) const { return tokens ? tokens[index] : first_token + index; }
 };
 
-// A softmax in progress is the weighted values, then the top score and the total weight.
+// A query's softmax state is its weighted values, followed by its top score and its total weight.
 inline int padded_dim(const Attention& a) { return ceil_div(a.pool.head_dim, kLanes) * kLanes; }
 inline int state_size(const Attention& a) { return padded_dim(a) + kLanes; }
 
-// Into L2 only: pages lie a multiple of 4 KiB apart, so in L1 they would evict each other.
+// Prefetches into L2 only. Pages lie a multiple of 4 KiB apart, so in L1 they would evict each
+// other.
 template <class T>
 inline void prefetch(const T* head, int head_dim) {
   for (int i = 0; i < head_dim; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);
@@ -43,7 +47,7 @@ inline Query query_of(const Attention& a, const Tile& tile, int kv_head, int ind
   return {tile.token(index / a.group()), kv_head * a.group() + index % a.group()};
 }
 
-// Scores are kept in base 2, so the scale takes log2(e) with it.
+// Loads and scales a query. Scores are kept in base 2, so the scale includes log2(e).
 inline void load_query(const Attention& a, Query query, float* to) {
   const int n = a.pool.head_dim;
   with_type(a.q.dtype, [&](auto t) {
@@ -56,13 +60,13 @@ inline void load_query(const Attention& a, Query query, float* to) {
 inline void store_result(const Attention& a, Query query, const float* values, float top,
                          float total) {
   const int n = a.pool.head_dim;
-  float fade = 1;
+  float rescale = 1;
   if (a.sinks) {
     const float sink = a.sinks[query.head] * kLog2E, new_top = std::max(top, sink);
-    fade = std::exp2(top - new_top), top = new_top;
-    total = total * fade + std::exp2(sink - top);
+    rescale = std::exp2(top - new_top), top = new_top;
+    total = total * rescale + std::exp2(sink - top);
   }
-  const float scale = total == 0 ? 0 : fade / total;
+  const float scale = total == 0 ? 0 : rescale / total;
   with_type(a.out.dtype, [&](auto t) {
     auto* out = a.out.at<decltype(t)>(query.token, query.head);
     for (int i = 0; i < n; i += kLanes) store(out + i, load(values + i, n - i) * scale, n - i);
@@ -99,7 +103,7 @@ struct KeyBlock {
     std::fill(v + size, v + kBlockKeys, v[size - 1]);
   }
 
-  // Apart from `locate`, so that they have had time to arrive.
+  // This is separate from `locate`, so that the scales that it prefetched have time to arrive.
   void read_scales(const Pool& pool, const int32_t* pages, int kv_head) {
     int offset = first % pool.page_size;
     pages += first / pool.page_size;
@@ -118,7 +122,8 @@ struct KeyBlock {
   float k_scales[kBlockKeys], v_scales[kBlockKeys];
 };
 
-// Sets to -infinity the scores, `stride` apart, of a block's keys that the query does not see.
+// Sets to -infinity the scores of the block's keys that the query does not see. The scores lie
+// `stride` floats apart.
 inline void mask(const Attention& a, Query query, int first_key, int n_keys, float* scores,
                  int stride) {
   const auto hide = [&](int64_t from, int64_t to) {

@@ -40,11 +40,11 @@ inline Ints dot(Ints a, Ints b, Ints c) {
 #else
   c += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 #endif
-  asm("" : "+x"(c));  // or GCC regroups a run of these, and runs out of registers
+  asm("" : "+x"(c));  // without this, GCC reorders these sums and runs out of registers
   return c;
 }
 
-// Each byte is an index into a table of 16.
+// Replaces each byte of `indices` with that entry of a 16-byte table.
 inline Ints from_table(const uint8_t* table, Ints indices) {
   return Ints(
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(table)), __m256i(indices)));

@@ -15,7 +15,8 @@ constexpr int kLanes = 16, kRegisters = 32;
 using Vec = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 
-// The masked forms compile to the plain ones, whose undefined operand GCC 12 warns about.
+// The masked intrinsics with this mask compile to the same code as the unmasked ones. Those have an
+// undefined operand, which GCC 12 warns about.
 constexpr __mmask16 kAll = 0xffff;
 
 inline __m256i load_halves(const void* p) {
@@ -45,11 +46,11 @@ inline Ints dot(Ints a, Ints b, Ints c) {
 #else
   c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #endif
-  asm("" : "+v"(c));  // or GCC regroups a run of these, and runs out of registers
+  asm("" : "+v"(c));  // without this, GCC reorders these sums and runs out of registers
   return c;
 }
 
-// Each byte is an index into a table of 16.
+// Replaces each byte of `indices` with that entry of a 16-byte table.
 inline Ints from_table(const uint8_t* table, Ints indices) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
   return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, entries), __m512i(indices)));

@@ -36,11 +36,11 @@ inline void store_in_range(Half* p, Vec v) {
 inline Ints dot(Ints a, Ints b, Ints c) {
   const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
   c += vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-  asm("" : "+w"(c));  // or GCC regroups a run of these, and runs out of registers
+  asm("" : "+w"(c));  // without this, GCC reorders these sums and runs out of registers
   return c;
 }
 
-// Each byte is an index into a table of 16.
+// Replaces each byte of `indices` with that entry of a 16-byte table.
 inline Ints from_table(const uint8_t* table, Ints indices) {
   return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }

@@ -1,4 +1,4 @@
-// Compiler vector extensions alone: SSE2 on x86-64, NEON on Arm.
+// The fallback, which uses only the compiler's vector extensions: SSE2 on x86-64, NEON on Arm.
 #pragma once
 
 #include <cstring>
@@ -48,7 +48,7 @@ inline Ints dot(Ints a, Ints b, Ints c) {
   return c + low(a) * low(b) + (a >> 16) * (b >> 16);
 }
 
-// Each byte is an index into a table of 16.
+// Replaces each byte of `indices` with that entry of a 16-byte table.
 inline Ints from_table(const uint8_t* table, Ints indices) {
   uint8_t bytes[sizeof indices];
   std::memcpy(bytes, &indices, sizeof bytes);

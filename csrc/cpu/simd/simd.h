@@ -1,7 +1,7 @@
-// The vector type that the kernels are written over. An instruction set's header supplies Vec,
-// fma, narrow types' conversions, `dot` (fma on pairs of 16-bit integers) and `sums` (each of four
-// vectors' lanes added up); the rest is here.
-// All of it has internal linkage, so the builds never meet in the linker.
+// The vector type that the kernels are written over. Each instruction set's header supplies Vec,
+// `fma`, the conversions of narrow types, `dot` (an fma on pairs of 16-bit integers) and `sums`
+// (the sum of the lanes of each of four vectors). Everything else is here.
+// All of it has internal linkage, so the linker cannot mix up the builds for different sets.
 #pragma once
 
 #include <algorithm>
@@ -33,7 +33,7 @@ using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504089f;
-// Adding it to a float leaves the nearest integer in the low bits.
+// Adding this to a float leaves the nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 
 inline Vec splat(float x) { return x - Vec{}; }
@@ -60,7 +60,7 @@ inline Vec load(const float* p) {
 
 inline void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
 
-// Saturates: one infinite key would turn its whole row into NaN.
+// This saturates, because one infinite key would turn its whole row into NaN.
 inline void store(Half* p, Vec v) { store_in_range(p, min(max(v, splat(-65504)), splat(65504))); }
 
 inline void store(BFloat16* p, Vec v) {
@@ -70,7 +70,7 @@ inline void store(BFloat16* p, Vec v) {
   std::memcpy(p, &narrow, sizeof narrow);
 }
 
-// To the nearest integer, which must fit.
+// Rounds to the nearest integer, which must fit in int8.
 inline void store(int8_t* p, Vec v) {
   using Narrow = int8_t __attribute__((vector_size(kLanes)));
   const Narrow narrow = __builtin_convertvector(Ints(v + kRounder), Narrow);
@@ -103,7 +103,8 @@ inline void convert(To* to, const From* from, int n) {
   for (int i = 0; i < n; i += kLanes) store(to + i, load(from + i, n - i), n - i);
 }
 
-// 2^x to 2e-7, for x up to 127. Exactly 0 below -100, so no product with it is subnormal and slow.
+// Returns 2^x with a relative error of 2e-7, for x up to 127. Below -100 it returns exactly 0, so
+// that no product with it is subnormal, which would be slow.
 inline Vec exp2(Vec x) {
   const Vec shifted = x + kRounder, fraction = x - (shifted - kRounder);
   Vec series = splat(1.5403530e-4f);  // (ln 2)^n / n!
@@ -123,7 +124,7 @@ inline void with_type(Dtype dtype, Body body) {
   body(float{});
 }
 
-// The same for K and V, which may also be int8.
+// Like `with_type`, but for K and V, which may also be int8.
 template <class Body>
 inline void with_page_type(Dtype dtype, Body body) {
   dtype == Dtype::kInt8 ? body(int8_t{}) : with_type(dtype, body);

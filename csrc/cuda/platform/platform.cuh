@@ -23,7 +23,8 @@ __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// 16 bytes that no kernel is writing. They are kept out of L1, which then holds what is read again.
+// Loads 16 bytes that no kernel is writing. They bypass L1, which leaves it for data that is
+// reused.
 __device__ inline uint4 load_once(const void* from) {
   uint4 to;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -32,7 +33,8 @@ __device__ inline uint4 load_once(const void* from) {
   return to;
 }
 
-// (word & mask) ^ bits. The compiler makes two instructions of that when both are constants.
+// Returns (word & mask) ^ bits in one instruction. The compiler would use two when both are
+// constants.
 __device__ inline unsigned mask_and_flip(unsigned word, unsigned mask, unsigned bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(bits));
   return word;
@@ -100,7 +102,8 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit elements. Lanes 8 i to 8 i + 7 give the rows of matrix i.
+// Loads four 8 x 8 matrices of 16-bit elements. Lanes 8 i to 8 i + 7 give the addresses of the rows
+// of matrix i.
 template <bool kTransposed>
 __device__ inline void load_matrices(unsigned (&to)[4], const void* row) {
 #define KVEXT_LDMATRIX(suffix)                                                              \
@@ -133,7 +136,7 @@ __device__ inline void multiply_add(float (&sums)[4], const unsigned (&a)[4], un
 #undef KVEXT_MMA
 }
 
-// What the runtime's launches take for a kernel.
+// Returns the handle by which CUDA's runtime launches a kernel.
 template <class... Arguments>
 const void* entry_point(void (*kernel)(Arguments...)) {
   return reinterpret_cast<const void*>(kernel);
