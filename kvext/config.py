@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from typing import Any
 
 from kvext.arguments import DEFAULT_BATCH_SIZE
@@ -57,6 +58,10 @@ class Config:
         checked_type("key", key, str, "a string")
         checked_type("value", value, str, "a string")
         name = checked_provider(provider)
+        if key == "device_id" and not re.fullmatch("[0-9]{1,4}", value):
+            raise InputError(
+                f"device_id is {shown(value)}, but must be a GPU's number, such as '0'"
+            )
         providers = _providers(self.description) or {}
         self._set_providers(providers | {name: providers.get(name, {}) | {key: value}})
 

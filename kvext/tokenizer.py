@@ -133,7 +133,10 @@ class Tokenizer:
         """Return the text of each row of an array [n_rows, length], or of a list of rows."""
         is_list = isinstance(tokens, list | tuple)
         if not (is_list and all(isinstance(row, Sized) for row in tokens)):
-            tokens = np.atleast_2d(as_array("tokens", tokens))
+            array = as_array("tokens", tokens)
+            if not array.ndim:
+                raise TypeError(f"tokens must be rows of ids, not {shown(tokens)}")
+            tokens = np.atleast_2d(array)
         return [self.decode(row) for row in tokens]
 
     def decode(self, tokens: Any) -> str:
@@ -190,7 +193,7 @@ class Tokenizer:
 
     def _template(self, source: str | None, has_tools: bool) -> ChatTemplate:
         if source:
-            return ChatTemplate(source, self._chat.named_tokens)
+            return ChatTemplate(checked_text("template_str", source), self._chat.named_tokens)
         template = self._chat.template(has_tools)
         if template is None:
             raise InputError("this model has no chat template: pass template_str")
@@ -223,6 +226,8 @@ class TokenizerStream:
 def _continued_field(continue_final_message: bool | str) -> str:
     """Return the field of the last message that the model is to continue, or "" for none."""
     if isinstance(continue_final_message, str):
+        if not continue_final_message:
+            raise InputError("continue_final_message is empty, but must name a field or be a bool")
         return continue_final_message
     return "content" if checked_flag("continue_final_message", continue_final_message) else ""
 

@@ -105,7 +105,7 @@ VALID = {
     "presence_penalty": {"-1", "0", "1.5"},
     "diversity_penalty": FINITE,
     "length_penalty": FINITE,
-    "logit_bias": {"None", "{}", "{1: 2}"},
+    "logit_bias": {"None", "{}", "{1: 2}", "[]"},  # Arrow gives a map as a list of pairs.
     "random_seed": {"-1", "0"} | INT64,
     "scale": {"None"} | FINITE,
     "Model(max_cache_bytes)": {"None"} | INT64,
@@ -164,15 +164,6 @@ VALID = {
     "register_execution_provider_library(path)": ANY_STRING,  # nothing is loaded
     "set_log_options(enabled)": {"True"} | ANY_STRING,  # there is no log
     "set_log_callback(callback)": {"None", "function"},
-}
-# Known faults: these values should be refused, but are accepted. The sweep leaves them out.
-NOT_YET_REFUSED = {
-    "Config.set_provider_option(value)": ANY_STRING,  # as a device_id, which only Model checks
-    "Generator.set_search_options(logit_bias)": {"[]"},
-    "GeneratorParams.set_search_options(logit_bias)": {"[]"},
-    "Tokenizer.decode_batch(tokens)": {"-1", "0"},
-    "Tokenizer.apply_chat_template(template_str)": {"surrogate"},
-    "Tokenizer.apply_chat_template(continue_final_message)": {"empty text"},
 }
 
 
@@ -406,8 +397,7 @@ def test_any_wrong_value_is_refused_clearly_and_changes_nothing():
         w = world()
         function, good = calls(w)[name]
         for argument in arguments:
-            left_out = valid_for(name, argument) | NOT_YET_REFUSED.get(f"{name}({argument})", set())
-            for label in sorted(ODD_VALUES.keys() - left_out):
+            for label in sorted(ODD_VALUES.keys() - valid_for(name, argument)):
                 try:
                     run(function, good | {argument: ODD_VALUES[label]})
                 except Exception as error:

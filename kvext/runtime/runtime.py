@@ -188,13 +188,12 @@ class Runtime:
             self.transactions.let_others_in,
         )
         try:
-            with torch.inference_mode():
-                for step in steps:
-                    chunking.before_pass()
-                    step.wants_hidden = hidden
-                    results = self._run(step)
-                    if results is not None:
-                        on_results(step.logit_targets, results)
+            for step in steps:
+                chunking.before_pass()
+                step.wants_hidden = hidden
+                results = self._run(step)
+                if results is not None:
+                    on_results(step.logit_targets, results)
         except CacheFullError:
             if n_pages_taken != self.rows.pool.n_taken:
                 self.rows.repair()  # Give back what the refused step had already reserved.

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+import torch
+
 from kvext.cache.rows import Rows
 from kvext.errors import CacheFullError, InputError
 from kvext.record import Record, UndoLog
@@ -53,8 +55,9 @@ class Transactions:
         return current is not None and current.thread == threading.get_ident()
 
     def run(self, work: Callable[[], T], owner: object = None) -> T:
-        """Call `work` with the model locked. If it raises, put back what it passed to `track`.
+        """Call `work` with the model locked, and with torch in inference mode.
 
+        If it raises, put back the records that it passed to `track`.
         Other threads get in between a long call's steps, but none with the same `owner`.
         A call from inside a transaction becomes a part of that transaction.
         """
@@ -67,7 +70,8 @@ class Transactions:
                 self._waiting_threads.discard(thread)
                 while self._unfinished and self._is_paused(owner):
                     self._pause()
-                with self._in_order():
+                # torch.inference_mode() wraps this in Python, where Ctrl-C could leave it on.
+                with torch._C._InferenceMode(True), self._in_order():
                     return self._run_locked(work, _Transaction(owner, thread))
         finally:
             self._waiting_threads.discard(thread)

@@ -1,31 +1,30 @@
-"""Raises an error wherever Ctrl-C could: as one of kvext's functions starts, or a call returns."""
+"""Raises an error wherever Ctrl-C could: as a function starts or resumes, or as a call returns.
 
-import contextlib
-import inspect
+That includes the functions of Python's library and of torch, such as a context's `__exit__`.
+"""
+
 import sys
 from collections import Counter
 from pathlib import Path
 
-import kvext
+import torch
+
 from kvext.cache.pool import held
 from kvext.cache.row import FREED
 
 ERRORS = [KeyboardInterrupt, MemoryError, ZeroDivisionError]
-_PACKAGE = str(Path(kvext.__file__).parent)
+_TESTS = str(Path(__file__).parents[1])
 
 
-@contextlib.contextmanager
-def watching(on_point):
+def watched(call, on_point):
     def profile(frame, event, _):
         code = frame.f_code
-        # Closing a generator counts as a call, but Python would swallow an error there.
-        starts = event == "call" and not code.co_flags & inspect.CO_GENERATOR
-        if (starts or event == "c_return") and code.co_filename.startswith(_PACKAGE):
+        if event in ("call", "c_return") and not code.co_filename.startswith(_TESTS):
             on_point((code, frame.f_lasti))
 
     sys.setprofile(profile)
     try:
-        yield
+        call()
     finally:
         sys.setprofile(None)
 
@@ -33,27 +32,34 @@ def watching(on_point):
 def stages(call):
     """The first and last time that the call passes each point, as numbers for `fails`."""
     points = []
-    with watching(points.append):
-        call()
+    watched(call, points.append)
     last = {point: number for number, point in enumerate(points)}
     return sorted({*last.values(), *map(points.index, last)})
 
 
-def fails(call, stage, error):
-    """Whether the call came as far as that stage, and so raised."""
+def fails(call, stage, error, model=None):
+    """Return whether the call came as far as that stage, and so raised.
+
+    While the error is still being handled, the model must be free, and torch's mode as it was.
+    """
     numbers = iter(range(sys.maxsize))
 
     def on_point(_):
         if next(numbers) == stage:
             raise error("injected")
 
+    # Python swallows an error in a finaliser, and only reports it to this hook.
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
-        with watching(on_point):
-            call()
+        watched(call, on_point)
     except error as raised:
         if raised.args != ("injected",):
             raise
+        assert not (model and model.core.runtime.transactions.lock._is_owned())
+        assert not torch.is_inference_mode_enabled()
         return True
+    finally:
+        sys.unraisablehook = hook
     return False
 
 

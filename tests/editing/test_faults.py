@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import signal
 import threading
@@ -7,9 +8,18 @@ import pytest
 
 import kvext
 from kvext.runtime.frame import Frame
-from tests.checkpoints import NO_EOS, assert_close, generate, new_generator, random_tokens, tiny
+from kvext.search.job import Job
+from tests.checkpoints import (
+    NO_EOS,
+    PAGE_BYTES,
+    assert_close,
+    generate,
+    new_generator,
+    random_tokens,
+    tiny,
+)
 from tests.checkpoints import THRESHOLD as T
-from tests.editing.faults import ERRORS, assert_pool_is_sound, fails, stages, watching
+from tests.editing.faults import ERRORS, assert_pool_is_sound, fails, stages, watched
 from tests.editing.machine import edit_at_random
 
 SAMPLED = {"do_sample": True, "random_seed": 1}
@@ -26,6 +36,14 @@ CASES = {
     "rewind": ({"num_beams": 2}, lambda g: g.rewind_to(20)),
     "compact": ({}, lambda g: g.compact([0, *range(20, T + 1)])),
     "reset": (SAMPLED, lambda g: g.reset()),
+    "options": ({}, lambda g: g.set_search_options(**SAMPLED)),
+    "append_to_beams": ({"num_beams": 2}, lambda g: g.append_tokens([5, 6])),
+    # Compacted K/V cannot be computed again, so an edit that is undone must have kept it.
+    "compacted_rewind": ({}, lambda g: g.rewind_to(10)),
+    "compacted_compact": ({}, lambda g: g.compact([0, *range(5, 20)])),
+    "compacted_append_crosses": ({}, lambda g: g.append_tokens(random_tokens(9))),
+    "compacted_sliding_append": (SLIDING, lambda g: g.append_tokens(random_tokens(19))),
+    "compacted_speculation": ({"speculation": {"ngram_size": 1}, "repetition_penalty": 0.01}, STEP),
 }
 
 
@@ -48,6 +66,8 @@ def test_a_fault_at_any_stage_leaves_a_call_undone_or_done(case):
     def prepared():
         model.release_cache()
         generator = new_generator(model, random_tokens(T), **options, **NO_EOS)
+        if case.startswith("compacted"):
+            generator.compact([0, 1, *range(12, T - 5)])
         generator.generate_next_token()
         return generator
 
@@ -58,7 +78,7 @@ def test_a_fault_at_any_stage_leaves_a_call_undone_or_done(case):
     for stage in numbers:
         del generator
         generator = prepared()
-        fails(lambda: call(generator), stage, ERRORS[stage % 3])  # noqa: B023
+        fails(lambda: call(generator), stage, ERRORS[stage % 3], model)  # noqa: B023
         assert_pool_is_sound(model)
         tokens, logits = future(generator)
         outcomes.append(tokens == done[0])
@@ -66,6 +86,57 @@ def test_a_fault_at_any_stage_leaves_a_call_undone_or_done(case):
         assert_close(logits, (done if outcomes[-1] else undone)[1])
     assert outcomes == sorted(outcomes)  # there is one moment at which it takes effect
     assert not outcomes[0]
+
+
+def test_a_second_ctrl_c_at_any_stage_of_the_undo_leaves_it_to_the_next_call(monkeypatch):
+    model = tiny("llama").load()
+    generator = new_generator(model, random_tokens(60))
+    generator.compact([0, *range(20, 60)])
+    expected = future(generator.fork())
+
+    def interrupted_rewind():
+        with monkeypatch.context() as patch, contextlib.suppress(ZeroDivisionError):
+            patch.setattr(Job, "restart", lambda *_: 1 / 0)
+            generator.rewind_to(10)
+
+    for stage in stages(interrupted_rewind):
+        with monkeypatch.context() as patch:
+            patch.setattr(Job, "restart", Job.restart)  # in case the patch's own undo is cut short
+            fails(interrupted_rewind, stage, KeyboardInterrupt, model)
+        tokens, logits = future(generator.fork())
+        assert tokens == expected[0], stage
+        assert_close(logits, expected[1])
+        assert_pool_is_sound(model)
+
+
+def test_ctrl_c_while_another_thread_is_let_in_leaves_the_model_free():
+    model = tiny("llama").load(prefix_cache=False)
+    generator = new_generator(model, [5], chunk_size=16)
+    model.core.runtime.transactions._waiting_threads.add(0)  # a thread that never takes its turn
+
+    def append():
+        generator.append_tokens(random_tokens(20))
+
+    for stage in stages(append):
+        generator.rewind_to(1)
+        fails(append, stage, KeyboardInterrupt, model)
+        assert generator.token_count() in (1, 21)
+    tiny("llama").assert_exact(generator)
+    assert_pool_is_sound(model)
+
+
+def test_beams_go_on_after_a_refused_append_as_if_it_had_not_been_tried():
+    def beams():
+        model = tiny("llama").load(prefix_cache=False, max_cache_bytes=18 * PAGE_BYTES)
+        generator = new_generator(model, random_tokens(160), num_beams=3, **NO_EOS)
+        generate(generator, 3)
+        return model, generator
+
+    (model, generator), (plain_model, plain) = beams(), beams()
+    with pytest.raises(kvext.CacheFullError):
+        generator.append_tokens(random_tokens(300))
+    assert generate(generator, 3) == generate(plain, 3)
+    assert model.cache_stats() == plain_model.cache_stats()
 
 
 def test_ctrl_c_in_a_long_prefill_answers_within_a_chunk(monkeypatch):
@@ -97,8 +168,7 @@ def test_generators_may_be_collected_and_closed_at_every_stage_of_a_step():
         if others:
             others.pop().close() if len(others) % 3 else others.pop()
 
-    with watching(finalise):
-        generator.append_tokens(random_tokens(60, seed=2))
+    watched(lambda: generator.append_tokens(random_tokens(60, seed=2)), finalise)
     assert not others
     del other
     gc.collect()

@@ -1,7 +1,6 @@
 """What kvext's Engine does beyond onnxruntime-genai's."""
 
 import re
-from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +18,7 @@ from tests.checkpoints import (
     talker,
     tiny,
 )
-from tests.editing.faults import assert_pool_is_sound, fails, stages
+from tests.editing.faults import assert_pool_is_sound
 
 
 def begin(request, tokens, count, **settings):
@@ -163,28 +162,3 @@ def test_an_older_prompt_goes_first_whatever_its_adapter():
         begin(_later := engine.create_request(), random_tokens(600), 1),
     )
     assert [event.request for event in engine.run(engine.create_event_buffer(9))] == [first]
-
-
-def test_ctrl_c_at_any_stage_of_a_run_loses_no_token():
-    model = talker().load()
-
-    def prepared():
-        engine = kvext.Engine(model)
-        requests, buffer = [engine.create_request() for _ in "ab"], engine.create_event_buffer(9)
-        (
-            begin(requests[0], [5], 2),
-            begin(requests[1], [6], 4, guidance=("regex", "wxyz"), stop_strings=["wxy"]),
-        )
-        return engine, requests, buffer, list(engine.run(buffer))
-
-    engine, requests, buffer, first = prepared()
-    numbers = stages(partial(engine.run, buffer))
-    whole = first + list(buffer) + drained(engine)
-    expected = [tokens_of(whole, request) for request in requests]
-    assert list(map(len, expected)) == [2, 3]
-    for stage in numbers:
-        engine, requests, buffer, first = prepared()
-        was_cut = fails(partial(engine.run, buffer), stage, KeyboardInterrupt)
-        rest = drained(engine)
-        events = first + (rest if was_cut and len(rest) == 3 else list(buffer) + rest)
-        assert [tokens_of(events, request) for request in requests] == expected, stage
