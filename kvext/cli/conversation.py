@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kvext.cache.planner import common_prefix
+from kvext.cache.row import common_prefix
 from kvext.checks import INT32_MAX
 from kvext.cli.flags import new_generator
 from kvext.cli.replies import stream_reply

@@ -27,7 +27,10 @@ class _Views(NamedTuple):
 
 
 class PageStorage:
-    """One block of bytes, [n_pages, page_bytes], which each layer views in its own shape."""
+    """Holds one block of bytes, [n_pages, page_bytes], which each layer views in its own shape.
+
+    The block can be written only in torch's inference mode, which a transaction turns on.
+    """
 
     def __init__(
         self,
@@ -78,7 +81,6 @@ class PageStorage:
         self._hold(self._backend.shrink_block(self.block, n_pages))
         self._backend.release_memory(self.block)
 
-    @torch.inference_mode()  # a block made in that mode can be written in no other
     def copy(self, source: int, target: int) -> None:
         self.block[target] = self.block[source]
 
@@ -86,11 +88,9 @@ class PageStorage:
         """Return a copy of a page's bytes in host memory."""
         return self.block[page].to("cpu", copy=True)
 
-    @torch.inference_mode()
     def write_page(self, page: int, contents: Tensor) -> None:
         self.block[page].copy_(contents)
 
-    @torch.inference_mode()
     def move_slots(self, group: int, sources: list[int], targets: list[int]) -> None:
         """Copy K/V from each source slot to its target, in all layers of a group."""
         slots = torch.tensor([sources, targets], dtype=torch.int32, device=self.block.device)
@@ -112,7 +112,6 @@ class PageStorage:
                 found[index, ..., n_slots:, :] = 0
         return found
 
-    @torch.inference_mode()
     def write(self, layer: int, part: int, pages: list[int], contents: Tensor) -> None:
         target = self._views.parts[layer][part]
         target.index_copy_(0, self._index(pages), contents.to(target))
@@ -121,7 +120,6 @@ class PageStorage:
         found: Tensor = self.cells[self._cell_index(snapshot, cells)]
         return found.cpu()
 
-    @torch.inference_mode()
     def write_cells(self, snapshot: Sequence[int], cells: slice, contents: Tensor) -> None:
         self.cells[self._cell_index(snapshot, cells)] = contents.to(self.cells)
 

@@ -69,10 +69,11 @@ def test_ctrl_c_at_any_stage_leaves_a_call_undone_or_done(name):
     outcomes = []
     for stage in numbers:
         w = prepared(model)
-        fails(lambda: call(w), stage, KeyboardInterrupt, model)  # noqa: B023
+        has_raised = fails(lambda: call(w), stage, KeyboardInterrupt, model)  # noqa: B023
         assert_pool_is_sound(model)
         found = future(w)
-        assert found in (undone, done), stage
-        outcomes.append(found != undone)
+        assert found == done or (has_raised and found == undone), stage
+        if has_raised:
+            outcomes.append(found != undone)
     assert outcomes == sorted(outcomes)  # There is one moment at which it takes effect.
     assert not outcomes[0]

@@ -78,12 +78,14 @@ def test_a_fault_at_any_stage_leaves_a_call_undone_or_done(case):
     for stage in numbers:
         del generator
         generator = prepared()
-        fails(lambda: call(generator), stage, ERRORS[stage % 3], model)  # noqa: B023
+        has_raised = fails(lambda: call(generator), stage, ERRORS[stage % 3], model)  # noqa: B023
         assert_pool_is_sound(model)
         tokens, logits = future(generator)
-        outcomes.append(tokens == done[0])
-        assert tokens == (done if outcomes[-1] else undone)[0], stage
-        assert_close(logits, (done if outcomes[-1] else undone)[1])
+        is_done = tokens == done[0]
+        assert tokens == (done if is_done or not has_raised else undone)[0], stage
+        assert_close(logits, (done if is_done else undone)[1])
+        if has_raised:
+            outcomes.append(is_done)
     assert outcomes == sorted(outcomes)  # there is one moment at which it takes effect
     assert not outcomes[0]
 
