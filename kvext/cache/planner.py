@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kvext.cache import snapshots
 from kvext.cache.prefix_sharing import SharedPrefix, find_shared_prefixes
-from kvext.cache.row import Row, common_prefix
+from kvext.cache.row import Row
 from kvext.cache.rows import Rows
 from kvext.cache.snapshots import Run
 from kvext.cache.step import Segment, Step
 from kvext.errors import CacheFullError
-
-__all__ = ["Planner", "common_prefix"]
 
 
 class Planner:
@@ -168,7 +166,6 @@ class Planner:
         self._rows.free_behind_windows(row, start)  # a long append has no use for the old margin
         if end > row.n_cached:
             self._rows.reserve(row, end)
-        row.n_computed += end - start
         row.n_reused = min(row.n_reused, start)
         offset = len(step.tokens)
         count = end - start

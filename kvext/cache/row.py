@@ -35,7 +35,6 @@ class Row:
         self.n_cached = 0  # how many leading tokens have K/V
         self.regime = 0  # the rope regime in which the K/V was computed
         self.is_loaded = False  # whether its K/V began in a file, and so must not be indexed
-        self.n_computed = 0  # how many tokens it has run through the model itself
         # The planner lowers this to the first token that it runs. Set it to the row's length to
         # learn how many leading tokens are found already computed.
         self.n_reused = 0
