@@ -97,6 +97,7 @@ def test_a_model_sent_to_a_pool_is_refused_with_a_message():
             sent.get(60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
 def test_models_run_under_a_limit_on_address_space_unless_their_cap_is_past_it(limit):
     script = f"""

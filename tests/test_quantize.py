@@ -56,6 +56,7 @@ def test_an_edited_row_differs_from_a_fresh_one_far_less_than_from_float32(name,
     [(torch.float32, 1e-6), (torch.float16, 1e-4), (torch.bfloat16, 2e-3)],
     ids=str,
 )
+@pytest.mark.slow
 def test_cuda_runs_the_blocks_that_the_cpu_does_and_keeps_them_small(cuda, kind, stored, most_kl):
     checkpoint, tokens = tiny("llama_tied", stored), random_tokens(24)
     on_cpu = new_generator(checkpoint.load(quantize=kind), tokens).get_output("logits")[0]
@@ -112,6 +113,7 @@ def test_a_prefill_in_integers_stays_near_steps_of_one_token(kind, instruction_s
     assert np.abs(stepped - fresh).max() < np.abs(fresh - checkpoint.logits(tokens)).max() / 10
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(("kind", "most_kl"), [("int8", 0.002), ("int4", 0.08)])
 def test_a_real_model_stays_close_to_float32(kind, most_kl):

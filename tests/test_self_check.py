@@ -81,6 +81,7 @@ def test_a_sound_device_takes_every_fast_path_in_silence():
         ("graphs", refuse, r"CUDA graph failed \(CUDA: operation not supported\)"),
     ],
 )
+@pytest.mark.slow
 def test_a_path_that_disagrees_is_named_once_and_not_taken(path, spoil, message, monkeypatch):
     break_path(path, spoil, monkeypatch)
     with pytest.warns(RuntimeWarning, match=message) as caught:
@@ -152,6 +153,7 @@ def test_a_driver_too_old_for_the_build_leaves_auto_on_the_cpu(monkeypatch, caps
         ("delta_rule", "recurrent layer"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_plain_kernel_rules_the_device_out(kernel, message, monkeypatch):
     break_kernel(kernel, lambda out: out.mul_(1.1), monkeypatch)
     assert_is_ruled_out(f"its {message} differs")

@@ -32,6 +32,7 @@ def test_any_number_of_threads_gives_the_same_logits(name, quantize):
     assert all(np.array_equal(found[0], other) for other in found[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_kv_heads", [32, 8])
 def test_each_hot_stage_of_a_phi3_mini_step_has_work_for_32_threads(
     n_kv_heads, tmp_path, monkeypatch

@@ -94,6 +94,7 @@ def test_a_run_resumes_from_any_byte(files):
         assert files[1].read_bytes() == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_process_is_finished_with_no_line_lost_or_repeated(files, how, status, capsys):
     files[0].write_text("".join(f'{{"id": {n}, "prompt": "{n}"}}\n' for n in range(600)))

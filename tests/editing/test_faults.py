@@ -58,7 +58,14 @@ def future(generator):
     return (shown, generate(generator, 2)), generator.get_logits()
 
 
-@pytest.mark.parametrize("case", CASES)
+# Each case takes seconds, so `make test` runs only these.
+QUICK_CASES = {"append", "rewind", "reset", "options", "compacted_rewind"}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case if case in QUICK_CASES else pytest.param(case, marks=pytest.mark.slow) for case in CASES],
+)
 def test_a_fault_at_any_stage_leaves_a_call_undone_or_done(case):
     options, call = CASES[case]
     model = tiny("phi3_narrow").load()
