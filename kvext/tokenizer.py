@@ -28,7 +28,7 @@ from kvext.tensor import Tensor
 from kvext.text.chat_template import ChatTemplate
 from kvext.text.codec import Codec
 from kvext.text.flat_tools import flattened_for
-from kvext.text.messages import Message
+from kvext.text.messages import Message, is_list_of_dicts
 from kvext.text.stream import TextStream
 
 _FLAG_VALUES = {"true": True, "1": True, "false": False, "0": False}
@@ -36,7 +36,7 @@ _FLAG_VALUES = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass
 class TokenizerCore:
-    """What a tokenizer shares with its streams, which follow later changes to its options."""
+    """Holds the state that a tokenizer shares with its streams, so they see its latest options."""
 
     codec: Codec
     vocab_size: int
@@ -242,14 +242,13 @@ def _with_flat_tools(template: ChatTemplate, message: Message) -> Message:
 
 
 def _list_of_objects(name: str, value: Any) -> list[dict[str, Any]]:
+    checked_type(name, value, str | list | tuple, "a list or JSON text")
     if isinstance(value, str):
         try:
             # Scripts build this JSON with f-strings, which leave real line breaks in it.
             value = json.loads(value, strict=False)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{name} is not valid JSON: {error}") from error
-    elif not isinstance(value, list | tuple):
-        raise TypeError(f"{name} must be a list or JSON text, not {type(value).__name__}")
-    if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
+    if not is_list_of_dicts(value):
         raise InputError(f"{name} is {shown(value)}, but must be a list of objects")
     return list(value)

@@ -59,8 +59,6 @@ def _load(flags: Namespace) -> tuple[Model, Adapters, Options]:
     arguments["max_new_tokens"] = flags.max_new_tokens
     arguments["stop"] = flags.stop
     arguments["guidance"] = json_schema(flags)
-    if flags.batch_size is not None:
-        arguments["batch_size"] = flags.batch_size
     default_adapter, paths = split_adapters(flags.adapter)
     model = load_model(flags)
     adapters = Adapters(model)

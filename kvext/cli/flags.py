@@ -53,6 +53,7 @@ def search_options(flags: Namespace) -> dict[str, Any]:
         "top_p": flags.top_p,
         "random_seed": flags.seed,
         "max_length": flags.max_length,
+        "batch_size": flags.batch_size,
     }
     return {name: value for name, value in options.items() if value is not None}
 

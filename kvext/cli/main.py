@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 from collections.abc import Sequence
 
 from kvext.cli.terminal import report
@@ -68,7 +69,10 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add(
-        "--api-key", metavar="KEY", help="that clients must send (default: $KVEXT_API_KEY, or none)"
+        "--api-key",
+        default=os.environ.get("KVEXT_API_KEY"),
+        metavar="KEY",
+        help="that clients must send (default: $KVEXT_API_KEY, or none)",
     )
     add(
         "--adapter",
@@ -104,6 +108,7 @@ def new_parser() -> argparse.ArgumentParser:
     _add_prompt_arguments(generate)
     chat = command("chat", "chat, with /undo, /retry, /save and /load")
     _add_model_arguments(chat, temperature=0.7)
+    chat.set_defaults(batch_size=None)  # `search_options` reads this flag, which a chat lacks
     serve = command("serve", "answer OpenAI clients over HTTP")
     _add_model_arguments(serve, temperature=1, serves=True)
     _add_server_arguments(serve)

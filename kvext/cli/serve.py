@@ -1,7 +1,6 @@
 """`kvext serve`: loads a model, and serves it over HTTP until it is told to stop."""
 
 import ipaddress
-import os
 import socket
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from kvext.system import console
 if TYPE_CHECKING:
     from kvext.server.running import Server
 
-_IDLE_TOKENS = 32768  # of finished conversations, kept for their next turns
+_IDLE_TOKENS = 32768  # how many tokens of finished conversations stay cached for their next turns
 _OPENAI_DEFAULTS: dict[str, Any] = {
     "top_k": 0,
     "top_p": 1,
@@ -60,7 +59,7 @@ def new_server(flags: Namespace, listener: socket.socket) -> "Server":
     from kvext.server.running import Server
     from kvext.server.service import Service
 
-    key = _key(flags)
+    key = _checked_key(flags.api_key)
     most_replies = checked_int("--max-queue", flags.max_queue, low=1)
     paths = named_adapters(flags.adapter)
     if flags.model in paths:
@@ -84,23 +83,22 @@ def new_server(flags: Namespace, listener: socket.socket) -> "Server":
     return server
 
 
-def _key(flags: Namespace) -> str | None:
+def _checked_key(key: str | None) -> str | None:
     """Return the API key. Refuse an empty one, which most likely comes from an unset variable."""
-    key: str | None = os.environ.get("KVEXT_API_KEY") if flags.api_key is None else flags.api_key
-    if key is not None and not (key.strip() and key.strip().isprintable() and key.isascii()):
+    if key is None:
+        return None
+    key = key.strip()
+    if not (key and key.isprintable() and key.isascii()):
         raise InputError(
             "--api-key or KVEXT_API_KEY is set, but must be printable ASCII, not empty"
         )
-    return key and key.strip()
+    return key
 
 
 def _default_options(core: ModelCore, flags: Namespace) -> Options:
     """Return OpenAI's defaults and the flags, in place of any defaults that the model has."""
     core.codec  # noqa: B018  (This raises now if the model has no tokenizer.)
-    arguments = _OPENAI_DEFAULTS | search_options(flags)
-    if flags.batch_size is not None:
-        arguments["batch_size"] = flags.batch_size
-    options = batch_options(core, arguments)
+    options = batch_options(core, _OPENAI_DEFAULTS | search_options(flags))
     rows = core.runtime.rows
     if any(rows.windows) or rows.snapshot_pages:
         return options

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvext.checks import INT32_MAX, checked_index, checked_int
 from kvext.errors import InputError
+from kvext.integrations.layer_storage import LayerStorage
 from kvext.integrations.paged_cache import PagedCache, PagedLayer
 
 # These classes of transformers hold no state but K and V, so they can be edited correctly.
@@ -22,16 +23,24 @@ _EDITABLE = {
 
 
 class _Dense(NamedTuple):
-    """One layer of a cache that holds plain tensors. `store` puts edited ones in their place."""
+    """Edits a layer that holds plain tensors, with the same methods as a `LayerStorage`."""
 
     k: Tensor
     v: Tensor
-    store: Callable[[Tensor, Tensor], None]
+    store: Callable[[Tensor, Tensor], None]  # puts an edited K and V into the cache
     window: int | None = None
 
     @property
-    def seq_len(self) -> int:
+    def length(self) -> int:
         return self.k.shape[-2]
+
+    def truncate(self, length: int) -> None:
+        self.store(self.k[..., :length, :], self.v[..., :length, :])
+
+    def gather(self, index: Tensor) -> None:
+        k = self.k.index_select(-2, index.to(self.k.device))
+        v = self.v.index_select(-2, index.to(self.v.device))
+        self.store(k, v)
 
 
 def trim_kv_cache(past_kv: Any, n_trim: int) -> Any:
@@ -44,10 +53,7 @@ def trim_kv_cache(past_kv: Any, n_trim: int) -> Any:
     if n_trim == 0:
         return result()
     for layer in layers:
-        if isinstance(layer, PagedLayer):
-            layer.storage.truncate(layer.seq_len - n_trim)
-        else:
-            layer.store(layer.k[..., :-n_trim, :], layer.v[..., :-n_trim, :])
+        layer.truncate(layer.length - n_trim)
     return result()
 
 
@@ -62,23 +68,20 @@ def gather_kv_cache(past_kv: Any, keep_index: Any) -> Any:
                 f"a layer's sliding window of {layer.window}"
             )
     for layer in layers:
-        if isinstance(layer, PagedLayer):
-            layer.storage.gather(index)
-        else:
-            k, v = (x.index_select(-2, index.to(x.device)) for x in (layer.k, layer.v))
-            layer.store(k, v)
+        layer.gather(index)
     return result()
 
 
-def _length(layers: list[PagedLayer | _Dense]) -> int:
-    return min((layer.seq_len for layer in layers), default=0)
+def _length(layers: list[LayerStorage | _Dense]) -> int:
+    return min((layer.length for layer in layers), default=0)
 
 
 def _layers_of(cache: Any, is_edited: bool) -> tuple[list[Any], Callable[[], Any]]:
     """Return the layers that hold anything, and a function that returns the edited cache."""
     if isinstance(cache, PagedCache | list | tuple):
         if len(cache) and all(isinstance(layer, PagedLayer) for layer in cache):
-            return list(dict.fromkeys(cache)), lambda: cache  # a shared layer is edited once
+            # A layer that is in the list twice must be edited only once.
+            return [layer.storage for layer in dict.fromkeys(cache)], lambda: cache
         return _layers_of_pairs(list(cache))
     if not (hasattr(cache, "layers") or hasattr(cache, "key_cache")):
         raise TypeError(
@@ -111,11 +114,11 @@ def _layers_of_pairs(pairs: list[Any]) -> tuple[list[_Dense], Callable[[], Any]]
     return layers, lambda: tuple(map(tuple, pairs))
 
 
-def _layer_of(name: str, layer: Any) -> PagedLayer | _Dense | None:
+def _layer_of(name: str, layer: Any) -> LayerStorage | _Dense | None:
     _require_editable(name, layer)
     paged = getattr(layer, "paged", None)
     if isinstance(paged, PagedLayer):
-        return paged if paged.storage.pages else None
+        return paged.storage if paged.storage.pages else None
     if not _has_tokens(getattr(layer, "keys", None)):
         return None
     window = getattr(layer, "sliding_window", None)

@@ -1,4 +1,4 @@
-"""Sampling, and a generate loop for a torch model that its user wrote or transformers loaded."""
+"""Sampling, and a generate loop for a user's own torch model or one from transformers."""
 
 import contextlib
 import inspect
@@ -141,8 +141,10 @@ def generate(
     _checked_params(temperature, top_k, top_p)
     n_new = checked_int("max_new_tokens", max_new_tokens)
     slides = checked_choice("context_overflow", context_overflow, ("error", "slide")) == "slide"
-    if eos_token_id is None or isinstance(eos_token_id, set | frozenset):
-        eos_token_id = list(eos_token_id or ())
+    if eos_token_id is None:
+        eos_token_id = []
+    elif isinstance(eos_token_id, set | frozenset):
+        eos_token_id = list(eos_token_id)
     stop_ids = checked_row_of_ids("eos_token_id", eos_token_id, INT32_MAX)
     prompt = torch.from_numpy(checked_ids("prompt_tokens", prompt_tokens, INT32_MAX))
     if prompt.ndim != 2 or not prompt.numel():

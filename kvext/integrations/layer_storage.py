@@ -59,16 +59,23 @@ class LayerStorage:
 
     def __init__(
         self,
-        shape: tuple[int, int, int] | None = None,
+        shape: tuple[int, ...] = (),
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
     ) -> None:
-        """Take from the first entries whatever is not given. `shape` is batch, heads, head_dim."""
+        """Start empty. `shape` is (batch, heads, head_dim).
+
+        Whatever is not given here is taken from the first entries that are appended.
+        """
         self._shape = shape
         self._dtype = dtype
         self._device = device
         self.pages: tuple[RowPages, ...] = ()  # K's and V's, from the first append on
         self._checked: list[Any] = []  # the shapes, types and devices that last passed `check`
+
+    @property
+    def length(self) -> int:
+        return self.pages[0].length if self.pages else 0
 
     def check(self, **given: Tensor) -> None:
         """Raise unless the tensors `k`, `v` and any `q` suit each other and what is stored."""
@@ -119,21 +126,18 @@ class LayerStorage:
 
     def _check_entries(self, k: Tensor, v: Tensor) -> None:
         for index, (name, new) in enumerate({"k": k, "v": v}.items()):
-            if not new.is_floating_point():
-                raise TypeError(f"{name} must hold floats, not {new.dtype}")
             if self.pages:
                 block = self.pages[index].block
                 shape, device = _without_tokens(block), block.device
             else:
-                shape, device = self._shape or (), self._device or k.device
+                shape, device = self._shape, self._device or k.device
+            _check_floats_on(device, name, new)
             if new.ndim != 4 or (shape and _without_tokens(new) != shape):
                 sizes = " = [{}, {}, any, {}]".format(*shape) if shape else ""
                 raise InputError(
                     f"{name} has shape {list(new.shape)}, but must be "
                     f"[batch_size, n_kv_heads, new, head_dim]{sizes}"
                 )
-            if new.device != device:
-                raise InputError(f"{name} is on {new.device}, but the cache is on {device}")
         if k.shape[2] != v.shape[2]:
             raise InputError(f"k has {k.shape[2]} tokens, but v has {v.shape[2]}")
 
@@ -151,10 +155,14 @@ def _check_queries(q: Tensor, k: Tensor) -> None:
             f"q has shape {list(q.shape)}, but must be [batch_size, n_heads, new, head_dim] = "
             f"[{batch}, a multiple of {n_kv_heads}, {n_new}, {head_dim}]"
         )
-    if not q.is_floating_point():
-        raise TypeError(f"q must hold floats, not {q.dtype}")
-    if q.device != k.device:
-        raise InputError(f"q is on {q.device}, but the cache is on {k.device}")
+    _check_floats_on(k.device, "q", q)
+
+
+def _check_floats_on(device: torch.device, name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must hold floats, not {tensor.dtype}")
+    if tensor.device != device:
+        raise InputError(f"{name} is on {tensor.device}, but the cache is on {device}")
 
 
 def _move_tokens(k: Tensor, v: Tensor, index: Tensor) -> None:

@@ -22,8 +22,7 @@ class PagedLayer:
     @property
     def seq_len(self) -> int:
         """The number of tokens that are stored, which is the next token's position."""
-        pages = self.storage.pages
-        return pages[0].length if pages else 0
+        return self.storage.length
 
     def update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Append, and return all of K and V as views, which are valid until the cache is edited."""
@@ -33,7 +32,8 @@ class PagedLayer:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
         """Append, and return q's causal attention over all that is stored, shaped like q."""
-        # A float's range is checked below, since a recording replays only a scale that has passed.
+        # A float's range is checked later, off the fast path: a recorded step is replayed only for
+        # the scale that it was recorded with, and that scale has passed the check.
         if scale is not None and type(scale) is not float:
             scale = _checked_scale(scale)
         step = self._recorded

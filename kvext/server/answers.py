@@ -68,7 +68,11 @@ class Answer:
         return own and {"index": progress.reply, "finish_reason": reason} | own
 
     def _usage(self) -> Json:
-        """Count the tokens. A prompt counts once, and is cached where no reply computed it."""
+        """Count the tokens.
+
+        A prompt counts once, however many replies it has. One of its tokens counts as cached only
+        if none of those replies had to compute it.
+        """
         submission = self._endpoint.submission
         n_prompt = sum(map(len, submission.prompts))
         n_new = sum(progress.n_tokens for progress in self._ended.values())
@@ -87,7 +91,8 @@ class Answer:
 def token_bytes(core: ModelCore) -> Callable[[int], bytes]:
     """Return a function from a token to its bytes.
 
-    A token may hold only a part of a character. Only llguidance's vocabulary gives that unchanged.
+    A token may hold only a part of a character. A codec would decode that to U+FFFD, so this
+    uses llguidance's vocabulary, which gives the raw bytes.
     """
     vocabulary = core.guidance_vocabulary
     return lambda token: bytes(vocabulary.decode_bytes([token]))

@@ -124,7 +124,7 @@ class Api:
     ) -> None:
         """Run the request, and send its answer.
 
-        Only the reply's own length limits its queue of events, so a slow reader stalls no step.
+        The queue of events has no size limit, so a client that reads slowly never stalls a step.
         """
         events = Events()
         loop = asyncio.get_running_loop()
@@ -168,16 +168,17 @@ class Api:
 
 
 async def _body(request: Request) -> bytes:
-    size = int(request.headers.get("content-length", 0))
-    parts = bytearray()
-    if size <= MOST_BODY_BYTES:
-        async for part in request.stream():
-            parts += part
-            if len(parts) > MOST_BODY_BYTES:
-                break
-    if max(size, len(parts)) > MOST_BODY_BYTES:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        _check_size(len(body))  # A chunked body declares no length.
+    return bytes(body)
+
+
+def _check_size(n_bytes: int) -> None:
+    if n_bytes > MOST_BODY_BYTES:
         raise Refusal(413, f"the body is over the limit of {MOST_BODY_BYTES} bytes")
-    return bytes(parts)
 
 
 async def _watch(receive: Receive, events: Events) -> None:

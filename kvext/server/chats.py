@@ -21,7 +21,7 @@ from kvext.text.reply_parser import ReplyParser
 
 
 class ChatCompletion:
-    """One request for a chat completion, from its body to the choices of its answer."""
+    """Handles one request for a chat completion, from its body to the choices of its answer."""
 
     id_prefix = "chatcmpl-"
 
@@ -129,7 +129,7 @@ def _chat_options(body: ChatBody) -> dict[str, Any]:
 
 
 def _with_call_grammar(core: ModelCore, options: Options, grammar: str) -> Options:
-    """Hold the reply to a tool call. It then has no content for a format or a stop to apply to."""
+    """Force a tool call. The reply then has no content, so drop any format and stop strings."""
     try:
         return with_arguments(core, options, {"guidance": ("lark_grammar", grammar), "stop": ()})
     except InputError as error:

@@ -10,7 +10,7 @@ from kvext.server.metrics import Metrics
 from kvext.server.service import Service
 from kvext.server.stepper import Stepper
 
-_GRACE = 5  # seconds that replies get to finish at a stop
+_GRACE = 5  # the seconds that replies get to finish when the server is stopped
 
 
 class Server:
@@ -34,7 +34,8 @@ class Server:
     def run(self) -> None:
         """Serve until `stop` is called. Call this on the thread that loaded the model.
 
-        OpenMP gives each thread a team of its own, and slows down once those outnumber the cores.
+        OpenMP starts a set of workers for each thread that computes, and it slows down once the
+        workers outnumber the cores.
         """
         thread = threading.Thread(target=self._serve, name="kvext-http", daemon=True)
         thread.start()

@@ -58,7 +58,7 @@ class Service:
     models: Mapping[str, Options]  # by name: the base model's defaults, and then each adapter's
     default_system: Sequence[Message]
     max_new_tokens: int | None  # for a request that sets no limit
-    most_replies: int  # that may be running or waiting
+    most_replies: int  # how many replies may be running or waiting
 
     def name(self, asked: str | None) -> str:
         """Return the name of the model that a request asks for, or refuse an unknown one."""

@@ -26,9 +26,9 @@ class Progress(NamedTuple):
     reply: int  # its index in the request
     text: str
     scores: list[Logprobs]
-    prompt_scores: list[Logprobs]  # all of them, each time
-    n_tokens: int  # so far
-    n_cached: int  # of its prompt's tokens
+    prompt_scores: list[Logprobs]  # all of the prompt's, not only the new ones
+    n_tokens: int  # how many it has generated so far
+    n_cached: int  # how many of its prompt's tokens were found in the cache
     stop_reason: str | None
 
 
@@ -147,10 +147,11 @@ class Stepper:
         submission, index = self._replies[job]
         listener = self._listeners[submission]
         seconds = time.monotonic() - listener.start_time
+        n_cached = job.n_reused or 0
         if index not in listener.started:
             listener.started.add(index)
             n_prompt = len(submission.prompts[index // submission.n])
-            self._metrics.note_start(n_prompt, job.n_reused or 0, seconds)
+            self._metrics.note_start(n_prompt, n_cached, seconds)
         if job.has_ended:
             del self._replies[job]
             with self._lock:
@@ -167,7 +168,7 @@ class Stepper:
                 job.logprobs,
                 job.prompt_scoring.found if job.prompt_scoring else [],
                 len(job.reply.tokens),
-                job.n_reused or 0,
+                n_cached,
                 job.stop_reason,
             )
             job.logprobs = []

@@ -1,4 +1,4 @@
-"""Turns a conversation into a prompt, and gives the parser for its reply.
+"""Turns a conversation into a prompt, and provides a parser for the reply.
 
 Every way to chat with a model goes through `Chat.prompt`, so they all agree on the prompt.
 """
@@ -24,16 +24,16 @@ _RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt"
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """A conversation's prompt, and what it takes to generate its reply and to read it."""
+    """Holds a conversation's prompt, and what is needed to generate and parse its reply."""
 
     tokens: list[int]
-    visible_special_tokens: frozenset[str]  # the text that the parser gets must spell these out
+    visible_special_tokens: frozenset[str]  # decoding must keep these, for the parser to see
     grammar: str | None  # the Lark grammar that the reply must follow, if it must be a tool call
     new_parser: Callable[[], ReplyParser]  # each reply needs a parser of its own
 
 
 class Chat:
-    """A model's chat templates, with the format of each."""
+    """Builds the prompts of conversations from a model's chat templates."""
 
     def __init__(
         self, codec: Codec, templates: Mapping[str, str], named_tokens: Mapping[str, Any]
@@ -58,8 +58,8 @@ class Chat:
         *,
         max_length: int,
         default_system: Sequence[Message] = (),
-        tools: Any = None,
-        tool_choice: Any = "auto",
+        tools: Sequence[dict[str, Any]] = (),
+        tool_choice: str | dict[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         is_guided: bool = False,
         reasoning_effort: str | None = None,
@@ -68,7 +68,8 @@ class Chat:
         """Check a conversation, and return its prompt. Most arguments are as in OpenAI's API.
 
         A special token that is spelt out in a message or a tool is encoded as ordinary text, so it
-        cannot end a turn or forge one.
+        cannot end a turn or forge one. `messages` may be any value, but `tools` and `tool_choice`
+        must already have OpenAI's shape: see `Toolbox`.
 
         `max_length` is the context's length in tokens. It serves only to refuse a huge text before
         it is encoded, so the caller must still check the number of tokens. `default_system` goes
@@ -101,10 +102,15 @@ class Chat:
         text = template.render(messages, definitions or None, variables)
 
         reader: reply_readers.Reader
-        if has_grammar:
-            text += chat_format.guided_prefill(text, toolbox.forces_call)
-            visible = frozenset[str]()
-            reader = reply_readers.forced_call if toolbox.forces_call else reply_readers.plain
+        grammar = None
+        visible = frozenset[str]()
+        if toolbox.forces_call:
+            text += chat_format.forced_call_prefill(text)
+            grammar = toolbox.grammar()
+            reader = reply_readers.forced_call
+        elif is_guided:
+            text += chat_format.guided_prefill(text)
+            reader = reply_readers.plain
         else:
             visible = chat_format.visible_special_tokens(may_call_tools=bool(toolbox.schemas))
             reader = reply_readers.for_format(
@@ -113,14 +119,14 @@ class Chat:
         return ChatPrompt(
             tokens=self._escaper.encode(text),
             visible_special_tokens=visible,
-            grammar=toolbox.grammar() if toolbox.forces_call else None,
+            grammar=grammar,
             new_parser=functools.partial(ReplyParser, reader, parallel_tool_calls),
         )
 
     def _template_name(self, has_tools: bool) -> str:
         return "tool_use" if has_tools and "tool_use" in self.templates else "default"
 
-    # A Tokenizer needs only the templates, so these two wait for the first prompt.
+    # A Tokenizer needs only the templates, so these two are built at the first prompt.
     @functools.cached_property
     def _formats(self) -> dict[str, ChatFormat]:
         return {name: ChatFormat(each, self._codec) for name, each in self.templates.items()}

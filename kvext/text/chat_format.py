@@ -18,7 +18,7 @@ _HARMONY_FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 
 class ChatFormat:
-    """The conventions of one chat template. They are detected once, and serve every request."""
+    """Detects the conventions of one chat template, once for all requests."""
 
     def __init__(self, template: ChatTemplate, codec: Codec) -> None:
         self.template = template
@@ -46,19 +46,18 @@ class ChatFormat:
         """Return whether the prompt has already opened the reply's reasoning."""
         return prompt.rstrip().endswith(self.reasoning_start)
 
-    def guided_prefill(self, prompt: str, forces_call: bool) -> str:
+    def guided_prefill(self, prompt: str) -> str:
         """Return the text to add to a prompt so that the reply's first token starts its answer.
 
         A grammar applies from that token on, so the model cannot write this text itself.
         """
         if self.is_harmony:
             return _HARMONY_FINAL_CHANNEL
-        prefill = ""
-        if self.ends_in_reasoning(prompt):
-            prefill += f"{self.reasoning_end}\n\n"
-        if forces_call:
-            prefill += self.call_form.json_prefix
-        return prefill
+        return f"{self.reasoning_end}\n\n" if self.ends_in_reasoning(prompt) else ""
+
+    def forced_call_prefill(self, prompt: str) -> str:
+        """Return the text to add to a prompt so that the reply starts with a call's JSON."""
+        return self.guided_prefill(prompt) + self.call_form.json_prefix
 
     @functools.cached_property
     def renders_tools(self) -> bool:

@@ -25,7 +25,7 @@ def checked_messages(messages: Any) -> list[Message]:
     None. The usual roles are lower-cased, and "developer" becomes "system". Any other role or key
     is passed on, because some templates have their own.
     """
-    if not _is_list_of_dicts(messages):
+    if not is_list_of_dicts(messages):
         raise InputError(
             f"messages is {messages!r:.60}, but must be a list of objects, "
             f"each with a role and a content"
@@ -48,7 +48,7 @@ def with_one_system_message(messages: list[Message], default: Sequence[Message])
     return [leading[0] | {"content": content}, *messages[len(leading) :]]
 
 
-def _is_list_of_dicts(value: Any) -> bool:
+def is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
 
 

@@ -1,4 +1,4 @@
-"""A reply as it grows: its tokens, its text, and whether a stop string or a limit has ended it."""
+"""Tracks a growing reply: its tokens, its text, and whether a stop string or a limit ended it."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ from kvext.text.codec import Codec
 from kvext.text.stop_strings import StopStrings
 from kvext.text.stream import TextStream
 
-_CONTEXT_TOKENS = 16  # of the prompt's end, on which the first tokens' text may depend
+_CONTEXT_TOKENS = 16  # the text of a reply's first tokens may depend on this many before them
 
 
 class Reply(Record):
@@ -26,7 +26,7 @@ class Reply(Record):
         self.tokens: list[int] = []
         self.stops = StopStrings(stop, codec.special if codec else {})
         self._max_new_tokens = max_new_tokens
-        self._pieces: list[str] = []  # of the text that has not been taken yet
+        self._pieces: list[str] = []  # the text that has not been taken yet
         self._stream = None
         if codec:
             decode = partial(codec.decode, skip_special=True)

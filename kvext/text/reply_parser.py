@@ -1,21 +1,9 @@
 """Splits a chat's reply into reasoning, content and tool calls, as its text arrives."""
 
-import json
 import secrets
-from dataclasses import dataclass
-from typing import Any
 
 from kvext.text.reply_readers import Reader
 from kvext.text.reply_scanner import Kind, Part, Scanner
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A reply's call of a tool. The message with the tool's result repeats the id."""
-
-    id: str
-    name: str
-    arguments: dict[str, Any]
 
 
 class ReplyParser:
@@ -53,24 +41,6 @@ class ReplyParser:
     @property
     def reasoning(self) -> str:
         return self._joined("reasoning")
-
-    @property
-    def tool_calls(self) -> list[ToolCall]:
-        """The reply's complete calls. A forced call that a limit has cut short is left out."""
-        arguments_of: dict[Part, str] = {}
-        for part in self._parts:
-            if part.kind == "call":
-                call = part
-                arguments_of[call] = ""
-            elif part.kind == "arguments":
-                arguments_of[call] += part.text
-        calls = []
-        for call, text in arguments_of.items():
-            try:
-                calls.append(ToolCall(call.call_id, call.text, json.loads(text)))
-            except (ValueError, RecursionError):
-                continue
-        return calls
 
     def _joined(self, kind: Kind) -> str:
         return "".join(part.text for part in self._parts if part.kind == kind)

@@ -1,7 +1,7 @@
 """Ends streamed text at the first stop string, which may span any number of pieces."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from kvext.checks import checked_items, checked_text
 from kvext.errors import InputError
@@ -30,27 +30,27 @@ class StopStrings(Record):
     A special token has no text, but a stop string that spells one matches it.
     """
 
-    def __init__(self, strings: Iterable[str], special: Mapping[str, int] = {}) -> None:
-        self._indices: dict[str, int] = {}  # of the stop string that each pattern stands for
-        for index, string in enumerate(strings):
-            self._indices.setdefault(string, index)
-        names = [name for name in special if any(name in string for string in self._indices)]
+    def __init__(self, strings: Sequence[str], special: Mapping[str, int] = {}) -> None:
+        names = [name for name in special if any(name in string for string in strings)]
         names.sort(key=len, reverse=True)
         placeholders = dict(zip(names, map(chr, _SURROGATES), strict=False))
         self._placeholders = {special[name]: each for name, each in placeholders.items()}
-        for string, index in list(self._indices.items()):
+        # A stop string has two patterns: itself, and a copy with placeholders for special tokens.
+        self._indices: dict[str, int] = {}  # for each pattern, the index of its stop string
+        for index, string in enumerate(strings):
+            self._indices.setdefault(string, index)
             for name, placeholder in placeholders.items():
                 string = string.replace(name, placeholder)
-            self._indices[string] = index
+            self._indices.setdefault(string, index)
         self._held = ""
-        self.index: int | None = None  # of the stop string that was found
+        self.index: int | None = None  # the index of the stop string that was found
 
     @property
     def found(self) -> bool:
         return self.index is not None
 
     def placeholder(self, token: int) -> str:
-        """Return what stands for the token in a piece, if it is special and in a stop string."""
+        """Return the placeholder of a special token that a stop string spells, or else ""."""
         return self._placeholders.get(token, "")
 
     def add(self, piece: str, is_last: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""Decoding one token at a time."""
+"""Decodes one token at a time."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,8 +10,9 @@ _LONGEST_CHARACTER = 4  # in tokens, of one byte each
 class TextStream(Record):
     """Turns tokens into text as they come.
 
-    A token's text depends on its neighbours, so each is decoded behind the last piece's tokens.
-    The tokenizers library has such a stream, but it raises on invalid UTF-8, which sampling gives.
+    A token's text depends on its neighbours, so each is decoded together with the tokens of the
+    previous piece of text. The tokenizers library has such a stream, but it raises on invalid
+    UTF-8, which sampling can produce.
     """
 
     def __init__(self, decode: Callable[[list[int]], str], after: Sequence[int] = ()) -> None:
@@ -19,7 +20,7 @@ class TextStream(Record):
         self._decode = decode
         self._context: list[int] = []
         self._pending: list[int] = []
-        self._n_shown = 0  # characters of the pending tokens' text
+        self._n_shown = 0  # how many characters of the pending tokens' text have been returned
         known = [token for token in after if token >= 0]
         while known and decode(known).startswith("\ufffd"):  # it starts inside a character
             del known[0]

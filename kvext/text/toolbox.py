@@ -1,15 +1,12 @@
 """The tools of one request: their definitions, a grammar for a call, and the check of a call."""
 
 import json
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from kvext.errors import InputError, import_extra, shown
+from kvext.errors import InputError, import_extra
 from kvext.settings import Settings
 from kvext.text.call_forms import Call, CallForm
-
-TOOL_NAME_PATTERN = r"^[A-Za-z0-9_.-]{1,128}$"
 
 # This makes llguidance space its JSON as `json.dumps` does.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -17,9 +14,14 @@ _COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 class Toolbox:
-    """OpenAI's `tools` and `tool_choice`, checked."""
+    """Says which tools a prompt shows, and which calls its reply may make."""
 
-    def __init__(self, tools: Any, tool_choice: Any) -> None:
+    def __init__(self, tools: Sequence[dict[str, Any]], tool_choice: str | dict[str, Any]) -> None:
+        """Take OpenAI's `tools` and `tool_choice`, and check that they agree with each other.
+
+        Their types, and the characters in their names, must already have been checked, as
+        `kvext.server.bodies` does. `grammar` writes a name into JSON without escaping it.
+        """
         functions = _functions_by_name(tools)
         if tool_choice == "none":  # a model that saw the tools would call them all the same
             functions = {}
@@ -60,14 +62,10 @@ class Toolbox:
         return check is None or check(call.arguments)
 
 
-def _functions_by_name(tools: Any) -> dict[str, Settings]:
-    if tools is None:
-        return {}
-    if not isinstance(tools, list | tuple):
-        raise InputError(f"tools is {shown(tools)}, but must be a list of objects")
+def _functions_by_name(tools: Sequence[dict[str, Any]]) -> dict[str, Settings]:
     functions = {}
     for index, tool in enumerate(tools):
-        function = _function(f"tools.{index}", tool)
+        function = Settings(tool, f"tools.{index}").section("function")
         name = function.text("name")
         if name in functions:
             raise InputError(f"tools holds two functions named {name}")
@@ -75,29 +73,13 @@ def _functions_by_name(tools: Any) -> dict[str, Settings]:
     return functions
 
 
-def _function(where: str, tool: Any) -> Settings:
-    """Return the function that a tool defines, or that a tool_choice names."""
-    if not isinstance(tool, dict) or tool.get("type") != "function":
-        raise InputError(f'{where} is {shown(tool)}, but must be an object of type "function"')
-    function = Settings(tool, where).section("function")
-    name = function.text("name")
-    if not re.fullmatch(TOOL_NAME_PATTERN, name):
-        raise function.error(f"name is {shown(name)}, but must match {TOOL_NAME_PATTERN}")
-    return function
-
-
-def _callable_names(tool_choice: Any, names: list[str]) -> list[str]:
+def _callable_names(tool_choice: str | dict[str, Any], names: list[str]) -> list[str]:
     """Return the names of the tools that `tool_choice` lets the reply call."""
     if isinstance(tool_choice, dict):
-        name = _function("tool_choice", tool_choice).text("name")
+        name = tool_choice["function"]["name"]
         if name not in names:
             raise InputError(f"tool_choice names {name}, which is not in tools")
         return [name]
-    if tool_choice not in ("none", "auto", "required"):
-        raise InputError(
-            f"tool_choice is {shown(tool_choice)}, but must be 'none', 'auto', 'required' "
-            f"or an object that names a function"
-        )
     if tool_choice == "required" and not names:
         raise InputError("tool_choice is 'required', but there are no tools")
     return names

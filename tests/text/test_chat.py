@@ -88,21 +88,20 @@ def test_the_parser_gives_the_same_however_the_reply_is_cut(size):
     for start in range(0, len(reply), size):
         parts += parser.add(reply[start : start + size], is_last=start + size >= len(reply))
     assert (parser.reasoning, parser.content) == ("Hm", "Well.")
-    first, second = parser.tool_calls
-    assert (first.name, first.arguments) == (second.name, second.arguments)
-    assert (first.name, first.arguments) == ("now", {"zone": "UTC"})
-    assert first.id != second.id
-    assert [part.call_id for part in parts if part.kind == "call"] == [first.id, second.id]
+    calls = [part for part in parts if part.kind in ("call", "arguments")]
+    assert [part.text for part in calls] == ["now", '{"zone": "UTC"}'] * 2
+    assert calls[0].call_id != calls[2].call_id
 
 
-def test_a_forced_call_counts_only_once_it_is_whole():
+def test_a_forced_call_gives_its_arguments_as_they_arrive():
     prompt = prompt_for(tools=TOOLS, tool_choice="required")
     assert text_of(prompt).endswith("<s><tool_call>\n")
     assert prompt.grammar.startswith("start: ")
-    for arguments, expected in ("{", []), ("{}", [{}]):
-        parser = prompt.new_parser()
-        parser.add(f'{{"name": "now", "arguments": {arguments}', is_last=True)
-        assert [call.arguments for call in parser.tool_calls] == expected
+    parser = prompt.new_parser()
+    assert parser.add('{"name": "now", "argu', is_last=False) == []
+    parts = parser.add('ments": {', is_last=False) + parser.add("}", is_last=True)
+    expected = [("call", "now"), ("arguments", "{"), ("arguments", "}")]
+    assert [(part.kind, part.text) for part in parts] == expected
 
 
 def test_after_the_first_prompt_each_renders_the_template_once(monkeypatch):
@@ -129,10 +128,6 @@ def test_after_the_first_prompt_each_renders_the_template_once(monkeypatch):
         ({"messages": [message("user", "a", tool_calls=[{}])]}, "only an assistant's"),
         ({"messages": [message("assistant", "", tool_calls=[{}])]}, "name is missing"),
         ({"messages": [message("user", "a" * 40000)]}, "context of 512 tokens is 32768"),
-        ({"tools": "now"}, "tools is 'now'"),
-        ({"tools": [{"name": "now"}]}, 'must be an object of type "function"'),
-        ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "must match"),
-        ({"tools": TOOLS, "tool_choice": "now"}, "tool_choice is 'now'"),
         ({"tools": TOOLS, "is_guided": True}, "rule out every tool call"),
         ({"chat_template_kwargs": {"bos_token": False}}, "holds 'bos_token'"),
         ({"template": ""}, "no default chat template"),
