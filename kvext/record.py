@@ -1,39 +1,39 @@
 """Plain state that a fork can copy and that a failed transaction can put back."""
 
 import copy
-from array import array
 from collections.abc import Callable
-from typing import Self
+from typing import Any, ClassVar, Self
 
-# Each entry puts something back as it was. It can be cut short, and then be called again.
-UndoLog = list[Callable[[], None]]
-
-_GROWING = (list, array)  # the types of the values that may be extended in place
+# Calling an entry's function with its two arguments puts something back as it was. The call can be
+# cut short, and then be made again. Entries are tuples because each step logs several for each row.
+UndoLog = list[tuple[Callable[[Any, Any], None], Any, Any]]
 
 
 class Record:
-    """Holds plain state that can be copied and put back, with no list of its fields to maintain.
+    """Holds plain state that can be copied and put back.
 
-    A subclass keeps to one rule: a list or an array may be extended or replaced, and any other
-    value is only replaced. Putting the state back then needs no copy of any list or array.
+    A subclass keeps to one rule: it only ever replaces a field's value, except that it may also
+    extend the lists and arrays that `growing` names. Putting the state back then needs no copy of
+    any of them, but only their lengths.
     """
 
+    growing: ClassVar[tuple[str, ...]] = ()
+
     def copy(self) -> Self:
-        """Return a record with the same values, and with lists and arrays of its own."""
+        """Return a record with the same values, whose growing fields are its own."""
         twin = copy.copy(self)
-        for name, value in vars(self).items():
-            if type(value) in _GROWING:
-                setattr(twin, name, value[:])
+        for name in self.growing:
+            setattr(twin, name, getattr(self, name)[:])
         return twin
 
     def log_undo(self, log: UndoLog) -> None:
         """Add to the log what puts this record back as it is now."""
-        fields = vars(self).copy()
-        lengths = [(each, len(each)) for each in fields.values() if type(each) in _GROWING]
+        fields = self.__dict__
+        log.append((dict.update, fields, fields.copy()))
+        for name in self.growing:
+            values = fields[name]
+            log.append((_cut_back, values, len(values)))
 
-        def undo() -> None:
-            for values, length in lengths:
-                del values[length:]
-            vars(self).update(fields)
 
-        log.append(undo)
+def _cut_back(values: list[Any], length: int) -> None:
+    del values[length:]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class EngineEventFlags(IntFlag):
@@ -58,8 +58,7 @@ class EngineCapabilities:
     max_request_length: int
 
 
-@dataclass(frozen=True)
-class EngineEvent:
+class EngineEvent(NamedTuple):
     """Reports a turn's new token, its end, or both."""
 
     flags: EngineEventFlags

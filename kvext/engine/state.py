@@ -22,6 +22,7 @@ from kvext.scheduling.scheduler import Scheduler
 from kvext.search.job import Job
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
+from kvext.search.step import Outcome
 from kvext.text.reply import Reply
 
 
@@ -58,6 +59,8 @@ class Conversation(Record):
 
 class EngineState(Record):
     """Runs conversations' turns on a scheduler, and queues their events."""
+
+    growing = ("events",)
 
     def __init__(self, core: ModelCore) -> None:
         self.core = core
@@ -135,16 +138,17 @@ class EngineState(Record):
         if not self.has_work() or self.events:
             return
         self._track(self, self.scheduler, *self.scheduler.running())
-        for job, token in self.scheduler.step():
+        for outcome in self.scheduler.step():
+            job = outcome.job
             self.n_accepted += job.n_accepted
             job.n_accepted = 0
             if job in self._conversations:  # A finaliser may have closed it during the step.
-                self.events.append(self._event(self._conversations[job], token))
+                self.events.append(self._event(self._conversations[job], outcome))
 
-    def _event(self, conversation: Conversation, token: int | None) -> EngineEvent:
+    def _event(self, conversation: Conversation, outcome: Outcome) -> EngineEvent:
         assert conversation.turn
-        job = conversation.turn.job
-        if not job.has_ended:
+        job, token, has_ended = outcome
+        if not has_ended:
             number = conversation.turn.number
             return EngineEvent(EngineEventFlags.TOKEN, conversation.request(), number, token)
         if not job.error:
@@ -154,7 +158,7 @@ class EngineState(Record):
             code = EngineErrorCode.REQUEST_UNSERVICEABLE
         ending = self._end_turn(conversation, None, FinishReason.FAILED)
         flags = ending.flags | EngineEventFlags.FAILED
-        return replace(ending, flags=flags, error_code=code, error_message=str(job.error))
+        return ending._replace(flags=flags, error_code=code, error_message=str(job.error))
 
     def _end_turn(
         self, conversation: Conversation, token: int | None, reason: FinishReason

@@ -1,7 +1,5 @@
 """Logits that stay on their device until their values are needed."""
 
-from functools import cached_property
-
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,11 +14,13 @@ class RowLogits:
     """
 
     def __init__(self, stored: Tensor | Logits) -> None:
-        self.stored = stored  # a tensor only on a GPU
+        self.stored = stored
+        self.is_on_gpu = not isinstance(stored, np.ndarray)
 
-    @cached_property
+    @property
     def values(self) -> Logits:
-        return self.stored.cpu().numpy() if isinstance(self.stored, Tensor) else self.stored
+        """The logits on the host. Each read of a GPU's logits copies them."""
+        return self.stored if isinstance(self.stored, np.ndarray) else self.stored.cpu().numpy()
 
 
 def split_rows(logits: Tensor) -> list[RowLogits]:

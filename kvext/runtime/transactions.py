@@ -140,8 +140,8 @@ class Transactions:
                 continue
             needs_recount = transaction.needs_recount
             transaction.needs_recount = True  # in case this rollback is cut short
-            for undo in reversed(transaction.log):
-                undo()
+            for undo, target, value in reversed(transaction.log):
+                undo(target, value)
             if needs_recount:
                 self._rows.repair()
             transaction.log = []  # The error's traceback keeps the transaction alive.

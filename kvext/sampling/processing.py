@@ -32,8 +32,8 @@ class Processing(NamedTuple):
             with np.errstate(over="ignore"):
                 scores[self.penalised] = np.where(seen > 0, seen / penalty, seen * penalty)
         if self.banned:
-            before_ban = scores[self.banned]
+            before_ban = None if self.allowed is None else scores[self.banned]
             scores[self.banned] = -np.inf
-            if self.allowed is not None and scores.max() == -np.inf:
+            if before_ban is not None and scores.max() == -np.inf:
                 scores[self.banned] = before_ban
         return scores

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from kvext.errors import InputError
 from kvext.sampling.inputs import Sample, SamplingInput, sample_on_host
 from kvext.sampling.on_device import sample_on_device
@@ -11,13 +9,12 @@ from kvext.sampling.on_device import sample_on_device
 
 def sample_each(inputs: Sequence[SamplingInput]) -> list[Sample | InputError]:
     """Return each row's sample, or an error in its place if its logits allow no token."""
-    on_gpu = [each for each in inputs if isinstance(each.logits.stored, Tensor)]
+    on_gpu = [each for each in inputs if each.logits.is_on_gpu]
     from_gpu = iter(sample_on_device(on_gpu) if on_gpu else ())
     results: list[Sample | InputError] = []
     for each in inputs:
         try:
-            is_on_gpu = isinstance(each.logits.stored, Tensor)
-            results.append(next(from_gpu) if is_on_gpu else sample_on_host(each))
+            results.append(next(from_gpu) if each.logits.is_on_gpu else sample_on_host(each))
         except InputError as error:
             results.append(error.with_traceback(None))  # its frames would keep the logits alive
     return results

@@ -90,7 +90,7 @@ def results_in_order(
                 break
             if unfinished:
                 outcomes = scheduler.step()
-                ended = [job for job, _ in outcomes if job.has_ended]
+                ended = [job for job, _, has_ended in outcomes if has_ended]
                 scheduler.release(ended)
                 unfinished.difference_update(ended)
                 on_step(len(outcomes))

@@ -24,6 +24,8 @@ class Scheduler(Record):
     and otherwise the oldest goes first.
     """
 
+    growing = ("_requests",)
+
     def __init__(self, runtime: Runtime, batch_size: int, chunk_size: int, streams: bool) -> None:
         """With `streams`, keep the steps short while tokens flow, since callers await each one."""
         self.runtime = runtime
@@ -85,10 +87,10 @@ class Scheduler(Record):
 
     def _step(self) -> list[Outcome]:
         running = self.running()
-        outcomes = [Outcome(job, None) for job in running if job.has_ended]
+        outcomes = [Outcome(job, None, has_ended=True) for job in running if job.has_ended]
         if not outcomes:
             outcomes = self._run(running)
-        ended = [job for job, _ in outcomes if job.has_ended]
+        ended = [job for job, _, has_ended in outcomes if has_ended]
         for job in ended:
             if job.reply:
                 job.reply.finish()
@@ -108,25 +110,25 @@ class Scheduler(Record):
             last.pause()
             if not running:
                 last.error = CacheFullError(f"with no other prompt running, {cause}")
-                return [Outcome(last, None)]
+                return [Outcome(last, None, has_ended=True)]
             self._n_places = len(running)
         return []
 
     def _run_in_order(self, running: list[Job]) -> list[Outcome]:
         """Put the jobs that are decoding first, and fill the rest of the step with prompts."""
-        decoding = [job for job in running if _n_missing(job) <= 1]
+        n_missing = {job: _n_missing(job) for job in running}
+        decoding = [job for job in running if n_missing[job] <= 1]
         # Jobs with the same adapter become neighbours, so that its weights are read once.
         decoding.sort(key=_adapter_key)
-        prompts = [job for job in running if _n_missing(job) > 1]
+        prompts = [job for job in running if n_missing[job] > 1]
         size = self._chunk_size
         if self._streams and decoding and prompts:
             size = min(size, len(decoding) + max(size // _STREAMING_DIVISOR, _SHORTEST_CHUNK))
         # Short prompts go first, so that they need not wait for a long one. But the oldest is not
         # skipped twice running, so that short ones cannot starve it.
-        by_length = sorted(prompts, key=lambda job: (job is not self._passed_over, _n_missing(job)))
-        n_missing_before = _n_missing(prompts[0]) if prompts else 0
+        by_length = sorted(prompts, key=lambda job: (job is not self._passed_over, n_missing[job]))
         outcomes = step(self.runtime, decoding + by_length, Chunking(size, stops_after_one=True))
-        was_skipped = prompts and _n_missing(prompts[0]) == n_missing_before
+        was_skipped = prompts and _n_missing(prompts[0]) == n_missing[prompts[0]]
         self._passed_over = prompts[0] if was_skipped else None
         by_job = {outcome.job: outcome for outcome in outcomes}
         return [by_job[job] for job in running if job in by_job]

@@ -24,6 +24,8 @@ class Job(Record):
     A generator has a job for each row. In a scheduler, each job has one beam and a reply.
     """
 
+    growing = ("logprobs",)
+
     def __init__(
         self, core: ModelCore, options: Options, random: RandomStream, sequence: Sequence
     ) -> None:
@@ -183,7 +185,7 @@ class Job(Record):
             sequence.ended_by = token
             self.has_shown_end = False
             return None
-        if not sequence.room(options.max_length):
+        if options.slides and not sequence.room(options.max_length):
             sequence.slide(options.keep_first, options.max_length // 2 - 1)
         sequence.add_generated(token)
         self.note_if_full()

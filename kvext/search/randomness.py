@@ -10,6 +10,10 @@ from kvext.record import UndoLog
 from kvext.settings import Settings
 
 
+def _set_state(bits: np.random.BitGenerator, state: Any) -> None:
+    bits.state = state
+
+
 class RandomStream:
     """Wraps a PCG64 generator that can be forked, saved and put back."""
 
@@ -29,7 +33,7 @@ class RandomStream:
 
     def log_undo(self, log: UndoLog) -> None:
         bits = self.numbers.bit_generator
-        log.append(partial(setattr, bits, "state", bits.state))
+        log.append((_set_state, bits, bits.state))
 
     def state(self) -> dict[str, int]:
         pcg = self.numbers.bit_generator.state["state"]

@@ -229,7 +229,7 @@ class Search(Record):
             rows = map(RowLogits, self.given_logits[::-1])
             given = dict(zip(self._all_beams()[::-1], rows, strict=True))
         grown = set()
-        for job, token in step(self._runtime, live, self._chunking(), given):
+        for job, token, _ in step(self._runtime, live, self._chunking(), given):
             if job.error:
                 raise InputError(*job.error.args)
             if token is not None:

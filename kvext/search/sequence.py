@@ -3,7 +3,6 @@
 import bisect
 from array import array
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, Self
 
 from kvext.cache.rows import Rows
@@ -22,6 +21,8 @@ class Sequence(Record):
     The *real* tokens are those that are not padding. `row` holds them for the model. Behind them
     it may hold a draft: guessed tokens whose K/V and logits were computed ahead of need.
     """
+
+    growing = "tokens", "padding", "history", "history_indices"
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
@@ -93,7 +94,7 @@ class Sequence(Record):
 
     def log_undo(self, log: UndoLog) -> None:
         super().log_undo(log)
-        log.append(partial(self._rows.restore, self._rows.savepoint(self.row)))
+        log.append((Rows.restore, self._rows, self._rows.savepoint(self.row)))
 
     def set_logits(self, logits: RowLogits) -> None:
         """Keep the logits that follow the last real token, which is then the last pass."""
@@ -118,11 +119,13 @@ class Sequence(Record):
     def add_generated(self, token: int) -> None:
         """Add a sampled token. If the draft had guessed it, the row has it already."""
         self.logits = None
-        drafted = self.row.tokens[self.n_real : self.n_real + 1]
-        if token not in drafted:
+        n_real = self.n_real
+        if token not in self.row.tokens[n_real : n_real + 1]:
             self.drop_draft()
             self.row.tokens.append(token)
-        self._add([token], [token])
+        self.tokens.append(token)
+        self.history_indices.append(len(self.history))
+        self.history.append(token)
 
     def append(self, tokens: list[int]) -> None:
         if tokens:
@@ -187,12 +190,9 @@ class Sequence(Record):
         self.row.tokens.extend(ids)
         if is_turn:
             self.row.add_resume_point(len(self.row.tokens) - 1)
-        self._add(visible, [APPENDED] * len(visible))
-
-    def _add(self, visible: list[int], history: list[int]) -> None:
         self.tokens.extend(visible)
-        self.history_indices.extend(range(len(self.history), len(self.history) + len(history)))
-        self.history.extend(history)
+        self.history_indices.extend(range(len(self.history), len(self.history) + len(visible)))
+        self.history.extend([APPENDED] * len(visible))
         self._reopen()
 
     def _reopen(self) -> None:

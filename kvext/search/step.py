@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
 
     job: Job
     token: int | None  # None if the job has ended without a new token, or has failed
+    has_ended: bool
 
 
 def step(
@@ -57,7 +58,8 @@ def step(
     for job in ready:
         if job.n_reused is None:
             job.n_reused = job.sequence.row.n_reused
-        outcomes.append(Outcome(job, job.advance(samples[job]) if job in samples else None))
+        token = job.advance(samples[job]) if job in samples else None
+        outcomes.append(Outcome(job, token, job.has_ended))
     return outcomes
 
 

@@ -135,7 +135,7 @@ class Stepper:
             listener.post(refusal)
 
     def _step(self) -> None:
-        jobs = [job for job, _ in self._scheduler.step()]
+        jobs = [outcome.job for outcome in self._scheduler.step()]
         self._scheduler.release([job for job in jobs if job.has_ended])
         self._metrics.note_load(self._scheduler)
         for job in jobs:

@@ -14,6 +14,8 @@ _CONTEXT_TOKENS = 16  # the text of a reply's first tokens may depend on this ma
 class Reply(Record):
     """Collects generated tokens, decodes them, and says when they end the reply."""
 
+    growing = "tokens", "_pieces"
+
     def __init__(
         self,
         codec: Codec | None,

@@ -15,6 +15,8 @@ class TextStream(Record):
     UTF-8, which sampling can produce.
     """
 
+    growing = ("_pending",)
+
     def __init__(self, decode: Callable[[list[int]], str], after: Sequence[int] = ()) -> None:
         """Go on from a text whose last few tokens are `after`."""
         self._decode = decode

@@ -74,10 +74,10 @@ def test_a_request_with_many_replies_shares_its_places():
     scheduler = Scheduler(core.runtime, 32, 0, streams=True)
     many = [new_job(core, options, [5, 6], index) for index in range(32)]
     scheduler.add(many)
-    assert [job for job, _ in scheduler.step()] == many
+    assert [outcome.job for outcome in scheduler.step()] == many
     one = new_job(core, options, [7], 0)
     scheduler.add([one])
-    assert {job for job, _ in scheduler.step()} == {one, *many[:31]}
+    assert {outcome.job for outcome in scheduler.step()} == {one, *many[:31]}
     while len(scheduler):
         scheduler.step()
     assert all(job.reply.tokens == many[0].reply.tokens for job in many)
