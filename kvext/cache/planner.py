@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from kvext.cache import snapshots
+from kvext.cache import allocation, snapshots
 from kvext.cache.prefix_sharing import SharedPrefix, find_shared_prefixes
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
@@ -12,7 +12,7 @@ from kvext.errors import CacheFullError
 
 
 class Planner:
-    """Turns a wish for some rows' logits into forward passes, and reserves their pages.
+    """Plans the forward passes that compute some rows' logits, and reserves their pages.
 
     `regime_of` gives the rope regime for a row's extent. `reuses_prefixes` turns the prefix index
     on; the rows of one call share their common prefixes even without it.
@@ -77,14 +77,15 @@ class Planner:
                 self._commit(row, run.end, new_snapshots.get(row))
             self._share_ready_prefixes(waiting)
             for row, run in runs.items():
-                self._rows.free_behind_windows(row, run.end)
+                allocation.free_behind_windows(self._rows, row, run.end)
                 if is_recurrent:
                     snapshots.free_unwanted(self._rows, row, run)
             if once or not first_wanted:
                 return
             between()
             if is_recurrent:  # spare snapshots may have to make room for the next step
-                self._rows.make_room([row for row in first_wanted if row not in waiting], [])
+                running = [row for row in first_wanted if row not in waiting]
+                allocation.make_room(self._rows, running, replaced=[])
 
     def _make_room(self, first_wanted: Mapping[Row, int]) -> dict[Row, SharedPrefix]:
         """Reuse all K/V that can be reused, and refuse the rest now if it cannot fit.
@@ -93,7 +94,6 @@ class Planner:
         is dropped, but only once its replacement is known to fit.
         """
         rows = self._rows
-        rows.collect()
         stale = {}  # for each row that changes its regime: a fork that holds the old K/V
         for row in first_wanted:
             regime = self._regime_of(row.extent)
@@ -104,14 +104,21 @@ class Planner:
         try:
             waiting = self._reuse_prefixes(first_wanted)
             running = [row for row in first_wanted if row not in waiting]
-            n_shared = {row: prefix.n_tokens for row, prefix in waiting.items()}
-            rows.make_room(running, list(stale.values()), n_shared)
+            allocation.make_room(rows, running, list(stale.values()), self._n_after_waits(waiting))
         except CacheFullError:
             for row, old in stale.items():
                 rows.share_prefix(row, old, old.n_cached)
                 rows.pause(old)
             raise
         return waiting
+
+    def _n_after_waits(self, waiting: Mapping[Row, SharedPrefix]) -> int:
+        """Return how many pages the waiting rows need beyond the prefixes that they will share."""
+        geometry = self._geometry
+        count = len(waiting) * geometry.snapshot_pages
+        for row, prefix in waiting.items():
+            count += max(geometry.n_missing(row) - geometry.entries_for(prefix.n_tokens), 0)
+        return count
 
     def _reuse_prefixes(self, first_wanted: Mapping[Row, int]) -> dict[Row, SharedPrefix]:
         """Give the rows K/V from the index and from each other. Return those that must wait.
@@ -121,9 +128,8 @@ class Planner:
         """
         index = self._rows.index
         for row, first in first_wanted.items():
-            if row.swapped:
-                self._rows.swap_in(row)
-            self._start(row, first)
+            self._rows.swap_in(row)
+            self._start(row, first)  # This drops K/V from which the row cannot resume.
             if self._reuses_prefixes and index.is_unsearched(row):
                 self._search_index(row, first)
         waiting = find_shared_prefixes(self._geometry, first_wanted)
@@ -136,7 +142,7 @@ class Planner:
     def _search_index(self, row: Row, first_wanted: int) -> None:
         self._rows.index.publish(row)
         if match := self._rows.index.find(row, first_wanted):
-            self._rows.attach(row, match)
+            allocation.attach(self._rows, row, match)
 
     def _share_ready_prefixes(self, waiting: dict[Row, SharedPrefix]) -> None:
         """Give each waiting row its prefix if the source has it, and take it out of `waiting`."""
@@ -144,8 +150,7 @@ class Planner:
             if source.n_cached >= n_tokens:
                 self._rows.share_prefix(row, source, n_tokens)
                 del waiting[row]
-                if self._reuses_prefixes:
-                    self._rows.index.publish_windows(row)
+                self._rows.index.publish_windows(row)
 
     def _start(self, row: Row, first_wanted: int) -> int:
         """Return the first token to run.
@@ -163,9 +168,10 @@ class Planner:
 
     def _add(self, step: Step, row: Row, start: int, end: int) -> None:
         """Add the row's tokens from `start` to `end` to the step, and reserve their slots."""
-        self._rows.free_behind_windows(row, start)  # a long append has no use for the old margin
+        # A long append has no use for the margin that the row kept behind its windows.
+        allocation.free_behind_windows(self._rows, row, start)
         if end > row.n_cached:
-            self._rows.reserve(row, end)
+            allocation.reserve(self._rows, row, end)
         row.n_reused = min(row.n_reused, start)
         offset = len(step.tokens)
         count = end - start
@@ -190,9 +196,8 @@ class Planner:
     ) -> None:
         """Count the row's tokens up to `end` as cached, now that the step has run."""
         row.n_cached = max(row.n_cached, end)
-        if new_snapshots is not None:
-            snapshots.commit(row, new_snapshots, end)
         if self._reuses_prefixes:
             self._rows.index.publish(row)
-            if new_snapshots:
-                self._rows.index.publish_snapshots(row, new_snapshots)
+        if new_snapshots is not None:
+            snapshots.commit(row, new_snapshots, end)
+            self._rows.index.publish_snapshots(row, new_snapshots)

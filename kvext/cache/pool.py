@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
@@ -66,6 +67,11 @@ class PagePool:
 
     def owners(self, page: int) -> int:
         return self._owners[page]
+
+    def freed_by(self, pages: Iterable[int]) -> list[int]:
+        """Return the pages that `release(pages)` would leave without an owner."""
+        counts = Counter(held(pages))
+        return [page for page, count in counts.items() if self._owners[page] == count]
 
     def has_room(self, count: int) -> bool:
         return self.n_used + count <= self.capacity

@@ -72,7 +72,7 @@ class PrefixIndex:
         row.n_published = end
 
     def publish_windows(self, row: Row) -> None:
-        """Index the windows at the end of a prefix that the row has just taken from another row.
+        """Index the windows at the end of a published prefix that the row has just taken over.
 
         Two prompts diverged there, so later ones are likely to continue from there too.
         """
@@ -103,7 +103,8 @@ class PrefixIndex:
 
         Each kind of layer answers from which lengths it can resume, and the greatest common answer
         wins. Lengths are counted in pages here. The search takes time in proportion to the row's
-        length, so it leaves on the row what `is_unsearched` and `has_gained` need to avoid another.
+        length. So it notes on the row what it missed, and `is_unsearched` and `has_gained` tell
+        from that when another search is worthwhile.
         """
         geometry = self._geometry
         size = geometry.page_size

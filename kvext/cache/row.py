@@ -2,15 +2,26 @@
 
 import bisect
 import hashlib
+import itertools
 import weakref
 from array import array
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 FREED = -1  # an entry of a page table that has no page
 _MOST_RESUME_POINTS = 4
+
+
+class Holdings(NamedTuple):
+    """A row's page table and snapshots. They outlive the row, so that its pages can be released."""
+
+    pages: "array[int]"
+    snapshots: dict[int, Sequence[int]]
+
+    def all_pages(self) -> Iterable[int]:
+        return itertools.chain(self.pages, *self.snapshots.values())
 
 
 class Row:
@@ -39,9 +50,9 @@ class Row:
         # learn how many leading tokens are found already computed.
         self.n_reused = 0
 
-        # In a recurrent model: the pages of the state after each of some numbers of tokens.
+        # In a recurrent model: each snapshot's pages, by the number of tokens that it has seen.
         self.snapshots: dict[int, Sequence[int]] = {}
-        self.resume_points: tuple[int, ...] = ()  # the numbers at which a snapshot is most useful
+        self.resume_points: tuple[int, ...] = ()  # the lengths at which a snapshot is most useful
 
         # For each leading full page, cached or not: a hash of all the tokens up to its end.
         self.digests: list[bytes] = []
@@ -51,6 +62,10 @@ class Row:
 
         # A compacted row's savepoint, which needs a backup before any K/V is dropped.
         self.savepoint: weakref.ref[Any] | None = None
+
+    @property
+    def holdings(self) -> Holdings:
+        return Holdings(self.pages, self.snapshots)
 
     @property
     def extent(self) -> int:
@@ -121,6 +136,12 @@ class Row:
     def nearest_snapshot(self, index: int) -> int:
         """Return the greatest length up to `index` that has a snapshot, or 0 if none has."""
         return max((length for length in self.snapshots if length <= index), default=0)
+
+
+def alive(references: Iterable[weakref.ref[Row]]) -> list[Row]:
+    """Return those of the rows that Python has not collected."""
+    rows = (reference() for reference in list(references))
+    return [row for row in rows if row is not None]
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

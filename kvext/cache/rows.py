@@ -1,31 +1,18 @@
-"""The live rows of one model, and every operation that changes which pages they hold."""
+"""The live rows of one model: creating them, editing them, and undoing those edits."""
 
 import bisect
 import itertools
 import weakref
 from array import array
-from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Sequence
 
-from kvext.cache import swap
 from kvext.cache.geometry import MARGIN, Geometry
-from kvext.cache.pool import PagePool, held
-from kvext.cache.prefix_index import Match, PrefixIndex
-from kvext.cache.row import FREED, Row, common_prefix
+from kvext.cache.pool import PagePool
+from kvext.cache.prefix_index import PrefixIndex
+from kvext.cache.row import Holdings, Row, alive
 from kvext.cache.savepoint import RowSavepoint
-from kvext.checks import ceil_div
-from kvext.errors import CacheFullError
-
-
-class _Holdings(NamedTuple):
-    """A row's page table and snapshots. They outlive the row, so that its pages can be released."""
-
-    pages: "array[int]"
-    snapshots: dict[int, Sequence[int]]
-
-    def all_pages(self) -> Iterable[int]:
-        return itertools.chain(self.pages, *self.snapshots.values())
+from kvext.cache.swap import Swap
 
 
 class Rows:
@@ -55,27 +42,21 @@ class Rows:
         self.geometry = Geometry(page_size, windows, margin, snapshot_pages)
         self.index = PrefixIndex(self.geometry)
         pool.keep_indexed(self.index, on_evict=self.index.forget)
-        self._live: dict[weakref.ref[Row], _Holdings] = {}
-        # Python may collect a row in the middle of any operation, so that only queues it here.
+        self.swap = Swap(pool)
+        self._live: dict[weakref.ref[Row], Holdings] = {}
+        # Python may collect a row in the middle of any operation, so a dead row is only queued.
         self._dead: deque[weakref.ref[Row]] = deque()
-        self._backups: set[weakref.ref[Row]] = set()  # the live rows that belong to savepoints
         self._embedding_numbers = itertools.count()
 
-    def pages_for(self, n_tokens: int) -> int:
-        return ceil_div(n_tokens, self.page_size)
-
-    def entries_for(self, n_tokens: int) -> int:
-        return self.geometry.entries_for(n_tokens)
-
-    def first_kept(self, row: Row, group: int, start: int) -> int:
-        return self.geometry.first_kept(row, group, start)
+    def live(self) -> list[Row]:
+        return alive(self._live)
 
     # Creating and editing rows
 
     def new(self) -> Row:
         row = Row()
         # The callback is a C function, because Ctrl-C could cut a Python function short.
-        self._live[weakref.ref(row, self._dead.append)] = _Holdings(row.pages, row.snapshots)
+        self._live[weakref.ref(row, self._dead.append)] = row.holdings
         return row
 
     def fork(self, row: Row) -> Row:
@@ -92,7 +73,7 @@ class Rows:
         return twin
 
     def share_prefix(self, row: Row, source: Row, n_tokens: int) -> None:
-        """Replace the row's K/V with that of the first `n_tokens`, which `source` has too."""
+        """Replace the row's K/V with `source`'s K/V of the first `n_tokens`, which both have."""
         self.pause(row)
         pages = source.pages[: self.geometry.entries_for(n_tokens)]
         n_full_pages = n_tokens // self.page_size
@@ -112,7 +93,7 @@ class Rows:
     def pause(self, row: Row) -> None:
         """Drop all of the row's K/V, and keep its tokens."""
         row.n_searched = 0
-        self._drop_kv(row, 0)
+        self.drop_kv(row, 0)
 
     def set_adapter(self, row: Row, adapter: object) -> None:
         """Change the row's adapter, and drop the K/V that was computed with the old one."""
@@ -121,7 +102,7 @@ class Rows:
             row.adapter = adapter
 
     def embedding_ids(self, count: int) -> list[int]:
-        """Return new negative tokens, so that rows agree only where they share an embedding."""
+        """Return unused negative ids for embeddings, so that equal ids mean equal embeddings."""
         return [-1 - next(self._embedding_numbers) % 2**31 for _ in range(count)]
 
     def truncate(self, row: Row, length: int) -> None:
@@ -130,8 +111,7 @@ class Rows:
         row.tokens = row.tokens[:length]
         row.gaps = tuple(gap for gap in row.gaps if gap[0] < length)
         row.resume_points = tuple(index for index in row.resume_points if index < length)
-        if row.embeddings:
-            row.embeddings = {i: vector for i, vector in row.embeddings.items() if i < length}
+        row.embeddings = {i: vector for i, vector in row.embeddings.items() if i < length}
 
     def renumber(self, row: Row, kept: Sequence[int]) -> None:
         """Keep the tokens at the indices `kept`, at positions from 0. Moved ones lose their K/V."""
@@ -179,21 +159,22 @@ class Rows:
 
     def _take_copies(self, pages: Sequence[int]) -> dict[int, int]:
         """Return a new page for each of `pages` that is shared, and so may not be overwritten."""
-        shared = [page for page in pages if self.pool.owners(page) > 1]
-        try:
+
+        def take() -> dict[int, int]:
+            shared = [page for page in pages if self.pool.owners(page) > 1]
             return dict(zip(shared, self.pool.take(len(shared)), strict=True))
-        except CacheFullError:
-            if not self._swap_out(len(shared), rewritten=shared):
-                raise
-        return self._take_copies(pages)
+
+        n_shared = sum(self.pool.owners(page) > 1 for page in pages)
+        return self.swap.with_room(take, n_shared, rewritten=pages)
 
     def uncache(self, row: Row, n_kept: int) -> None:
         """Drop the K/V and hashes of all but the first `n_kept` tokens, before the rest change."""
         row.n_searched = 0
-        self._drop_kv(row, n_kept)
+        self.drop_kv(row, n_kept)
         del row.digests[n_kept // self.page_size :]
 
-    def _drop_kv(self, row: Row, n_kept: int, stay_indexed: bool = True) -> None:
+    def drop_kv(self, row: Row, n_kept: int, stay_indexed: bool = True) -> None:
+        """Drop the K/V and snapshots of all but the first `n_kept` tokens."""
         self._back_up(row, n_kept)
         for length in [length for length in row.snapshots if length > n_kept]:
             self.pool.release(row.snapshots.pop(length), stay_indexed)
@@ -206,8 +187,7 @@ class Rows:
     def _cut_table(self, row: Row) -> Sequence[int]:
         """Remove and return the entries that follow the row's cached tokens."""
         n_entries = self.geometry.entries_for(row.n_cached)
-        if row.swapped:
-            row.swapped = _swapped_before(row, n_entries)
+        row.swapped = _swapped_before(row, n_entries)
         removed = row.pages[n_entries:]
         del row.pages[n_entries:]
         return removed
@@ -229,7 +209,7 @@ class Rows:
         row = savepoint.row
         backup = savepoint.backup
         row.savepoint = None
-        self.uncache(row, 0 if backup else _n_unchanged(savepoint))
+        self.uncache(row, 0 if backup else savepoint.n_unchanged())
         self.set_adapter(row, savepoint.adapter)
         del savepoint.tokens[savepoint.n_tokens :]
         row.tokens = savepoint.tokens
@@ -247,112 +227,15 @@ class Rows:
         savepoint = row.savepoint and row.savepoint()
         if savepoint and not savepoint.backup and n_kept < savepoint.n_cached:
             backup = self.new()
-            self._backups.add(weakref.ref(backup, self._backups.discard))
+            self.swap.add_backup(backup)
             self.share_prefix(backup, row, savepoint.n_cached)
             savepoint.backup = backup
 
     def swap_in(self, row: Row) -> None:
         """Bring back any pages that an undone edit left in host memory, before they are read."""
-        if not row.swapped:
-            return
-        self.collect()
-        try:
-            swap.swap_in(self.pool, row, _alive(self._live))
-        except CacheFullError:
-            if not self._swap_out(len(row.swapped)):
-                raise
-            self.swap_in(row)
-
-    def _swap_out(self, n_wanted: int, rewritten: Sequence[int] = ()) -> bool:
-        return swap.swap_out(self.pool, _alive(self._backups), n_wanted, rewritten)
-
-    # Pages for the planner's steps
-
-    def make_room(
-        self,
-        rows: Sequence[Row],
-        replaced: Sequence[Row],
-        n_shared: Mapping[Row, int] | None = None,
-    ) -> None:
-        """Drop the K/V of `replaced` if all of `rows` then fit. If not, raise and drop none.
-
-        `n_shared` has further rows that must fit, each with the length of a prefix that it will
-        take from another row.
-        """
-        geometry = self.geometry
-        n_missing = sum(map(geometry.n_missing, rows))
-        for row, n_tokens in (n_shared or {}).items():
-            n_missing += max(geometry.n_missing(row) - geometry.entries_for(n_tokens), 0)
-            n_missing += self.snapshot_pages
-        if self.snapshot_pages:
-            n_missing += len(rows) * self.snapshot_pages
-            n_copies = len(rows) * self.n_groups  # each row's last pages may be shared
-            if not self.pool.has_room(n_missing + n_copies):
-                self._drop_spare_snapshots()
-        if not self.pool.has_room(n_missing):
-            # Backups count too, because their pages are swapped out when they are needed.
-            n_freed = self._n_held_only_by([*replaced, *_alive(self._backups)])
-            self.pool.require(n_missing - n_freed)
-        for row in replaced:
-            self._drop_kv(row, 0, stay_indexed=False)
-
-    def _n_held_only_by(self, rows: Iterable[Row]) -> int:
-        counts: Counter[int] = Counter()
-        for row in rows:
-            counts.update(held(_Holdings(row.pages, row.snapshots).all_pages()))
-        return sum(self.pool.owners(page) == count for page, count in counts.items())
-
-    def _drop_spare_snapshots(self) -> None:
-        """Leave each row its furthest snapshot, and the last one written, from which it resumes."""
-        for _, snapshots in list(self._live.values()):
-            older = set(list(snapshots)[:-1])
-            furthest = max(snapshots, default=0)
-            for length in sorted(older - {furthest}):
-                self.pool.release(snapshots.pop(length))
-
-    def attach(self, row: Row, match: Match) -> None:
-        """Extend the row's K/V with a prefix from the index, in place of its last partial page."""
-        self._drop_kv(row, row.n_cached - row.n_cached % self.page_size)
-        for group in self.geometry.windowed_groups:
-            self._free_before(row, group, match.first_kept[group])
-        self.pool.share(match.pages)
-        row.pages.extend(match.pages)
-        row.n_cached = match.n_tokens
-        row.n_published = match.n_tokens // self.page_size
-        if match.snapshot:
-            self.pool.share(match.snapshot)
-            row.snapshots[match.n_tokens] = match.snapshot
-
-    def reserve(self, row: Row, length: int) -> None:
-        """Give the row its own slots to write, from its last cached token up to `length`."""
-        try:
-            if row.n_cached % self.page_size:
-                end = self.geometry.entries_for(row.n_cached)
-                for entry in range(end - self.n_groups, end):
-                    row.pages[entry] = self.pool.writable(row.pages[entry])
-            n_missing = self.geometry.entries_for(length) - len(row.pages)
-            if n_missing > 0:
-                row.pages.extend(self.pool.take(n_missing))
-        except CacheFullError:
-            partial_pages = row.pages[row.n_cached // self.page_size * self.n_groups :]
-            if not self._swap_out(0, rewritten=partial_pages):
-                raise
-            self.reserve(row, length)
-
-    def free_behind_windows(self, row: Row, start: int) -> None:
-        """Free the pages behind each window and its margin, if the token at `start` runs next."""
-        for group in self.geometry.windowed_groups:
-            self._free_before(row, group, self.geometry.first_kept(row, group, start))
-
-    def _free_before(self, row: Row, group: int, first_kept: int) -> None:
-        entries = range(group, len(row.pages), self.n_groups)[:first_kept]
-        if not entries or row.pages[entries[-1]] == FREED:  # as after most decode steps
-            return
-        # It frees from the front, so that freed entries come first even if it is cut short.
-        for entry in entries[self.geometry.n_freed(row, group) :]:
-            page = row.pages[entry]
-            row.pages[entry] = FREED
-            self.pool.release([page])
+        if row.swapped:
+            self.collect()
+            self.swap.swap_in(row, self.live())
 
     # Keeping the pool's counts right
 
@@ -365,7 +248,7 @@ class Rows:
 
     def repair(self) -> None:
         """Rebuild the pool's counts after an error, and free what was reserved but not computed."""
-        for row in _alive(self._live):
+        for row in self.live():
             self._cut_table(row)
         self.pool.recount(holdings.all_pages() for holdings in self._live.values())
 
@@ -382,25 +265,10 @@ class Rows:
         self.pool.shrink()
 
 
-def _alive(references: Iterable[weakref.ref[Row]]) -> list[Row]:
-    rows = (reference() for reference in list(references))
-    return [row for row in rows if row is not None]
-
-
 def _swapped_before(row: Row, n_entries: int) -> dict[int, object]:
     return {entry: contents for entry, contents in row.swapped.items() if entry < n_entries}
 
 
 def _n_in_place(kept: Sequence[int]) -> int:
-    """Return how many of the first ascending indices are 0, 1, 2 and so on."""
+    """Return how many of the kept tokens keep their index. `kept` is in ascending order."""
     return bisect.bisect_right(range(len(kept)), 0, key=lambda i: kept[i] - i)
-
-
-def _n_unchanged(savepoint: RowSavepoint) -> int:
-    """Return how many of a row's leading tokens still have their saved ids and positions."""
-    row = savepoint.row
-    count = savepoint.n_tokens
-    if row.tokens is not savepoint.tokens:
-        count = min(count, common_prefix(row.tokens, savepoint.tokens))
-    moved = [index for index, _ in set(savepoint.gaps) ^ set(row.gaps)]
-    return min([count, *moved])

@@ -1,6 +1,6 @@
 """What it takes to undo the edits of one row."""
 
-from kvext.cache.row import Row
+from kvext.cache.row import Row, common_prefix
 
 
 class RowSavepoint:
@@ -24,3 +24,11 @@ class RowSavepoint:
         self.n_reused = row.n_reused
         self.n_cached = row.n_cached
         self.backup: Row | None = None
+
+    def n_unchanged(self) -> int:
+        """Return how many of the row's leading tokens still have their saved ids and positions."""
+        count = self.n_tokens
+        if self.row.tokens is not self.tokens:
+            count = min(count, common_prefix(self.row.tokens, self.tokens))
+        moved = [index for index, _ in set(self.gaps) ^ set(self.row.gaps)]
+        return min([count, *moved])

@@ -51,7 +51,7 @@ def reserve(rows: Rows, step: Step, runs: Mapping[Row, Run]) -> dict[Row, dict[i
 def commit(row: Row, new: Mapping[int, Sequence[int]], end: int) -> None:
     """Give the row the snapshots that a step has written."""
     row.snapshots.update(new)
-    row.snapshots[end] = row.snapshots.pop(end)  # a full pool spares the one that was added last
+    row.snapshots[end] = row.snapshots.pop(end)  # `free_spares` keeps the one that was added last
 
 
 def free_unwanted(rows: Rows, row: Row, run: Run) -> None:
@@ -67,6 +67,15 @@ def free_unwanted(rows: Rows, row: Row, run: Run) -> None:
         is_at_resume_point = any(0 <= at - length < rows.page_size for at in row.resume_points)
         is_reusable = is_at_resume_point or length % _SPACING == 0
         rows.pool.release(row.snapshots.pop(length), stay_indexed=is_reusable)
+
+
+def free_spares(rows: Rows) -> None:
+    """Leave each row its furthest snapshot, and the last one written, from which it resumes."""
+    for row in rows.live():
+        older = set(list(row.snapshots)[:-1])
+        furthest = max(row.snapshots, default=0)
+        for length in sorted(older - {furthest}):
+            rows.pool.release(row.snapshots.pop(length))
 
 
 def _take_spares(rows: Rows, row: Row, run: Run) -> dict[int, Sequence[int]]:

@@ -98,7 +98,7 @@ class Runtime:
         """Let the pool keep that many tokens for reuse, within a quarter of its capacity."""
         pool = self.rows.pool
         n_snapshots = n_tokens // _TOKENS_PER_IDLE_SNAPSHOT
-        n_pages = self.rows.entries_for(n_tokens) + n_snapshots * self.rows.snapshot_pages
+        n_pages = self.rows.geometry.entries_for(n_tokens) + n_snapshots * self.rows.snapshot_pages
         pool.most_idle = max(pool.most_idle, min(n_pages, pool.capacity // 4))
 
     def __reduce__(self) -> NoReturn:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kvext.cache.row import FREED, Row
-from kvext.checks import INT32_MAX
+from kvext.checks import INT32_MAX, ceil_div
 from kvext.ops.backend import CELL
 from kvext.runtime.runtime import Runtime
 from kvext.saving.state_file import Streamed
@@ -162,7 +162,7 @@ class PageReader:
     def add(self, name: str, row: Row, n_cached: int) -> None:
         """Check the tables that the file has under `name`, and have `restore` fill that row."""
         tables = {}
-        table_length = self._runtime.rows.pages_for(n_cached)
+        table_length = ceil_div(n_cached, self._runtime.rows.page_size)
         for window, n_pages in self._n_pages.items():
             key = f"{name}.pages" if self._is_joint else f"{name}.pages.{window}"
             table = self._stored.ints(key, table_length, FREED if window else 0, n_pages)
@@ -213,10 +213,12 @@ class PageReader:
         """
         rows = self._runtime.rows
         groups = range(rows.n_groups)
-        first_kept = [rows.first_kept(saved.row, group, saved.n_cached) for group in groups]
+        first_kept = [
+            rows.geometry.first_kept(saved.row, group, saved.n_cached) for group in groups
+        ]
         return [
             (group, int(saved.tables[window][index]) if index >= first_kept[group] else FREED)
-            for index in range(rows.pages_for(saved.n_cached))
+            for index in range(ceil_div(saved.n_cached, rows.page_size))
             for group, window in enumerate(rows.windows)
         ]
 

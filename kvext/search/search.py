@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from kvext.cache.allocation import make_room
 from kvext.cache.row import common_prefix
 from kvext.checks import checked_ascending, checked_int
 from kvext.core import ModelCore
@@ -291,8 +292,7 @@ class Search(Record):
             if other is not sequence
         ]
         if replaced:
-            self._runtime.rows.collect()
-            self._runtime.rows.make_room([sequence.row for sequence in edited.values()], replaced)
+            make_room(self._runtime.rows, [sequence.row for sequence in edited.values()], replaced)
         with_tokens = [sequence for sequence in edited.values() if sequence.n_real]
         outputs.prefill(self._runtime, with_tokens, self._chunking())
         self._runtime.wait()  # so that an error on the device is raised by this call

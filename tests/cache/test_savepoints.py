@@ -9,6 +9,7 @@ from collections import namedtuple
 
 import pytest
 
+from kvext.cache import allocation
 from kvext.cache.planner import Planner
 from kvext.cache.pool import PagePool
 from kvext.cache.rows import Rows
@@ -99,7 +100,7 @@ def slide(model, row):
 def slide_a_fork(model, row):
     model.fork = model.rows.fork(row)  # it stays alive, as it would in a traceback
     model.rows.renumber(model.fork, [0, 1, *range(10, 22)])
-    model.rows.make_room([model.fork], [row])
+    allocation.make_room(model.rows, [model.fork], [row])
     model.append(model.fork, 9)
 
 
@@ -158,6 +159,7 @@ def assert_restored(model, row, is_compacted):
 @pytest.mark.parametrize("is_compacted", [False, True], ids=["plain", "compacted"])
 def test_an_edit_that_is_cut_short_anywhere_is_undone(edit, is_full, is_compacted):
     arguments = edit, EDITS[edit] if is_full else 100, is_compacted
+    edited_with_a_savepoint(*arguments)[2]()  # A first run also fills Python's caches of types.
     for stage in stages(edited_with_a_savepoint(*arguments)[2]):
         model, savepoint, call = edited_with_a_savepoint(*arguments)
         assert fails(call, stage, KeyboardInterrupt)

@@ -80,7 +80,7 @@ def assert_rows_are_sound(rows):
     assert sorted([*owners, *pool._idle, *pool._free]) == list(range(pool.n_pages))
     assert index._pages == {key: page for page, key in index._keys.items()}
     assert set(pool._idle) == set(index) - set(owners)
-    assert all(len(row.pages) == rows.entries_for(row.n_cached) for row in live)
+    assert all(len(row.pages) == rows.geometry.entries_for(row.n_cached) for row in live)
     assert all(row.pages[entry] == FREED for row in live for entry in row.swapped)
     assert pool.n_used == len(owners)
     assert pool.n_pages <= pool.capacity
