@@ -29,16 +29,16 @@ _OTHER_KINDS = (
 )
 # Peft changes the base model's weights when it loads an adapter that was initialised in these ways.
 _CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_MODULE = r"base_model\.model\.(?P<module>.+)"
-_PART = re.compile(
-    _MODULE + r"\.(?:lora_(?:embedding_)?(?P<half>[AB])(?:\.weight)?|base_layer\.weight)"
+# The name of a module's A or B, which are its two halves, or else of the module's own weight.
+_TENSOR = re.compile(
+    r"base_model\.model\.(?P<module>.+?)\."
+    r"(?:lora_(?:embedding_)?(?P<half>[AB])(?:\.weight)?|(?:base_layer\.)?weight)"
 )
-_WHOLE = re.compile(_MODULE + r"\.weight")
 _MULTIMODAL = re.compile(r"^(model\.(language|text)_model|language_model\.model)\.")
 
 
 class _Target(NamedTuple):
-    """The part of one of the decoder's matrices that a module of the original model stands for."""
+    """Where a module of the original model lies within one of the decoder's matrices."""
 
     matrix_id: MatrixId
     n_inputs: int
@@ -137,10 +137,11 @@ def _low_rank(arch: Architecture, backend: Backend, updates: list[_Update]) -> L
     for a, b, target in updates:
         pieces.append((b, slice(rank, rank + len(a)), target.outputs))
         rank += len(a)
-    if target.matrix_id == EMBEDDING:
+    matrix_id, _, n_outputs, _ = updates[0].target
+    if matrix_id == EMBEDDING:
         down = down.T * arch.embedding_scale
     if not backend.is_host:  # on a GPU, another launch costs more than reading zeros
-        whole = down.new_zeros(target.n_outputs, rank)
+        whole = down.new_zeros(n_outputs, rank)
         for b, ranks, outputs in pieces:
             whole[outputs, ranks] = b
         pieces = [(whole, slice(None), slice(None))]
@@ -176,10 +177,9 @@ def _pairs(source: Source, base: Callable[[], Tensors]) -> dict[str, dict[str, T
         raise source.damaged(_WEIGHTS, error) from error
     pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        match = _PART.fullmatch(name) or _WHOLE.fullmatch(name)
-        half = match and match.groupdict().get("half")
-        if match and half:
-            pairs[match["module"]][half] = tensor
+        match = _TENSOR.fullmatch(name)
+        if match and match["half"]:
+            pairs[match["module"]][match["half"]] = tensor
         elif not (match and _is_copy(base(), match["module"], tensor)):
             raise InputError(
                 f"{source.name} holds {name:.200}, which is neither LoRA's nor the model's own: "
@@ -201,10 +201,10 @@ def _scale(config: Settings, module: str, rank: int) -> float:
     patterns = config.section("alpha_pattern")
     alpha = config.number("lora_alpha", 8, low=-math.inf)
     try:
-        key = next(
-            (key for key in patterns.values if re.fullmatch(rf"(.*\.)?({key})", module)), None
-        )
+        for key in patterns.values:
+            if re.fullmatch(rf"(.*\.)?({key})", module):
+                alpha = patterns.number(key, low=-math.inf)
+                break
     except re.error as error:
         raise patterns.error(f"a key is no valid pattern: {error}") from error
-    alpha = alpha if key is None else patterns.number(key, low=-math.inf)
     return alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)

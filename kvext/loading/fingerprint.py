@@ -56,12 +56,9 @@ def _settings(arch: Architecture) -> list[Any]:
     heads = [base.n_heads, base.n_kv_heads, base.head_dim]
     settings: list[Any] = [
         [*heads, arch.rope.threshold, arch.layer_norm, mlp.activation],
-        [
-            f"{x:.6g}"
-            for x in (arch.norm_eps, mlp.activation_limit, experts.jitter if experts else 0)
-        ],
-        [f"{x:.6g}" for x in (arch.embedding_scale, arch.logit_scale)],
-        [[f"{each.rule.scale:.6g}", each.rule.window, each.rule.sparsity] for each in attentions],
+        _rounded(arch.norm_eps, mlp.activation_limit, experts.jitter if experts else 0),
+        _rounded(arch.embedding_scale, arch.logit_scale),
+        [[*_rounded(each.rule.scale), each.rule.window, each.rule.sparsity] for each in attentions],
     ]
     # An entry is added only for the models that need it, so that no other's fingerprint changes.
     if experts and experts.routing != "sparse_mixer":
@@ -77,13 +74,16 @@ def _settings(arch: Architecture) -> list[Any]:
     return settings
 
 
+def _rounded(*numbers: float) -> list[str]:
+    return [f"{number:.6g}" for number in numbers]
+
+
 def _parts(weight: Weight) -> Sequence[Tensor]:
     if isinstance(weight, Tensor):
         return [weight]
     if len(weight.stored) != 2 or weight.format.bits != 4 or weight.format.group <= 32:
         return weight.stored
-    # In saved states, a symmetric int4 export's fingerprint is of its codes and scales as they
-    # would be in groups of 32.
+    # Saved states hash a symmetric int4 export as if its groups were of 32, so regroup it.
     codes, scales = weight.stored
     n_blocks = ceil_div(weight.n_inputs, 32)
     repeated = scales.repeat_interleave(weight.format.group // 32, 1)

@@ -34,12 +34,9 @@ class Folder:
             raise self.not_fetched(name)
         return found
 
-    def listing(self) -> list[str]:
-        """Return the files in and below the folder, or none if the hub will not list them."""
-        return self._listing
-
     @functools.cached_property
-    def _listing(self) -> list[str]:
+    def listing(self) -> list[str]:
+        """The files in and below the folder, or none if the hub will not list them."""
         try:
             names = HfApi().list_repo_files(self._repository, revision=self._revision)
         except Exception:  # the error comes from the hub's HTTP library, which varies by version
@@ -69,7 +66,7 @@ class Folder:
             # Offline, a file that is not cached counts as absent. But if the hub lists the file,
             # then it exists, and its download failed.
             was_cut_off = is_wrapped and not isinstance(error.__cause__, hub_errors.HfHubHTTPError)
-            if not _says_absent(error) or (was_cut_off and name in self.listing()):
+            if not _says_absent(error) or (was_cut_off and name in self.listing):
                 raise self.not_fetched(name, explanation) from error
             return explanation
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, Self
+from typing import Self
 
 from kvext.checks import checked_type
 from kvext.errors import InputError, shown
@@ -116,13 +116,12 @@ class Source:
     def text(self, name: str) -> str:
         return read_text(self._bytes(name), self.described(name))
 
-    def json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
-        if optional and not self.has(name):
-            return {}
-        return parse_object(self._bytes(name), self.described(name))
-
     def settings(self, name: str, *, optional: bool = False) -> Settings:
-        return Settings(self.json(name, optional=optional), self.described(name))
+        """Read a JSON file. If it is `optional` and absent, return empty settings."""
+        described = self.described(name)
+        if optional and not self.has(name):
+            return Settings({}, described)
+        return Settings(parse_object(self._bytes(name), described), described)
 
     def damaged(self, name: str, cause: object) -> InputError:
         """Return the error for a file that cannot be parsed. Raise if it is a Git LFS pointer."""
@@ -135,7 +134,7 @@ class Source:
     def choices(self) -> str:
         """Return a hint that lists the models in subfolders, or "" if there are none."""
         place = self._place
-        files = place.listing() if isinstance(place, hub.Folder) else _listing(place)
+        files = place.listing if isinstance(place, hub.Folder) else _listing(place)
         models = {
             name.parent if name.suffix != ".gguf" else name
             for name in map(PurePosixPath, files)
@@ -172,21 +171,33 @@ class Source:
         return path
 
     def _missing(self, name: str) -> InputError:
-        remedy = self.choices() if name in ("config.json", "tokenizer.json") else ""
-        if name == "config.json" and not remedy:
-            if self.has("adapter_config.json"):
-                remedy = "it is an adapter, so load it into a kvext.Adapters of its model"
-            elif isinstance(self._place, Path) and (self._place / "snapshots").exists():
-                remedy = "it is a repository in the hub's cache, so give a folder under snapshots"
-        if isinstance(self._place, hub.Folder) and not remedy:
-            return self._place.not_fetched(name)
-        if name == "tokenizer.json" and not remedy:
-            remedy = "transformers' AutoTokenizer writes one with save_pretrained"
-        if name != "config.json" and not remedy:
-            remedy = "fetch it again"
         where = f"the folder of {self.name}" if self.gguf else self.name
         problem = f"{where} has no {name:.200}"
-        return InputError(f"{problem}: {remedy}" if remedy else problem)
+        if hint := self._wrong_folder_hint(name):
+            return InputError(f"{problem}: {hint}")
+        if isinstance(self._place, hub.Folder):
+            return self._place.not_fetched(name)
+        if name == "config.json":
+            return InputError(problem)
+        if name == "tokenizer.json":
+            return InputError(
+                f"{problem}: transformers' AutoTokenizer writes one with save_pretrained"
+            )
+        return InputError(f"{problem}: fetch it again")
+
+    def _wrong_folder_hint(self, missing: str) -> str:
+        """Return advice if the file seems to be missing because the folder is the wrong one."""
+        if missing == "tokenizer.json":
+            return self.choices()
+        if missing != "config.json":
+            return ""
+        if choices := self.choices():
+            return choices
+        if self.has("adapter_config.json"):
+            return "it is an adapter, so load it into a kvext.Adapters of its model"
+        if isinstance(self._place, Path) and (self._place / "snapshots").exists():
+            return "it is a repository in the hub's cache, so give a folder under snapshots"
+        return ""
 
 
 def _starts_with(path: Path, start: bytes) -> bool:

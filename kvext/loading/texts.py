@@ -121,7 +121,7 @@ def tokenizers_eos(source: Source) -> int | None:
         added = settings.section("added_tokens_decoder").values
         ids = {token["content"]: index for index, token in added.items()}
         if eos not in ids:
-            added_tokens = source.json(_VOCABULARY)["added_tokens"]
+            added_tokens = source.settings(_VOCABULARY).values["added_tokens"]
             ids = {token["content"]: token["id"] for token in added_tokens}
         return int(ids[eos])
     return None

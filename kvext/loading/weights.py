@@ -1,5 +1,7 @@
 """Reads the tensors that a model's layers declare, checks them, and lays them out for a device."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -41,14 +43,27 @@ def _read_weight(checkpoint: Checkpoint, name: str, *shape: int) -> Weight:
     tensor = checkpoint.tensors[stored]
     if tensor.dtype not in _STORED_TYPES:
         raise InputError(f"{stored} is {tensor.dtype}, but must be float32, float16 or bfloat16")
-    is_convolution = len(shape) == 3 and shape[1] == 1
-    if is_convolution and isinstance(tensor, Tensor) and tensor.ndim == 2:
-        tensor = tensor[:, None]  # GGUF drops the middle axis
+    if len(shape) == 3 and isinstance(tensor, Tensor) and tensor.ndim == 2:
+        tensor = tensor[:, None]  # GGUF drops the middle axis of a convolution's weight
     if shape and tensor.shape != shape:
         raise InputError(
             f"{stored} has shape {list(tensor.shape)}, but the config implies {list(shape)}"
         )
     return tensor
+
+
+def _read_parts(spec: MatrixSpec, layer: int, read: Callable[[str, int], Weight]) -> list[Weight]:
+    """Return a matrix's weights or biases, in the order in which they are stacked.
+
+    `read` takes a tensor's name without its suffix, and its number of outputs.
+    """
+    found: list[Weight] = []
+    for expert in range(spec.n_experts or 1):
+        parts = [read(name.format(layer=layer, expert=expert), n) for name, n in spec.tensors]
+        if spec.reorder:
+            parts = list(map(spec.reorder, parts))
+        found += _in_whole_panels(parts) if spec.n_experts else parts
+    return found
 
 
 def _in_whole_panels(parts: list[Weight]) -> list[Weight]:
@@ -124,23 +139,15 @@ class _Loader:
                 return self._read(f"{name}.weight", spec.n_inputs, n_outputs).T
             return _read_weight(self._checkpoint, f"{name}.weight", n_outputs, spec.n_inputs)
 
-        def arranged(parts: list[Weight]) -> list[Weight]:
-            if spec.reorder:
-                parts = [spec.reorder(part) for part in parts]
-            return _in_whole_panels(parts) if spec.n_experts else parts
+        def bias(name: str, n_outputs: int) -> Weight:
+            return self._read(f"{name}.bias", n_outputs)
 
-        weights: list[Weight] = []
-        biases: list[Weight] = []
-        for expert in range(spec.n_experts or 1):
-            tensors = [(name.format(layer=layer, expert=expert), n) for name, n in spec.tensors]
-            if has_bias:
-                biases += arranged([self._read(f"{name}.bias", n) for name, n in tensors])
-            weights += arranged([weight(name, n) for name, n in tensors])
-        bias = torch.cat(list(map(dense, biases))) if biases else None
+        biases = torch.cat(list(map(dense, _read_parts(spec, layer, bias)))) if has_bias else None
+        weights = stacked(_read_parts(spec, layer, weight))
         n_layers = self._arch.n_layers
         is_near_an_end = min(layer, n_layers - 1 - layer) < n_layers // 5
         role = Role.SENSITIVE if spec.is_sensitive_near_ends and is_near_an_end else spec.role
-        return self._backend.matrix(stacked(weights), bias, role, spec.n_sensitive)
+        return self._backend.matrix(weights, biases, role, spec.n_sensitive)
 
     def _norm(self, name: str, width: int) -> Norm:
         def part(suffix: str, offset: float = 0) -> Tensor:

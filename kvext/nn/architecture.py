@@ -54,7 +54,7 @@ class Architecture:
 
     @cached_property
     def kv_caches(self) -> dict[int, KvCache]:
-        """What each layer with K/V of its own keeps. A window that no row can outgrow is none."""
+        """The cache of each layer that keeps K/V. A window that no row can outgrow becomes 0."""
         return {
             index: cache if cache.window < self.context_length else cache._replace(window=0)
             for index, attention in self.attentions.items()

@@ -70,7 +70,13 @@ class CacheTypes:
             if dtype == torch.float32 or (index, "qkv") not in adapter.parts:
                 continue
             if not self._holds(index, dtype, self._samples(index, adapter), _ADAPTER_SLACK):
-                _warn(f"with {name}, layer {index}'s keys and values", dtype)
+                warnings.warn(
+                    f"with {name}, layer {index}'s keys and values are too large or too small for "
+                    f"{str(dtype).removeprefix('torch.')}, so the logits may be off: "
+                    "load the model with dtype='float32' and cache_dtype='auto'",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
                 return
 
     def _make_probes(self) -> Tensor:
@@ -172,12 +178,3 @@ def _noise(dtype: torch.dtype, heads: Tensor) -> Tensor:
         limits = torch.finfo(dtype)
         spacing = heads.abs().clamp(min=limits.smallest_normal) * limits.eps * 0.75
     return spacing / math.sqrt(12)
-
-
-def _warn(what: str, dtype: torch.dtype) -> None:
-    warnings.warn(
-        f"{what} are too large or too small for {str(dtype).removeprefix('torch.')}, so the logits "
-        "may be off: load the model with dtype='float32' and cache_dtype='auto'",
-        RuntimeWarning,
-        stacklevel=2,
-    )

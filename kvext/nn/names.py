@@ -44,7 +44,7 @@ class TensorNames:
     delta_norm: str = LAYER + "linear_attn.norm.weight"
 
     optional_prefix: str = ""  # some checkpoints put this before each name
-    norm_offset: float = 0.0  # is added to each norm's stored weights
+    norm_offset: float = 0.0  # the loader adds it to each norm's stored weights
     transposed: bool = False  # the layers' matrices are stored as [n_inputs, n_outputs]
     transposed_experts: bool = False  # so are unquantised experts that are stored as one tensor
     grouped_qkv: bool = False  # each KV head's queries are followed by its key and its value

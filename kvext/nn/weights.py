@@ -30,7 +30,7 @@ class InputTables:
     """The weights from which Gemma 4 makes each token's input for each layer."""
 
     table: Matrix
-    projection: Matrix  # is applied to the token's embedding
+    projection: Matrix  # multiplies the token's embedding
     norm: Norm
 
 

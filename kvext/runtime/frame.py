@@ -16,8 +16,8 @@ from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.storage import PageStorage
 
 _NARROWEST_TABLE = 64
-# If the logits of at most this many tokens are wanted, only they run past the last K/V. They then
-# attend one at a time, which pays only if they are few.
+# If the logits of at most this many tokens are wanted, the others stop once the last layer has
+# stored their K/V. The wanted ones then attend one at a time, which pays only if they are few.
 _MOST_SELECTED = 16
 _N_TOKEN_FIELDS = 4  # each token's id, position, row and number of keys
 
@@ -162,7 +162,7 @@ class Frame:
     def _run_selected(
         self, index: Tensor, runs: tuple[AdapterRun, ...], storage: PageStorage
     ) -> Tensor:
-        """Take the tokens at `index` on from the last K/V, and return their final hidden states."""
+        """Run the remaining layers on just the tokens at `index`, and return their final states."""
         decoder = self._decoder
         selected = decoder.select(self._activations, index, runs)
         groups = [

@@ -74,9 +74,8 @@ def grouped(layers: Mapping[int, LayerCache], context_length: int) -> tuple[list
         return page_bytes * n_tokens * (1 + _GROUP_COST * len(spans))
 
     # Each candidate is the size of a page that holds an n-th of the layers with one window.
-    most_splits = _MOST_SPLITS if len(by_window) > 1 else 1
     choices = set()
-    for indices, n in itertools.product(by_window.values(), range(1, most_splits + 1)):
+    for indices, n in itertools.product(by_window.values(), range(1, _MOST_SPLITS + 1)):
         in_one_page = indices[: ceil_div(len(indices), n)]
         choices.add(max(*sizes.values(), sum(sizes[index] for index in in_one_page)))
     best = min(sorted(choices), key=cost)

@@ -153,7 +153,7 @@ def _bytes(tensor: Tensor) -> memoryview:
 def _checksum(
     text: str, tensors: Mapping[str, Streamed], write: Callable[[memoryview], object] | None = None
 ) -> str:
-    """Return the checksum. Also pass each piece to any `write`, so that a save reads it once."""
+    """Return the checksum. With `write`, also write each piece, so that a save reads it once."""
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         described = [name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]

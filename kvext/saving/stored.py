@@ -1,4 +1,4 @@
-"""Checks a saved state's tensors as they are read. Anyone can write a valid checksum."""
+"""Checks a saved state's tensors as they are read, because anyone can write a valid checksum."""
 
 from collections.abc import Mapping
 

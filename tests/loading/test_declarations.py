@@ -1,6 +1,9 @@
 """What the readers derive from the layers' declarations."""
 
+import shutil
+
 import pytest
+import safetensors.torch
 
 import kvext
 from kvext.loading.description import describe, read_checkpoint
@@ -49,3 +52,16 @@ def test_an_adapter_of_a_module_that_cannot_take_one_is_refused(name, module):
     adapters = kvext.Adapters(tiny(name).load())
     with pytest.raises(ValueError, match=f"adapts model.{module}, which kvext cannot adapt"):
         adapters.load(tiny_adapter(name).folder, "a")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_with_another_familys_names_is_refused(tmp_path):
+    """LFM2 calls the gate `feed_forward.w1`. Only the name is wrong here, and not the shapes."""
+    folder = shutil.copytree(tiny_adapter("llama", ("gate_proj",)).folder, tmp_path / "adapter")
+    file = folder / "adapter_model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    renamed = {k.replace("mlp.gate_proj", "feed_forward.w1"): v for k, v in tensors.items()}
+    safetensors.torch.save_file(renamed, file)
+    adapters = kvext.Adapters(tiny("llama").load())
+    with pytest.raises(ValueError, match=r"adapts model.layers.0.feed_forward.w1, which kvext"):
+        adapters.load(folder, "a")

@@ -123,6 +123,39 @@ def test_a_state_is_saved_and_the_command_answers_from_a_file_without_a_suffix(p
     assert capsys.readouterr().out.strip()
 
 
+def without_biases(path, module, stored):
+    """Write a biased Llama that lacks one module's biases. Its oracle has zeros there."""
+
+    def drop(writer):
+        for name in [name for name in writer.tensors[0] if name.endswith(f"{stored}.bias")]:
+            del writer.tensors[0][name]
+
+    checkpoint = write_gguf(path, "llama_biased", more=drop)
+    for layer in checkpoint.reference.model.layers:
+        bias = layer.get_submodule(module).bias.data
+        assert bias.any()
+        bias.zero_()
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    ("module", "stored"), [("self_attn.o_proj", "attn_output"), ("mlp.down_proj", "ffn_down")]
+)
+def test_only_some_matrices_may_have_biases(module, stored, path):
+    checkpoint = without_biases(path, module, stored)
+    checkpoint.assert_exact(new_generator(checkpoint.load(), random_tokens(9)))
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [("q", "has the tensor blk.0.attn_k.bias"), ("k", "has no tensor blk.0.attn_k.bias")],
+)
+def test_biases_on_only_some_of_q_k_and_v_are_refused_by_name(part, message, path):
+    without_biases(path, f"self_attn.{part}_proj", f"attn_{part}")
+    with pytest.raises(ValueError, match=message):
+        kvext.Model(path)
+
+
 def with_tensor(name, dtype=np.float32):
     def change(writer):
         writer.tensors[0].pop(name, None)

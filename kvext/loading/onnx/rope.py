@@ -1,6 +1,7 @@
 """Reads an export's rotary tables. It keeps no factors or base, so they are used as they are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,17 +25,13 @@ def rope(
         if tuple(node.output) != names:
             raise graph.refuse(node, "it does not choose between cosine and sine tables")
         [threshold] = graph.integers(graph.node(node.input[0], "Greater", 2).input[1])
-        for length in {1, threshold, threshold + 1, context_length}:
-            if 0 < length <= context_length:
-                meaning = f"whether the row is longer than {threshold}"
-                probe(length).expect(node, node.input[0], length > threshold, meaning)
-        stored = [graph.branch_outputs(node, branch) for branch in ("else_branch", "then_branch")]
+        meaning = f"whether the row is longer than {threshold}"
+        for length in _lengths_to_probe(threshold, context_length):
+            probe(length).expect(node, node.input[0], length > threshold, meaning)
+        branches = "else_branch", "then_branch"
+        regimes = [_read_tables(graph, graph.branch_outputs(node, name)) for name in branches]
     else:
-        stored = [list(map(graph.stored, names))]
-    # The tables are copied, because the file may change while it is mapped.
-    regimes = [(graph.tensor(cos).clone(), graph.tensor(sin).clone()) for cos, sin in stored]
-    if not has_if_node:
-        regimes = _regimes_within(regimes[0])
+        regimes = _regimes_within(_read_tables(graph, map(graph.stored, names)))
         threshold = len(regimes[0][0])
 
     n_pairs = regimes[0][0].shape[1]
@@ -49,6 +46,18 @@ def rope(
     found = TableRope(n_pairs, threshold if len(regimes) > 1 else None, regimes)
     _check_rotations(graph, layers, found, not has_if_node, context_length, probe)
     return found
+
+
+def _read_tables(graph: Graph, stored: Iterable[Any]) -> Tables:
+    """Return copies of the tables, because the file may change while it is mapped."""
+    cos, sin = stored
+    return graph.tensor(cos).clone(), graph.tensor(sin).clone()
+
+
+def _lengths_to_probe(threshold: int, context_length: int) -> list[int]:
+    """Return the shortest and the longest row of each regime."""
+    lengths = {1, threshold, threshold + 1, context_length}
+    return [length for length in lengths if 0 < length <= context_length]
 
 
 def _regimes_within(tables: Tables) -> list[Tables]:
@@ -74,11 +83,11 @@ def _check_rotations(
     probe: LastStep,
 ) -> None:
     threshold = found.threshold or context_length
-    lengths = {1, threshold, threshold + 1, context_length}
+    lengths = _lengths_to_probe(threshold, context_length)
     for node in (node for layer in layers for node in layer.rotations):
         if graph.attribute(node, "rotary_embedding_dim", 0) not in (0, 2 * found.n_pairs):
             raise graph.refuse(node, "its rotary_embedding_dim is not that of its tables")
-        for step in (probe(length) for length in lengths if 0 < length <= context_length):
+        for step in map(probe, lengths):
             # The graph may shift long rows' positions into the long table, or leave that to its
             # provider. Both are right.
             shift = threshold if is_one_table and step.length > threshold else 0

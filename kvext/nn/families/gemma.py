@@ -84,8 +84,8 @@ def _base(config: Settings) -> Architecture:
 
 def _local_layers(config: Settings, n_layers: int, period: int) -> list[bool]:
     """Return whether each layer is local. By default, the last of each `period` is global."""
-    by_default = [(index + 1) % period > 0 for index in range(n_layers)]
-    return layer_types(config, {_GLOBAL: False, _LOCAL: True}, by_default)
+    is_local = {_GLOBAL: False, _LOCAL: True}
+    return layer_types(config, n_layers, is_local, lambda index: (index + 1) % period > 0)
 
 
 def gemma3(config: Settings) -> Architecture:

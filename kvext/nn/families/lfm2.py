@@ -57,8 +57,8 @@ def lfm2(config: Settings) -> Architecture:
     mlp = read_mlp(config)
     base = llama_like(config, attention, mlp)
     attending = config.ids("full_attn_idxs") if "full_attn_idxs" in config else range(base.n_layers)
-    by_default = [index in attending for index in range(base.n_layers)]
-    attends = layer_types(config, {"full_attention": True, "conv": False}, by_default)
+    kinds = {"full_attention": True, "conv": False}
+    attends = layer_types(config, base.n_layers, kinds, lambda index: index in attending)
     has_bias = config.flag("conv_bias", False)
     length = config.size("conv_L_cache", 3, high=TAPS)
     convolution = ShortConvolution(base.hidden_size, length, has_bias)

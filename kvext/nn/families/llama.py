@@ -87,11 +87,13 @@ def sliding_window(config: Settings, default: int = 0) -> int:
     return 0 if "sliding_window" in config.nulls else config.size("sliding_window", default)
 
 
-def layer_types(config: Settings, known: Mapping[str, bool], default: list[bool]) -> list[bool]:
-    """Return what `known` says of each entry of `layer_types`, or `default` without that key."""
+def layer_types(
+    config: Settings, n_layers: int, known: Mapping[str, bool], by_default: Callable[[int], bool]
+) -> list[bool]:
+    """Look each entry of `layer_types` up in `known`. Without that key, ask `by_default(index)`."""
     if "layer_types" not in config:
-        return default
-    kinds = config.items("layer_types", len(default))
+        return list(map(by_default, range(n_layers)))
+    kinds = config.items("layer_types", n_layers)
     return [kinds.choice(index, None, known) for index in kinds.values]
 
 
@@ -99,7 +101,7 @@ def with_windows(
     config: Settings, base: Architecture, by_default: Callable[[int], bool] = lambda _: True
 ) -> Architecture:
     """Give a window to the layers that `layer_types` names, or else that `by_default` picks."""
-    has_window = layer_types(config, _HAS_WINDOW, list(map(by_default, range(base.n_layers))))
+    has_window = layer_types(config, base.n_layers, _HAS_WINDOW, by_default)
     window = sliding_window(config, 4096)
     return base.with_attention(lambda i, each: each.with_window(window) if has_window[i] else each)
 

@@ -91,8 +91,8 @@ def qwen3_5(config: Settings) -> Architecture:
     mlp = read_mlp(config)
     base = llama_like(config, attention, mlp)
     interval = config.size("full_attention_interval", 4)
-    by_default = [(index + 1) % interval == 0 for index in range(base.n_layers)]
-    attends = layer_types(config, {"full_attention": True, "linear_attention": False}, by_default)
+    kinds = {"full_attention": True, "linear_attention": False}
+    attends = layer_types(config, base.n_layers, kinds, lambda index: (index + 1) % interval == 0)
     return replace(
         base,
         layers=tuple(Layer(attention if does else delta_rule, mlp) for does in attends),
