@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvext.arguments import BATCH_OPTIONS, with_arguments
@@ -10,12 +10,14 @@ from kvext.checks import checked_type
 from kvext.core import ModelCore
 from kvext.errors import InputError
 from kvext.options import Options
-from kvext.scheduling.prompts import ids_of, new_job
+from kvext.scheduling.prompts import chat_prompt, ids_of, new_job
 from kvext.scheduling.scheduler import Scheduler
 from kvext.search.job import Job
 from kvext.text.chat import ChatPrompt
 from kvext.text.messages import Message
+from kvext.text.reply_parser import ToolCall
 
+TOOL_ARGUMENTS = "tools", "tool_choice"  # A prompt with messages may have these.
 _BACKLOG = 16  # results that may wait behind a slow one, for each place in the batch
 
 
@@ -29,6 +31,7 @@ class Result:
     logprobs: list[float] | None = None  # of each new token, from the raw logits
     top_logprobs: list[dict[int, float]] | None = None  # of the best ids in its place, best first
     reasoning: str = ""  # what a reply to messages thought before its text
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class _Pending(NamedTuple):
@@ -127,6 +130,10 @@ def _pending(
     messages = own.pop("messages", None)
     if isinstance(prompt, Mapping) and (text is None) == (messages is None):
         raise InputError('it must hold either "prompt" or "messages"')
+    tool_arguments = {name: own.pop(name) for name in TOOL_ARGUMENTS if name in own}
+    tool_arguments = {name: value for name, value in tool_arguments.items() if value is not None}
+    if tool_arguments and messages is None:
+        raise InputError(f'{min(tool_arguments)} applies only to "messages", not to a "prompt"')
     if own:
         options = with_arguments(core, options, own)
     if "random_seed" in own:
@@ -135,12 +142,7 @@ def _pending(
         return _Pending(new_job(core, options, ids_of(core, "the prompt", text), index), None)
     if not core.chat.templates:
         raise InputError('this model has no chat template: give a "prompt"')
-    chat = core.chat.prompt(
-        messages,
-        max_length=options.max_length,
-        default_system=system,
-        is_guided=options.grammar is not None,
-    )
+    chat, options = chat_prompt(core, options, messages, default_system=system, **tool_arguments)
     return _Pending(new_job(core, options, chat.tokens, index, chat.visible_special_tokens), chat)
 
 
@@ -150,11 +152,13 @@ def _result(job: Job, chat: ChatPrompt | None) -> Result | Exception:
     assert job.reply
     text = job.reply.take_text()
     reasoning = ""
+    tool_calls = []
     if chat:
         parser = chat.new_parser()
         parser.add(text, is_last=True)
         text = parser.content
         reasoning = parser.reasoning
+        tool_calls = parser.tool_calls
     logprobs = top_logprobs = None
     if job.options.n_logprobs is not None:
         found = job.logprobs[: len(job.reply.tokens)]
@@ -167,4 +171,5 @@ def _result(job: Job, chat: ChatPrompt | None) -> Result | Exception:
         logprobs,
         top_logprobs,
         reasoning,
+        tool_calls,
     )

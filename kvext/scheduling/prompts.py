@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from kvext.arguments import with_arguments
 from kvext.checks import checked_items, checked_row_of_ids, checked_text
 from kvext.core import ModelCore
 from kvext.errors import InputError
@@ -12,6 +13,7 @@ from kvext.search.job import Job
 from kvext.search.randomness import RandomStream
 from kvext.search.scoring import Scoring
 from kvext.search.sequence import Sequence
+from kvext.text.chat import ChatPrompt
 from kvext.text.lengths import check_characters
 from kvext.text.reply import Reply
 
@@ -52,6 +54,27 @@ def ids_of(core: ModelCore, name: str, given: Any, starts_text: bool = True) -> 
     if starts_text and ids[1:2] == ids[:1] == core.codec.encode("", add_special=True)[:1]:
         del ids[:1]
     return checked_row_of_ids(name, ids, core.vocab_size)
+
+
+def chat_prompt(
+    core: ModelCore, options: Options, messages: Any, **arguments: Any
+) -> tuple[ChatPrompt, Options]:
+    """Return a conversation's prompt, and the options for its reply.
+
+    The arguments are those of `Chat.prompt`.
+    """
+    prompt = core.chat.prompt(
+        messages, max_length=options.max_length, is_guided=options.grammar is not None, **arguments
+    )
+    if prompt.grammar is None:
+        return prompt, options
+    # A forced call has no content, so no format and no stop string applies to it.
+    forcing = {"guidance": ("lark_grammar", prompt.grammar), "stop": ()}
+    try:
+        return prompt, with_arguments(core, options, forcing)
+    except InputError as error:
+        cause = str(error).partition("\n")[0].removeprefix("the lark_grammar is not valid: ")
+        raise InputError(f"the parameters in tools are not valid: {cause}") from None
 
 
 def check_prompt(options: Options, tokens: list[int]) -> None:

@@ -7,13 +7,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from kvext.errors import shown
 from kvext.server.refusals import Refusal
 from kvext.settings import parse_object
+from kvext.text.toolbox import TOOL_NAME
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 
 
 def _as_list(value: Any) -> Any:

@@ -1,22 +1,19 @@
 """`/v1/chat/completions`: translates a request for `Chat.prompt`, and its replies into JSON."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from kvext.arguments import with_arguments
 from kvext.checks import INT32_MAX
-from kvext.core import ModelCore
 from kvext.errors import InputError
 from kvext.options import Options
+from kvext.scheduling.prompts import chat_prompt
 from kvext.search.scoring import Logprobs
 from kvext.server.answers import Json, finite, token_bytes, token_text
 from kvext.server.bodies import ChatBody, NamedTool
 from kvext.server.refusals import Refusal
 from kvext.server.service import Service, Submission
 from kvext.server.stepper import Progress
-from kvext.text.chat import Chat, ChatPrompt
+from kvext.text.chat import ChatPrompt
 from kvext.text.lengths import TextTooLongError
-from kvext.text.messages import Message
 from kvext.text.reply_parser import ReplyParser
 
 
@@ -29,11 +26,8 @@ class ChatCompletion:
         self.kind = "chat.completion.chunk" if body.stream else "chat.completion"
         service.check_count(body.n)
 
-        core = service.core
         options = service.options(body, INT32_MAX, **_chat_options(body))
-        prompt = _prompt(core.chat, body, options.max_length, service.default_system)
-        if prompt.grammar is not None:
-            options = _with_call_grammar(core, options, prompt.grammar)
+        prompt, options = _prompt(service, body, options)
         self.submission = Submission(
             options,
             [prompt.tokens],
@@ -41,7 +35,7 @@ class ChatCompletion:
             body.stream,
             visible_special_tokens=prompt.visible_special_tokens,
         )
-        self._token_bytes = token_bytes(core) if body.logprobs else None
+        self._token_bytes = token_bytes(service.core) if body.logprobs else None
 
         self._is_streamed = body.stream
         self._messages = [_MessageDeltas(prompt.new_parser()) for _ in range(body.n)]
@@ -128,33 +122,22 @@ def _chat_options(body: ChatBody) -> dict[str, Any]:
     return options
 
 
-def _with_call_grammar(core: ModelCore, options: Options, grammar: str) -> Options:
-    """Force a tool call. The reply then has no content, so drop any format and stop strings."""
-    try:
-        return with_arguments(core, options, {"guidance": ("lark_grammar", grammar), "stop": ()})
-    except InputError as error:
-        cause = str(error).partition("\n")[0].removeprefix("the lark_grammar is not valid: ")
-        raise InputError(f"the parameters in tools are not valid: {cause}") from None
-
-
-def _prompt(
-    chat: Chat, body: ChatBody, max_length: int, default_system: Sequence[Message]
-) -> ChatPrompt:
-    if not chat.templates:
+def _prompt(service: Service, body: ChatBody, options: Options) -> tuple[ChatPrompt, Options]:
+    if not service.core.chat.templates:
         raise InputError("this model has no chat template: use /v1/completions")
     messages = [message.model_dump() for message in body.messages]
     # `model_dump` would fail on a deeply nested schema, whereas `dict` copies only the top level.
     tools = [{"type": tool.type, "function": dict(tool.function)} for tool in body.tools]
     choice = body.tool_choice
     try:
-        return chat.prompt(
+        return chat_prompt(
+            service.core,
+            options,
             messages,
-            max_length=max_length,
-            default_system=default_system,
+            default_system=service.default_system,
             tools=tools,
             tool_choice=choice.model_dump() if isinstance(choice, NamedTool) else choice,
             parallel_tool_calls=body.parallel_tool_calls,
-            is_guided=body.response_format.type != "text",
             reasoning_effort=body.reasoning_effort,
             chat_template_kwargs=body.chat_template_kwargs,
         )

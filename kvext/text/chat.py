@@ -58,18 +58,18 @@ class Chat:
         *,
         max_length: int,
         default_system: Sequence[Message] = (),
-        tools: Sequence[dict[str, Any]] = (),
-        tool_choice: str | dict[str, Any] = "auto",
+        tools: Any = (),
+        tool_choice: Any = "auto",
         parallel_tool_calls: bool = True,
         is_guided: bool = False,
         reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, bool] = {},
+        add_generation_prompt: bool = True,
     ) -> ChatPrompt:
         """Check a conversation, and return its prompt. Most arguments are as in OpenAI's API.
 
         A special token that is spelt out in a message or a tool is encoded as ordinary text, so it
-        cannot end a turn or forge one. `messages` may be any value, but `tools` and `tool_choice`
-        must already have OpenAI's shape: see `Toolbox`.
+        cannot end a turn or forge one.
 
         `max_length` is the context's length in tokens. It serves only to refuse a huge text before
         it is encoded, so the caller must still check the number of tokens. `default_system` goes
@@ -99,7 +99,7 @@ class Chat:
         except RecursionError:
             raise InputError("messages or tools are nested too deeply") from None
         messages = tool_prompts.fit_to_template(chat_format, messages, definitions)
-        text = template.render(messages, definitions or None, variables)
+        text = template.render(messages, definitions or None, variables, add_generation_prompt)
 
         reader: reply_readers.Reader
         grammar = None

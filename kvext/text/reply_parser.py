@@ -1,9 +1,27 @@
 """Splits a chat's reply into reasoning, content and tool calls, as its text arrives."""
 
+import contextlib
+import json
 import secrets
+from dataclasses import dataclass
+from typing import Any
 
 from kvext.text.reply_readers import Reader
 from kvext.text.reply_scanner import Kind, Part, Scanner
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """Holds one call that a reply makes."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the call as OpenAI's messages hold it, with its arguments as JSON text."""
+        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 class ReplyParser:
@@ -41,6 +59,22 @@ class ReplyParser:
     @property
     def reasoning(self) -> str:
         return self._joined("reasoning")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that are whole. A limit on the reply's length may have cut the last short."""
+        arguments: dict[Part, str] = {}
+        for part in self._parts:
+            if part.kind == "call":
+                call = part
+                arguments[call] = ""
+            elif part.kind == "arguments":
+                arguments[call] += part.text
+        calls = []
+        for call, text in arguments.items():
+            with contextlib.suppress(ValueError):
+                calls.append(ToolCall(call.call_id, call.text, json.loads(text)))
+        return calls
 
     def _joined(self, kind: Kind) -> str:
         return "".join(part.text for part in self._parts if part.kind == kind)

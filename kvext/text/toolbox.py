@@ -1,13 +1,17 @@
 """The tools of one request: their definitions, a grammar for a call, and the check of a call."""
 
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable
 from typing import Any
 
-from kvext.errors import InputError, import_extra
+from kvext.checks import checked_choice
+from kvext.errors import InputError, import_extra, shown
 from kvext.settings import Settings
 from kvext.text.call_forms import Call, CallForm
+from kvext.text.messages import is_list_of_dicts
 
+TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"  # No form of call needs to escape these characters.
 # This makes llguidance space its JSON as `json.dumps` does.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
@@ -16,13 +20,11 @@ _COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 class Toolbox:
     """Says which tools a prompt shows, and which calls its reply may make."""
 
-    def __init__(self, tools: Sequence[dict[str, Any]], tool_choice: str | dict[str, Any]) -> None:
-        """Take OpenAI's `tools` and `tool_choice`, and check that they agree with each other.
-
-        Their types, and the characters in their names, must already have been checked, as
-        `kvext.server.bodies` does. `grammar` writes a name into JSON without escaping it.
-        """
+    def __init__(self, tools: Any, tool_choice: Any) -> None:
+        """Take OpenAI's `tools` and `tool_choice`, and check that they agree with each other."""
         functions = _functions_by_name(tools)
+        if not isinstance(tool_choice, dict):
+            checked_choice("tool_choice", tool_choice, ("auto", "none", "required"))
         if tool_choice == "none":  # a model that saw the tools would call them all the same
             functions = {}
         callable_names = _callable_names(tool_choice, list(functions))
@@ -62,23 +64,34 @@ class Toolbox:
         return check is None or check(call.arguments)
 
 
-def _functions_by_name(tools: Sequence[dict[str, Any]]) -> dict[str, Settings]:
+def _functions_by_name(tools: Any) -> dict[str, Settings]:
+    if not is_list_of_dicts(tools):
+        raise InputError(f"tools is {shown(tools)}, but must be a list of objects in OpenAI's form")
+    try:
+        json.dumps(tools, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"tools must hold only what JSON can: {error}") from None
     functions = {}
-    for index, tool in enumerate(tools):
-        function = Settings(tool, f"tools.{index}").section("function")
+    for index, values in enumerate(tools):
+        tool = Settings(values, f"tools.{index}")
+        if tool.text("type") != "function":
+            raise tool.error(f"type is {shown(values['type'])}, but must be 'function'")
+        function = tool.section("function")
         name = function.text("name")
+        if not re.fullmatch(TOOL_NAME, name):
+            raise function.error(f"name is {shown(name)}, but must match {TOOL_NAME}")
         if name in functions:
             raise InputError(f"tools holds two functions named {name}")
         functions[name] = function
     return functions
 
 
-def _callable_names(tool_choice: str | dict[str, Any], names: list[str]) -> list[str]:
+def _callable_names(tool_choice: Any, names: list[str]) -> list[str]:
     """Return the names of the tools that `tool_choice` lets the reply call."""
     if isinstance(tool_choice, dict):
-        name = tool_choice["function"]["name"]
+        name = Settings(tool_choice, "tool_choice").section("function").text("name")
         if name not in names:
-            raise InputError(f"tool_choice names {name}, which is not in tools")
+            raise InputError(f"tool_choice names {name:.128}, which is not in tools")
         return [name]
     if tool_choice == "required" and not names:
         raise InputError("tool_choice is 'required', but there are no tools")
