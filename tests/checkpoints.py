@@ -22,6 +22,7 @@ transformers.logging.disable_progress_bar()
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GRANITE_350M = "ibm-granite/granite-4.0-350m"
 hub_folder = functools.cache(peer.hub_folder)
 TOLERANCE = 2e-3  # on logits, with dtype="float32"
 VOCAB, BOS, EOS, PAD = 131, 1, 2, 0
@@ -77,6 +78,13 @@ _YARN = {"original_max_position_embeddings": 2048}
 _LOCAL, _GLOBAL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _GEMMA = {"head_dim": 16, "sliding_window": 9, "final_logit_softcapping": 8.0}
 _GEMMA4 = _GEMMA | {"vocab_size_per_layer_input": VOCAB, "num_attention_heads": 4}
+_GRANITE = {
+    "embedding_multiplier": 1.5,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 0.5,
+    "rms_norm_eps": 0.01,
+}
 _EXPERTS = {"hidden_size": 64, "num_attention_heads": 4, "num_experts_per_tok": 3}
 
 # By name: the model type, and its config beyond the small default.
@@ -152,14 +160,17 @@ RECIPES = {
         "smollm3",
         {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 9},
     ),
-    "granite": (
-        "granite",
-        {
-            "embedding_multiplier": 1.5,
-            "residual_multiplier": 0.22,
-            "attention_multiplier": 0.4,
-            "logits_scaling": 0.5,
-            "rms_norm_eps": 0.01,
+    "granite": ("granite", _GRANITE),
+    "granite4": (
+        "granitemoehybrid",
+        _GRANITE
+        | {
+            "layer_types": ["attention"] * 2,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 96,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 1,
         },
     ),
     "gemma3": (

@@ -2,6 +2,7 @@ import pytest
 
 import kvext
 from tests.checkpoints import (
+    GRANITE_350M,
     SMOL_135M,
     SMOL_360M,
     assert_close,
@@ -13,7 +14,12 @@ from tests.checkpoints import (
 
 pytestmark = pytest.mark.hub
 
-MODELS = [SMOL_135M, pytest.param(SMOL_360M, marks=pytest.mark.slow), "openai-community/gpt2"]
+MODELS = [
+    SMOL_135M,
+    pytest.param(SMOL_360M, marks=pytest.mark.slow),
+    "openai-community/gpt2",
+    pytest.param(GRANITE_350M, marks=pytest.mark.slow),
+]
 PROSE = (
     "The harbour town woke slowly in winter. Fishermen checked their nets by lamplight, the baker "
     "slid the first loaves from the oven, and a grey cat made its rounds along the quay. By eight "

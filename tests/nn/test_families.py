@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from kvext.errors import InputError
 from tests.checkpoints import (
     PAD,
     RECIPES,
@@ -58,6 +59,19 @@ def test_the_phi_line_takes_the_other_ropes_too(name, kind, tmp_path):
     checkpoint = Checkpoint(tiny(name).edited(tmp_path, rope_parameters=rope).folder, reference)
     for length in 30, 50:
         checkpoint.assert_exact(new_generator(checkpoint.load(), random_tokens(length)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"layer_types": ["attention", "mamba"]}, r"layer_types\[1\] is 'mamba'.*without Mamba"),
+        ({"layer_types": None}, "every layer is Mamba"),
+        ({"num_local_experts": 4}, "num_local_experts is 4.*without experts"),
+    ],
+)
+def test_granite_4_with_mamba_or_experts_is_refused_by_name(changes, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        tiny("granite4").edited(tmp_path, **changes).load()
 
 
 @pytest.mark.parametrize("name", NEWER)

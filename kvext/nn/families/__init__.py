@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvext.nn.architecture import Architecture
-from kvext.nn.families import gemma, gpt2, gpt_oss, lfm2, llama, phi, qwen
+from kvext.nn.families import gemma, gpt2, gpt_oss, granite, lfm2, llama, phi, qwen
 from kvext.settings import Settings
 
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
@@ -15,7 +15,8 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "mistral": llama.mistral,
     "mixtral": llama.mixtral,
     "smollm3": llama.smollm3,
-    "granite": llama.granite,
+    "granite": granite.granite,
+    "granitemoehybrid": granite.granite4,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
     "gemma4_unified_text": gemma.gemma4_unified,

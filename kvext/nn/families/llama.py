@@ -140,20 +140,3 @@ def smollm3(config: Settings) -> Architecture:
         lambda i, each: each if has_rope[i] else replace(each, rope=rope.NONE)
     )
     return replace(base, biased=biases(config, "attention_bias", "mlp_bias"))
-
-
-def granite(config: Settings) -> Architecture:
-    """Read Granite, which multiplies each update of the residual stream by a factor.
-
-    We divide the stream by that factor instead. That changes a norm's result only through its
-    epsilon, which is scaled to match.
-    """
-    rule = AttentionRule(config.number("attention_multiplier", 1.0))
-    base = llama(config).with_attention(lambda _, each: replace(each, rule=rule))
-    factor = config.number("residual_multiplier", 1.0, low=1e-6)
-    return replace(
-        base,
-        embedding_scale=config.number("embedding_multiplier", 1.0) / factor,
-        norm_eps=base.norm_eps / factor**2,
-        logit_scale=1 / config.number("logits_scaling", 1.0),
-    )
