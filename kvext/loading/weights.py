@@ -180,7 +180,7 @@ class _Loader:
         arch = self._arch
         if (inputs := arch.layers[0].inputs) is None:
             return None
-        name = "model.embed_tokens_per_layer.weight"
+        name = f"{self._names.input_table}.weight"
         table = _read_weight(self._checkpoint, name)
         width = inputs.n_layers * inputs.size
         if tuple(table.shape[1:]) != (width,) or len(table) < arch.vocab_size:
@@ -188,11 +188,11 @@ class _Loader:
             raise InputError(
                 f"{name} has shape {list(table.shape)}, but the config implies {implied}"
             )
-        projection = MatrixSpec(["model.per_layer_model_projection"], [width], arch.hidden_size)
+        projection = MatrixSpec([self._names.input_projection], [width], arch.hidden_size)
         return InputTables(
             self._backend.matrix(stacked([table[: arch.vocab_size]]), None, Role.TABLE),
             self._matrix(projection, layer=0, has_bias=False),
-            self._norm("model.per_layer_projection_norm", inputs.size),
+            self._norm(self._names.input_norm, inputs.size),
         )
 
     def _has(self, name: str) -> bool:

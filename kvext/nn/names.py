@@ -36,6 +36,14 @@ class TensorNames:
     expert_down: str = _EXPERT + "w2"
     post_mlp_norm: str = LAYER + "post_feedforward_layernorm"
 
+    # These are for Gemma 4's per-layer embeddings.
+    input_table: str = "model.embed_tokens_per_layer"
+    input_projection: str = "model.per_layer_model_projection"
+    input_norm: str = "model.per_layer_projection_norm"
+    input_gate: str = LAYER + "per_layer_input_gate"
+    input_out: str = LAYER + "per_layer_projection"
+    post_input_norm: str = LAYER + "post_per_layer_input_norm"
+
     # These are whole names, which take no `.weight`.
     sinks: str = LAYER + "self_attn.sinks"
     layer_scale: str = LAYER + "layer_scalar"

@@ -50,7 +50,7 @@ class Layer:
             specs["post_mixer_norm"] = NormSpec(names.post_mixer_norm, hidden_size)
             specs["post_mlp_norm"] = NormSpec(names.post_mlp_norm, hidden_size)
         if self.inputs:
-            specs |= self.inputs.declare(hidden_size)
+            specs |= self.inputs.declare(names, hidden_size)
         if self.has_scale:
             specs["scale"] = ScalarSpec(names.layer_scale)
         return specs

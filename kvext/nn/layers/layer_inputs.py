@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvext.nn.activations import Activations
 from kvext.nn.layers.context import LayerContext
-from kvext.nn.names import LAYER
+from kvext.nn.names import TensorNames
 from kvext.nn.specs import MatrixSpec, NormSpec, Specs
 from kvext.nn.weights import InputTables
 from kvext.ops.backend import Backend
@@ -26,12 +26,12 @@ class LayerInputs:
     activation: str
     pad_id: int  # an appended embedding has no id, so it takes this one's vectors
 
-    def declare(self, hidden_size: int) -> Specs:
+    def declare(self, names: TensorNames, hidden_size: int) -> Specs:
         """Return the weights that each layer needs."""
         return {
-            "input_gate": MatrixSpec([LAYER + "per_layer_input_gate"], [self.size], hidden_size),
-            "input_out": MatrixSpec([LAYER + "per_layer_projection"], [hidden_size], self.size),
-            "post_input_norm": NormSpec(LAYER + "post_per_layer_input_norm", hidden_size),
+            "input_gate": MatrixSpec([names.input_gate], [self.size], hidden_size),
+            "input_out": MatrixSpec([names.input_out], [hidden_size], self.size),
+            "post_input_norm": NormSpec(names.post_input_norm, hidden_size),
         }
 
     def vectors(self, activations: Activations) -> Tensor:
