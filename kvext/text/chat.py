@@ -36,15 +36,22 @@ class Chat:
     """Builds the prompts of conversations from a model's chat templates."""
 
     def __init__(
-        self, codec: Codec, templates: Mapping[str, str], named_tokens: Mapping[str, Any]
+        self,
+        codec: Codec,
+        templates: Mapping[str, str],
+        named_tokens: Mapping[str, Any],
+        bos: str = "",
     ) -> None:
         """Take the templates' sources by name, and variables for them such as `bos_token`.
 
-        Most models have only a "default" template. Some add one named "tool_use".
+        Most models have only a "default" template. Some add one named "tool_use". If `bos` is
+        given, each prompt starts with that token, whether or not the template writes it.
         """
         self.named_tokens = named_tokens
         self.templates = {
-            name: ChatTemplate(source, named_tokens) for name, source in templates.items() if source
+            name: ChatTemplate(source, named_tokens, bos)
+            for name, source in templates.items()
+            if source
         }
         self._codec = codec
 

@@ -28,6 +28,7 @@ class ChatTemplate:
 
     source: str
     named_tokens: Mapping[str, Any]  # the variables that spell special tokens, such as `bos_token`
+    bos: str = ""  # it goes before a prompt that the template does not start with it
 
     def render(
         self,
@@ -45,9 +46,10 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            return _compiled(self.source).render(context)
+            text = _compiled(self.source).render(context)
         except Exception as error:  # a template can raise whatever Python can
             raise InputError(f"the chat template failed: {error}") from error
+        return text if text.lstrip().startswith(self.bos) else self.bos + text
 
     def render_unfinished(
         self,
