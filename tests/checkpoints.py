@@ -358,8 +358,13 @@ def new_folder():
 
 @functools.cache
 def tiny(name, dtype=torch.float32, shard_size="1GB"):
-    model_type, changes = RECIPES[name]
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_SMALL | changes))
+    return variant(name, {}, dtype, shard_size)
+
+
+def variant(name, changes, dtype=torch.float32, shard_size="1GB"):
+    """Build a recipe's checkpoint, with those changes to its config."""
+    model_type, own = RECIPES[name]
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_SMALL | own | changes))
     reference = transformers.AutoModelForCausalLM.from_config(config).eval()
     randomise(reference, dtype)
     checkpoint = Checkpoint(new_folder(), reference)
