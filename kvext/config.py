@@ -10,11 +10,12 @@ from kvext.checks import checked_type
 from kvext.errors import InputError, shown
 from kvext.genai import checked_provider
 from kvext.loading.description import Description, describe
+from kvext.loading.generation_config import GENERATION_KEYS
 from kvext.loading.source import Source
 from kvext.options import MOST_ROWS, Options
 from kvext.settings import Settings, parse_object
 
-_SECTIONS = ["model", "search", "engine"]
+_SECTIONS = ["model", "search", "generation", "engine"]
 _MODEL_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id", "context_length", "decoder"]
 _SESSION_KEYS = ["intra_op_num_threads", "inter_op_num_threads", "provider_options"]
 
@@ -37,6 +38,7 @@ class Config:
         # onnxruntime-genai takes any other session option, so only a near miss is a mistake.
         _check_keys(decoder_changes.section("session_options"), _SESSION_KEYS, only_near=True)
         Options(max_length=1).with_search_options(changes.section("search").values)
+        _check_keys(changes.section("generation"), list(GENERATION_KEYS))
         engine = changes.section("engine")
         _check_keys(engine, ["dynamic_batching"])
         _check_keys(engine.section("dynamic_batching"), ["max_batch_size"])

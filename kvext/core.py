@@ -13,6 +13,7 @@ from kvext.errors import InputError, shown
 from kvext.loading.adapters import has_adapter, read_adapter
 from kvext.loading.description import Description, read_checkpoint, read_texts
 from kvext.loading.fingerprint import Fingerprinter
+from kvext.loading.generation_config import check_implemented
 from kvext.loading.source import Source
 from kvext.loading.weights import load_weights, stored_dtype
 from kvext.nn.adapter import Adapter
@@ -21,6 +22,7 @@ from kvext.nn.decoder import Decoder
 from kvext.ops import devices
 from kvext.options import Options
 from kvext.runtime.runtime import Runtime
+from kvext.sampling.token_rules import TokenRules
 from kvext.settings import Settings
 from kvext.text.chat import Chat
 from kvext.text.codec import Codec
@@ -42,17 +44,22 @@ class ModelCore:
         prefix_cache: bool,
         cache_dtype: str,
     ) -> None:
+        check_implemented(description.generation)
+        # The small files are fetched first, so a cache that has the weights has them too.
+        self.texts = read_texts(description)
+        # As in transformers, an adapter beside the weights applies unless another is named.
+        is_adapted = isinstance(description.config, Settings) and has_adapter(description.source)
         checkpoint = read_checkpoint(description)
         arch = checkpoint.architecture
         self.description = description
         self.device = device
         self.family = checkpoint.family
-        self.texts = read_texts(description)
         self.vocab_size = arch.vocab_size
         self.token_ids = description.token_ids
         eos = max(self.token_ids.eos, default=0)
         if eos >= arch.vocab_size:
             raise InputError(f"eos_token_id is {eos}, but the vocabulary has {arch.vocab_size} ids")
+        self.token_rules = TokenRules(description.generation, arch.vocab_size, self.token_ids.eos)
         limit = arch.context_length
         self.context_length = description.model.size("context_length", limit, high=limit)
         defaults = _search_defaults(description.genai.section("search"), limit)
@@ -77,8 +84,6 @@ class ModelCore:
         self._grammars: dict[tuple[str, str, bool], Grammar] = {}
         # For each kvext.Adapters of this model: its adapters, by name.
         self.adapters_of: WeakKeyDictionary[Any, dict[str, Adapter]] = WeakKeyDictionary()
-        # As in transformers, an adapter beside the weights applies unless another is named.
-        is_adapted = isinstance(description.config, Settings) and has_adapter(description.source)
         self.defaults = replace(
             defaults,
             max_length=min(defaults.max_length, self.context_length),

@@ -9,7 +9,6 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvext.checks import (
     INT32_MAX,
@@ -25,12 +24,12 @@ from kvext.genai import IGNORED_OPTIONS, ignored_options
 from kvext.nn.adapter import Adapter
 from kvext.runtime.runtime import Runtime
 from kvext.sampling.candidates import SamplingParams
+from kvext.sampling.processing import LARGEST_BIAS, Additions
 from kvext.text.grammar import Grammar
 
 MOST_DRAFT_TOKENS = 16
 MOST_NGRAM_SIZE = 16
 MOST_ROWS = 1 << 16
-_LARGEST_BIAS = 1e30
 # The lowest value of an option and, if it has one, the highest.
 _LIMITS: dict[str, tuple[Any, ...]] = {
     "max_length": (1,),
@@ -96,7 +95,7 @@ class Options:
         return None
 
     @functools.cached_property
-    def biases(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    def biases(self) -> Additions:
         """The ids and the values of `logit_bias`."""
         ids = np.array([token for token, _ in self.logit_bias], np.int64)
         values = np.array([value for _, value in self.logit_bias], np.float32)
@@ -216,6 +215,6 @@ def _checked_bias(bias: Any) -> tuple[tuple[int, float], ...]:
         is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 11
         token = checked_int("each id of logit_bias", int(key) if is_digits else key)
         if isinstance(value, float) and value == -math.inf:
-            value = -_LARGEST_BIAS  # JSON, in which options are saved, has no infinity.
-        found[token] = checked_float(f"logit_bias[{token}]", value, -_LARGEST_BIAS, _LARGEST_BIAS)
+            value = -LARGEST_BIAS  # JSON, in which options are saved, has no infinity.
+        found[token] = checked_float(f"logit_bias[{token}]", value, -LARGEST_BIAS, LARGEST_BIAS)
     return tuple(sorted(found.items()))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kvext.loading.generation_config import read_generation_config, sections_of
 from kvext.loading.gguf.header import Header, read_header
 from kvext.loading.gguf.reader import read_gguf, vocab_size
 from kvext.loading.gguf.vocabulary import GgufTexts
@@ -20,8 +21,6 @@ from kvext.settings import LARGEST_SIZE, Settings
 from kvext.text.token_ids import TokenIds
 
 _EXPORTED = "genai_config.json"
-# onnxruntime-genai's exporter copies these keys, so both kinds of folder get the same defaults.
-_SEARCH_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p")
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,11 @@ class Description:
     @property
     def model(self) -> Settings:
         return self.genai.section("model")
+
+    @property
+    def generation(self) -> Settings:
+        """The keys of generation_config.json that are not search options."""
+        return self.genai.section("generation")
 
     @property
     def session(self) -> Settings:
@@ -78,8 +82,8 @@ def describe(source: Source) -> Description:
 
 def _describe_folder(source: Source) -> Description:
     config = source.settings("config.json")
-    generation = source.settings("generation_config.json", optional=True)
     text = language_model(config)
+    generation = read_generation_config(source, config, text)
     ids = TokenIds.read(generation, config)
     if not ids.eos:
         ids = TokenIds.read(generation, config, text)
@@ -93,9 +97,8 @@ def _describe_folder(source: Source) -> Description:
     # Phi-3-small's turns end with a token that its configs do not name.
     if config.text("model_type", "") == "phi3small" and n_ids > SMALL_END_OF_TURN:
         model["eos_token_id"] = [*ids.eos, SMALL_END_OF_TURN]
-    search = {key: generation.values[key] for key in _SEARCH_DEFAULTS if key in generation}
     origin = f"config.json or generation_config.json in {source.name}"
-    return Description(source, Settings({"model": model, "search": search}, origin), config)
+    return Description(source, Settings({"model": model} | sections_of(generation), origin), config)
 
 
 def read_texts(description: Description) -> Texts:

@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from kvext.runtime.logits import Logits
 
+LARGEST_BIAS = 1e30  # far enough from the limit of float32 that sums of biases stay finite
+Additions = tuple[NDArray[np.int64], NDArray[np.float32]]  # distinct ids, and a value for each
+
 
 class Processing(NamedTuple):
     """Describes the changes as data, so that the host and a GPU can both apply them."""
@@ -15,8 +18,7 @@ class Processing(NamedTuple):
     penalised: NDArray[np.int64] | None = None  # the ids that get the repetition penalty
     penalty: float = 1.0
     banned: list[int] | None = None  # They stay allowed if the grammar would have no other token.
-    # Distinct ids, and what is added to their logits before the repetition penalty.
-    added: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
+    added: Additions | None = None  # added to the logits before the repetition penalty
 
     def applied(self, logits: Logits) -> Logits:
         if self.allowed is None:

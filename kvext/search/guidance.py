@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvext.cache.row import common_prefix
-from kvext.errors import InputError, import_extra
+from kvext.errors import InputError, import_extra, shown
 from kvext.search.sequence import APPENDED, Sequence
 from kvext.text.grammar import Grammar
 
@@ -24,10 +24,13 @@ class Guide:
     the append holds a special token.
     """
 
-    def __init__(self, grammar: Grammar, vocab_size: int, eos: tuple[int, ...]) -> None:
+    def __init__(
+        self, grammar: Grammar, vocab_size: int, eos: tuple[int, ...], suppressed: list[int]
+    ) -> None:
         self.grammar = grammar
         self._vocab_size = vocab_size
         self._eos = list(eos)
+        self._suppressed = np.array(suppressed, np.int64)
         self._start = 0  # where in the history the grammar starts
         self._history: array[int] | None = None  # the one that it last read
         self._n_read = 0  # entries of that history
@@ -59,6 +62,12 @@ class Guide:
             return InputError(f"guidance failed: {self._matcher.get_error()}")
         mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
         mask[self._eos] |= mask[self._eos[0]]  # The matcher knows only the first stop id.
+        n_suppressed = np.count_nonzero(mask[self._suppressed])
+        if n_suppressed and n_suppressed == np.count_nonzero(mask):
+            return InputError(
+                f"guidance failed: the grammar allows only {shown(np.flatnonzero(mask).tolist())} "
+                "here, and the model's generation_config.json suppresses those ids"
+            )
         return mask
 
     def _reset(self) -> None:

@@ -49,7 +49,9 @@ class Job(Record):
     def set_options(self, options: Options) -> None:
         core = self.core
         self.options = options
-        self.guide = options.grammar and Guide(options.grammar, core.vocab_size, core.token_ids.eos)
+        self.guide = options.grammar and Guide(
+            options.grammar, core.vocab_size, core.token_ids.eos, core.token_rules.never_chosen
+        )
         self.speculator = Speculator(core.runtime, options)
         for sequence in self.all_sequences():
             sequence.drop_draft()
@@ -157,13 +159,14 @@ class Job(Record):
     ) -> SamplingInput:
         """Return what the sampler needs for the live sequence at that index."""
         eos = self.core.token_ids.eos
+        rules = self.core.token_rules
         sampling = self.options.sampling
         if self.beams:
             sequence, total = self.beams.live[index]
-            processing = processing_for(sequence, self.options, eos, allowed)
+            processing = processing_for(sequence, self.options, eos, rules, allowed)
             ranking = Ranking(n_ranked(self.options, eos), total, self.random.numbers)
             return SamplingInput(logits, processing, sampling, ranking=ranking)
-        processing = processing_for(self.sequence, self.options, eos, allowed)
+        processing = processing_for(self.sequence, self.options, eos, rules, allowed)
         uniform = self.random.numbers.random() if sampling else 0.0
         return SamplingInput(logits, processing, sampling, uniform)
 

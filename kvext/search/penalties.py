@@ -1,12 +1,12 @@
-"""Works out what the options and a grammar do to a sequence's logits before a token is sampled."""
+"""Works out what the options, the model's rules and a grammar do to a sequence's logits."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvext.options import Options
-from kvext.sampling.processing import Processing
+from kvext.sampling.processing import Additions, Processing
+from kvext.sampling.token_rules import TokenRules
 from kvext.search.guidance import Mask
-from kvext.search.sequence import Sequence
+from kvext.search.sequence import APPENDED, Sequence
 from kvext.search.token_counts import TokenCounts
 
 # Up to this many new tokens are counted one by one. For more, counting the whole row is quicker.
@@ -14,22 +14,31 @@ _MOST_ADDED = 32
 
 
 def processing_for(
-    sequence: Sequence, options: Options, eos: tuple[int, ...], allowed: Mask | None
+    sequence: Sequence,
+    options: Options,
+    eos: tuple[int, ...],
+    rules: TokenRules,
+    allowed: Mask | None,
 ) -> Processing | None:
     """Return None if the logits are sampled from as they are. Padding never counts."""
     banned: list[int] = []
     # Tokens that a slide or a compaction has dropped still count towards min_length.
-    if len(sequence.history) < options.min_length:
+    if len(sequence.history) < options.min_length or _has_too_few_new(sequence, rules):
         banned += eos
     if options.no_repeat_ngram_size:
         banned += _completing_a_repeat(sequence, options.no_repeat_ngram_size)
     penalised = None
     if options.repetition_penalty not in (0, 1):
         penalised = _seen(sequence).ids
-    added = _additions(sequence, options)
+    added = _additions(sequence, options, rules)
     if not banned and penalised is None and added is None and allowed is None:
         return None
     return Processing(allowed, penalised, options.repetition_penalty or 1, banned, added)
+
+
+def _has_too_few_new(sequence: Sequence, rules: TokenRules) -> bool:
+    """Return whether fewer than `min_new_tokens` were generated since the last append."""
+    return rules.min_new_tokens > 0 and APPENDED in sequence.history[-rules.min_new_tokens :]
 
 
 def _completing_a_repeat(sequence: Sequence, size: int) -> list[int]:
@@ -40,19 +49,21 @@ def _completing_a_repeat(sequence: Sequence, size: int) -> list[int]:
     return list(np.flatnonzero(np.bincount(followers[followers >= 0])).tolist())
 
 
-def _additions(
-    sequence: Sequence, options: Options
-) -> tuple[NDArray[np.int64], NDArray[np.float32]] | None:
-    """Return distinct ids, and for each its bias less its presence and frequency penalties."""
-    if not (options.presence_penalty or options.frequency_penalty):
-        return options.biases if options.logit_bias else None
-    ids, counts, _ = _generated(sequence)
-    values = -(options.presence_penalty + counts * options.frequency_penalty)
+def _additions(sequence: Sequence, options: Options, rules: TokenRules) -> Additions | None:
+    """Return the sum of the model's rules, the biases, and the presence and frequency penalties."""
+    starts_reply = APPENDED in sequence.history[-1:]
+    parts = rules.additions(sequence.row.tokens, sequence.n_real, starts_reply)
+    if options.presence_penalty or options.frequency_penalty:
+        ids, counts, _ = _generated(sequence)
+        penalties = options.presence_penalty + counts * options.frequency_penalty
+        parts.append((ids, -penalties.astype(np.float32)))
     if options.logit_bias:
-        biased, biases = options.biases
-        ids, slots = np.unique(np.concatenate([ids, biased]), return_inverse=True)
-        values = np.bincount(slots, np.concatenate([values, biases]))
-    return ids, values.astype(np.float32)
+        parts.append(options.biases)
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    ids, slots = np.unique(np.concatenate([ids for ids, _ in parts]), return_inverse=True)
+    sums = np.bincount(slots, np.concatenate([values for _, values in parts]))
+    return ids, sums.astype(np.float32)
 
 
 def _seen(sequence: Sequence) -> TokenCounts:
