@@ -67,7 +67,8 @@ def compute_prefix(runtime: Runtime, sequence: Sequence, length: int, chunking: 
     try:
         if n_real == sequence.n_real:
             compute_logits(runtime, [sequence], chunking)
-        elif row.n_cached < n_real or row.regime != regime:
+        # A row may have its logits and still lack K/V, as after a compaction that was undone.
+        if row.n_cached < n_real or row.regime != regime:
             prefix = sequence.fork()
             prefix.truncate(length)
             runtime.logits({prefix.row: 1}, chunking)

@@ -118,6 +118,19 @@ def test_a_second_ctrl_c_at_any_stage_of_the_undo_leaves_it_to_the_next_call(mon
         assert_pool_is_sound(model)
 
 
+def test_a_compaction_that_was_undone_is_exact_when_it_is_made_again(monkeypatch):
+    model = tiny("llama").load(prefix_cache=False)
+    generator, plain = (new_generator(model, random_tokens(60)) for _ in range(2))
+    kept = [0, *range(20, 60)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "restart", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            generator.compact(kept)
+    generator.compact(kept)
+    plain.compact(kept)
+    assert_close(future(generator)[1], future(plain)[1])
+
+
 def test_ctrl_c_while_another_thread_is_let_in_leaves_the_model_free():
     model = tiny("llama").load(prefix_cache=False)
     generator = new_generator(model, [5], chunk_size=16)
