@@ -46,7 +46,8 @@ _SMALL = {
 }
 _WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 
-_OFFSET_NORMS = ("Gemma3RMSNorm", "Qwen3_5RMSNorm")  # which add 1 to their weights
+# These add 1 to their weights.
+_OFFSET_NORMS = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 
 THRESHOLD = 40  # of the models that switch rope factors
 
@@ -84,6 +85,15 @@ _GRANITE = {
     "attention_multiplier": 0.4,
     "logits_scaling": 0.5,
     "rms_norm_eps": 0.01,
+}
+_QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": [_LINEAR, _GLOBAL, _LINEAR],
+    "head_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 14,
+    "linear_value_head_dim": 24,
 }
 _EXPERTS = {"hidden_size": 64, "num_attention_heads": 4, "num_experts_per_tok": 3}
 
@@ -154,6 +164,21 @@ RECIPES = {
     "mistral_yarn": (
         "mistral",
         scaled("yarn", **_YARN, beta_fast=8, mscale=2.0, mscale_all_dim=0.5),
+    ),
+    # Its queries' scale grows every 16 positions.
+    "ministral3": (
+        "ministral3",
+        {
+            "head_dim": 16,
+            **scaled(
+                "yarn",
+                factor=512.0,
+                original_max_position_embeddings=16,
+                mscale=1.0,
+                mscale_all_dim=1.0,
+                llama_4_scaling_beta=0.3,
+            ),
+        },
     ),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "num_key_value_heads": 3}),
     "smollm3_windowed": (
@@ -247,17 +272,12 @@ RECIPES = {
             "hidden_size": 51,
         },
     ),
-    "qwen3_5": (
-        "qwen3_5_text",
-        {
-            "num_hidden_layers": 3,
-            "layer_types": [_LINEAR, _GLOBAL, _LINEAR],
-            "head_dim": 32,
-            "linear_num_key_heads": 1,
-            "linear_num_value_heads": 2,
-            "linear_key_head_dim": 14,
-            "linear_value_head_dim": 24,
-        },
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _QWEN3_5
+        | _EXPERTS
+        | {"num_experts": 6, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
     ),
     # With only the settings that GGUF has room for.
     "phimoe_plain": (

@@ -58,6 +58,13 @@ def assert_greedy(checkpoint, prompt, tokens):
         ("gpt2", "all-linear", {}),
         ("lfm2", "all-linear", {}),
         ("qwen3_5", "all-linear", {}),
+        (
+            "qwen3_5_moe",
+            ("q_proj", "in_proj_qkv", "shared_expert.up_proj", "shared_expert.down_proj"),
+            {},
+        ),
+        ("granite4", "all-linear", {}),
+        ("ministral3", "all-linear", {}),
         ("gemma4", ("q_proj", "k_proj", "o_proj", "gate_proj", "down_proj"), {}),
     ],
 )

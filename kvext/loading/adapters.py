@@ -82,14 +82,18 @@ def _adaptable_matrices(
 ) -> Iterator[tuple[int, str, MatrixSpec]]:
     """Yield the layer's index, the key and the spec of each matrix that can be adapted.
 
-    That leaves out a mixer or a feed-forward that has experts, or whose outputs are reordered.
+    That leaves out routers, the experts that they choose, and a mixer or a feed-forward whose
+    outputs are reordered.
     """
     for index, layer in enumerate(arch.layers):
         for part in layer.mixer, layer.feed_forward:
             specs = part.declare(names, arch.hidden_size).items()
             matrices = {key: spec for key, spec in specs if isinstance(spec, MatrixSpec)}
-            if not any(spec.n_experts or spec.reorder for spec in matrices.values()):
-                yield from ((index, key, spec) for key, spec in matrices.items())
+            if any(spec.reorder for spec in matrices.values()):
+                continue
+            for key, spec in matrices.items():
+                if not spec.n_experts and spec.role is not Role.ROUTER:
+                    yield index, key, spec
 
 
 def has_adapter(source: Source) -> bool:

@@ -71,6 +71,8 @@ def _settings(arch: Architecture) -> list[Any]:
     if arch.logit_cap or not is_uniform:
         layers = [[arch.ropes.index(each.rope), each.kv_source] for each in attentions]
         settings.append([arch.logit_cap, layers])
+    if scale := base.query_scale:
+        settings.append([*_rounded(scale.beta), scale.period])
     return settings
 
 

@@ -45,6 +45,8 @@ def _read_weight(checkpoint: Checkpoint, name: str, *shape: int) -> Weight:
         raise InputError(f"{stored} is {tensor.dtype}, but must be float32, float16 or bfloat16")
     if len(shape) == 3 and isinstance(tensor, Tensor) and tensor.ndim == 2:
         tensor = tensor[:, None]  # GGUF drops the middle axis of a convolution's weight
+    if len(shape) == 2 and shape[0] == 1 and isinstance(tensor, Tensor) and tensor.ndim == 1:
+        tensor = tensor[None]  # and the first axis of a matrix that has one output
     if shape and tensor.shape != shape:
         raise InputError(
             f"{stored} has shape {list(tensor.shape)}, but the config implies {list(shape)}"

@@ -68,8 +68,10 @@ class Architecture:
 
     @cached_property
     def ropes(self) -> list[Rope]:
-        """The model's distinct ropes, starting with `rope`."""
-        return list(dict.fromkeys([self.rope, *(each.rope for each in self.attentions.values())]))
+        """The model's distinct ropes, starting with `rope`, and then any scales of queries."""
+        ropes = [each.rope for each in self.attentions.values()]
+        scales = [each.query_scale for each in self.attentions.values() if each.query_scale]
+        return list(dict.fromkeys([self.rope, *ropes, *scales]))
 
     def with_attention(self, change: Callable[[int, Attention], Attention]) -> "Architecture":
         """Return a copy in which each attention is replaced by `change(its layer's index, it)`."""

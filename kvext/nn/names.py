@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 LAYER = "model.layers.{layer}."
 _EXPERT = LAYER + "block_sparse_moe.experts.{expert}."
+_SHARED = LAYER + "mlp.shared_expert."
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class TensorNames:
     router: str = LAYER + "block_sparse_moe.gate"
     expert_up: tuple[str, ...] = (_EXPERT + "w1", _EXPERT + "w3")
     expert_down: str = _EXPERT + "w2"
+    shared_up: tuple[str, ...] = (_SHARED + "gate_proj", _SHARED + "up_proj")
+    shared_down: str = _SHARED + "down_proj"
+    shared_gate: str = LAYER + "mlp.shared_expert_gate"
     post_mlp_norm: str = LAYER + "post_feedforward_layernorm"
 
     # These are for Gemma 4's per-layer embeddings.

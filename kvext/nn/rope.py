@@ -67,6 +67,25 @@ class TableRope(Rope):
                 out[chosen, half] = table[rows].float().numpy()
 
 
+@dataclass(frozen=True, eq=False)
+class QueryScale(Rope):
+    """Multiplies a query by a factor that grows with its position, to keep attention sharp.
+
+    The factor is 1 + beta * ln(1 + position // period). It has the form of a rope whose angles
+    are all 0 and whose magnitude is that factor, so the rope's kernel can apply it.
+    """
+
+    beta: float
+    period: int
+
+    def rotate(
+        self, out: NDArray[np.float32], positions: Sequence[int], regimes: Sequence[int]
+    ) -> None:
+        n_periods = np.asarray(positions) // self.period
+        out[:, 0] = 1 + self.beta * np.log1p(n_periods)[:, None]
+        out[:, 1] = 0
+
+
 def _one_regime(frequencies: Tensor) -> Rope:
     return FrequencyRope(len(frequencies), None, frequencies[None].numpy(), (1.0,))
 
@@ -185,6 +204,20 @@ def read_rope(
     theta = settings.number(theta_key, config.number(theta_key, theta))
     filled = Settings(_with_contexts(config, settings) | {"rope_theta": theta}, settings.origin)
     return scaling(filled, _periods(theta, rotary_dim // 2))
+
+
+def read_query_scale(config: Settings, head_dim: int) -> QueryScale | None:
+    """Return the scale of queries that the rope's settings describe, if they have one."""
+    settings = rope_settings(config)
+    if not (beta := settings.number("llama_4_scaling_beta", 0.0, low=0)):
+        return None
+    return QueryScale(head_dim // 2, None, beta, _original_context(config, settings))
+
+
+def _original_context(config: Settings, settings: Settings) -> int:
+    """Return the context length before any scaling. A top-level key wins over the rope's own."""
+    key = "original_max_position_embeddings"
+    return config.size(key, settings.size(key, config.size("max_position_embeddings")))
 
 
 def _is_yarn(settings: Settings) -> bool:

@@ -1,6 +1,7 @@
 """Generators of two rows, edited at random near the rope threshold, while faults strike."""
 
 import gc
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -94,7 +95,8 @@ class Edits(RuleBasedStateMachine):
     @rule()
     def reset(self):
         self.generator.reset()
-        self.rows[:] = OracleRow(), OracleRow()
+        threshold = T if self.checkpoint.reference.config.model_type == "phi3" else math.inf
+        self.rows[:] = [OracleRow(threshold=threshold) for _ in range(2)]
         self.append(0, T - 1, 0, None)
         self.append(1, T - 3, 0, None)
 
@@ -193,9 +195,10 @@ class Edits(RuleBasedStateMachine):
             self.subjects.pop()
 
 
-def edit_at_random(device, n_examples=40, checkpoint=None):
-    """Another checkpoint is not compacted, and keeps next to no margin behind its windows."""
-    compacts, checkpoint = checkpoint is None, checkpoint or tiny("phi3_narrow")
+def edit_at_random(device, n_examples=40, checkpoint=None, compacts=False):
+    """Another checkpoint is compacted only if asked, and has next to no margin behind windows."""
+    compacts = compacts or checkpoint is None
+    checkpoint = checkpoint or tiny("phi3_narrow")
     model, draft_model = (checkpoint.load(device) for _ in range(2))
     model.core.runtime.rows.geometry.margin = 2
     quick = settings(

@@ -20,6 +20,7 @@ class OracleRow:
 
     entries: list[Entry] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
+    threshold: float = THRESHOLD  # of the rope's regimes
     is_long: bool = False  # the regime of the last pass
     saw: tuple[int, ...] | None = None  # by the pass that gave the logits, if there was one
 
@@ -62,7 +63,7 @@ class OracleRow:
 
     def run(self):
         """In another regime, the kept tokens run alone at their positions."""
-        if self.is_long != (self.extent > THRESHOLD):
+        if self.is_long != (self.extent > self.threshold):
             old = [self.entries[index] for index in self.kept]
             self.entries, self.kept, self.is_long = [], [], not self.is_long
             for entry in old:

@@ -17,6 +17,8 @@ MULTIMODAL = {
     "gemma3": ("gemma3", {"vision_config": _VISION, "mm_tokens_per_image": 4}),
     "gemma4": ("gemma4", {"vision_config": None, "audio_config": None}),
     "qwen3_5": ("qwen3_5", {"vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"vision_config": _QWEN_VISION}),
+    "mistral3": ("ministral3", {"vision_config": _VISION}),
     "idefics3": ("llama", {"vision_config": _VISION, "pad_token_id": 0}),
 }
 
@@ -53,7 +55,7 @@ def test_gemma_4s_first_config_keys_mean_the_same(tmp_path):
     check(tiny("gemma4_wide").edited(tmp_path, drop=["per_layer_config"], **old))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe_mixed"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe_mixed", "qwen3_5_moe"])
 def test_experts_that_are_stored_as_one_tensor_open(name, tmp_path):
     tiny(name).reference.save_pretrained(tmp_path, save_original_format=False)
     assert any(

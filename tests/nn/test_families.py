@@ -30,6 +30,8 @@ NEWER = [
     "gpt_oss",
     "lfm2",
     "qwen3_5",
+    "qwen3_5_moe",
+    "ministral3",
 ]
 
 
@@ -76,7 +78,9 @@ def test_granite_4_with_mamba_or_experts_is_refused_by_name(changes, message, tm
 
 @pytest.mark.parametrize("name", NEWER)
 def test_random_edits_and_faults_leave_each_family_exact(name, each_device):
-    edit_at_random(each_device, 5 if each_device == "cpu" else 2, tiny(name))
+    edit_at_random(
+        each_device, 5 if each_device == "cpu" else 2, tiny(name), compacts=name == "ministral3"
+    )
 
 
 @pytest.mark.parametrize("name", NEWER)
@@ -110,7 +114,9 @@ def test_appended_embeddings_mean_what_inputs_embeds_does(name, each_device):
     assert_close(generator.get_logits()[0, 0], expected[0, -1].numpy())
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_moe", "gpt_oss", "lfm2", "qwen3_5"])
+@pytest.mark.parametrize(
+    "name", ["gemma4", "qwen3_moe", "gpt_oss", "lfm2", "qwen3_5", "qwen3_5_moe", "ministral3"]
+)
 def test_a_decode_step_is_one_recording(name, each_device, monkeypatch):
     generator = new_generator(tiny(name).load(each_device), random_tokens(5), min_length=99)
     generate(generator, 3)

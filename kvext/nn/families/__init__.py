@@ -13,6 +13,7 @@ from kvext.settings import Settings
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "ministral3": llama.ministral3,
     "mixtral": llama.mixtral,
     "smollm3": llama.smollm3,
     "granite": granite.granite,
@@ -26,6 +27,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_5_text": qwen.qwen3_5,
+    "qwen3_5_moe_text": qwen.qwen3_5_moe,
     "phi3": phi.phi3,
     "phi3_v": phi.phi3,
     "phimoe": phi.phimoe,
@@ -37,6 +39,7 @@ _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3": gemma.GEMMA3_DEFAULTS | {"model_type": "gemma3_text"},
     "gemma4": gemma.GEMMA4_DEFAULTS | {"model_type": "gemma4_text"},
     "qwen3_5": {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
 }
 
 

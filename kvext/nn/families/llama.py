@@ -22,6 +22,15 @@ _BIASED_BY_FLAG = {
     "mlp_bias": ["up", "down"],
     "lm_head_bias": ["head"],
 }
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1,
+    "mscale_all_dim": 1,
+    "llama_4_scaling_beta": 0.1,
+}
 
 
 def read_attention(
@@ -114,6 +123,13 @@ def llama(config: Settings) -> Architecture:
 def mistral(config: Settings) -> Architecture:
     base = llama_like(config, read_attention(config, n_kv_heads=8), read_mlp(config))
     return with_windows(config, base)
+
+
+def ministral3(config: Settings) -> Architecture:
+    config = config.with_defaults(rope_parameters=_MINISTRAL3_ROPE)
+    attention = read_attention(config, n_kv_heads=8, head_dim=128, window=sliding_window(config))
+    attention = replace(attention, query_scale=rope.read_query_scale(config, attention.head_dim))
+    return llama_like(config, attention, read_mlp(config), eps=1e-5)
 
 
 def mixtral(config: Settings) -> Architecture:

@@ -1,4 +1,4 @@
-"""Qwen2 (and 2.5), Qwen3 with or without experts, and Qwen3.5."""
+"""Qwen2 (and 2.5), and Qwen3 and Qwen3.5 with or without experts."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from kvext.nn.families.llama import (
 )
 from kvext.nn.layers.convolution import TAPS
 from kvext.nn.layers.delta_rule import MOST_KEY_DIM, DeltaRule
-from kvext.nn.layers.layer import Layer
+from kvext.nn.layers.layer import FeedForward, Layer
 from kvext.nn.names import LAYER, TensorNames
 from kvext.settings import Settings
 
@@ -26,7 +26,8 @@ _MOE_NAMES = TensorNames(
     expert_up=(_EXPERT + "gate_proj", _EXPERT + "up_proj"),
     expert_down=_EXPERT + "down_proj",
 )
-_QWEN3_5_NAMES = TensorNames(
+_QWEN3_5_NAMES = replace(
+    _MOE_NAMES,
     recurrent_in=tuple(f"{LAYER}linear_attn.in_proj_{x}" for x in ("qkv", "z", "b", "a")),
     recurrent_out=LAYER + "linear_attn.out_proj",
     convolution=LAYER + "linear_attn.conv1d",
@@ -76,8 +77,8 @@ def _qwen3_5_rope(config: Settings, head_dim: int) -> rope.Rope:
     return rope.read_rope(config, rope.rotary_dim(config, head_dim, 0.25))
 
 
-def qwen3_5(config: Settings) -> Architecture:
-    attention = read_attention(config, n_kv_heads=4, head_dim=256, read_rope=_qwen3_5_rope)
+def _qwen3_5(config: Settings, feed_forward: FeedForward, n_kv_heads: int) -> Architecture:
+    attention = read_attention(config, n_kv_heads=n_kv_heads, head_dim=256, read_rope=_qwen3_5_rope)
     attention = replace(attention, has_qk_norms=True, has_gate=True)
     delta_rule = DeltaRule(
         n_key_heads=config.size("linear_num_key_heads", 16),
@@ -88,14 +89,29 @@ def qwen3_5(config: Settings) -> Architecture:
     )
     if delta_rule.n_heads % delta_rule.n_key_heads:
         raise config.error("linear_num_value_heads must be a multiple of linear_num_key_heads")
-    mlp = read_mlp(config)
-    base = llama_like(config, attention, mlp)
+    base = llama_like(config, attention, feed_forward)
     interval = config.size("full_attention_interval", 4)
     kinds = {"full_attention": True, "linear_attention": False}
     attends = layer_types(config, base.n_layers, kinds, lambda index: (index + 1) % interval == 0)
     return replace(
         base,
-        layers=tuple(Layer(attention if does else delta_rule, mlp) for does in attends),
+        layers=tuple(Layer(attention if does else delta_rule, feed_forward) for does in attends),
         hub_names=_QWEN3_5_NAMES,
         biased=biases(config, "attention_bias"),
     )
+
+
+def qwen3_5(config: Settings) -> Architecture:
+    return _qwen3_5(config, read_mlp(config), n_kv_heads=4)
+
+
+def qwen3_5_moe(config: Settings) -> Architecture:
+    config = config.with_defaults(
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+    )
+    experts = read_experts(config, read_mlp(config, "moe_intermediate_size"), "softmax_of_chosen")
+    shared = read_mlp(config, "shared_expert_intermediate_size")
+    return _qwen3_5(config, replace(experts, shared=shared), n_kv_heads=2)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvext.errors import InputError
 from kvext.nn.layers.context import LayerContext
 from kvext.nn.names import TensorNames
-from kvext.nn.rope import Rope
+from kvext.nn.rope import QueryScale, Rope
 from kvext.nn.specs import FixedNormSpec, KvCache, MatrixSpec, NormSpec, Specs, VectorSpec
 from kvext.ops.backend import AttentionRule, LayerPages, StepIndices
 from kvext.ops.blocks import Role
@@ -50,6 +50,7 @@ class Attention:
     has_sinks: bool = False
     has_gate: bool = False  # each query head is followed by as many gates for its result
     kv_source: int | None = None  # the earlier layer whose K/V it reads, if it keeps none
+    query_scale: QueryScale | None = None
 
     def __post_init__(self) -> None:
         check_head_dim(self.head_dim)
@@ -146,6 +147,12 @@ class Attention:
                 context.normalise(key, part, part)
         rotation = activations.rotations[self.rope]
         context.queue.rope_append(*pages, heads.q, heads.k, heads.v, slots, rotation)
+        if self.query_scale:
+            # Without slots, the kernel stores nothing, and so changes only q.
+            scales = activations.rotations[self.query_scale]
+            context.queue.rope_append(
+                *pages, heads.q, heads.k, heads.v, activations.no_slots, scales
+            )
         return heads
 
     def _pages(self, context: LayerContext) -> tuple[StepIndices, LayerPages]:

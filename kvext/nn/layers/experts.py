@@ -21,18 +21,46 @@ class Experts:
     n_chosen: int
     routing: str  # as the kernel names it
     jitter: float = 0.0
+    shared: Mlp | None = None  # one more expert, which every token takes, weighted by a sigmoid
 
     def declare(self, names: TensorNames, hidden_size: int) -> Specs:
         reorder = gates_first if names.interleaved_gates else None
         up = MatrixSpec(names.expert_up, self.mlp.up_sizes, hidden_size, reorder=reorder)
         down = MatrixSpec([names.expert_down], [hidden_size], self.mlp.size, Role.SENSITIVE)
-        return {
+        specs: Specs = {
             "router": MatrixSpec([names.router], [self.n_experts], hidden_size, Role.ROUTER),
             "up": up._replace(n_experts=self.n_experts),
             "down": down._replace(n_experts=self.n_experts),
         }
+        if shared := self.shared:
+            # Every token takes this one, so its bits cost little and count for much.
+            specs["shared_up"] = MatrixSpec(
+                names.shared_up, shared.up_sizes, hidden_size, Role.SENSITIVE
+            )
+            specs["shared_down"] = MatrixSpec(
+                [names.shared_down], [hidden_size], shared.size, Role.SENSITIVE
+            )
+            specs["shared_gate"] = MatrixSpec([names.shared_gate], [1], hidden_size, Role.ROUTER)
+        return specs
 
     def run(self, context: LayerContext, out: Tensor, x: Tensor) -> None:
+        if self.shared is None:
+            self._run_chosen(context, out, x)
+            return
+        buffer = context.activations.buffer
+        # These two have the chosen experts' part first, and then the shared expert's.
+        results = buffer("chosen_and_shared", 2, out.shape[1])
+        weights = buffer("chosen_and_shared_weights", 2, dtype=torch.float32)
+        gate = buffer("shared_gate", 1, dtype=torch.float32)
+        self._run_chosen(context, results[:, 0], x)
+        self.shared.run(context, results[:, 1], x, "shared_")
+        context.multiply("shared_gate", gate, x)
+        # No kernel writes these ones, so a replay of the recording still finds them.
+        ones = weights[:, :1].fill_(1)
+        context.queue.activate(weights[:, 1:], gate, "gated_sigmoid", 0, ones)
+        context.queue.mix(out, results, weights)
+
+    def _run_chosen(self, context: LayerContext, out: Tensor, x: Tensor) -> None:
         queue = context.queue
         buffer = context.activations.buffer
         scores = buffer("expert_scores", self.n_experts, dtype=torch.float32)

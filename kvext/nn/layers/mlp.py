@@ -36,12 +36,13 @@ class Mlp:
             "down": MatrixSpec([names.down], [hidden_size], self.size, Role.SENSITIVE),
         }
 
-    def run(self, context: LayerContext, out: Tensor, x: Tensor) -> None:
+    def run(self, context: LayerContext, out: Tensor, x: Tensor, prefix: str = "") -> None:
+        """Queue the kernels. The keys of its two matrices start with `prefix`."""
         up = context.activations.buffer("up", sum(self.up_sizes))
         activated = context.activations.buffer("activated", self.size)
-        context.multiply("up", up, x)
+        context.multiply(prefix + "up", up, x)
         context.queue.activate(activated, up, self.activation, self.activation_limit, None)
-        context.multiply("down", out, activated)
+        context.multiply(prefix + "down", out, activated)
 
 
 def gates_first(outputs: Weight) -> Weight:
