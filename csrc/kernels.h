@@ -66,6 +66,7 @@ struct Attention {
   int n_tokens, n_heads, n_rows, table_width;
   int window;  // 0 means no sliding window
   float scale;
+  float score_cap;  // unless it is 0, a scaled score s becomes score_cap * tanh(s / score_cap)
   BlockSparsity sparsity;
   const float* sinks;   // [n_heads], or null: the score of one more key, whose value is zero
   bool takes_integers;  // whether the CPU may multiply many queries in 16-bit integers

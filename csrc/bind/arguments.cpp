@@ -155,6 +155,17 @@ Attention attention(Target target, py::handle result, py::handle lse, py::handle
   return a;
 }
 
+Attention capped_attention(Target target, py::handle out, py::handle q, py::handle k_pages,
+                           py::handle v_pages, py::handle page_table, py::handle kv_lens,
+                           py::handle rows, float scale, int window, float score_cap) {
+  if (!(score_cap > 0 && score_cap <= 1e30f)) refuse("score_cap must be above 0, and at most 1e30");
+  const py::none none;
+  Attention a = attention(target, out, none, q, k_pages, v_pages, page_table, kv_lens, none, rows,
+                          scale, window, std::nullopt, none);
+  a.score_cap = score_cap;
+  return a;
+}
+
 Norm norm(Target target, py::handle result, py::handle input, py::handle residual,
           py::handle weight, py::handle bias, float eps, bool centered, float residual_scale) {
   const Tensor x(input, "x", target), out(result, "out", target);

@@ -34,6 +34,9 @@ Attention attention(Target, py::handle out, py::handle lse, py::handle q, py::ha
                     py::handle v_pages, py::handle page_table, py::handle kv_lens,
                     py::handle kv_starts, py::handle rows, std::optional<float> scale, int window,
                     std::optional<std::array<int, 4>> sparsity, py::handle sinks);
+Attention capped_attention(Target, py::handle out, py::handle q, py::handle k_pages,
+                           py::handle v_pages, py::handle page_table, py::handle kv_lens,
+                           py::handle rows, float scale, int window, float score_cap);
 Norm norm(Target, py::handle out, py::handle x, py::handle residual, py::handle weight,
           py::handle bias, float eps, bool centered, float residual_scale);
 Activate activate(Target, py::handle out, py::handle x, const std::string& kind, float limit,

@@ -53,6 +53,7 @@ py::class_<Queue<Device>> def_queue(py::module_& module) {
   def_kernel(queue, "rope_append", rope_append);
   def_kernel(queue, "compact", compact);
   def_kernel(queue, "attention", attention);
+  def_kernel(queue, "capped_attention", capped_attention);
   def_kernel(queue, "norm", norm);
   def_kernel(queue, "activate", activate);
   def_kernel(queue, "linear", linear);

@@ -60,6 +60,9 @@ struct SplitAttention : Attention {
   Divisor sparse_block{}, sparse_stride{};
 
   __device__ int n_tasks() const { return list->count * parts_of_split.value(); }
+  __device__ float capped(float score) const {
+    return score_cap * tanhf(__fdividef(score, score_cap));
+  }
 };
 
 // Where a key lies in the pool.

@@ -222,6 +222,13 @@ class Warp {
       if constexpr (kIsInt8) x *= stage.k_scales[key];
       scores[half][i % 4] = first + key < task_.split.n_keys ? x * a_.scale : -kInfinity;
     }
+    if (a_.score_cap) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& x = scores[i / 4][i % 4];
+        if (x != -kInfinity) x = a_.capped(x);
+      }
+    }
     if (!a_.sparsity.block_size) return;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

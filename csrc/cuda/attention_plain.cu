@@ -133,6 +133,7 @@ __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task
 #pragma unroll 1
       for (int key = lane; key < n_keys; key += kWarpSize) {
         scores[key] *= scale_of<T>(a, task, false, chunk + key);
+        if (a.score_cap) scores[key] = a.capped(scores[key]);
         if (!sparse.sees(a, split.begin + chunk + key)) scores[key] = -kInfinity;
         top = fmaxf(top, scores[key]);
       }

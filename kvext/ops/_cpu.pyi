@@ -49,6 +49,20 @@ class Kernels:
         sinks: Tensor | None,
         /,
     ) -> None: ...
+    def capped_attention(
+        self,
+        out: Tensor,
+        q: Tensor,
+        k_pages: _Pages,
+        v_pages: _Pages,
+        page_table: Tensor,
+        kv_lens: Tensor,
+        rows: Tensor | None,
+        scale: float,
+        window: int,
+        score_cap: float,
+        /,
+    ) -> None: ...
     def norm(
         self,
         out: Tensor,

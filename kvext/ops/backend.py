@@ -33,6 +33,9 @@ class AttentionRule(NamedTuple):
     window: int = 0  # 0 means no sliding window
     sparsity: BlockSparsity | None = None
     sinks: Tensor | None = None  # float32 [n_heads]: the score of one more key, whose value is zero
+    # Unless it is 0, a score s becomes score_cap * tanh(s / score_cap). Such a rule has neither
+    # sparsity nor sinks.
+    score_cap: float = 0.0
 
 
 class Int8Pages(NamedTuple):
@@ -172,8 +175,11 @@ def attend_in_pages(
     rule: AttentionRule,
 ) -> None:
     """Run the attention kernel, which reads K and V directly from their pages."""
-    scale, window, sparsity, sinks = rule
+    scale, window, sparsity, sinks, cap = rule
     table = step.page_table
+    if cap:
+        queue.capped_attention(out, q, *pages, table, step.kv_lens, step.rows, scale, window, cap)
+        return
     queue.attention(
         out, None, q, *pages, table, step.kv_lens, None, step.rows, scale, window, sparsity, sinks
     )

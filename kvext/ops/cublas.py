@@ -38,7 +38,8 @@ def _restore(name: str, value: object) -> None:
 
 
 @contextlib.contextmanager
-def _float32_sums(dtype: torch.dtype) -> Iterator[None]:
+def float32_sums(dtype: torch.dtype) -> Iterator[None]:
+    """Return a context in which cuBLAS sums products of that type in full float32."""
     settings = torch.backends.cuda.matmul
     with _settings_lock, contextlib.ExitStack() as restore:
         for name, lossy, exact in _LOSSY_SETTINGS[dtype]:
@@ -53,7 +54,7 @@ def multiply(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: 
 
     `out` and `x` are each float32 or of the weight's type.
     """
-    with _float32_sums(weight.dtype):
+    with float32_sums(weight.dtype):
         if out.dtype != weight.dtype:
             return _multiply_into_float32(out, x, weight, bias, adds)
         bias = None if bias is None else bias.to(x.dtype)

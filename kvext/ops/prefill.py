@@ -9,12 +9,12 @@ from torch.nn.functional import pad
 
 from kvext.cache.step import Segment
 from kvext.checks import ceil_div
-from kvext.ops import sdpa
+from kvext.ops import cublas, sdpa
 from kvext.ops.backend import AttentionRule, Int8Pages, LayerPages, StepIndices, attend_in_pages
 from kvext.ops.dense import MOST_DECODE_TOKENS
 from kvext.ops.native import Kernels
 
-_LARGEST_MASK = 1 << 28  # entries
+_LARGEST_MASK = 1 << 28  # bytes
 
 
 def is_prefill(segment: Segment) -> bool:
@@ -34,12 +34,12 @@ def attend(
     SDPA needs a row's K and V gathered from their pages. Neighbouring rows with few new tokens
     share one kernel call, which reads the pages in place.
     """
-    n_masks = q.shape[1] if rule.sparsity else 1  # Block sparsity differs for each head.
+    mask_bytes = _mask_bytes(q.shape[1], rule)
     runs = itertools.groupby(enumerate(step.segments), lambda item: is_prefill(item[1]))
     for uses_sdpa, run in runs:
         if uses_sdpa:
             for row, segment in run:
-                for piece in _pieces(segment, n_masks):
+                for piece in _pieces(segment, mask_bytes):
                     part = slice(piece.first, piece.first + piece.size)
                     out[part] = _attend_gathered(q[part], pages, step.page_table[row], piece, rule)
         else:
@@ -51,9 +51,16 @@ def attend(
             attend_in_pages(queue, out[part], q[part], pages, indices, rule)
 
 
-def _pieces(segment: Segment, n_masks: int) -> Iterator[Segment]:
+def _mask_bytes(n_heads: int, rule: AttentionRule) -> int:
+    """Return the memory that is held for each pair of a query token and a key."""
+    if rule.score_cap:
+        return n_heads * torch.float32.itemsize  # The scores themselves are held.
+    return n_heads if rule.sparsity else 1  # Block sparsity differs for each head.
+
+
+def _pieces(segment: Segment, mask_bytes: int) -> Iterator[Segment]:
     """Cut a segment into runs of queries whose masks stay small, however long the row is."""
-    most = max(1, _LARGEST_MASK // (n_masks * segment.kv_len))
+    most = max(1, _LARGEST_MASK // (mask_bytes * segment.kv_len))
     for start in range(0, segment.size, most):
         end = min(start + most, segment.size)
         yield Segment(segment.first + start, end - start, segment.kv_len - segment.size + end)
@@ -77,6 +84,8 @@ def _attend_gathered(
 
     k, v = map(gathered, pages)
     seen = _mask(q, first_key, segment, rule)
+    if rule.score_cap:
+        return _attend_capped(q, k, v, seen, rule)
     head_dim = q.shape[2]
     q = q.transpose(0, 1).to(k.dtype)
     if rule.sinks is not None:
@@ -90,6 +99,26 @@ def _attend_gathered(
         seen = None if seen is None else pad(seen, (1, 0), value=True)
     result = sdpa.attend(q[None], k[None], v[None], rule.scale, seen)
     return result[0, ..., :head_dim].transpose(0, 1)
+
+
+def _attend_capped(
+    q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, rule: AttentionRule
+) -> Tensor:
+    """Attend with two float32 matrix products, because SDPA cannot cap its scores.
+
+    q and the result are [n_queries, n_heads, head_dim]. k and v are [n_kv_heads, n_keys, head_dim].
+    """
+    n_queries, n_heads, head_dim = q.shape
+    n_kv_heads, n_keys, _ = k.shape
+    if seen is None:
+        seen = q.new_ones(n_queries, n_keys, dtype=torch.bool).tril(n_keys - n_queries)
+    grouped = q.transpose(0, 1).reshape(n_kv_heads, -1, head_dim).float()
+    with cublas.float32_sums(torch.float32):
+        scores = torch.bmm(grouped * (rule.scale / rule.score_cap), k.float().mT)
+        scores.tanh_().mul_(rule.score_cap)
+        scores.view(1, n_heads, n_queries, n_keys).masked_fill_(~seen, -torch.inf)
+        result = torch.bmm(scores.softmax(2), v.float())
+    return result.view(n_heads, n_queries, head_dim).transpose(0, 1)
 
 
 def _mask(q: Tensor, first_key: int, segment: Segment, rule: AttentionRule) -> Tensor | None:

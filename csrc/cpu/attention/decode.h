@@ -119,6 +119,7 @@ void attend_split(const Attention& a, const Tile& tile, int kv_head, int begin, 
         for (int r = 0; r < n; ++r) {
           float* row = scores + r * kBlockKeys;
           if (block->kIsScaled) scale_block(row, block->k_scales);
+          if (a.score_cap) cap_scores(a, row, ceil_div(block->size, kLanes) * kLanes);
           if (!all_seen) {
             mask(a, query_of(a, tile, kv_head, first + r), block->first, block->size, row, 1);
           }

@@ -64,6 +64,9 @@ void attend_tile(const Attention& a, const Tile& tile, int kv_head, int begin, i
           }
           products.template score<n>(scores, key, state_of(first) + n_first, progress_of(first));
         }
+        for (int key = 0; a.score_cap && key < n_keys; ++key) {
+          cap_scores(a, &scores[key][0], n * kLanes);
+        }
         if (latest.begin > from || earliest.end < from + n_keys || a.sparsity.block_size) {
           for (int i = 0; i < count; ++i) {
             mask(a, query(first + i), from, n_keys, &scores[0][i], sizeof(Strip) / sizeof(float));

@@ -122,6 +122,13 @@ struct KeyBlock {
   float k_scales[kBlockKeys], v_scales[kBlockKeys];
 };
 
+// Soft-caps `n` scores, a whole number of vectors. They are in base 2, so the cap is scaled too.
+// It is not inlined, so that it takes no registers from the loops of models that have no cap.
+__attribute__((noinline)) void cap_scores(const Attention& a, float* scores, int n) {
+  const float cap = a.score_cap * kLog2E;
+  for (int i = 0; i < n; i += kLanes) store(scores + i, cap * tanh(load(scores + i) * (1 / cap)));
+}
+
 // Sets to -infinity the scores of the block's keys that the query does not see. The scores lie
 // `stride` floats apart.
 inline void mask(const Attention& a, Query query, int first_key, int n_keys, float* scores,

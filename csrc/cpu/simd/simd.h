@@ -116,6 +116,16 @@ inline Vec exp2(Vec x) {
 
 inline Vec times_sigmoid(Vec x, Vec of) { return x / (1.0f + exp2(min(of * -kLog2E, splat(126)))); }
 
+// Near 0 the quotient would lose its leading digits, so there this takes Taylor's series.
+inline Vec tanh(Vec x) {
+  const Vec square = x * x, power = exp2(min(x * (2 * kLog2E), splat(60)));
+  Vec series = splat(62.0f / 2835);
+  for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) {
+    series = fma(series, square, splat(term));
+  }
+  return square < 0.09f ? x * series : (power - 1.0f) / (power + 1.0f);
+}
+
 // Calls `body` with a value of the element type.
 template <class Body>
 inline void with_type(Dtype dtype, Body body) {
