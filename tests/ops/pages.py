@@ -66,15 +66,17 @@ class Rows:
     def arguments(self):
         return self.k_pages, self.v_pages, self.table, self.lengths
 
-    def attend(self, q, row, begin=0, end=None, scale=None, seen=None):
-        return attend(q, *self.dense[row][:, begin:end], scale, seen)
+    def attend(self, q, row, begin=0, end=None, scale=None, seen=None, cap=None):
+        return attend(q, *self.dense[row][:, begin:end], scale, seen, cap)
 
 
-def attend(q, k, v, scale=None, seen=None):
+def attend(q, k, v, scale=None, seen=None, cap=None):
     """Return the result and lse of q [n_heads, dim] attending to k, v [length, n_kv_heads, dim]."""
     k, v = (x.cpu().double().repeat_interleave(len(q) // x.shape[1], 1) for x in (k, v))
     scale = q.shape[1] ** -0.5 if scale is None else scale
     scores = torch.einsum("hd,thd->ht", q.cpu().double(), k) * scale
+    if cap is not None:
+        scores = cap * torch.tanh(scores / cap)
     if seen is not None:
         scores = scores.masked_fill(~seen, -torch.inf)
     return torch.einsum("ht,thd->hd", scores.softmax(1), v), scores.logsumexp(1)
