@@ -198,6 +198,7 @@ RECIPES = {
             "mamba_n_heads": 1,
         },
     ),
+    "gemma2": ("gemma2", _GEMMA | {"query_pre_attn_scalar": 12, "attn_logit_softcapping": 3.0}),
     "gemma3": (
         "gemma3_text",
         _GEMMA

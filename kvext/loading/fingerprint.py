@@ -73,6 +73,8 @@ def _settings(arch: Architecture) -> list[Any]:
         settings.append([arch.logit_cap, layers])
     if scale := base.query_scale:
         settings.append([*_rounded(scale.beta), scale.period])
+    if any(caps := [each.rule.score_cap for each in attentions]):
+        settings.append(_rounded(*caps))
     return settings
 
 

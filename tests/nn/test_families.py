@@ -23,6 +23,8 @@ NEWER = [
     "qwen3_yarn",
     "smollm3",
     "granite",
+    "granite4",
+    "gemma2",
     "gemma3",
     "gemma4",
     "mixtral",
@@ -99,7 +101,7 @@ def test_each_family_stays_close_in_16_bits_and_when_quantised(name, each_device
         assert max(np.median(divergences[:22]), np.median(divergences[22:])) < limit
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "granite", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4", "granite", "qwen3_5"])
 @torch.no_grad()
 def test_appended_embeddings_mean_what_inputs_embeds_does(name, each_device):
     checkpoint, tokens = tiny(name), torch.tensor([[PAD] * 3 + random_tokens(5)])
@@ -115,7 +117,8 @@ def test_appended_embeddings_mean_what_inputs_embeds_does(name, each_device):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4", "qwen3_moe", "gpt_oss", "lfm2", "qwen3_5", "qwen3_5_moe", "ministral3"]
+    "name",
+    ["gemma2", "gemma4", "qwen3_moe", "gpt_oss", "lfm2", "qwen3_5", "qwen3_5_moe", "ministral3"],
 )
 def test_a_decode_step_is_one_recording(name, each_device, monkeypatch):
     generator = new_generator(tiny(name).load(each_device), random_tokens(5), min_length=99)

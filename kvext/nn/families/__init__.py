@@ -18,6 +18,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "smollm3": llama.smollm3,
     "granite": granite.granite,
     "granitemoehybrid": granite.granite4,
+    "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
     "gemma4_unified_text": gemma.gemma4_unified,

@@ -1,5 +1,6 @@
-"""The language models of Gemma 3 and Gemma 4, whose local and global layers have a rope each."""
+"""Gemma 2, and the language models of Gemma 3 and 4. All mix local and global layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,13 @@ _SHARED = {
     "num_attention_heads": 8,
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
+}
+GEMMA2_DEFAULTS: dict[str, Any] = _SHARED | {
+    "vocab_size": 256000,
+    "num_hidden_layers": 26,
+    "max_position_embeddings": 8192,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
 }
 GEMMA3_DEFAULTS: dict[str, Any] = _SHARED | {"vocab_size": 262208, "num_hidden_layers": 26}
 GEMMA4_DEFAULTS: dict[str, Any] = _SHARED | {
@@ -60,25 +68,34 @@ def _mlp(config: Settings) -> Mlp:
     return Mlp(config.size("intermediate_size"), activation)
 
 
-def _base(config: Settings) -> Architecture:
-    """Return a model whose layers are all local, with the keys that both generations share."""
+def _base(config: Settings, read_rope: Callable[[Settings, int], rope.Rope]) -> Architecture:
+    """Return a model whose layers are all local, with the keys that all generations share."""
     if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise config.error("use_bidirectional_attention is set, but kvext's attention is causal")
-    if "attn_logit_softcapping" in config:
-        raise config.error("attn_logit_softcapping is set, which kvext does not implement")
     window = sliding_window(config, 4096)
     # A null key counts as absent here, as for the rest of this family.
     no_nulls = Settings(config.values, config.origin)
-    local = read_attention(no_nulls, n_kv_heads=4, head_dim=256, window=window, read_rope=_rope)
-    base = llama_like(config, replace(local, has_qk_norms=True), _mlp(config))
+    local = read_attention(no_nulls, n_kv_heads=4, head_dim=256, window=window, read_rope=read_rope)
+    base = llama_like(config, local, _mlp(config))
     return replace(
         base,
         hub_names=_NAMES,
-        context_length=rope.context_length(_rope_config(config, is_local=False)),
         biased=biases(config, "attention_bias"),
         embedding_scale=base.hidden_size**0.5,
         scales_appended=False,
         logit_cap=config.number("final_logit_softcapping", 0.0, low=0),
+    )
+
+
+def _base_with_two_ropes(config: Settings) -> Architecture:
+    """Return `_base` for Gemma 3 or 4, whose local and global layers have a rope each."""
+    if "attn_logit_softcapping" in config:
+        raise config.error("attn_logit_softcapping is set, but only Gemma 2 caps its scores")
+    base = _base(config, _rope)
+    return replace(
+        base,
+        base_attention=replace(base.base_attention, has_qk_norms=True),
+        context_length=rope.context_length(_rope_config(config, is_local=False)),
     )
 
 
@@ -88,18 +105,34 @@ def _local_layers(config: Settings, n_layers: int, period: int) -> list[bool]:
     return layer_types(config, n_layers, is_local, lambda index: (index + 1) % period > 0)
 
 
-def gemma3(config: Settings) -> Architecture:
-    config = config.with_defaults(**GEMMA3_DEFAULTS)
-    base = _base(config)
-    scale = config.number("query_pre_attn_scalar", 256.0) ** -0.5
-    local = replace(base.base_attention, rule=base.base_attention.rule._replace(scale=scale))
-    full = replace(local.with_window(0), rope=_rope(config, local.head_dim, is_local=False))
-    are_local = _local_layers(config, base.n_layers, config.size("sliding_window_pattern", 6))
+def _with_layers(
+    config: Settings, base: Architecture, global_rope: rope.Rope, period: int
+) -> Architecture:
+    """Give `base` the layers of Gemma 2 or 3. By default, the last of each `period` is global."""
+    rule = base.base_attention.rule._replace(
+        scale=config.number("query_pre_attn_scalar", 256.0) ** -0.5,
+        score_cap=config.number("attn_logit_softcapping", 0.0, low=0),
+    )
+    local = replace(base.base_attention, rule=rule)
+    full = replace(local.with_window(0), rope=global_rope)
     layers = tuple(
         Layer(local if is_local else full, base.base_feed_forward, has_post_norms=True)
-        for is_local in are_local
+        for is_local in _local_layers(config, base.n_layers, period)
     )
     return replace(base, layers=layers, hub_names=replace(_NAMES, norm_offset=1.0))
+
+
+def gemma2(config: Settings) -> Architecture:
+    config = config.with_defaults(**GEMMA2_DEFAULTS)
+    base = _base(config, rope.read_rope)
+    return _with_layers(config, base, base.rope, period=2)
+
+
+def gemma3(config: Settings) -> Architecture:
+    config = config.with_defaults(**GEMMA3_DEFAULTS)
+    base = _base_with_two_ropes(config)
+    global_rope = _rope(config, base.base_attention.head_dim, is_local=False)
+    return _with_layers(config, base, global_rope, config.size("sliding_window_pattern", 6))
 
 
 def _gemma4_kv_shape(
@@ -156,7 +189,7 @@ def gemma4(config: Settings) -> Architecture:
     config = config.with_defaults(**GEMMA4_DEFAULTS, rope_parameters=_GEMMA4_ROPES)
     if config.flag("enable_moe_block", False):
         raise config.error("enable_moe_block is true, but kvext lacks Gemma 4's experts")
-    base = _base(config)
+    base = _base_with_two_ropes(config)
     mlp = _mlp(config)
     is_doubled = config.flag("use_double_wide_mlp", False)
     mlp_without_kv = replace(mlp, size=2 * mlp.size) if is_doubled else mlp
