@@ -5,8 +5,7 @@ import kvext as og
 N = 8
 model = og.Model("HuggingFaceTB/SmolLM2-135M-Instruct")
 tokenizer = og.Tokenizer(model)
-question = [{"role": "user", "content": "In one sentence, why do we have seasons?"}]
-prompt = tokenizer.encode(tokenizer.apply_chat_template(question))
+prompt = tokenizer.encode_chat("In one sentence, why do we have seasons?")
 
 params = og.GeneratorParams(model)
 params.set_search_options(

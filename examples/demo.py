@@ -3,6 +3,8 @@
 import sys
 import time
 
+import numpy as np
+
 import kvext as og
 
 NAME = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,12 +15,11 @@ tokenizer = og.Tokenizer(model)
 generator = og.Generator(model, og.GeneratorParams(model))
 
 
-def append(text: str) -> None:
-    tokens = tokenizer.encode(text)
+def append(described: str, tokens: np.ndarray) -> None:
     start = time.perf_counter()
     generator.append_tokens(tokens)
     speed = len(tokens) / (time.perf_counter() - start)
-    print(f"\nappend    {text!r}\n          {len(tokens)} tokens, {speed:.0f} tokens/s")
+    print(f"\nappend    {described}\n          {len(tokens)} tokens, {speed:.0f} tokens/s")
 
 
 def generate(limit: int = 80) -> None:
@@ -33,16 +34,16 @@ def generate(limit: int = 80) -> None:
     print(f"\n          {count} tokens, {count / (time.perf_counter() - start):.0f} tokens/s")
 
 
-template = tokenizer.apply_chat_template([{"role": "user", "content": "QUESTION"}])
-before, after = template.split("QUESTION")
-append(before)
-question_start = generator.token_count()
-append("Why is the sky blue?" + after)
+questions = "Why is the sky blue?", "Give me one tip for learning to cook."
+first, second = map(tokenizer.encode_chat, questions)
+question_start = next(i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+append("what both prompts start with", first[:question_start])
+append(repr(questions[0]), first[question_start:])
 generate()
 
 held = model.cache_stats().used_bytes
 generator.rewind_to(question_start)
 freed = held - model.cache_stats().used_bytes
 print(f"\nrewind    to {question_start} tokens, freeing {freed >> 10} KiB")
-append("Give me one tip for learning to cook." + after)
+append(repr(questions[1]), second[question_start:])
 generate()

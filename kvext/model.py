@@ -3,7 +3,8 @@
 import contextlib
 import os
 import sys
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,11 +18,19 @@ from kvext.core import ModelCore
 from kvext.ops import devices
 from kvext.runtime.device_check import usable_device
 from kvext.runtime.runtime import CacheStats
+from kvext.scheduling.background import Background
+from kvext.scheduling.chat_calls import ChatCall, ChatReply, ChatRequest
+from kvext.scheduling.chat_streams import AsyncChatStream, ChatStream
 from kvext.scheduling.in_order import Result, results_in_order
 from kvext.scheduling.score_pairs import scores_in_order
 from kvext.search.padding import split_padding
 from kvext.tensor import Tensor
 from kvext.text.token_ids import TokenIds
+
+Messages = str | Sequence[dict[str, Any]]
+Tools = Sequence[dict[str, Any]] | None
+ToolChoice = str | dict[str, Any]
+Schema = dict[str, Any] | type | None
 
 
 class Model:
@@ -70,6 +79,7 @@ class Model:
             prefix_cache,
             cache_dtype,
         )
+        self._background = Background(self.core)
 
     @property
     def type(self) -> str:
@@ -97,6 +107,92 @@ class Model:
     def release_cache(self) -> None:
         """Hand back to the system every page that no generator holds."""
         self.core.runtime.release_cache()
+
+    def chat(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        tool_choice: ToolChoice = "auto",
+        schema: Schema = None,
+        max_new_tokens: int | None = None,
+        stop: str | Iterable[str] | None = (),
+        adapter: tuple[Any, str] | None = None,
+        **options: Any,
+    ) -> ChatReply:
+        """Return the model's reply to messages in OpenAI's form, or to a string from the user.
+
+        tools, tool_choice  as in OpenAI's API
+        schema          a JSON schema or a pydantic class, which the reply's text then fits
+        max_new_tokens  by default, the reply may fill the context
+        adapter         a kvext.Adapters, and a name in it
+        options         search options, such as `temperature`; also `reasoning_effort`,
+                        `chat_template_kwargs`, `parallel_tool_calls`, `guidance` and `speculation`
+
+        Calls from several threads or tasks run in one batch.
+        """
+        request = ChatRequest(
+            messages, tools, tool_choice, schema, max_new_tokens, stop, adapter, options
+        )
+        stream = ChatStream(self._background, ChatCall(self.core, request, streams=False))
+        for _ in stream:
+            pass
+        return stream.reply
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        tool_choice: ToolChoice = "auto",
+        schema: Schema = None,
+        max_new_tokens: int | None = None,
+        stop: str | Iterable[str] | None = (),
+        adapter: tuple[Any, str] | None = None,
+        **options: Any,
+    ) -> ChatStream:
+        """Return a stream of the text that `chat` would give. Its `reply` has all the rest."""
+        request = ChatRequest(
+            messages, tools, tool_choice, schema, max_new_tokens, stop, adapter, options
+        )
+        return ChatStream(self._background, ChatCall(self.core, request, streams=True))
+
+    async def achat(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        tool_choice: ToolChoice = "auto",
+        schema: Schema = None,
+        max_new_tokens: int | None = None,
+        stop: str | Iterable[str] | None = (),
+        adapter: tuple[Any, str] | None = None,
+        **options: Any,
+    ) -> ChatReply:
+        """Act as `chat`, without blocking the event loop."""
+        request = ChatRequest(
+            messages, tools, tool_choice, schema, max_new_tokens, stop, adapter, options
+        )
+        prepare = partial(ChatCall, self.core, request, streams=False)
+        stream = AsyncChatStream(self._background, prepare)
+        async for _ in stream:
+            pass
+        return stream.reply
+
+    def astream_chat(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        tool_choice: ToolChoice = "auto",
+        schema: Schema = None,
+        max_new_tokens: int | None = None,
+        stop: str | Iterable[str] | None = (),
+        adapter: tuple[Any, str] | None = None,
+        **options: Any,
+    ) -> AsyncChatStream:
+        """Act as `stream_chat`, for `async for`, without blocking the event loop."""
+        request = ChatRequest(
+            messages, tools, tool_choice, schema, max_new_tokens, stop, adapter, options
+        )
+        prepare = partial(ChatCall, self.core, request, streams=True)
+        return AsyncChatStream(self._background, prepare)
 
     def generate_many(
         self,

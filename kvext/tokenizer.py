@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvext.checks import (
+    INT32_MAX,
     as_array,
     checked_flag,
     checked_ids,
@@ -22,6 +23,7 @@ from kvext.config import Config, config_for
 from kvext.errors import InputError, shown
 from kvext.loading.description import read_texts
 from kvext.model import Model, core_of
+from kvext.scheduling.chat_calls import as_messages
 from kvext.search.sequence import EMBEDDING
 from kvext.settings import parse_object
 from kvext.tensor import Tensor
@@ -128,6 +130,25 @@ class Tokenizer:
         if (batch < 0).any():
             raise InputError("texts differ in length, and the model has no pad or stop token")
         return Tensor(batch)
+
+    def encode_chat(
+        self,
+        messages: str | list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> NDArray[np.int32]:
+        """Return the ids of the prompt that `Model.chat` would give the model.
+
+        A special token's spelling in a message stays ordinary text, so it cannot forge a turn.
+        """
+        prompt = self._chat.prompt(
+            as_messages(messages),
+            max_length=INT32_MAX,
+            tools=() if tools is None else tools,
+            chat_template_kwargs=self._template_variables,
+            add_generation_prompt=checked_flag("add_generation_prompt", add_generation_prompt),
+        )
+        return np.array(prompt.tokens, np.int32)
 
     def decode_batch(self, tokens: Any) -> list[str]:
         """Return the text of each row of an array [n_rows, length], or of a list of rows."""

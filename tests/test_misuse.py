@@ -4,10 +4,12 @@ Unless the value is listed as valid for that argument, the call must raise a cle
 nothing.
 """
 
+import asyncio
 import copy
 import hashlib
 import inspect
 import json
+from collections.abc import AsyncIterable, Iterator
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -83,6 +85,7 @@ ANY_STRING = {"empty text", "surrogate"} | TEXT
 STOP_STRINGS = {"None", "[]", "[text]"} | TEXT
 IDS = {"0", "array of ids", "tensor of ids"}
 NO_IDS = {"[]", "[[]]"}
+CHATS = "chat", "stream_chat", "achat", "astream_chat"
 
 # The odd values that each argument must accept. A key is an argument of one function, or else an
 # argument's name, which stands for that argument in all other functions.
@@ -108,6 +111,14 @@ VALID = {
     "logit_bias": {"None", "{}", "{1: 2}", "[]"},  # Arrow gives a map as a list of pairs.
     "random_seed": {"-1", "0"} | INT64,
     "scale": {"None"} | FINITE,
+    "messages": {"empty text"} | TEXT,
+    "tools": {"None", "[]"},
+    "schema": {"None", "{}", "{1: 2}"},  # JSON Schema ignores a keyword that it does not know.
+    **{f"Model.{name}(max_new_tokens)": {"None", "0"} for name in CHATS},
+    "Model.chat(parallel_tool_calls)": {"True"},
+    "Model.chat(reasoning_effort)": {"None"},
+    "Model.chat(chat_template_kwargs)": {"{}"},
+    "Tokenizer.encode_chat(add_generation_prompt)": {"True"},
     "Model(max_cache_bytes)": {"None"} | INT64,
     "Model.generate_many(prompts)": {"[]", "[text]", "ragged ids"},
     "Model.generate_many(logprobs)": {"None", "0"},
@@ -239,7 +250,13 @@ def calls(w):
     sampling = {"temperature": 1.0, "top_k": 3, "top_p": 0.5}
     own = ternary_model.Model(ternary_model.Config(n_layers=1))
     loading = {"device": "cpu", "dtype": "auto", "quantize": None, "max_cache_bytes": None}
+    chat = {"messages": "a", "tools": None, "tool_choice": "auto", "schema": None}
+    chat |= {"max_new_tokens": 1, "stop": "x", "adapter": (w.adapters, "a")}
+    for_prompt = {"parallel_tool_calls": True, "reasoning_effort": None, "chat_template_kwargs": {}}
     found = [
+        *[(getattr(w.model, name), chat) for name in CHATS[1:]],
+        (w.model.chat, chat | for_prompt),
+        (t.encode_chat, {"messages": "a", "tools": None, "add_generation_prompt": True}),
         (
             kvext.Model,
             {
@@ -364,7 +381,15 @@ def calls(w):
 
 def run(function, arguments):
     result = function(**arguments)
-    return list(result) if inspect.isgenerator(result) else result
+    if isinstance(result, AsyncIterable):
+        result = collected(result)
+    if inspect.iscoroutine(result):
+        return asyncio.run(result)
+    return list(result) if isinstance(result, Iterator) else result
+
+
+async def collected(stream):
+    return [piece async for piece in stream]
 
 
 def is_ours(error):

@@ -14,7 +14,7 @@ from kvext.search.randomness import RandomStream
 from kvext.search.scoring import Scoring
 from kvext.search.sequence import Sequence
 from kvext.text.chat import ChatPrompt
-from kvext.text.lengths import check_characters
+from kvext.text.lengths import TextTooLongError, check_characters
 from kvext.text.reply import Reply
 
 # What a line of a file or a row of a dataset may set for itself.
@@ -81,7 +81,7 @@ def check_prompt(options: Options, tokens: list[int]) -> None:
     if not tokens:
         raise InputError("the prompt is empty")
     if len(tokens) >= options.max_length:
-        raise InputError(
+        raise TextTooLongError(
             f"the prompt has {len(tokens)} tokens, but must leave room for more "
             f"within max_length, which is {options.max_length}"
         )

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from kvext.core import ModelCore
-from kvext.server.service import Submission
-from kvext.server.stepper import Progress
+from kvext.scheduling.stepper import Progress, Submission
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

@@ -19,7 +19,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvext.errors import InputError
+from kvext.errors import CacheFullError, InputError
+from kvext.scheduling.stepper import Progress, poster_to
+from kvext.server.admission import Admission
 from kvext.server.answers import Answer, Endpoint, Json
 from kvext.server.bodies import Body, ChatBody, CompletionBody
 from kvext.server.chats import ChatCompletion
@@ -27,7 +29,6 @@ from kvext.server.completions import Completion
 from kvext.server.metrics import Metrics
 from kvext.server.refusals import Refusal
 from kvext.server.service import Service
-from kvext.server.stepper import Progress, Stepper
 
 MOST_BODY_BYTES = 4 << 20
 Events = asyncio.Queue[Progress | Exception]
@@ -37,10 +38,10 @@ class Api:
     """Builds the ASGI application. Its methods run on the HTTP thread."""
 
     def __init__(
-        self, service: Service, stepper: Stepper, metrics: Metrics, key: str | None
+        self, service: Service, admission: Admission, metrics: Metrics, key: str | None
     ) -> None:
         self._service = service
-        self._stepper = stepper
+        self._admission = admission
         self._metrics = metrics
         self._key = key
         self._created = int(time.time())
@@ -56,7 +57,7 @@ class Api:
             Route("/v1/chat/completions", chat, methods=["POST"]),
             Route("/v1/completions", complete, methods=["POST"]),
         ]
-        errors = Refusal, InputError, HTTPException, ClientDisconnect, Exception
+        errors = Refusal, InputError, CacheFullError, HTTPException, ClientDisconnect, Exception
         return Starlette(
             routes=routes,
             middleware=[Middleware(self._guarded)],
@@ -127,11 +128,8 @@ class Api:
         The queue of events has no size limit, so a client that reads slowly never stalls a step.
         """
         events = Events()
-        loop = asyncio.get_running_loop()
         submission = endpoint.submission
-        self._stepper.submit(
-            submission, lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
-        )
+        self._admission.submit(submission, poster_to(events))
         watcher = asyncio.create_task(_watch(receive, events))
         try:
             response: Response
@@ -146,7 +144,7 @@ class Api:
             await response(scope, receive, send)
         finally:
             watcher.cancel()
-            self._stepper.cancel(submission)
+            self._admission.cancel(submission)
 
     async def _chunks(
         self, answer: Answer, progress: Progress, events: Events

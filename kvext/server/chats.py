@@ -6,12 +6,12 @@ from kvext.checks import INT32_MAX
 from kvext.errors import InputError
 from kvext.options import Options
 from kvext.scheduling.prompts import chat_prompt
+from kvext.scheduling.stepper import Progress, Submission
 from kvext.search.scoring import Logprobs
 from kvext.server.answers import Json, finite, token_bytes, token_text
 from kvext.server.bodies import ChatBody, NamedTool
 from kvext.server.refusals import Refusal
-from kvext.server.service import Service, Submission
-from kvext.server.stepper import Progress
+from kvext.server.service import Service
 from kvext.text.chat import ChatPrompt
 from kvext.text.lengths import TextTooLongError
 from kvext.text.reply_parser import ReplyParser

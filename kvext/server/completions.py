@@ -4,11 +4,11 @@ from typing import Any
 
 from kvext.errors import InputError, shown
 from kvext.scheduling.prompts import ids_of
+from kvext.scheduling.stepper import Progress, Submission
 from kvext.search.scoring import Logprobs
 from kvext.server.answers import Json, finite, token_bytes, token_text
 from kvext.server.bodies import CompletionBody
-from kvext.server.service import Service, Submission
-from kvext.server.stepper import Progress
+from kvext.server.service import Service
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's default
 

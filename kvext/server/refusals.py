@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvext.errors import CacheFullError, InputError
+from kvext.text.lengths import TextTooLongError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -22,7 +23,7 @@ class Refusal(Exception):
     def of(cls, error: Exception) -> "Refusal":
         if isinstance(error, Refusal):
             return error
-        if isinstance(error, CacheFullError):
+        if isinstance(error, CacheFullError | TextTooLongError):
             return cls(400, str(error), "context_length_exceeded")
         if isinstance(error, InputError):
             return cls(400, str(error))

@@ -5,10 +5,10 @@ import threading
 
 import uvicorn
 
+from kvext.server.admission import Admission
 from kvext.server.app import Api
 from kvext.server.metrics import Metrics
 from kvext.server.service import Service
-from kvext.server.stepper import Stepper
 
 _GRACE = 5  # the seconds that replies get to finish when the server is stopped
 
@@ -19,9 +19,9 @@ class Server:
     def __init__(self, service: Service, listener: socket.socket, key: str | None) -> None:
         metrics = Metrics()
         self._listener = listener
-        self._stepper = Stepper(service, metrics)
+        self._admission = Admission(service, metrics)
         config = uvicorn.Config(
-            Api(service, self._stepper, metrics, key).app(),
+            Api(service, self._admission, metrics, key).app(),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -40,18 +40,18 @@ class Server:
         thread = threading.Thread(target=self._serve, name="kvext-http", daemon=True)
         thread.start()
         try:
-            self._stepper.run()
+            self._admission.run()
         finally:
             self._http.should_exit = True
             thread.join()
 
     def stop(self) -> None:
         """Stop, from any thread or a signal's handler. A second call ends the replies at once."""
-        self._stepper.stop(0 if self._http.should_exit else _GRACE)
+        self._admission.stop(0 if self._http.should_exit else _GRACE)
         self._http.should_exit = True
 
     def _serve(self) -> None:
         try:
             self._http.run([self._listener])
         finally:
-            self._stepper.stop(0)
+            self._admission.stop(0)

@@ -8,7 +8,6 @@ from kvext.arguments import with_arguments
 from kvext.core import ModelCore
 from kvext.errors import InputError, shown
 from kvext.options import Options
-from kvext.scheduling.prompts import check_prompt
 from kvext.server.bodies import Body, ResponseFormat
 from kvext.server.refusals import Refusal
 from kvext.text.messages import Message
@@ -24,30 +23,6 @@ _SEARCH_FIELDS = {
     "frequency_penalty",
     "repetition_penalty",
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Submission:
-    """Holds a request once it has been checked and encoded. Each prompt gets `n` replies."""
-
-    options: Options
-    prompts: list[list[int]]
-    n: int
-    streams: bool
-    scores_prompts: bool = False
-    visible_special_tokens: frozenset[str] = frozenset()
-
-    def __post_init__(self) -> None:
-        for prompt in self.prompts:
-            try:
-                check_prompt(self.options, prompt)
-            except InputError as error:
-                code = "context_length_exceeded" if prompt else None
-                raise Refusal(400, str(error), code) from None
-
-    @property
-    def n_replies(self) -> int:
-        return len(self.prompts) * self.n
 
 
 @dataclass(frozen=True)

@@ -180,6 +180,6 @@ def _variables(
             variables["enable_thinking"] = effort != "none"
         else:
             raise InputError(
-                f"reasoning_effort is {effort!r}, but the chat template cannot set that"
+                f"reasoning_effort is {effort!r:.40}, but the chat template cannot set that"
             )
     return {**variables, **given}

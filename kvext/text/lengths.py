@@ -9,7 +9,7 @@ MOST_CHARACTERS_A_TOKEN = 64  # as an average over the whole text
 
 
 class TextTooLongError(InputError):
-    """A text has more characters than the context could possibly hold."""
+    """A text has more characters or more tokens than the context can hold."""
 
 
 def check_characters(name: str, count: int, n_tokens: int, is_whole: bool = True) -> None:

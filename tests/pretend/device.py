@@ -84,7 +84,7 @@ def use_module(module, patch):
 
 @contextlib.contextmanager
 def plugged_in():
-    run = threading.Thread.run
+    run = threading.Thread._bootstrap_inner  # A subclass may replace `run` itself.
 
     def run_with_the_device(thread):  # a mode holds only for the thread that entered it
         with PretendTensors():
@@ -93,7 +93,7 @@ def plugged_in():
     with pytest.MonkeyPatch.context() as patch:
         for name, stand_in in _TORCH_CUDA.items():
             patch.setattr(torch.cuda, name, stand_in)
-        patch.setattr(threading.Thread, "run", run_with_the_device)
+        patch.setattr(threading.Thread, "_bootstrap_inner", run_with_the_device)
         patch.setattr(native, "has_cuda_build", lambda: True)
         use_module(build.module("plain"), patch)
         with PretendTensors():
