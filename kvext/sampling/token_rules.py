@@ -29,8 +29,12 @@ class TokenRules:
             [token for token in generation.ids(key) if token < vocab_size]
             for key in ("suppress_tokens", "begin_suppress_tokens")
         )
-        biases = generation.read("sequence_bias", {}, lambda value: _biases(value, vocab_size))
-        bad_words = generation.read("bad_words_ids", [], lambda value: _words(value, vocab_size))
+        biases: dict[_Tokens, float] = generation.read(
+            "sequence_bias", {}, lambda value: _biases(value, vocab_size)
+        )
+        bad_words: list[_Tokens] = generation.read(
+            "bad_words_ids", [], lambda value: _words(value, vocab_size)
+        )
         # A stop id alone is no bad word, or a reply could never end.
         banned = [word for word in bad_words if len(word) > 1 or word[0] not in eos]
         banned += [(token,) for token in suppressed]
