@@ -17,7 +17,9 @@ class SafetensorsFiles:
 
     def __init__(self, source: Source) -> None:
         self._paths: dict[str, Path] = {}
-        for name in _file_names(source):
+        names = _file_names(source)
+        source.fetch(names)
+        for name in names:
             path = source.file(name)
             try:
                 with _open(path) as file:

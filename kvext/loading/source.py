@@ -4,7 +4,7 @@ import copy
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Self
 
@@ -60,8 +60,8 @@ class Source:
     def has(self, name: str) -> bool:
         """Return whether the file exists.
 
-        On the hub this downloads the file, because not every mirror can list a repository. With no
-        network, only the files in the hub's cache exist.
+        On the hub this downloads the file, because not every mirror can list a repository. With the
+        hub out of reach, only the files in its cache exist.
         """
         if name in self._kept:
             return self._kept[name] is not None
@@ -70,14 +70,16 @@ class Source:
         path = self._place / name
         return os.path.isfile(path) or os.path.islink(path)
 
+    def fetch(self, names: Sequence[str]) -> None:
+        """Download those of the files that exist on the hub, in parallel, ahead of their use."""
+        for name in names:
+            self._check_is_inside(name)
+        if isinstance(self._place, hub.Folder):
+            self._place.fetch(names)
+
     def file(self, name: str) -> Path:
         """Return the path of a file, whose name must not lead out of the model's folder."""
-        # We judge the name and not where links lead, because the hub's cache is made of links out
-        # of the folder. We parse it as Windows would, to catch drives and backslashes too.
-        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
-            raise InputError(
-                f"{self.name} refers to {name!r}, which lies outside the model's folder"
-            )
+        self._check_is_inside(name)
         if not self.has(name):
             raise self._missing(name)
         if isinstance(self._place, hub.Folder):
@@ -148,6 +150,14 @@ class Source:
         if len(names) > _MOST_CHOICES:
             lines.append(f"and {len(names) - _MOST_CHOICES} more")
         return "\n  ".join(lines)
+
+    def _check_is_inside(self, name: str) -> None:
+        # We judge the name and not where links lead, because the hub's cache is made of links out
+        # of the folder. We parse it as Windows would, to catch drives and backslashes too.
+        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+            raise InputError(
+                f"{self.name} refers to {name!r}, which lies outside the model's folder"
+            )
 
     def _contents(self, name: str) -> bytes | InputError | None:
         if not self.has(name):

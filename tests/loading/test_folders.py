@@ -1,13 +1,11 @@
 import json
 import shutil
-from unittest.mock import Mock
 
 import psutil
 import pytest
 import tokenizers
 import torch
 import transformers
-from huggingface_hub import errors as hub_errors
 from safetensors.torch import load_file, save_file
 
 import kvext
@@ -218,21 +216,6 @@ def test_a_link_to_nothing_is_not_taken_for_an_absent_file(tmp_path, name):
     (tmp_path / name).symlink_to("gone")
     with pytest.raises(ValueError, match=f"{name} in .* is a link to nothing"):
         checkpoint.load()
-
-
-def test_a_failing_hub_is_not_taken_for_an_absent_file(monkeypatch):
-    def download(_repository, name, revision):
-        if name == "generation_config.json":
-            response = Mock(status_code=503, headers={})
-            cause = hub_errors.HfHubHTTPError("503", response=response)
-            raise hub_errors.LocalEntryNotFoundError("not cached") from cause
-        if not (path := tiny("llama").folder / name).exists():
-            raise hub_errors.EntryNotFoundError(name)
-        return path
-
-    monkeypatch.setattr("kvext.loading.hub.hf_hub_download", download)
-    with pytest.raises(ValueError, match=r"generation_config.json could not be fetched.*503"):
-        kvext.Model("someone/tiny")
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def read_header(source: Source, name: str) -> Header:
             f"it is one of {n_files} files, so they must be named NAME-00001-of-{n_files:05}.gguf "
             f"and so on"
         )
+    source.fetch(names)
     tensors = dict(first.tensors)
     for index, other in enumerate(names[1:], 1):
         part = _read_one(source, other)
