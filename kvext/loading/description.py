@@ -104,7 +104,7 @@ def _describe_folder(source: Source) -> Description:
 def read_texts(description: Description) -> Texts:
     if isinstance(description.config, Header):
         return GgufTexts(description.config.metadata)
-    return FolderTexts(description.source)
+    return FolderTexts(description.source, description.config)
 
 
 def read_checkpoint(description: Description) -> Checkpoint:

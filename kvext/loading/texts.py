@@ -7,12 +7,14 @@ changes later. They are parsed only when first needed.
 import base64
 import contextlib
 import functools
-from typing import Any, Protocol
+from typing import Protocol
 
 import tokenizers
 
 from kvext.errors import InputError
+from kvext.loading import tokenizer_config
 from kvext.loading.source import Source
+from kvext.loading.tokenizer_config import TokenizerConfig
 from kvext.settings import LARGEST_SIZE, Settings
 from kvext.text.chat import Chat
 from kvext.text.codec import Codec, JsonCodec
@@ -20,11 +22,12 @@ from kvext.text.tiktoken_codec import TiktokenCodec
 
 _VOCABULARY = "tokenizer.json"
 _TIKTOKEN = "cl100k_base.tiktoken"
-_CONFIG = "tokenizer_config.json"
 _TEMPLATES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
+# These may hold a template under the key `chat_template`. The last two are a multimodal model's.
+_JSON_TEMPLATES = tokenizer_config.CONFIG, "processor_config.json", "chat_template.json"
 
 
 class Texts(Protocol):
@@ -41,31 +44,52 @@ class Texts(Protocol):
 class FolderTexts:
     """The codec and the chat templates in a Hugging Face folder or an exported one."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, config: Settings | None) -> None:
+        """Fetch and keep the files. `config` is the model's config.json.
+
+        An export has none, and needs none: its tokenizer.json was saved by the tokenizer's class.
+        """
+        side_files = [*tokenizer_config.FILES, *_TEMPLATES.values(), *_JSON_TEMPLATES]
+        source.fetch([_VOCABULARY, *side_files])
         is_tiktoken = not source.has(_VOCABULARY) and source.has(_TIKTOKEN)
         self._vocabulary_file = _TIKTOKEN if is_tiktoken else _VOCABULARY
-        self._source = source.keeping([self._vocabulary_file, _CONFIG, *_TEMPLATES.values()])
+        self._source = source.keeping([self._vocabulary_file, *side_files])
+        self._config = config
         self.has_codec = self._source.has(self._vocabulary_file)
 
-    @functools.cached_property
+    @property
     def codec(self) -> Codec:
-        if self._vocabulary_file == _TIKTOKEN:
-            return _read_tiktoken(self._source)
-        return _read_tokenizer_json(self._source)
+        return self._vocabulary[0]
 
     @functools.cached_property
     def chat(self) -> Chat:
+        codec, config = self._vocabulary
+        return Chat(codec, self._templates(), config.template_variables())
+
+    @functools.cached_property
+    def _vocabulary(self) -> tuple[Codec, TokenizerConfig]:
         source = self._source
-        settings = source.settings(_CONFIG, optional=True)
+        if self._vocabulary_file == _TIKTOKEN:
+            return _read_tiktoken(source), TokenizerConfig(source, None)
+        tokenizer = _read_tokenizer_json(source)
+        is_byte_level = bool(tokenizer_config.byte_level_steps(tokenizer))
+        config = TokenizerConfig(source, self._config, is_byte_level)
+        config.apply(tokenizer)
+        return JsonCodec(tokenizer), config
+
+    def _templates(self) -> dict[str, str]:
+        """Return the chat templates by name, each from the first file that has it."""
+        source = self._source
         templates = {
             name: source.text(file) for name, file in _TEMPLATES.items() if source.has(file)
         }
-        if "default" not in templates:
-            templates = _inline_templates(settings) | templates
-        return Chat(self.codec, templates, _named_tokens(settings))
+        for file in _JSON_TEMPLATES:
+            if "default" not in templates:
+                templates = _inline_templates(source.settings(file, optional=True)) | templates
+        return templates
 
 
-def _read_tokenizer_json(source: Source) -> Codec:
+def _read_tokenizer_json(source: Source) -> tokenizers.Tokenizer:
     definition = source.text(_VOCABULARY)
     try:
         tokenizer = tokenizers.Tokenizer.from_str(definition)
@@ -74,7 +98,7 @@ def _read_tokenizer_json(source: Source) -> Codec:
     largest_id = max(tokenizer.get_vocab().values(), default=0)
     if largest_id >= LARGEST_SIZE:
         raise source.damaged(_VOCABULARY, f"it has the id {largest_id}")
-    return JsonCodec(tokenizer)
+    return tokenizer
 
 
 def _read_tiktoken(source: Source) -> Codec:
@@ -91,37 +115,28 @@ def _read_tiktoken(source: Source) -> Codec:
 
 
 def _inline_templates(settings: Settings) -> dict[str, str]:
-    """Return the templates in tokenizer_config.json, which holds one or a list of named ones."""
+    """Return the templates in a JSON file, which holds one or a list of named ones."""
     if isinstance(settings.values.get("chat_template"), list):
         entries = settings.items("chat_template").sections()
         return {entry.text("name"): entry.text("template") for entry in entries}
     return {"default": settings.text("chat_template")} if "chat_template" in settings else {}
 
 
-def _named_tokens(settings: Settings) -> dict[str, Any]:
-    """Return the spellings of `bos_token` and its like, which templates use as variables."""
-    return {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in settings.values.items()
-        if key.endswith("_token") and isinstance(value, str | dict)
-    }
-
-
 def tokenizers_eos(source: Source) -> int | None:
-    """Return the id of the EOS token that tokenizer_config.json names, if it can be found.
+    """Return the id of the EOS token that the tokenizer's files name, if it can be found.
 
-    A model can run on ids without its tokenizer's files. So damage to them is ignored here, and is
-    reported once text is needed.
+    A model can run on ids without those files. So damage to them is ignored here, and is reported
+    once text is needed.
     """
-    if not source.has(_CONFIG):
-        return None
+    source.fetch([_VOCABULARY, *tokenizer_config.FILES])  # A failed download is never ignored.
     with contextlib.suppress(InputError, LookupError, TypeError, AttributeError, ValueError):
-        settings = source.settings(_CONFIG)
-        eos = _named_tokens(settings)["eos_token"]
-        added = settings.section("added_tokens_decoder").values
-        ids = {token["content"]: index for index, token in added.items()}
-        if eos not in ids:
-            added_tokens = source.settings(_VOCABULARY).values["added_tokens"]
-            ids = {token["content"]: token["id"] for token in added_tokens}
+        config = TokenizerConfig(source, None)
+        eos = config.named_tokens["eos_token"].content
+        ids = {token.content: index for index, token in config.added_tokens().items()}
+        if config.uses_older_files or eos not in ids:
+            definition = source.settings(_VOCABULARY).values
+            ids |= {token["content"]: token["id"] for token in definition["added_tokens"]}
+            if eos not in ids:
+                ids = definition["model"]["vocab"]
         return int(ids[eos])
     return None
