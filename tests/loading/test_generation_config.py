@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import io
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch
 import transformers
 
 import kvext
+from kvext.cli.main import main
 from kvext.loading.generation_config import GENERATION_KEYS
 from tests.checkpoints import EOS, VOCAB, finish, generate, new_folder, new_generator, talker
 from tests.server.serving import ids, served
@@ -139,6 +142,15 @@ def test_every_front_suppresses_the_same_ids(tmp_path):
     generator = kvext.Generator(model, kvext.GeneratorParams(other))
     generator.append_tokens(PROMPT)
     assert generate(generator, N_NEW)[3:] == expected
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_the_command_line_suppresses_the_same_ids(command, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a\n")))
+    folder = with_keys(suppress_tokens=SUPPRESSED).folder
+    prompt = ["a"] if command == "generate" else []
+    assert main([command, str(folder), *prompt, f"--max-new-tokens={N_NEW}"]) == 0
+    assert re.fullmatch(f"[a-j]{{{N_NEW}}}", capsys.readouterr().out.strip())
 
 
 def test_logits_and_scores_stay_those_of_the_model():
