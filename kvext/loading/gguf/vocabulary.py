@@ -7,18 +7,29 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from kvext.settings import Settings
+from kvext.loading.gguf.stops import stop_ids
+from kvext.settings import LARGEST_SIZE, Settings
 from kvext.text.chat import Chat
 from kvext.text.codec import Codec, JsonCodec
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+_LARGEST_ID = 2**32 - 1
 _LONGEST_PIECE = 512  # SentencePiece's own limit
-# A file has room for one EOS, so these end a reply by their spelling, as they do in llama.cpp.
-_ENDS = {"<|end|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"}
-# In gpt-oss, <|end|> only closes one message of a reply, such as its reasoning.
-_HARMONY_ENDS = {"<|return|>", "<|call|>", "<|endoftext|>"}
+# Gemma 4's own tokenizer has these as special tokens. The converter makes them ordinary ones, so
+# that llama.cpp's parser sees them, but then a user's text could forge a call or its result.
+_GEMMA4_SPECIAL = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+}
+_NORMALISERS = (
+    "remove_extra_whitespaces",
+    "precompiled_charsmap",
+    "normalizer.lowercase",
+    "normalizer.strip_accents",
+)
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # for a file that leaves them out
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -28,10 +39,9 @@ _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _plain_words(digits: str) -> str:
-    return (
-        rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-    )
+def _plain_words(digits: str, letters: str = r"\p{L}") -> str:
+    others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|\p{{N}}{digits}|{others}|{_SPACES}"
 
 
 def _cased_words(digits: str, ending: str = "") -> str:
@@ -51,13 +61,14 @@ class _Splitting(NamedTuple):
 
 _SPLITTINGS = {
     "gpt-2": _Splitting(None),
-    **dict.fromkeys(["smollm", "refact"], _Splitting(None, splits_digits=True)),
+    **dict.fromkeys(["smollm", "refact", "starcoder"], _Splitting(None, splits_digits=True)),
     **dict.fromkeys(
         ["llama-bpe", "llama3", "llama-v3", "lfm2"],
         _Splitting(_plain_words("{1,3}"), takes_whole_words=True, adds_bos=True),
     ),
     **dict.fromkeys(["dbrx", "smaug-bpe"], _Splitting(_plain_words("{1,3}"))),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting(_plain_words(""), composes=True)),
+    "qwen35": _Splitting(_plain_words("", r"\p{L}\p{M}"), composes=True),
     "gpt-4o": _Splitting(_cased_words("{1,3}", f"{_CONTRACTION}?")),
     "tekken": _Splitting(_cased_words(""), takes_whole_words=True, adds_bos=True),
 }
@@ -68,20 +79,14 @@ class GgufTexts:
 
     def __init__(self, metadata: Settings) -> None:
         self._metadata = metadata
-        self.has_codec = metadata.text(_KEY + "model", "none") not in ("none", "no_vocab")
+        self._model = metadata.text(_KEY + "model", "none")
+        self.has_codec = self._model not in ("none", "no_vocab")
 
     def token_ids(self) -> dict[str, Any]:
         """Return the special ids, under the keys that genai_config.json has for them."""
-        ends = [index for name in ("eos", "eot", "eom") for index in self._ids(name)]
-        spellings = _HARMONY_ENDS if _HARMONY_ENDS.issubset(self._tokens) else _ENDS
-        ends += [
-            index
-            for index, (token, kind) in enumerate(zip(self._tokens, self._kinds, strict=True))
-            if token in spellings and kind in (_CONTROL, _USER_DEFINED)
-        ]
         return {
             "bos_token_id": self._ids("bos"),
-            "eos_token_id": ends,
+            "eos_token_id": self._stop_ids,
             "pad_token_id": self._ids("padding"),
         }
 
@@ -90,9 +95,12 @@ class GgufTexts:
         metadata = self._metadata
         if not self.has_codec:
             raise metadata.error("it holds no tokenizer")
-        makers = {"gpt2": self._byte_level, "llama": self._sentencepiece}
+        makers = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
         make: Callable[[dict[str, int]], tuple[Tokenizer, bool]]
         make = metadata.choice(_KEY + "model", None, makers)
+        for key in _NORMALISERS:
+            if metadata.values.get(_KEY + key):
+                raise metadata.error(f"{_KEY}{key} is set, but kvext does not implement it")
         # Unused tokens at the end only pad the vocabulary to the head's size.
         size = max((i + 1 for i, kind in enumerate(self._kinds) if kind != _UNUSED), default=0)
         vocabulary = {token: index for index, token in enumerate(self._tokens[:size])}
@@ -100,7 +108,9 @@ class GgufTexts:
             raise metadata.error(f"{_KEY}tokens is empty, or has a token twice")
         tokenizer, adds_bos = make(vocabulary)
         tokenizer.add_tokens(self._added_tokens())
-        before = self._ids("bos") if metadata.flag(_KEY + "add_bos_token", adds_bos) else []
+        # The first files of Gemma 4 wrongly say that it takes no BOS.
+        adds_bos = metadata.flag(_KEY + "add_bos_token", adds_bos) or self._model == "gemma4"
+        before = self._ids("bos") if adds_bos else []
         after = self._ids("eos") if metadata.flag(_KEY + "add_eos_token", False) else []
         specials = [("bos", index) for index in before] + [("eos", index) for index in after]
         template = ["bos"] * len(before) + ["$A"] + ["eos"] * len(after)
@@ -115,7 +125,13 @@ class GgufTexts:
         named = {
             key: self._tokens[index] for key, name in _NAMED.items() for index in self._ids(name)
         }
-        return Chat(self.codec, templates, named)
+        bos = self._ids("bos")
+        adds_bos = bool(bos) and self.codec.encode("", add_special=True)[:1] == bos
+        return Chat(self.codec, templates, named, named["bos_token"] if adds_bos else "")
+
+    @functools.cached_property
+    def _stop_ids(self) -> list[int]:
+        return stop_ids(self._tokens, self._ids)
 
     @functools.cached_property
     def _tokens(self) -> list[str]:
@@ -126,12 +142,18 @@ class GgufTexts:
         return self._list("token_type", int, [_NORMAL] * len(self._tokens), len(self._tokens))
 
     def _list(
-        self, name: str, kind: type, default: Any = None, length: int | None = None
+        self,
+        name: str,
+        kind: type | tuple[type, ...],
+        default: Any = None,
+        length: int | None = None,
     ) -> list[Any]:
         def check(values: Any) -> list[Any]:
             # The items of a file's list are all of one type.
             if not isinstance(values, list) or not all(isinstance(x, kind) for x in values[:1]):
-                raise TypeError(f"{_KEY}{name} must be a list of {kind.__name__}")
+                raise TypeError(
+                    f"{_KEY}{name} must be a list of {'strings' if kind is str else 'numbers'}"
+                )
             if length not in (None, len(values)):
                 raise TypeError(f"{_KEY}{name} has {len(values)} entries for {length} tokens")
             return values
@@ -140,37 +162,49 @@ class GgufTexts:
 
     def _ids(self, name: str) -> list[int]:
         """Return a list of that special id, or an empty one if it is absent or past the end."""
-        ids = self._metadata.ids(f"{_KEY}{name}_token_id")[:1]
-        # Some files write an id past the vocabulary to mean that there is none.
-        return [index for index in ids if index < len(self._tokens) or not self._tokens]
+        key = f"{_KEY}{name}_token_id"
+        default = _SENTENCEPIECE_IDS.get(name, -1) if self._model == "llama" else -1
+        index = self._metadata.size(key, default, low=-1, high=_LARGEST_ID)
+        # Some files write -1 or an id past the vocabulary to mean that there is none.
+        return [index] if 0 <= index < (len(self._tokens) or LARGEST_SIZE) else []
 
     def _added_tokens(self) -> list[AddedToken]:
         # Phi-3's own tokenizer drops the white space after these, and the file has no field for it.
         strips = (
-            self._metadata.text(_KEY + "model") == "llama"
+            self._model == "llama"
             and "<|assistant|>" in self._tokens
             and (self._metadata.text("general.architecture", "").startswith("phi"))
         )
+        # A token that starts a text or ends a reply is special, whatever type the file gives it.
+        # The exception is </s>, which many vocabularies have as HTML's tag.
+        special = {self._tokens[index] for index in self._stop_ids} - {"</s>"}
+        special |= {self._tokens[index] for index in self._ids("bos") + self._ids("eos")}
+        if self._model == "gemma4":
+            special |= _GEMMA4_SPECIAL
         return [
             AddedToken(
                 token,
-                special=kind != _USER_DEFINED,
+                special=kind != _USER_DEFINED or token in special,
                 normalized=False,
                 rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for token, kind in zip(self._tokens, self._kinds, strict=True)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) or (token in special and kind != _UNUSED)
         ]
 
-    def _byte_level(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-        """Return a byte-level BPE tokenizer, and whether it adds BOS by default."""
-        splitting = self._metadata.choice(_KEY + "pre", None, _SPLITTINGS)
+    def _merges(self, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
         merges = [merge.partition(" ")[::2] for merge in self._list("merges", str)]
         for left, right in merges:
             if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
                 raise self._metadata.error(
                     f"it merges {left!r:.40} and {right!r:.40}, but lacks a token"
                 )
+        return merges
+
+    def _byte_level(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+        """Return a byte-level BPE tokenizer, and whether it adds BOS by default."""
+        splitting = self._metadata.choice(_KEY + "pre", None, _SPLITTINGS)
+        merges = self._merges(vocabulary)
         tokenizer = Tokenizer(
             models.BPE(vocabulary, merges, ignore_merges=splitting.takes_whole_words)
         )
@@ -195,13 +229,8 @@ class GgufTexts:
         cutting a piece in two becomes a merge.
         """
         metadata = self._metadata
-        scores = self._list("scores", float, None, len(self._tokens))
+        scores = self._list("scores", (float, int), None, len(self._tokens))
         metadata.choice(_KEY + "pre", "default", {"default": None})  # only a check
-        if (
-            metadata.flag(_KEY + "remove_extra_whitespaces", False)
-            or _KEY + "precompiled_charsmap" in metadata
-        ):
-            raise metadata.error("its tokenizer normalises text, which kvext does not implement")
         pieces = [piece for piece, index in vocabulary.items() if self._kinds[index] == _NORMAL]
         if max(map(len, pieces), default=0) > _LONGEST_PIECE:
             raise metadata.error(f"a token is longer than {_LONGEST_PIECE} characters")
@@ -211,14 +240,28 @@ class GgufTexts:
             for cut in range(1, len(piece))
             if piece[:cut] in vocabulary and piece[cut:] in vocabulary
         ]
+        return self._with_spaces_as_marks(vocabulary, merges, adds_space=True), True
+
+    def _gemma4(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+        """Return a tokenizer like SentencePiece's, but with the file's own merges. It adds BOS."""
+        merges = self._merges(vocabulary)
+        return self._with_spaces_as_marks(vocabulary, merges, adds_space=False), True
+
+    def _with_spaces_as_marks(
+        self, vocabulary: dict[str, int], merges: list[tuple[str, str]], adds_space: bool
+    ) -> Tokenizer:
+        """Return a BPE tokenizer over characters, which spells a space as SentencePiece does.
+
+        `adds_space` says whether a space goes before a text, if the file does not say.
+        """
         unknown = self._tokens[self._kinds.index(_UNKNOWN)] if _UNKNOWN in self._kinds else None
         model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         normalizing: list[Any] = [normalizers.Replace(" ", "▁")]
         decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        if metadata.flag(_KEY + "add_space_prefix", True):
+        if self._metadata.flag(_KEY + "add_space_prefix", adds_space):
             normalizing.insert(0, normalizers.Prepend("▁"))
             decoding.append(decoders.Strip(" ", left=1))
         tokenizer = Tokenizer(model)
         tokenizer.normalizer = normalizers.Sequence(normalizing)
         tokenizer.decoder = decoders.Sequence(decoding)
-        return tokenizer, True
+        return tokenizer
