@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvext.loading.generation_config import read_generation_config, sections_of
+from kvext.loading.gguf.generation import generation_config_of
 from kvext.loading.gguf.header import Header, read_header
 from kvext.loading.gguf.reader import read_gguf, vocab_size
 from kvext.loading.gguf.vocabulary import GgufTexts
@@ -67,7 +68,8 @@ def describe(source: Source) -> Description:
     if source.gguf:
         header = read_header(source, source.gguf)
         model = GgufTexts(header.metadata).token_ids() | {"vocab_size": vocab_size(header)}
-        return Description(source, Settings({"model": model}, source.name), header)
+        sections = sections_of(generation_config_of(header.metadata))
+        return Description(source, Settings({"model": model} | sections, source.name), header)
     if source.has(_EXPORTED):
         found = Description(source, source.settings(_EXPORTED), None)
     else:

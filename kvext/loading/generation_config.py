@@ -53,6 +53,8 @@ _REFUSED: dict[str, Any] = {
     "penalty_alpha": 0,
     "dola_layers": None,
     "num_beam_groups": 1,
+    "mirostat": 0,  # this and the next are llama.cpp's
+    "xtc_probability": 0,
 }
 GENERATION_KEYS = (*_TOKEN_RULES, *_REFUSED)  # what a description's `generation` section may hold
 
