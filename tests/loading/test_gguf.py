@@ -22,16 +22,9 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("llama_tied", "llama_biased", "llama3", "mistral", "qwen2", "qwen3"),
-        *("phi3_4k", "phi3_128k", "phi4_mini", "phimoe_plain", "gpt2"),
-        *("llama_linear", "qwen3_yarn", "smollm3", "granite", "gemma3", "lfm2"),
-        *("mixtral", "qwen3_moe", "gpt_oss"),
-    ],
-)
-def test_each_family_matches_the_oracle_across_the_threshold(name, path):
+@pytest.mark.parametrize("name", ["mistral", "phimoe_plain", "gemma3"])
+def test_settings_that_the_converter_never_writes_are_applied(name, path):
+    """They are Mistral's window, a rope's own magnitude, and the period of Gemma's windows."""
     checkpoint = write_gguf(path, name)
     generator = new_generator(checkpoint.load(), random_tokens(THRESHOLD))
     checkpoint.assert_exact(generator)
@@ -164,16 +157,51 @@ def with_tensor(name, dtype=np.float32):
     return change
 
 
+def with_yarn(key):
+    def change(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4.0)
+        writer.add_float32(f"llama.rope.scaling.{key}", 0.5)
+
+    return change
+
+
+def test_sizes_may_be_listed_by_layer_and_keys_without_effect_may_be_set(path):
+    def change(writer):
+        writer.add_head_count([3, 3])
+        writer.add_head_count_kv([1, 1])
+        writer.add_feed_forward_length([72, 72])
+        writer.add_max_alibi_bias(0.0)
+        writer.add_logit_scale(1.0)
+
+    checkpoint = write_gguf(path, "llama", more=change)
+    checkpoint.assert_exact(new_generator(checkpoint.load(), random_tokens(9)))
+
+
 @pytest.mark.filterwarnings("ignore:.*widens")
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda w: w.add_string("general.architecture", "mamba"), "is 'mamba', but kvext"),
         (lambda w: w.add_type("adapter"), "general.type is 'adapter'"),
-        (lambda w: w.add_string("general.architecture", "qwen35"), "is 'qwen35', but kvext"),
         (lambda w: w.add_causal_attention(False), "embedding model"),
         (lambda w: w.add_string("llama.rope.scaling.type", "dynamic"), "type is 'dynamic'"),
         (lambda w: w.add_rope_dimension_count(8), "rope.dimension_count is 8"),
+        (lambda w: w.add_head_count_kv([1, 3]), r"head_count_kv\[1\] is 3, but .* needs 1"),
+        (lambda w: w.add_head_count_kv([1]), "head_count_kv has 1 entries, but must have 2"),
+        (lambda w: w.add_head_count([3, 6]), r"head_count\[1\] is 6"),
+        (lambda w: w.add_feed_forward_length([72, 0]), r"feed_forward_length\[1\] is 0"),
+        (lambda w: w.add_max_alibi_bias(8.0), "attention.max_alibi_bias is 8"),
+        (lambda w: w.add_clamp_kqv(8.0), "attention.clamp_kqv is 8"),
+        (lambda w: w.add_attention_scale(0.5), "attention.scale is 0.5"),
+        (lambda w: w.add_logit_scale(0.5), "logit_scale is 0.5"),
+        (lambda w: w.add_attn_logit_softcapping(50.0), "attn_logit_softcapping is 50"),
+        (lambda w: w.add_sliding_window_pattern([True, False]), "sliding_window_pattern is"),
+        (lambda w: w.add_rope_scaling_attn_factors(1.5), "attn_factor is 1.5"),
+        (with_yarn("yarn_ext_factor"), "rope.scaling.yarn_ext_factor is set"),
+        (with_yarn("yarn_log_multiplier"), "rope.scaling.yarn_log_multiplier is 0.5"),
+        (lambda w: w.add_int32("general.sampling.mirostat", 2), "mirostat is 2"),
+        (lambda w: w.add_float32("general.sampling.xtc_probability", 0.5), "xtc_probability is"),
         (lambda w: w.add_value_length(32), "value_length is 32"),
         (lambda w: w.add_block_count(1), "has the tensor blk.1"),
         (with_tensor("blk.0.attn_sub_norm.weight"), "has the tensor blk.0.attn_sub_norm"),

@@ -8,7 +8,7 @@ import math
 import mmap
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvext.checks import ceil_div
@@ -48,6 +48,16 @@ class Entry:
     shape: tuple[int, ...]  # in torch's order
     offset: int
     n_bytes: int
+
+    def rows(self, start: int, count: int) -> "Entry":
+        """Return the entry of a range along the first axis."""
+        row_bytes = self.n_bytes // self.shape[0]
+        return replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            offset=self.offset + start * row_bytes,
+            n_bytes=count * row_bytes,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,18 @@
 """Translates a GGUF file's metadata into the architecture of one of kvext's families."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kvext.checks import ceil_div
-from kvext.loading.gguf.families import GGUF_FAMILIES, LLAMA
+from kvext.loading.gguf import keys, rewrites
+from kvext.loading.gguf.families import FUSED_EXPERT_UP, GGUF_FAMILIES, LLAMA, Family
 from kvext.loading.gguf.header import Header
 from kvext.loading.gguf.tensors import GgufTensors
 from kvext.loading.source import Source
 from kvext.nn import rope
 from kvext.nn.architecture import Architecture, Checkpoint
 from kvext.nn.families import FAMILIES
-from kvext.nn.families.llama import MOST_LAYERS
 from kvext.nn.layers.attention import Attention, check_head_dim
 from kvext.nn.layers.experts import Experts
 from kvext.nn.names import TensorNames
@@ -23,6 +24,7 @@ from kvext.settings import Settings
 _DIVISORS = "rope_freqs"
 _SHORT = "rope_factors_short"
 _LONG = "rope_factors_long"
+_WINDOW = "attention.sliding_window"
 _ROPE_TYPES = ("none", "longrope", "linear", "yarn")
 
 
@@ -43,38 +45,59 @@ def read_gguf(source: Source, header: Header) -> Checkpoint:
     if not settings.flag("attention.causal", True) or settings.size("pooling_type", 0, low=0):
         raise settings.error("it is an embedding model, but kvext runs only causal language models")
     has_experts = bool(settings.size("expert_count", 0, low=0))
-    family = "mixtral" if has_experts and known.name == "llama" else known.name
+    if has_experts and known.name == "llama":
+        known = known._replace(name="mixtral")
 
-    tensors = GgufTensors(source, header)
-    config = _config(settings, tensors, family) | {"vocab_size": vocab_size(header)}
-    arch = FAMILIES[family](Settings(config | known.keys(settings, config), metadata.origin))
+    header = rewrites.without_blocks(
+        header, range(keys.layer_count(settings), keys.block_count(settings))
+    )
+    arch = _architecture(settings, known, GgufTensors(source, header), vocab_size(header))
     if has_experts and not isinstance(arch.base_feed_forward, Experts):
-        raise settings.error(f"it has experts, which kvext does not implement for {family}")
-    window = settings.size("attention.sliding_window", 0, low=0)
-    if known.has_window_everywhere:
-        arch = arch.with_attention(lambda _, attention: attention.with_window(window))
-    if f"{_DIVISORS}.weight" in tensors:
-        arch = _with_divided_rope(arch, tensors, metadata.origin)
+        raise settings.error(f"it has experts, which kvext does not implement for {known.name}")
     names = known.tensor_names
+    if len(names.qkv) > 1:
+        header = rewrites.with_separate_qkv(header, arch)
+    if f"{FUSED_EXPERT_UP.format(layer=0)}.weight" in header.tensors:
+        names = replace(names, expert_up=(FUSED_EXPERT_UP + ".{expert}",))
+    tensors = GgufTensors(source, header, partial(known.restore, arch))
     is_tied = f"{names.head}.weight" not in tensors
     arch = replace(arch, tied_head=is_tied, biased=_biased(arch, names, tensors))
     # A tensor that would not be read means a model that would not run rightly.
     if unused := header.tensors.keys() - _expected_tensors(arch, names):
         raise metadata.error(f"it has the tensor {min(unused):.80}, which its family lacks")
     tensors.warn_of_widening()
-    interleaved_head_dim = arch.base_attention.head_dim if known.has_interleaved_rope else 0
-    return Checkpoint(family, arch, names, GgufTensors(source, header, interleaved_head_dim))
+    return Checkpoint(known.name, arch, names, tensors)
 
 
-def _with_divided_rope(arch: Architecture, tensors: GgufTensors, origin: str) -> Architecture:
-    divisors = Settings({_DIVISORS: _floats(tensors, _DIVISORS)}, origin)
-    divided = rope.divided(arch.rope, divisors, _DIVISORS)
+def _architecture(
+    settings: Settings, known: Family, tensors: GgufTensors, n_ids: int
+) -> Architecture:
+    applied = (*known.applied, _WINDOW) if known.has_window_everywhere else known.applied
+    keys.refuse_unapplied(settings, applied)
+    config = _config(settings, tensors, known) | {"vocab_size": n_ids}
+    config |= known.keys(settings, config, tensors)
+    arch = FAMILIES[known.name](Settings(config, settings.origin))
+    keys.check_layers(settings, arch)
+    if f"{_DIVISORS}.weight" in tensors:
+        divisors = Settings({_DIVISORS: _floats(tensors, _DIVISORS)}, settings.origin)
+        arch = _with_divided_rope(arch, divisors)
+    if known.has_window_everywhere:
+        window = settings.size(_WINDOW, 0, low=0)
+        arch = arch.with_attention(lambda _, attention: attention.with_window(window))
+    return arch
 
-    def change(_: int, attention: Attention) -> Attention:
-        return replace(attention, rope=divided) if attention.rope is arch.rope else attention
 
-    base = replace(arch.base_attention, rope=divided)
-    return replace(arch.with_attention(change), base_attention=base)
+def _with_divided_rope(arch: Architecture, divisors: Settings) -> Architecture:
+    """Divide the rope's frequencies. If local layers have a rope of their own, it stays."""
+    global_ropes = (each.rope for each in arch.attentions.values() if not each.rule.window)
+    old = next(global_ropes, arch.rope)
+    new = rope.divided(old, divisors, _DIVISORS)
+
+    def change(attention: Attention) -> Attention:
+        return replace(attention, rope=new) if attention.rope is old else attention
+
+    changed = arch.with_attention(lambda _, attention: change(attention))
+    return replace(changed, base_attention=change(arch.base_attention))
 
 
 def _biased(arch: Architecture, names: TensorNames, tensors: GgufTensors) -> frozenset[str]:
@@ -96,8 +119,13 @@ def _expected_tensors(arch: Architecture, names: TensorNames) -> set[str]:
     tables = names.embedding, names.positions, _DIVISORS, _SHORT, _LONG
     expected = {f"{name}.weight" for name in tables if name}
     expected.update(of(names.head, "head" in arch.biased), of(names.final_norm, arch.layer_norm))
+    if arch.layers[0].inputs:
+        inputs = names.input_table, names.input_projection, names.input_norm
+        expected.update(f"{name}.weight" for name in inputs)
     for index, layer in enumerate(arch.layers):
         own: list[str] = []
+        if layer.mixer.cache is None:  # Gemma 4 is published with weights for K/V that it shares
+            own += [f"{name}.weight" for name in (*names.qkv, names.k_norm)]
         for key, spec in layer.declare(names, arch.hidden_size).items():
             match spec:
                 case MatrixSpec():
@@ -111,20 +139,24 @@ def _expected_tensors(arch: Architecture, names: TensorNames) -> set[str]:
     return expected
 
 
-def _config(settings: Settings, tensors: GgufTensors, family: str) -> dict[str, Any]:
+def _config(settings: Settings, tensors: GgufTensors, known: Family) -> dict[str, Any]:
     """Return the keys that all families share, as config.json would have them."""
     hidden = settings.size("embedding_length")
-    n_heads = settings.size("attention.head_count")
-    n_layers = settings.size("block_count", high=MOST_LAYERS)
-    mlp_size = settings.size("feed_forward_length")
+    n_heads = keys.first_size(settings, "attention.head_count")
+    if not n_heads:
+        raise settings.error("attention.head_count is 0, but kvext needs attention")
+    n_layers = keys.layer_count(settings)
+    # A model whose layers all have experts may give only their size.
+    expert_size = keys.first_size(settings, "expert_feed_forward_length", 0)
+    mlp_size = keys.first_size(settings, "feed_forward_length", expert_size or None)
     context = settings.size("context_length")
-    if family == "gpt2":
+    if known.name == "gpt2":
         sizes = {"n_embd": hidden, "n_head": n_heads, "n_layer": n_layers, "n_inner": mlp_size}
         eps = settings.number("attention.layer_norm_epsilon")
         return sizes | {"n_positions": context, "layer_norm_epsilon": eps}
     head_dim = check_head_dim(settings.size("attention.key_length", ceil_div(hidden, n_heads)))
     settings.size("attention.value_length", head_dim, low=head_dim, high=head_dim)  # only a check
-    fewest_rotated = 2 if family == "phi3" else head_dim
+    fewest_rotated = 2 if known.has_partial_rope else head_dim
     n_rotated = settings.size("rope.dimension_count", head_dim, low=fewest_rotated, high=head_dim)
     # Add half an element, so that share * head_dim does not round down to one element less.
     share = min((n_rotated + 0.5) / head_dim, 1)
@@ -133,12 +165,12 @@ def _config(settings: Settings, tensors: GgufTensors, family: str) -> dict[str, 
         "intermediate_size": mlp_size,
         "num_hidden_layers": n_layers,
         "num_attention_heads": n_heads,
-        "num_key_value_heads": settings.values.get("attention.head_count_kv", n_heads),
+        "num_key_value_heads": keys.first_size(settings, "attention.head_count_kv", n_heads),
         "head_dim": head_dim,
         "max_position_embeddings": context,
         "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
         "num_local_experts": settings.values.get("expert_count"),
-        "num_experts_per_tok": settings.values.get("expert_used_count"),
+        "num_experts_per_tok": keys.first_size(settings, "expert_used_count", 0) or None,
         "partial_rotary_factor": share,
         "rope_theta": settings.number("rope.freq_base", 1e4),
         "rope_parameters": _rope_parameters(settings, tensors),
@@ -146,24 +178,29 @@ def _config(settings: Settings, tensors: GgufTensors, family: str) -> dict[str, 
 
 
 def _rope_parameters(settings: Settings, tensors: GgufTensors) -> dict[str, Any]:
-    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0, 0), 0)
+    older_factor = settings.number("rope.scale_linear", 1.0, low=0)
+    factor = settings.number("rope.scaling.factor", older_factor, low=0)
     is_scaled = factor not in (0, 1)
     kind = settings.text("rope.scaling.type", "linear" if is_scaled else "none")
     if kind not in _ROPE_TYPES:
         raise settings.error(f"rope.scaling.type is {kind!r:.40}, which kvext does not implement")
     magnitude = settings.number("rope.scaling.attn_factor", 1.0)
+    has_factors = any(f"{name}.weight" in tensors for name in (_SHORT, _LONG))
+    if magnitude != 1 and not has_factors:
+        raise settings.error(
+            f"rope.scaling.attn_factor is {magnitude:g}, which kvext implements only for LongRoPE"
+        )
     if kind in ("linear", "yarn") and is_scaled:
-        unsupported = "attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier"
-        if found := [key for key in unsupported if f"rope.scaling.{key}" in settings]:
-            raise settings.error(
-                f"rope.scaling.{found[0]} is set, which kvext cannot join to {kind}"
-            )
+        if has_factors:
+            raise settings.error(f"it has {_SHORT} or {_LONG}, which kvext cannot join to {kind}")
+        for key in "rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor":
+            if key in settings:
+                raise settings.error(f"{key} is set, which kvext cannot join to {kind}")
         ours = {"original_max_position_embeddings": "original_context_length"}
         ours |= {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
         given = {key: settings.values.get(f"rope.scaling.{name}") for key, name in ours.items()}
         return given | {"rope_type": kind, "factor": factor}
-    has_factors = any(f"{name}.weight" in tensors for name in (_SHORT, _LONG))
-    if kind != "longrope" and magnitude == 1 and not has_factors:
+    if kind != "longrope" and not has_factors:
         return {}
     return {
         "rope_type": "longrope",

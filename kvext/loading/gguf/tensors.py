@@ -3,6 +3,7 @@
 import math
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,6 @@ from kvext.ops.quantized import QuantizedWeight, Weight
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EXPERT = re.compile(r"(.+_exps)\.(\d+)\.(weight|bias)")
-_ROTATED = re.compile(r"blk\.\d+\.attn_[qk]\.\w+")
 _ROWS_AT_ONCE = 1024  # bounds the scratch memory of widening
 
 
@@ -27,14 +27,16 @@ class GgufTensors:
     One expert's part of `NAME_exps.weight` has the name `NAME_exps.INDEX.weight`.
     """
 
-    def __init__(self, source: Source, header: Header, interleaved_head_dim: int = 0) -> None:
-        """Give `interleaved_head_dim` if q and k are stored for a rope that pairs neighbours.
-
-        Their outputs are then reordered for our rope, which pairs the two halves of a head.
-        """
+    def __init__(
+        self,
+        source: Source,
+        header: Header,
+        restore: Callable[[str, Weight], Weight] = lambda name, weight: weight,
+    ) -> None:
+        """Take a function, `restore`, that undoes whatever the converter did to a tensor."""
         self._source = source
         self._header = header
-        self._interleaved_head_dim = interleaved_head_dim
+        self._restore = restore
 
     def __contains__(self, name: object) -> bool:
         return self._entry(str(name)) is not None
@@ -42,13 +44,7 @@ class GgufTensors:
     def __getitem__(self, name: str) -> Weight:
         if (entry := self._entry(name)) is None:
             raise KeyError(name)
-        weight = self._read(name, entry)
-        if not (self._interleaved_head_dim and _ROTATED.fullmatch(name)):
-            return weight
-        if len(weight) % self._interleaved_head_dim:
-            return weight  # the loader will refuse its shape
-        order = torch.arange(len(weight), device="cpu").view(-1, self._interleaved_head_dim // 2, 2)
-        return weight[order.transpose(1, 2).flatten()]
+        return self._restore(name, self._read(name, entry))
 
     def warn_of_widening(self) -> None:
         others = [e for e in self._header.tensors.values() if e.kind not in {*KEPT, *_FLOATS}]
@@ -70,10 +66,7 @@ class GgufTensors:
         index = int(match[2])
         if whole is None or len(whole.shape) < 2 or index >= whole.shape[0]:
             return None
-        size = whole.n_bytes // whole.shape[0]
-        return replace(
-            whole, shape=whole.shape[1:], offset=whole.offset + index * size, n_bytes=size
-        )
+        return replace(whole.rows(index, 1), shape=whole.shape[1:])
 
     def _read(self, name: str, entry: Entry) -> Weight:
         # Each tensor has its own mapping, so that the file's pages leave memory along with it.
