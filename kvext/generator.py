@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvext.adapters import Adapters
-from kvext.arguments import with_guidance
+from kvext.arguments import with_guidance, with_speculation
 from kvext.checks import (
     INT32_MAX,
     checked_choice,
@@ -251,6 +251,15 @@ def stream_text(generator: Generator, reply: Reply) -> Iterator[str]:
         piece = reply.take_text()
         if piece:
             yield piece
+
+
+def set_speculation(generator: Generator, changes: dict[str, Any]) -> None:
+    """Change the named speculative options from the next step on."""
+
+    def change(search: Search) -> None:
+        search.set_options(with_speculation(generator.core, search.options, changes))
+
+    _edit(generator, change)
 
 
 def save_with_notes(

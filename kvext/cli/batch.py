@@ -3,6 +3,7 @@
 import itertools
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,65 @@ from tqdm import tqdm
 from kvext.adapters import Adapters
 from kvext.arguments import batch_options
 from kvext.checks import checked_path
-from kvext.cli import batch_file
+from kvext.cli import batch_file, batch_settings
 from kvext.cli.batch_file import Record
-from kvext.cli.flags import json_schema, load_model, search_options, split_adapters, system_messages
+from kvext.cli.flags import (
+    json_schema,
+    load_model,
+    search_options,
+    speculative_options,
+    split_adapters,
+    system_messages,
+)
 from kvext.cli.terminal import report
 from kvext.errors import InputError
 from kvext.model import Model
 from kvext.options import Options
 from kvext.scheduling.in_order import results_in_order
-from kvext.scheduling.prompts import own_options
+from kvext.scheduling.records import own_options, result_fields
+
+
+@dataclass
+class _Tally:
+    """Counts an output's lines by how they ended, those of earlier runs too."""
+
+    has_schema: bool  # whether --json-schema is given
+    n_lines: int = 0
+    n_errors: int = 0
+    n_cut: int = 0
+    n_cut_in_json: int = 0
+
+    def add(self, record: Record, result: dict[str, Any]) -> None:
+        self.n_lines += 1
+        if "error" in result:
+            self.n_errors += 1
+        elif result["stop_reason"] == "length":
+            self.n_cut += 1
+            self.n_cut_in_json += self._asks_for_json(record.fields)
+
+    def report(self, target: Path) -> int:
+        """Say what went wrong, if anything, and return the exit status."""
+        if self.n_cut:
+            in_json = f", {self.n_cut_in_json} of them under a schema" if self.n_cut_in_json else ""
+            report(
+                f"kvext: {self.n_cut} of {self.n_lines} replies were cut short by a limit on "
+                f'their length{in_json}: see "stop_reason" in {target}'
+            )
+        if self.n_errors:
+            report(
+                f'kvext: {self.n_errors} of {self.n_lines} lines failed: see "error" in {target}'
+            )
+        return int(bool(self.n_errors or self.n_cut_in_json))
+
+    def _asks_for_json(self, fields: dict[str, Any]) -> bool:
+        match fields:
+            case {"tool_choice": "required" | dict()}:
+                return True
+            case {"response_format": {"type": kind}}:
+                return bool(kind != "text")
+            case {"guidance": [kind, _]}:
+                return bool(kind == "json_schema")
+        return self.has_schema
 
 
 def run(flags: Namespace) -> int:
@@ -31,13 +82,16 @@ def run(flags: Namespace) -> int:
     records = batch_file.read_records(source)
     model, adapters, options = _load(flags)
     total = sum(1 for _ in batch_file.read_records(source)) if source.is_file() else None
-    n_done = n_errors = 0
+    settings = batch_settings.of_run(flags, model.core, adapters, options)
+    has_settings = False
+    tally = _Tally(has_schema=options.grammar is not None)
     with target.open("a+b") as file:
         batch_file.lock(file)
         if flags.resume:
-            records, n_done, n_errors = batch_file.resume(file, records)
+            records, has_settings = batch_file.resume(file, records, settings, tally.add)
         else:
             file.truncate(0)
+        n_done = tally.n_lines
         # The scheduler reads ahead of the results, so each side needs its own iterator.
         to_write, to_run = itertools.tee(records)
         prompts = enumerate((_prompt(record, flags, adapters) for record in to_run), n_done)
@@ -45,12 +99,12 @@ def run(flags: Namespace) -> int:
             system = system_messages(flags)
             results = results_in_order(model.core, options, prompts, system, _speedometer(bar))
             for result, record in zip(results, to_write, strict=True):
-                batch_file.write_result(file, record, result)
-                n_errors += isinstance(result, Exception)
+                added = result_fields(result)
+                batch_file.write_result(file, record, added, None if has_settings else settings)
+                has_settings = True
+                tally.add(record, added)
                 bar.update()
-    if n_errors:
-        report(f'kvext: {n_errors} of {bar.n} lines failed: see "error" in {target}')
-    return int(n_errors > 0)
+    return tally.report(target)
 
 
 def _load(flags: Namespace) -> tuple[Model, Adapters, Options]:
@@ -61,6 +115,7 @@ def _load(flags: Namespace) -> tuple[Model, Adapters, Options]:
     arguments["guidance"] = json_schema(flags)
     default_adapter, paths = split_adapters(flags.adapter)
     model = load_model(flags)
+    arguments["speculation"] = speculative_options(flags, model)
     adapters = Adapters(model)
     if default_adapter is not None:
         paths[default_adapter] = default_adapter
@@ -93,7 +148,10 @@ def _prompt(record: Record, flags: Namespace, adapters: Adapters) -> dict[str, A
         return InputError('--system applies only to "messages", and this line has a "prompt"')
     if text is None and messages is not None and flags.raw:
         return InputError('--raw applies only to a "prompt", and this line has "messages"')
-    return {"prompt": text, "messages": messages} | own_options(record.fields, adapters)
+    try:
+        return {"prompt": text, "messages": messages} | own_options(record.fields, adapters)
+    except InputError as error:
+        return error
 
 
 def _speedometer(bar: "tqdm[Any]") -> Callable[[int], None]:

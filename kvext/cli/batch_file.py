@@ -3,18 +3,22 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import filelock
 
+from kvext.cli import batch_settings
 from kvext.errors import InputError
-from kvext.scheduling.in_order import Result, renamed_apart
+from kvext.scheduling.in_order import renamed_apart
 from kvext.settings import parse_object
 from kvext.text_files import read_text
 
-_RESULT_FIELDS = ("text", "tokens", "stop_reason", "reasoning_content", "error")
+# One result of each output also holds the run's settings. They are no line or file of their own, so
+# that every line is a result, and so that they stay with an output that is moved.
+_SETTINGS_FIELD = "kvext"
+_RESULT_FIELDS = ("text", "tokens", "stop_reason", "reasoning_content", "error", _SETTINGS_FIELD)
 # JSON allows these characters in a string, but some readers end a line at them, so we escape them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _BEFORE_A_KEY = re.compile(r'\s*[{,]\s*(?=")')
@@ -75,21 +79,21 @@ def lock(file: BinaryIO) -> None:
         raise InputError(f"another run is writing to {file.name}")
 
 
-def write_result(file: BinaryIO, record: Record, result: Result | Exception) -> None:
-    added: dict[str, Any]
-    if isinstance(result, Exception):
-        added = {"error": str(result), "line": record.line}
-    else:
-        added = {"tokens": result.tokens, "text": result.text, "stop_reason": result.stop_reason}
-        if result.reasoning:
-            added["reasoning_content"] = result.reasoning
+def write_result(
+    file: BinaryIO, record: Record, added: dict[str, Any], settings: dict[str, Any] | None
+) -> None:
+    """Write one line. Give the run's `settings` if the output does not hold them yet."""
+    if "error" in added:
+        added = added | {"line": record.line}
+    if settings:
+        added = added | {_SETTINGS_FIELD: settings}
     file.write(_result_line(record, added) + b"\n")
     file.flush()
 
 
 def _result_line(record: Record, added: dict[str, Any]) -> bytes:
     """Return the record's own fields as they were written, followed by the `added` ones."""
-    own = _without_clashes(_values_as_written(record), is_error="error" in added)
+    own = renamed_apart(_values_as_written(record), _taken_names(record, "error" in added))
     return _join_object(own | _dump_values(added))
 
 
@@ -109,9 +113,14 @@ def _values_as_written(record: Record) -> dict[str, str]:
     return values
 
 
-def _without_clashes(fields: dict[str, Any], is_error: bool) -> dict[str, Any]:
-    """Rename the input's fields whose names a result, or an error, needs for itself."""
-    return renamed_apart(fields, [*_RESULT_FIELDS, "line"] if is_error else _RESULT_FIELDS)
+def _taken_names(record: Record, is_error: bool) -> list[str]:
+    """Return the names that the record's result, or its error, needs for itself."""
+    names = list(_RESULT_FIELDS)
+    if is_error:
+        names.append("line")
+    if record.fields.get("tools"):
+        names.append("tool_calls")
+    return names
 
 
 def _dump_values(fields: dict[str, Any]) -> dict[str, str]:
@@ -127,13 +136,19 @@ def _join_object(values: dict[str, str]) -> bytes:
     return text.encode(errors="backslashreplace")  # this escapes a lone surrogate as JSON does
 
 
-def resume(file: BinaryIO, records: Iterator[Record]) -> tuple[Iterator[Record], int, int]:
-    """Check the output's results against the records, and cut off a half-written last result.
+def resume(
+    file: BinaryIO,
+    records: Iterator[Record],
+    settings: dict[str, Any],
+    on_result: Callable[[Record, dict[str, Any]], None],
+) -> tuple[Iterator[Record], bool]:
+    """Check the output against the records and settings, and cut off a half-written last result.
 
-    Return the records that have no result yet, the number of results, and how many of those
-    results are errors.
+    Call `on_result` for each result that is there. Return the records that have none yet, and
+    whether the output holds settings. One that holds none is taken on trust.
     """
-    n_results = n_errors = n_bytes = 0
+    n_results = n_bytes = 0
+    has_settings = False
     file.seek(0)
     for number, line in enumerate(file, 1):
         if line.strip():
@@ -145,12 +160,23 @@ def resume(file: BinaryIO, records: Iterator[Record]) -> tuple[Iterator[Record],
             result = parse_object(line, described)
             if not (record and line.endswith(b"\n") and _is_result_of(result, record)):
                 raise InputError(f"{described} is no result for the input's prompt {n_results + 1}")
+            earlier = result.get(_SETTINGS_FIELD)
+            if isinstance(earlier, dict):
+                _check_settings(earlier, settings, file.name)
+                has_settings = True
             n_results += 1
-            if "error" in result:
-                n_errors += 1
+            on_result(record, result)
         n_bytes += len(line)
     file.truncate(n_bytes)
-    return records, n_results, n_errors
+    return records, has_settings
+
+
+def _check_settings(earlier: dict[str, Any], settings: dict[str, Any], name: str) -> None:
+    if differences := batch_settings.differences(earlier, settings):
+        raise InputError(
+            f"cannot resume: {name} was written with {', and '.join(differences)}. "
+            f"Give the same as then, or pass --overwrite"
+        )
 
 
 def _is_result_of(result: dict[str, Any], record: Record) -> bool:
@@ -159,8 +185,10 @@ def _is_result_of(result: dict[str, Any], record: Record) -> bool:
         return True  # the fields may differ, because the user may have mended that line since
     if ("line" if is_error else "stop_reason") not in result:
         return False
-    expected = _without_clashes(record.fields, is_error)
-    found = {name: result.get(name) for name in expected}
+    expected = renamed_apart(record.fields, _taken_names(record, is_error))
+    # An earlier release took fewer names, so it may have left a field under its own.
+    names = zip(expected, record.fields, strict=True)
+    found = {renamed: result.get(renamed, result.get(own)) for renamed, own in names}
     return _dump_values(found) == _dump_values(expected)  # as text, so that NaN equals NaN
 
 

@@ -6,15 +6,20 @@ from argparse import Namespace
 
 from kvext.cli import pipes, reading
 from kvext.cli.conversation import Conversation
-from kvext.cli.flags import load_model, search_options, system_messages
-from kvext.cli.replies import print_reply
+from kvext.cli.flags import (
+    load_adapter,
+    load_model,
+    search_options,
+    speculative_options,
+    system_messages,
+)
 from kvext.cli.terminal import report
 from kvext.errors import CacheFullError, InputError
 from kvext.system import console
 from kvext.text.messages import Message
 
 _HELP = (
-    "/undo takes back the last exchange, /retry answers again, "
+    "/undo takes back the last exchange, /retry answers again, /clear starts afresh, "
     "/save FILE and /load FILE keep a chat, /quit leaves"
 )
 _FILE_COMMAND = re.compile(r"""/(?P<verb>save|load)\s+(?P<quote>["']?)(?P<path>.+)(?P=quote)""")
@@ -22,7 +27,11 @@ _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes 
 
 
 def run(flags: Namespace) -> int:
-    conversation = Conversation(load_model(flags), system_messages(flags), search_options(flags))
+    model = load_model(flags)
+    conversation = Conversation(model, system_messages(flags), search_options(flags))
+    conversation.set_speculation(speculative_options(flags, model))
+    if flags.adapter is not None:
+        conversation.set_adapter(load_adapter(model, flags.adapter), flags.adapter)
     read_typed = reading.from_terminal() if sys.stdin.isatty() else None
     if read_typed:
         report(_HELP)
@@ -53,6 +62,9 @@ def _handle_line(conversation: Conversation, line: str, max_new_tokens: int) -> 
     elif line == "/undo":
         del history[-2:]
         report("(undone)")
+    elif line == "/clear":
+        history.clear()
+        report("(cleared)")
     elif line == "/retry":
         _answer(conversation, history[:-1], max_new_tokens)
     elif file_command and file_command["verb"] == "save":
@@ -76,9 +88,9 @@ def _answer(conversation: Conversation, messages: list[Message], max_new_tokens:
     """
     parser = None
     try:
-        prompt = conversation.prompt(messages)
+        prompt = conversation.prompt(messages, max_new_tokens)
         parser = prompt.new_parser()
-        print_reply(conversation.reply(prompt, max_new_tokens), parser)
+        conversation.print_reply(prompt, parser, max_new_tokens)
     except KeyboardInterrupt:
         report("(interrupted)")
         if parser is None or not (parser.content or parser.reasoning):

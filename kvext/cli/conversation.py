@@ -1,22 +1,23 @@
 """The state of `kvext chat`: its messages, and a generator that is kept in step with them."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from kvext.adapters import Adapters
 from kvext.cache.row import common_prefix
 from kvext.checks import INT32_MAX
+from kvext.cli import progress, replies
 from kvext.cli.flags import new_generator
-from kvext.cli.replies import stream_reply
 from kvext.errors import InputError
-from kvext.generator import load_with_notes, save_with_notes
+from kvext.generator import load_with_notes, save_with_notes, set_speculation
 from kvext.model import Model, core_of
 from kvext.saving import state_file
 from kvext.text.chat import ChatPrompt
 from kvext.text.messages import Message, checked_messages
+from kvext.text.reply_parser import ReplyParser
 
 # To find where the context last slid to, this many cached tokens are searched for in the prompt.
 _N_TOKENS_TO_MATCH = 32
@@ -32,24 +33,40 @@ class Conversation:
             raise InputError("this model has no chat template: use `kvext generate`")
         self._system = system
         self.history: list[Message] = []
+        self._adapters: Adapters | None = None
+        self._speculation: dict[str, Any] = {}
 
-        # A slide keeps the system prompt, up to a quarter of the context.
-        defaults = self._core.defaults
-        max_length = max(options.get("max_length", defaults.max_length), 0)
-        keep_first = min(self._system_prompt_length(), max_length // 4)
-        options = options | {"context_overflow": "slide", "keep_first": keep_first}
+        max_length = self._core.with_search_options(self._core.defaults, options).max_length
+        n_system = len(self._opening(system))
+        if n_system > _most_kept(max_length):
+            raise InputError(
+                f"the system prompt has {n_system} tokens, but must take less than half of the "
+                f"context of {max_length}, so that a long chat can keep it: give a shorter "
+                f"--system, or a --max-length of at least {2 * n_system + 1}"
+            )
+        options = options | {"context_overflow": "slide", "keep_first": n_system}
         self._generator = new_generator(model, **options)
-        self._options = defaults.with_search_options(options)
+        self._options = self._core.defaults.with_search_options(options)
 
     @property
     def max_length(self) -> int:
         return self._options.max_length
 
-    def prompt(self, messages: list[Message]) -> ChatPrompt:
+    def set_adapter(self, adapters: Adapters, name: str) -> None:
+        self._generator.set_active_adapter(adapters, name)
+        self._adapters = adapters  # `load` finds a saved chat's adapter only while these are alive
+
+    def set_speculation(self, options: dict[str, Any]) -> None:
+        set_speculation(self._generator, options)
+        self._speculation = options
+
+    def prompt(self, messages: list[Message], max_new_tokens: int) -> ChatPrompt:
         """Return the prompt for the messages, without its oldest tokens if it is too long."""
         # The conversation may outgrow the context, but its last message must fit.
         n_last = len(self._whole_prompt(messages[-1:], self.max_length).tokens)
         prompt = self._whole_prompt(messages)
+        if len(prompt.tokens) + max_new_tokens >= self.max_length:
+            prompt = self._with_system_first(prompt, messages)
         if len(prompt.tokens) < self.max_length:
             return prompt
         if n_last >= self.max_length:
@@ -58,13 +75,13 @@ class Conversation:
             )
         return replace(prompt, tokens=self._slid(prompt.tokens, n_last))
 
-    def reply(self, prompt: ChatPrompt, max_new_tokens: int) -> Iterator[str]:
-        """Rewind to where the generator and the prompt differ, append the rest, and stream."""
+    def print_reply(self, prompt: ChatPrompt, parser: ReplyParser, max_new_tokens: int) -> None:
+        """Rewind to where the generator and the prompt differ, append the rest, and answer."""
         n_kept = common_prefix(self._generator.get_sequence(0).tolist(), prompt.tokens)
         self._generator.rewind_to(n_kept)
         if n_kept < len(prompt.tokens):
-            self._generator.append_tokens(prompt.tokens[n_kept:])
-        return stream_reply(self._generator, self._core.codec, prompt, max_new_tokens)
+            progress.prefill(self._generator, prompt.tokens[n_kept:])
+        replies.print_reply(self._generator, prompt, parser, max_new_tokens)
 
     def save(self, path: str) -> None:
         if state_file.is_another_file(path):
@@ -79,19 +96,39 @@ class Conversation:
             raise InputError(f"{path} holds a generator, but no chat")
         system = checked_messages(notes.values.get("system"))
         history = checked_messages(notes.values["history"])
+        # The file may keep fewer tokens in a slide than its system prompt has.
+        keep_first = min(len(self._opening(system)), _most_kept(options.max_length))
+        generator.set_search_options(keep_first=keep_first)
+        # Speculation changes no text, so this run's applies in place of the file's.
+        set_speculation(generator, {"ngram_size": 0} | self._speculation)
         self._system = system
         self.history = history
         self._generator = generator
-        self._options = options
+        self._options = generator.search.options
 
     def _whole_prompt(self, messages: list[Message], max_length: int = INT32_MAX) -> ChatPrompt:
         return self._core.chat.prompt(messages, max_length=max_length, default_system=self._system)
 
-    def _system_prompt_length(self) -> int:
-        """Return how many tokens come before the text of the first message."""
-        one = self._whole_prompt([{"role": "user", "content": "a"}])
-        other = self._whole_prompt([{"role": "user", "content": "1"}])
-        return common_prefix(one.tokens, other.tokens)
+    def _tokens(self, system: list[Message], messages: list[Message]) -> list[int]:
+        return self._core.chat.prompt(messages, max_length=INT32_MAX, default_system=system).tokens
+
+    def _opening(self, system: list[Message]) -> list[int]:
+        """Return the tokens that come before the text of the first message."""
+        one = self._tokens(system, [{"role": "user", "content": "a"}])
+        other = self._tokens(system, [{"role": "user", "content": "1"}])
+        return one[: common_prefix(one, other)]
+
+    def _with_system_first(self, prompt: ChatPrompt, messages: list[Message]) -> ChatPrompt:
+        """Return the prompt with its system prompt at the start, which is what a slide keeps.
+
+        Some of Mistral's templates move it into the last message.
+        """
+        opening = self._opening(self._system)
+        # The first message may merge with the opening's last token.
+        if common_prefix(opening, prompt.tokens) >= len(opening) - 1:
+            return prompt
+        bare = self._tokens([], messages)
+        return replace(prompt, tokens=opening + bare[common_prefix(self._opening([]), bare) :])
 
     def _slid(self, tokens: list[int], n_last: int) -> list[int]:
         """Return the first `keep_first` tokens, and a tail of the rest that fits in the context.
@@ -113,3 +150,8 @@ class Conversation:
             if matches.size:
                 start = earliest_start + int(matches[0])
         return tokens[:keep_first] + tokens[start:]
+
+
+def _most_kept(max_length: int) -> int:
+    """Return the largest `keep_first` that leaves a slide enough room."""
+    return (max_length - 1) // 2

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from kvext.adapters import Adapters
 from kvext.checks import checked_int, checked_path
 from kvext.config import Config
 from kvext.errors import InputError
 from kvext.generator import Generator
 from kvext.model import Model
+from kvext.options import MOST_NGRAM_SIZE
 from kvext.params import GeneratorParams
 from kvext.runtime.device_check import usable_device
 from kvext.settings import parse_object
@@ -31,18 +33,36 @@ def load_model(flags: Namespace) -> Model:
         torch.set_num_threads(allowance.threads(torch.get_num_threads()))
     else:
         torch.set_num_threads(checked_int("--threads", flags.threads, 1, 1024))
-    config = Config(flags.model, revision=flags.revision)
-    if flags.threads is not None:  # the flag overrides any number that an exported folder names
-        session = {"session_options": {"intra_op_num_threads": flags.threads}}
-        config.overlay(json.dumps({"model": {"decoder": session}}))
     return Model(
-        config,
+        _config(flags.model, flags.revision, flags.threads),
         flags.device,
         flags.dtype,
         flags.quantize,
         flags.max_cache_bytes,
         cache_dtype=flags.cache_dtype,
     )
+
+
+def speculative_options(flags: Namespace, model: Model) -> dict[str, Any]:
+    """Return the `speculation` argument that the flags ask for, and load any draft model."""
+    if flags.ngram_size is not None:
+        return {"ngram_size": checked_int("--ngram-size", flags.ngram_size, high=MOST_NGRAM_SIZE)}
+    if flags.draft_model is None:
+        return {}
+    try:
+        config = _config(flags.draft_model, None, flags.threads)
+        draft = Model(config, model.core.device, flags.dtype, max_cache_bytes=flags.max_cache_bytes)
+    except InputError as error:
+        raise InputError(f"--draft-model: {error}") from error
+    return {"draft_model": draft}
+
+
+def _config(source: str, revision: str | None, n_threads: int | None) -> Config:
+    config = Config(source, revision=revision)
+    if n_threads is not None:  # the flag overrides any number that an exported folder names
+        session = {"session_options": {"intra_op_num_threads": n_threads}}
+        config.overlay(json.dumps({"model": {"decoder": session}}))
+    return config
 
 
 def search_options(flags: Namespace) -> dict[str, Any]:
@@ -93,6 +113,13 @@ def split_adapters(given: list[str]) -> tuple[str | None, dict[str, str]]:
         raise InputError(f"--adapter has {len(bare)} paths without a name, but only one can apply")
     named = named_adapters([each for each in given if each not in bare])
     return (bare[0] if bare else None), named
+
+
+def load_adapter(model: Model, path: str) -> Adapters:
+    """Return adapters that hold just that one, whose name is its path."""
+    adapters = Adapters(model)
+    adapters.load(path, path)
+    return adapters
 
 
 def system_messages(flags: Namespace) -> list[Message]:

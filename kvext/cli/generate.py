@@ -2,22 +2,25 @@
 
 from argparse import Namespace
 
-from kvext.adapters import Adapters
 from kvext.checks import checked_text
-from kvext.cli import batch, pipes
+from kvext.cli import batch, pipes, progress
 from kvext.cli.flags import (
     json_schema,
+    load_adapter,
     load_model,
     new_generator,
     search_options,
+    speculative_options,
     split_adapters,
     system_messages,
 )
-from kvext.cli.replies import print_reply, stream_reply
+from kvext.cli.replies import print_reply
 from kvext.errors import InputError
+from kvext.generator import set_speculation
 from kvext.model import core_of
 from kvext.scheduling.prompts import ids_of
 from kvext.text import reply_readers
+from kvext.text.chat import ChatPrompt
 from kvext.text.lengths import check_characters
 from kvext.text.reply_parser import ReplyParser
 
@@ -39,19 +42,21 @@ def run(flags: Namespace) -> int:
     if is_raw and system:
         raise InputError("--system needs a chat template, and none is in use")
     generator = new_generator(model, **search_options(flags))
+    set_speculation(generator, speculative_options(flags, model))
     if guidance:
         generator.set_guidance(*guidance)
     if adapter is not None:
-        adapters = Adapters(model)
-        adapters.load(adapter, adapter)
-        generator.set_active_adapter(adapters, adapter)
+        generator.set_active_adapter(load_adapter(model, adapter), adapter)
 
     max_length = flags.max_length or core.defaults.max_length
     text = _prompt_text(flags.prompt, max_length)
     if is_raw:
-        generator.append_tokens(ids_of(core, "the prompt", text))
-        pieces = generator.stream(flags.max_new_tokens, flags.stop)
-        parser = ReplyParser(reply_readers.plain)
+        prompt = ChatPrompt(
+            tokens=ids_of(core, "the prompt", text),
+            visible_special_tokens=frozenset(),
+            grammar=None,
+            new_parser=lambda: ReplyParser(reply_readers.plain),
+        )
     else:
         prompt = core.chat.prompt(
             [{"role": "user", "content": text}],
@@ -59,11 +64,9 @@ def run(flags: Namespace) -> int:
             default_system=system,
             is_guided=guidance is not None,
         )
-        generator.append_tokens(prompt.tokens)
-        pieces = stream_reply(generator, core.codec, prompt, flags.max_new_tokens, flags.stop)
-        parser = prompt.new_parser()
-    print_reply(pieces, parser)
-    return 0
+    progress.prefill(generator, prompt.tokens)
+    is_cut = print_reply(generator, prompt, prompt.new_parser(), flags.max_new_tokens, flags.stop)
+    return int(is_cut and guidance is not None)  # Half a JSON document is of no use to a caller.
 
 
 def _has_batch_flags(flags: Namespace) -> bool:
@@ -72,8 +75,12 @@ def _has_batch_flags(flags: Namespace) -> bool:
 
 
 def _prompt_text(argument: str, max_length: int) -> str:
-    """Return the prompt that the argument gives. "-" stands for standard input."""
-    text = pipes.read_all(max_length) if argument == "-" else argument
+    """Return any piped text, a blank line and the argument. "-" is standard input alone."""
+    if argument == "-":
+        text = pipes.read_all(max_length)
+    else:
+        piped = pipes.read_if_piped(max_length).rstrip()
+        text = "\n\n".join(part for part in (piped, argument) if part)
     check_characters("the prompt", len(text), max_length)
     if not checked_text("the prompt", text):
         raise InputError("the prompt is empty")

@@ -10,6 +10,9 @@ from kvext.errors import CacheFullError, InputError
 from kvext.system import console
 from kvext.version import __version__
 
+_MODEL_HELP = "a folder, a GGUF file, or a Hugging Face hub id: ORG/REPO[/PATH]"
+_REVISION_HELP = "of a hub id: a branch, a tag or a commit"
+
 
 def _add_model_arguments(
     parser: argparse.ArgumentParser, temperature: float, serves: bool = False
@@ -19,8 +22,8 @@ def _add_model_arguments(
     default_length = "no limit in a chat" if serves else "512"
     default_top_k = "0" if serves else "the model's, or 50"
     default_top_p = "1" if serves else "the model's, or 1"
-    add("model", help="a folder, a GGUF file, or a Hugging Face hub id: ORG/REPO[/PATH]")
-    add("--revision", metavar="NAME", help="of a hub id: a branch, a tag or a commit")
+    add("model", help=_MODEL_HELP)
+    add("--revision", metavar="NAME", help=_REVISION_HELP)
     add("--system", metavar="TEXT", help="a system prompt")
     add(
         "--max-new-tokens",
@@ -42,9 +45,16 @@ def _add_model_arguments(
     add("--max-cache-bytes", type=int, metavar="N", help="for K/V (default: what memory allows)")
 
 
+def _add_speculation_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("speculation, which changes the speed and not the text")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--ngram-size", type=int, metavar="N", help="draft what followed the last N tokens before")
+    add("--draft-model", metavar="MODEL", help="draft with a smaller model of the same vocabulary")
+
+
 def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    prompt = add("prompt", help="the prompt, or - for standard input; none with --input")
+    prompt = add("prompt", help="follows any piped text; - is only that text; none with --input")
     prompt.required = False  # with nargs="?", argparse would lose a prompt that follows a flag
     add("--raw", action="store_true", help="continue the text: no chat template")
     add("--stop", action="append", default=[], metavar="TEXT", help="ends a reply; may be repeated")
@@ -105,14 +115,19 @@ def new_parser() -> argparse.ArgumentParser:
 
     generate = command("generate", "answer one prompt, or a file of them")
     _add_model_arguments(generate, temperature=0)
+    _add_speculation_arguments(generate)
     _add_prompt_arguments(generate)
-    chat = command("chat", "chat, with /undo, /retry, /save and /load")
+    chat = command("chat", "chat, with /undo, /retry, /clear, /save and /load")
     _add_model_arguments(chat, temperature=0.7)
+    _add_speculation_arguments(chat)
+    chat.add_argument("--adapter", metavar="PATH", help="a LoRA folder")
     chat.set_defaults(batch_size=None)  # `search_options` reads this flag, which a chat lacks
     serve = command("serve", "answer OpenAI clients over HTTP")
     _add_model_arguments(serve, temperature=1, serves=True)
     _add_server_arguments(serve)
-    command("info", "show the version, instruction set and CUDA build")
+    info = command("info", "describe a model, or else the version, instruction set and CUDA build")
+    info.add_argument("model", nargs="?", help=_MODEL_HELP)
+    info.add_argument("--revision", metavar="NAME", help=_REVISION_HELP)
     return parser
 
 

@@ -13,8 +13,8 @@ from kvext.errors import InputError, import_extra
 from kvext.model import Model
 from kvext.ops import devices
 from kvext.options import Options
-from kvext.scheduling.in_order import Result, renamed_apart, results_in_order
-from kvext.scheduling.prompts import OWN_OPTIONS, own_options
+from kvext.scheduling.in_order import renamed_apart, results_in_order
+from kvext.scheduling.records import OWN_OPTIONS, own_options, result_fields
 from kvext.text.stop_strings import checked_stop
 
 __all__ = ["generate_dataset"]
@@ -23,6 +23,7 @@ _ray = import_extra("ray", "ray")
 _data = import_extra("ray.data", "ray")
 _arrow = import_extra("pyarrow", "ray")
 _INDEX = "__kvext_index"
+_MESSAGES = "messages"
 # A longer task would keep the batch fuller, but leave more to do again after a crash.
 _BATCHES_IN_A_TASK = 8
 
@@ -49,6 +50,8 @@ def generate_dataset(
 ) -> Any:
     """Return the dataset with the added columns `tokens`, `text`, `stop_reason` and `error`.
 
+    A row without a prompt may have `messages`, for the chat template. A dataset with that column
+    also gains the columns `reasoning_content` and `tool_calls`.
     The input is read now, and the results are computed when they are asked for.
     A column that is named after an option sets it for each row where it is not null.
     Each actor loads one model, and takes `n_threads` CPUs and, with `device="cuda"`, a GPU.
@@ -112,7 +115,7 @@ def _numbered(dataset: Any, column: str, task_size: int) -> Any:
     try:
         for table in dataset.iter_batches(batch_size=task_size, batch_format="pyarrow"):
             names = table.column_names
-            if column not in names:
+            if column not in names and not (column == "prompt" and _MESSAGES in names):
                 raise InputError(f"prompt_column is {column!r}, but the columns are {names}")
             first = len(blocks) * task_size
             numbers = _arrow.array(range(first, first + len(table)))
@@ -141,22 +144,49 @@ class _Actor:
     def __call__(self, table: Any, column: str, arguments: dict[str, Any]) -> Any:
         columns = dict(zip(table.column_names, table.columns, strict=True))
         indices = columns.pop(_INDEX).to_pylist()
-        rows = table.select([name for name in columns if name == column or name in OWN_OPTIONS])
-        prompts = (_prompt(row.pop(column), row, self._adapters) for row in rows.to_pylist())
+        read = {column, _MESSAGES, *OWN_OPTIONS}
+        rows = table.select([name for name in columns if name in read]).to_pylist()
+        prompts = (_prompt(_without_nulls(row), column, self._adapters) for row in rows)
         core = self._model.core
         numbered = zip(indices, prompts, strict=True)
         results = list(results_in_order(core, batch_options(core, arguments), numbered))
-        string = _arrow.string()
-        types = {"tokens": _arrow.list_(_arrow.int32()), "text": string, "stop_reason": string}
+        fields = list(map(result_fields, results))
         added = {
-            name: _arrow.array([getattr(result, name, None) for result in results], kind)
-            for name, kind in types.items()
+            name: _arrow.array([each.get(name) for each in fields], kind)
+            for name, kind in _result_types(has_messages=_MESSAGES in columns).items()
         }
-        errors = [None if isinstance(result, Result) else str(result) for result in results]
-        added["error"] = _arrow.array(errors, string)
         return _arrow.table(renamed_apart(columns, added) | added)
 
 
-def _prompt(prompt: Any, row: dict[str, Any], adapters: Adapters) -> Any:
-    own = own_options(row, adapters)
-    return {"prompt": prompt} | own if own else prompt
+def _prompt(row: dict[str, Any], column: str, adapters: Adapters) -> dict[str, Any] | InputError:
+    """Return the row as `generate_many` takes it. A prompt goes before any messages beside it."""
+    if column in row and (column != _MESSAGES or isinstance(row[column], str)):
+        given = {"prompt": row.pop(column)}
+    else:
+        given = {"messages": row.get(_MESSAGES)}
+    try:
+        return given | own_options(row, adapters)
+    except InputError as error:
+        return error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the keys whose value is null, at every depth.
+
+    Arrow gives each object the keys of all the others in its place. One tool would otherwise have
+    every other tool's parameters.
+    """
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _result_types(has_messages: bool) -> dict[str, Any]:
+    """Return the type of each column that the results add."""
+    string = _arrow.string()
+    types = {"tokens": _arrow.list_(_arrow.int32()), "text": string, "stop_reason": string}
+    if has_messages:
+        function = _arrow.struct({"name": string, "arguments": string})
+        call = _arrow.struct({"id": string, "type": string, "function": function})
+        types |= {"reasoning_content": string, "tool_calls": _arrow.list_(call)}
+    return types | {"error": string}

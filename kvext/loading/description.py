@@ -14,7 +14,7 @@ from kvext.loading.onnx.reader import read_exported
 from kvext.loading.safetensors_files import SafetensorsFiles
 from kvext.loading.source import Source
 from kvext.loading.texts import FolderTexts, Texts, tokenizers_eos
-from kvext.nn.architecture import Checkpoint
+from kvext.nn.architecture import Architecture, Checkpoint
 from kvext.nn.families import FAMILIES, language_model
 from kvext.nn.families.phi import SMALL_END_OF_TURN
 from kvext.nn.layers.experts import Experts
@@ -114,6 +114,17 @@ def read_checkpoint(description: Description) -> Checkpoint:
         return read_exported(description.source, description.model)
     if isinstance(config, Header):
         return read_gguf(description.source, config)
+    family, architecture = read_architecture(description)
+    tensors = HubTensors(SafetensorsFiles(description.source), architecture)
+    return Checkpoint(family, architecture, tensors.names(), tensors)
+
+
+def read_architecture(description: Description) -> tuple[str, Architecture]:
+    """Return a model's family and architecture. Of a Hugging Face folder, open no weights file."""
+    config = description.config
+    if not isinstance(config, Settings):
+        checkpoint = read_checkpoint(description)
+        return checkpoint.family, checkpoint.architecture
     # A repository of exports may have a config.json at its root only so that downloads are counted.
     if "model_type" not in config and (choices := description.source.choices()):
         raise config.error(f"model_type is missing; {choices}")
@@ -126,8 +137,7 @@ def read_checkpoint(description: Description) -> Checkpoint:
         method = config.section("quantization_config").text("quant_method", "an unnamed method")
         if method != "mxfp4" or not isinstance(architecture.base_feed_forward, Experts):
             raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
-    tensors = HubTensors(SafetensorsFiles(description.source), architecture)
-    return Checkpoint(text.text("model_type"), architecture, tensors.names(), tensors)
+    return text.text("model_type"), architecture
 
 
 def _check_is_causal_lm(config: Settings, is_multimodal: bool) -> None:

@@ -46,7 +46,7 @@ def write(file: BinaryIO, search: Search, notes: dict[str, Any]) -> None:
             "data": options.grammar.text,
             "enable_ff_tokens": options.grammar.skips_forced,
         }
-    state_file.write(file, state, tensors | {"rope": Streamed.of(_first_rotation(core))})
+    state_file.write(file, state, tensors | {"rope": Streamed.of(first_rotation(core))})
 
 
 def load(core: ModelCore, path: str | os.PathLike[str]) -> tuple[Search, Settings]:
@@ -70,7 +70,7 @@ def _check_model(core: ModelCore, state: Settings, rotation: Streamed | None) ->
     path = state.origin
     if state.text("fingerprint") != core.fingerprint:
         raise InputError(f"{path} was saved with another model: the weights or the config differ")
-    ours = _first_rotation(core)
+    ours = first_rotation(core)
     is_comparable = rotation and (rotation.dtype, rotation.shape) == (ours.dtype, ours.shape)
     if not (rotation and is_comparable and ours.allclose(rotation.whole(), 1e-4)):
         raise InputError(f"{path} was saved with another model: the rope settings differ")
@@ -110,7 +110,7 @@ def _options(core: ModelCore, state: Settings) -> Options:
     return options
 
 
-def _first_rotation(core: ModelCore) -> Tensor:
+def first_rotation(core: ModelCore) -> Tensor:
     """Return the cosines and sines at position 1 of all ropes: [n_regimes, 2, n_pairs in all]."""
     arch = core.runtime.architecture
     regimes = [0] if arch.rope.threshold is None else [0, 1]

@@ -10,14 +10,19 @@ from kvext.checks import checked_type
 from kvext.core import ModelCore
 from kvext.errors import InputError
 from kvext.options import Options
-from kvext.scheduling.prompts import chat_prompt, ids_of, new_job
+from kvext.scheduling.prompts import (
+    CHAT_ARGUMENTS,
+    chat_prompt,
+    check_chat_arguments,
+    ids_of,
+    new_job,
+)
 from kvext.scheduling.scheduler import Scheduler
 from kvext.search.job import Job
 from kvext.text.chat import ChatPrompt
 from kvext.text.messages import Message
 from kvext.text.reply_parser import ToolCall
 
-TOOL_ARGUMENTS = "tools", "tool_choice"  # A prompt with messages may have these.
 _BACKLOG = 16  # results that may wait behind a slow one, for each place in the batch
 
 
@@ -130,10 +135,11 @@ def _pending(
     messages = own.pop("messages", None)
     if isinstance(prompt, Mapping) and (text is None) == (messages is None):
         raise InputError('it must hold either "prompt" or "messages"')
-    tool_arguments = {name: own.pop(name) for name in TOOL_ARGUMENTS if name in own}
-    tool_arguments = {name: value for name, value in tool_arguments.items() if value is not None}
-    if tool_arguments and messages is None:
-        raise InputError(f'{min(tool_arguments)} applies only to "messages", not to a "prompt"')
+    chat_arguments = {name: own.pop(name) for name in CHAT_ARGUMENTS if name in own}
+    chat_arguments = {name: value for name, value in chat_arguments.items() if value is not None}
+    if chat_arguments and messages is None:
+        raise InputError(f'{min(chat_arguments)} applies only to "messages", not to a "prompt"')
+    check_chat_arguments(chat_arguments)
     if own:
         options = with_arguments(core, options, own)
     if "random_seed" in own:
@@ -142,7 +148,7 @@ def _pending(
         return _Pending(new_job(core, options, ids_of(core, "the prompt", text), index), None)
     if not core.chat.templates:
         raise InputError('this model has no chat template: give a "prompt"')
-    chat, options = chat_prompt(core, options, messages, default_system=system, **tool_arguments)
+    chat, options = chat_prompt(core, options, messages, default_system=system, **chat_arguments)
     return _Pending(new_job(core, options, chat.tokens, index, chat.visible_special_tokens), chat)
 
 

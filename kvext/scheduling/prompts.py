@@ -4,11 +4,17 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from kvext.arguments import with_arguments
-from kvext.checks import checked_items, checked_row_of_ids, checked_text
+from kvext.checks import (
+    checked_choice,
+    checked_flag,
+    checked_items,
+    checked_row_of_ids,
+    checked_text,
+    checked_type,
+)
 from kvext.core import ModelCore
 from kvext.errors import InputError
-from kvext.genai import IGNORED_OPTIONS
-from kvext.options import SEARCH_OPTIONS, Options
+from kvext.options import Options
 from kvext.search.job import Job
 from kvext.search.randomness import RandomStream
 from kvext.search.scoring import Scoring
@@ -17,27 +23,14 @@ from kvext.text.chat import ChatPrompt
 from kvext.text.lengths import TextTooLongError, check_characters
 from kvext.text.reply import Reply
 
-# What a line of a file or a row of a dataset may set for itself.
-OWN_OPTIONS = frozenset(
-    {"max_new_tokens", "stop", "guidance", "speculation", "adapter"}
-    | {*SEARCH_OPTIONS, *IGNORED_OPTIONS}
+# What a prompt that is given as messages may say about them, under OpenAI's names.
+CHAT_ARGUMENTS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "chat_template_kwargs",
 )
-
-
-def own_options(record: Mapping[str, Any], adapters: Any) -> dict[str, Any]:
-    """Return the options that a line or a row sets. It names its adapter among `adapters`.
-
-    Null counts as absent, because a dataset's columns are there for every row.
-    """
-
-    def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if value is not None}
-
-    own = without_nulls({name: value for name, value in record.items() if name in OWN_OPTIONS})
-    own |= {name: without_nulls(value) for name, value in own.items() if isinstance(value, dict)}
-    if "adapter" in own:
-        own["adapter"] = adapters, own["adapter"]
-    return own
 
 
 def ids_of(core: ModelCore, name: str, given: Any, starts_text: bool = True) -> list[int]:
@@ -54,6 +47,17 @@ def ids_of(core: ModelCore, name: str, given: Any, starts_text: bool = True) -> 
     if starts_text and ids[1:2] == ids[:1] == core.codec.encode("", add_special=True)[:1]:
         del ids[:1]
     return checked_row_of_ids(name, ids, core.vocab_size)
+
+
+def check_chat_arguments(given: Mapping[str, Any]) -> None:
+    """Check the types of those CHAT_ARGUMENTS that `Chat.prompt` takes on trust."""
+    checked_flag("parallel_tool_calls", given.get("parallel_tool_calls", True))
+    efforts = "none", "low", "medium", "high"
+    checked_choice("reasoning_effort", given.get("reasoning_effort", "none"), efforts)
+    variables = given.get("chat_template_kwargs", {})
+    checked_type("chat_template_kwargs", variables, Mapping, "a dict of flags by name")
+    for name, value in variables.items():
+        checked_flag(f"chat_template_kwargs[{name!r:.60}]", value)
 
 
 def chat_prompt(

@@ -1,17 +1,20 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
+import torch
 
 from kvext.cli import batch_file
 from kvext.cli.main import main
 from tests.adapters import tiny_adapter
-from tests.checkpoints import talker
+from tests.checkpoints import generate, new_folder, new_generator, talker, tiny
+from tests.server.serving import ids, user, with_template
 
 RECORDS = [
     {"id": 1, "prompt": "Once", "note": "naïve \u2028 \ud800"},
@@ -19,6 +22,9 @@ RECORDS = [
     {"prompt": [5, 6], "error": "none of ours"},
 ]
 CLEAN = "".join(json.dumps(record) + "\n" for record in RECORDS)
+TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
+CITY = {"type": "object", "properties": {"city": {"const": "Rome"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
 SAMPLED = ["--temperature", "1", "--seed", "3", "--batch-size", "2"]
 
 
@@ -27,14 +33,23 @@ def files(tmp_path):
     return tmp_path / "prompts.jsonl", tmp_path / "results.jsonl"
 
 
-def command(files, *more):
+def command(files, *more, folder=None):
     options = ["--max-new-tokens", "8", "--dtype", "float32", "--device", "cpu", *more]
     paths = ["--input", str(files[0]), "--output", str(files[1])]
-    return ["generate", str(talker().folder), *paths, *options]
+    return ["generate", str(folder or talker().folder), *paths, *options]
 
 
 def results(files):
-    return [json.loads(line) for line in files[1].read_text().splitlines()]
+    """Return the output's lines, without the run's settings that one of them holds."""
+    lines = [json.loads(line) for line in files[1].read_text().splitlines()]
+    assert sum(bool(line.pop("kvext", None)) for line in lines) == 1
+    return lines
+
+
+def answers(files, lines, *flags, status=0, folder=None):
+    files[0].write_text("\n".join(map(json.dumps, lines)))
+    assert main(command(files, "--overwrite", *flags, folder=folder)) == status
+    return results(files)
 
 
 @pytest.mark.parametrize(
@@ -249,3 +264,156 @@ def test_a_batch_writes_its_file_with_every_stream_closed(files):
     line = shlex.join([sys.executable, "-m", "kvext", *command(files)])
     assert subprocess.run(f"{line} <&- >&- 2>&-", shell=True).returncode == 0
     assert len(results(files)) == 3
+
+
+def cut_to_one_line(files):
+    whole = files[1].read_bytes()
+    files[1].write_bytes(whole[: whole.index(b"\n") + 9])
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--temperature=0.5", "--temperature 1.0, where this run has 0.5"),
+        ("--seed=4", "--seed 3, where this run has 4"),
+        ("--max-new-tokens=9", "--max-new-tokens 8, where this run has 9"),
+        ("--max-length=99", "this run has 99"),
+        ("--top-k=7", "--top-k 50, where this run has 7"),
+        ("--top-p=0.5", "--top-p 1.0, where this run has 0.5"),
+        ("--stop=x", "--stop none, where this run has ['x']"),
+        ("--system=Be brief.", "--system none, where this run has 'Be brief.'"),
+        ("--raw", "--raw False"),
+        ("--dtype=auto", "--dtype 'float32', where this run has 'auto'"),
+        ("--quantize=int8", "--quantize none, where this run has 'int8'"),
+        ("--cache-dtype=int8", "--cache-dtype 'auto'"),
+        ("--json-schema={schema}", "--json-schema none"),
+        ("--adapter={adapter}", "--adapter none"),
+        ("--adapter=a={adapter}", "--adapter none, where this run has ['a="),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*int8 cannot hold")
+def test_resume_refuses_other_options_by_name(files, flag, message, tmp_path, capsys):
+    (schema := tmp_path / "schema.json").write_text("{}")
+    answers(files, RECORDS, *SAMPLED)
+    cut_to_one_line(files)
+    before = files[1].read_bytes()
+    flag = flag.format(schema=schema, adapter=tiny_adapter("phi3_narrow").folder)
+    assert main(command(files, "--resume", *SAMPLED, flag)) == 1
+    assert message in capsys.readouterr().err
+    assert files[1].read_bytes() == before
+
+
+def test_resume_refuses_another_model(files, capsys):
+    other_weights = talker().edited(new_folder()).folder
+    shutil.copy(tiny("phi3_narrow", torch.float16).folder / "model.safetensors", other_weights)
+    rope = json.loads((talker().folder / "config.json").read_text())["rope_parameters"]
+    other_rope = talker().edited(new_folder(), rope_parameters=rope | {"rope_theta": 2e4}).folder
+    answers(files, RECORDS)
+    cut_to_one_line(files)
+    for folder in other_weights, other_rope, with_template(TURNS + "assistant:"):
+        assert main(command(files, "--resume", folder=folder)) == 1
+        assert "was written with another model" in capsys.readouterr().err
+
+
+def test_resume_takes_moved_files_and_options_that_change_no_result(files, tmp_path):
+    answers(files, RECORDS, *SAMPLED)
+    whole = cut_to_one_line(files)
+    moved = files[0], files[1].rename(tmp_path / "moved.jsonl")
+    threads = f"--threads={torch.get_num_threads()}"
+    harmless = threads, "--batch-size=1", "--max-cache-bytes=1000000", "--top-k=50"
+    folder = talker().edited(new_folder()).folder
+    assert main(command(moved, "--resume", *SAMPLED, *harmless, folder=folder)) == 0
+    assert moved[1].read_bytes() == whole
+
+
+def test_an_output_without_settings_resumes_and_gains_them(files, capsys):
+    first = {"messages": [user("Hi")], "tools": TOOLS, "tool_calls": 1, "reasoning_content": "a"}
+    files[0].write_text(json.dumps(first) + "\n" + CLEAN)
+    # This is how a release that kept no settings, and renamed neither field, wrote a result.
+    written = first | {"tokens": [100], "text": "a", "stop_reason": "eos"}
+    files[1].write_text(json.dumps(written) + '\n{"id": 1, "pro')
+    assert main(command(files, "--resume")) == 0
+    assert results(files)[0] == written
+    assert len(results(files)) == 4
+    assert main(command(files, "--resume", "--seed=1")) == 1
+    assert "--seed none" in capsys.readouterr().err
+
+
+def test_openais_names_for_the_limit_and_the_seed_are_applied(files):
+    fields = [{"max_tokens": 2}, {"max_completion_tokens": 3, "max_tokens": 3}, {"seed": None}]
+    fields += [{"seed": seed, "temperature": 1} for seed in (7, 7 - 2**53, 8)]
+    found = [line["tokens"] for line in answers(files, [{"prompt": "a"} | f for f in fields])]
+    assert list(map(len, found[:3])) == [2, 3, 8]
+    generator = new_generator(talker().load(), ids("a"), do_sample=True, random_seed=7)
+    generate(generator, 8)
+    assert found[3] == found[4] == generator.get_sequence(0)[1:].tolist() != found[5]
+
+
+def test_a_line_with_tools_gets_its_calls(files):
+    line = {"messages": [user("Hi")], "tools": TOOLS, "tool_calls": "mine", "max_tokens": 99}
+    named = {"type": "function", "function": {"name": "weather"}}
+    choices = [line | {"tool_choice": choice} for choice in ("required", named, "none")]
+    *forced, free = answers(files, choices)
+    for result in forced:
+        [call] = result["tool_calls"]
+        assert call["function"] == {"name": "weather", "arguments": '{"city": "Rome"}'}
+        assert (result["text"], result["input_tool_calls"]) == ("", "mine")
+    assert "tool_calls" not in free
+    assert main(command(files, "--resume")) == 0
+
+
+def test_a_lines_chat_fields_reach_the_template(files):
+    folder = with_template(TURNS + "{{ reasoning_effort }}{{ enable_thinking }}")
+    fields = {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}
+    lines = [{"messages": [user("Hi")]} | fields, {"prompt": "<s>user:Hi</s><s>lowFalse"}]
+    ours, expected, without = answers(files, [*lines, {"messages": [user("Hi")]}], folder=folder)
+    assert ours["tokens"] == expected["tokens"] != without["tokens"]
+
+
+def test_a_reply_that_is_cut_is_reported_and_under_a_schema_fails(files, tmp_path, capsys):
+    answers(files, [{"prompt": "a"}, {"prompt": "a", "guidance": ["regex", "a"]}])
+    assert "1 of 2 replies were cut short" in capsys.readouterr().err
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "abcdefghij"}}}
+    line = {"messages": [user("Hi")], "response_format": form}
+    assert answers(files, [line | {"max_tokens": 99}])[0]["text"].strip() == '"abcdefghij"'
+    assert "cut short" not in capsys.readouterr().err
+
+    (schema := tmp_path / "schema.json").write_text('{"const": "abcdefghij"}')
+    for cut, flags in [
+        (line, []),
+        ({"prompt": "a", "guidance": ["json_schema", CITY]}, []),
+        ({"prompt": "a", "response_format": {"type": "json_object"}, "max_tokens": 1}, []),
+        ({"messages": [user("Hi")], "tools": TOOLS, "tool_choice": "required"}, []),
+        ({"prompt": "a"}, [f"--json-schema={schema}"]),
+    ]:
+        answers(files, [cut], *flags, status=1)
+        assert main(command(files, "--resume", *flags)) == 1
+        assert capsys.readouterr().err.count("1 of them under a schema") == 2
+
+
+def test_an_openai_field_that_cannot_be_applied_is_refused_by_name(files):
+    bad = [
+        ({"n": 2}, "n is 2"),
+        ({"logprobs": True}, "logprobs is True"),
+        ({"suffix": "end"}, "suffix is 'end'"),
+        ({"functions": [{"name": "f"}]}, "functions is"),
+        ({"max_tokens": "5"}, "max_tokens must be an integer"),
+        ({"max_tokens": 2, "max_new_tokens": 3}, "max_new_tokens is 3, but max_tokens is 2"),
+        ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens is 2, but max_completion"),
+        ({"seed": 1.5}, "seed is 1.5"),
+        ({"response_format": "json"}, "response_format is 'json'"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type is 'yaml'"),
+        ({"response_format": {"type": "json_schema"}}, "must have a json_schema"),
+        ({"tools": "weather"}, "tools is 'weather'"),
+        ({"parallel_tool_calls": "no"}, "parallel_tool_calls must be"),
+        ({"reasoning_effort": "low"}, "the chat template cannot set that"),
+        ({"chat_template_kwargs": []}, "chat_template_kwargs must be"),
+    ]
+    neutral = {"n": 1, "logprobs": False, "tools": [], "model": "any", "stream": True}
+    chat = {"messages": [user("Hi")]}
+    lines = [*(chat | fields for fields, _ in bad), chat | neutral]
+    *errors, fine = answers(files, lines, status=1)
+    for (_, message), error in zip(bad, errors, strict=True):
+        assert message in error["error"]
+    assert len(fine["tokens"]) == 8

@@ -36,7 +36,9 @@ def run(capsys, monkeypatch):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(data, "utf-8"))
         options = ["--max-new-tokens", "10", "--dtype", "float32", "--device", "cpu"]
         assert main([command, str(hub_folder(SMOL_135M)), *options, *arguments]) == 0
-        return capsys.readouterr()
+        printed = capsys.readouterr()
+        cut = "kvext: the reply was cut short by --max-new-tokens 10\n"
+        return printed._replace(err=printed.err.replace(cut, ""))
 
     return run
 
@@ -151,6 +153,23 @@ def test_generate_keeps_to_a_schema_file(encoding, tmp_path, capsys):
     (path := tmp_path / "schema.json").write_text('{"enum": [["yes"]]}\r\n', encoding)
     assert main(["generate", str(talker().folder), "Hi", "--json-schema", str(path)]) == 0
     assert json.loads(capsys.readouterr().out) == ["yes"]
+
+
+def test_chat_takes_an_adapter_and_keeps_it_through_a_save(capsys, monkeypatch, tmp_path):
+    adapter = tiny_adapter("phi3_narrow")
+    ids = kvext.Tokenizer(talker().folder).encode("<s>user:Hi</s><s>").tolist()
+    for _ in range(8):
+        ids.append(int(adapter.logits(ids).argmax()))
+    expected = kvext.Tokenizer(talker().folder).decode(ids[-8:]) + "\n"
+    command = ["chat", str(talker().folder), "--dtype=float32", "--temperature=0"]
+    typed = f"Hi\n/save {tmp_path}/chat\n/load {tmp_path}/chat\n/retry".encode()
+    printed = []
+    for more in [], ["--adapter", str(adapter.folder)]:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+        assert main([*command, "--max-new-tokens=8", *more]) == 0
+        printed.append(capsys.readouterr())
+    assert "(loaded)" in printed[1].err
+    assert printed[0].out != printed[1].out == expected * 2
 
 
 def test_generate_takes_an_adapter(capsys):

@@ -1,12 +1,18 @@
 import importlib
+import json
 import os
+import shutil
 import signal
 import time
 
+import pyarrow
 import pytest
+import tokenizers
 
+import kvext
 from tests.adapters import tiny_adapter
-from tests.checkpoints import talker
+from tests.checkpoints import BOS, talker
+from tests.server.serving import ids, user, with_template
 from tests.test_adapters import assert_greedy
 
 pytestmark = pytest.mark.slow
@@ -52,7 +58,8 @@ def test_two_actors_give_the_results_of_one_process_though_one_is_killed(
     expected = talker().load().generate_many([row["question"] for row in rows], **OPTIONS)
     for row, ours, result in zip(rows, found, expected, strict=True):
         own = {"id": row["id"], "question": row["question"], "input_text": "mine", "error": None}
-        assert ours == own | result.as_fields()
+        added = {"tokens": result.tokens, "text": result.text, "stop_reason": result.stop_reason}
+        assert ours == own | added
     assert (bad["error"], bad["tokens"]) == ("the prompt is empty", None)
     assert len(list(tmp_path.glob("actor *"))) == 3
 
@@ -105,3 +112,40 @@ def test_a_column_names_its_rows_adapter(local_ray, integration):
     assert_greedy(adapter, [5], tokens["a"])
     assert_greedy(talker(), [5], tokens[None])
     assert tokens["a"] != tokens[None]
+
+
+def test_a_row_is_read_as_a_line_of_a_batch_file_is(local_ray, integration, tmp_path):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{% endfor %}<think>"
+    folder = shutil.copytree(with_template(template), tmp_path / "model")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    processors = tokenizers.processors
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    def forcing(key):
+        properties = {key: {"const": "Rome"}}
+        parameters = {"type": "object", "properties": properties, "required": [key]}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+        return {"messages": [user("Hi")], "tools": tools, "tool_choice": "required"}
+
+    rows = [
+        {"prompt": "Once", "max_tokens": 6},
+        {"messages": [user("Hi")], "max_tokens": 3},
+        forcing("city"),
+        forcing("town"),
+        {"prompt": "Once", "n": 2},
+    ]
+    columns = {name: [row.get(name) for row in rows] for row in rows for name in row}
+    dataset = local_ray.data.from_arrow(pyarrow.table(columns))
+    options = {"dtype": "float32", "n_actors": 1}
+    text, chat, *calls, bad = integration.generate_dataset(dataset, folder, **options).take_all()
+
+    model = kvext.Model(folder, "cpu", "float32")
+    prompts = [[BOS, *ids("Once")], ids("Once"), {"messages": [user("Hi")], "max_new_tokens": 3}]
+    with_bos, without_bos, reply = model.generate_many(prompts, 6)
+    assert text["tokens"] == with_bos.tokens != without_bos.tokens
+    assert (chat["text"], chat["tool_calls"]) == ("", None)
+    assert chat["reasoning_content"] == reply.reasoning != ""
+    arguments = [json.loads(row["tool_calls"][0]["function"]["arguments"]) for row in calls]
+    assert arguments == [{"city": "Rome"}, {"town": "Rome"}]
+    assert "n is 2" in bad["error"]
