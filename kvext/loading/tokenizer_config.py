@@ -104,13 +104,13 @@ class TokenizerConfig:
     def added_tokens(self) -> dict[int, AddedToken]:
         """Return the added tokens that the files list, by the ids that they give them."""
         if self.uses_older_files:
-            ids = self._source.settings(_ADDED_TOKENS, optional=True)
+            ids = _without_nulls(self._source.settings(_ADDED_TOKENS, optional=True))
             special = {token.content for token in self._special_tokens()}
             return {
                 ids.size(spelling, low=0): AddedToken(spelling, special=spelling in special)
                 for spelling in ids.values
             }
-        listed = self._settings.section("added_tokens_decoder")
+        listed = _without_nulls(self._settings.section("added_tokens_decoder"))
         for key in listed.values:
             if not (key.isdecimal() and len(key) < 11):
                 raise listed.error(f"the key {shown(key)} is no token id")
@@ -205,6 +205,13 @@ class TokenizerConfig:
 
     def _model_type(self) -> str:
         return "" if self._config is None else self._config.text("model_type", "")
+
+
+def _without_nulls(tokens: Settings) -> Settings:
+    """Refuse a null entry, because dropping its token would shift the ids of the later ones."""
+    if tokens.nulls:
+        raise tokens.error(f"{shown(min(tokens.nulls))} is null")
+    return tokens
 
 
 def _token(entry: Settings) -> AddedToken:

@@ -197,6 +197,7 @@ def test_berts_keys_set_its_normalizer(keys):
         ("pieces", {"legacy": "false"} | _LLAMA, "is 'false', but must be true or false"),
         ("bytes", {"added_tokens_decoder": {"x": {}}}, ": the key 'x' is no token id"),
         ("bytes", {"added_tokens_decoder": {"5": {}}}, ", 5: content is missing"),
+        ("bytes", {"added_tokens_decoder": {"5": None}}, ": '5' is null"),
         ("bytes", {"additional_special_tokens": [5]}, r"\[0\] is 5, but must be a string"),
         ("bytes", {"additional_special_tokens": "<new>"}, "is '<new>', but must be a list"),
         ("bytes", {"eos_token": ["</s>"]}, "is .*, but must be a string"),
@@ -206,6 +207,11 @@ def test_berts_keys_set_its_normalizer(keys):
 def test_a_key_that_is_malformed_or_not_implemented_is_named(kind, keys, message):
     with pytest.raises(ValueError, match=f"{CONFIG} in .*{next(iter(keys))} ?{message}"):
         kvext.Tokenizer(folder_of(kind, {CONFIG: keys}))
+
+
+def test_an_added_token_without_an_id_is_named():
+    with pytest.raises(ValueError, match=f"{ADDED} in .*'<new>' is null"):
+        kvext.Tokenizer(folder_of("bytes", {ADDED: {"<new>": None, "<other>": 9999}}))
 
 
 def test_an_eos_that_only_special_tokens_map_names_is_a_stop_id():
