@@ -30,7 +30,7 @@ from kvext.tensor import Tensor
 from kvext.text.chat_template import ChatTemplate
 from kvext.text.codec import Codec
 from kvext.text.flat_tools import flattened_for
-from kvext.text.messages import Message, is_list_of_dicts
+from kvext.text.messages import Message, is_list_of_dicts, without_nulls
 from kvext.text.stream import TextStream
 
 _FLAG_VALUES = {"true": True, "1": True, "false": False, "0": False}
@@ -199,7 +199,7 @@ class Tokenizer:
         checked_type("tools", tools, str | list | tuple | None, "a list or JSON text")
         tool_list = _list_of_objects("tools", tools) if tools else None
         template = self._template(template_str, has_tools=bool(tool_list))
-        message_list = _list_of_objects("messages", messages)
+        message_list = list(map(without_nulls, _list_of_objects("messages", messages)))
 
         # JSON text is onnxruntime-genai's way to call this, so it gets that library's flat tools.
         if isinstance(messages, str):
@@ -207,10 +207,22 @@ class Tokenizer:
         if tool_list and isinstance(tools, str):
             tool_list = flattened_for(template.source, tool_list)
 
-        variables = self._template_variables
-        if continued_field:
-            return template.render_unfinished(message_list, tool_list, variables, continued_field)
-        return template.render(message_list, tool_list, variables, add_generation_prompt)
+        def render(shown_messages: list[Message]) -> str:
+            variables = self._template_variables
+            if continued_field:
+                return template.render_unfinished(
+                    shown_messages, tool_list, variables, continued_field
+                )
+            return template.render(shown_messages, tool_list, variables, add_generation_prompt)
+
+        try:
+            return render(message_list)
+        except InputError:
+            # Beside a call, some templates need a null content, and others fail on one.
+            with_text = list(map(_with_text_beside_calls, message_list))
+            if with_text == message_list:
+                raise
+            return render(with_text)
 
     def _template(self, source: str | None, has_tools: bool) -> ChatTemplate:
         if source:
@@ -251,6 +263,11 @@ def _continued_field(continue_final_message: bool | str) -> str:
             raise InputError("continue_final_message is empty, but must name a field or be a bool")
         return continue_final_message
     return "content" if checked_flag("continue_final_message", continue_final_message) else ""
+
+
+def _with_text_beside_calls(message: Message) -> Message:
+    lacks_text = "tool_calls" in message and message.get("content") is None
+    return message | {"content": ""} if lacks_text else message
 
 
 def _with_flat_tools(template: ChatTemplate, message: Message) -> Message:

@@ -1,155 +1,40 @@
-"""The syntax in which each family of models writes tool calls."""
+"""The forms in which families of models write tool calls, and how a template shows its form."""
 
-import ast
 import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
 
-Schemas = Mapping[str, Mapping[str, Any]]  # the schema of each tool's arguments, by the tool's name
+from kvext.text import call_syntax
+from kvext.text.call_syntax import (
+    DEEPSEEK_CALL_END,
+    DEEPSEEK_CALL_START,
+    DEEPSEEK_SEPARATOR,
+    Call,
+    Schemas,
+    read_named_json,
+)
 
-# A reader raises one of these if its text is not in its form.
-_MALFORMED = ValueError, SyntaxError, TypeError, LookupError, AttributeError, RecursionError
-_GEMMA_QUOTE = '<|"|>'
-
-
-class Call(NamedTuple):
-    """A tool call as a model writes it, which is without an id."""
-
-    name: str
-    arguments: dict[str, Any]
-
-
-def _read_json(text: str, schemas: Schemas) -> list[Call]:
-    """Read JSON objects, or lists of them, which may be separated by semicolons."""
-    items = []
-    while text := text.lstrip("; \n"):
-        value, end = json.JSONDecoder(strict=False).raw_decode(text)
-        items += value if isinstance(value, list) else [value]
-        text = text[end:]
-    calls = []
-    for item in items:
-        arguments = item.get("arguments", item.get("parameters", {}))
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        calls.append(Call(item["name"], arguments))
-    return calls
-
-
-def _read_xml(text: str, schemas: Schemas) -> list[Call]:
-    """Read `<function=name><parameter=key>value</parameter></function>`."""
-    calls = []
-    for name, inside in re.findall(r"<function=(.*?)>(.*?)</function>", text, re.DOTALL):
-        properties = schemas[name].get("properties", {})
-        pairs = re.findall(r"<parameter=(.*?)>\n?(.*?)\n?</parameter>", inside, re.DOTALL)
-        arguments = {key: _xml_value(value, properties.get(key, {})) for key, value in pairs}
-        calls.append(Call(name, arguments))
-    return calls
-
-
-def _xml_value(text: str, schema: Mapping[str, Any]) -> Any:
-    """Parse a value. It has no quotes, so only its schema tells the string "1" from the number."""
-    if _is_string(text, schema):
-        return text
-    with contextlib.suppress(*_MALFORMED):
-        return json.loads(text)
-    with contextlib.suppress(*_MALFORMED):
-        return _python_literal(ast.parse(text.strip(), mode="eval").body)
-    return text
-
-
-def _is_string(text: str, schema: Mapping[str, Any]) -> bool:
-    types = [str(option.get("type")) for option in schema.get("anyOf", [schema])]
-    if text in ("null", "None") and any("null" in each for each in types):
-        return False
-    return text in schema.get("enum", ()) or any("string" in each for each in types)
-
-
-def _read_mistral(text: str, schemas: Schemas) -> list[Call]:
-    """Read `name[ARGS]{...}`, which may have `[CALL_ID]id` after the name."""
-    calls = []
-    for written in text.split("[TOOL_CALLS]"):
-        head, _, arguments = written.partition("[ARGS]")
-        name = head.partition("[CALL_ID]")[0].strip()
-        calls.append(Call(name, json.loads(arguments)))
-    return calls
-
-
-def _read_python(text: str, schemas: Schemas) -> list[Call]:
-    """Read `name(key=value)`, or a list of such calls. The text is parsed, and never run."""
-    tree: Any = ast.parse(text.strip(), mode="eval").body
-    nodes: list[Any] = tree.elts if isinstance(tree, ast.List) else [tree]
-    calls = []
-    for node in nodes:
-        if node.args:
-            raise ValueError("an argument has no name")
-        arguments = {keyword.arg: _python_literal(keyword.value) for keyword in node.keywords}
-        calls.append(Call(ast.unparse(node.func), arguments))
-    return calls
-
-
-class _JsonConstants(ast.NodeTransformer):
-    """Accepts JSON's `true`, `false` and `null` in a Python literal."""
-
-    def visit_Name(self, node: ast.Name) -> ast.Constant:
-        return ast.Constant({"true": True, "false": False, "null": None}[node.id])
-
-
-def _python_literal(node: ast.expr) -> Any:
-    return ast.literal_eval(_JsonConstants().visit(node))
-
-
-def _read_gemma(text: str, schemas: Schemas) -> list[Call]:
-    """Read `call:name{key:value}`, by converting it to JSON.
-
-    Keys have no quotes, and a string stands unescaped between two special tokens.
-    """
-    name, brace, rest = text.strip().removeprefix("call:").partition("{")
-    as_json = ""
-    for index, part in enumerate((brace + rest).split(_GEMMA_QUOTE)):
-        if index % 2:  # every second part is inside quotes
-            as_json += json.dumps(part)
-        else:
-            with_quoted_keys = re.sub(r"([{,])\s*([^{}\[\],:]+?)\s*:", r'\1"\2":', part)
-            as_json += with_quoted_keys.replace(":None", ":null")
-    return [Call(name, json.loads(as_json))]
-
-
-def _as_json(call: Call) -> str:
-    return json.dumps(call._asdict(), ensure_ascii=False)
-
-
-def _write_json_list(calls: list[Call]) -> str:
-    return f"[{', '.join(map(_as_json, calls))}]"
-
-
-def _write_tagged_json(calls: list[Call]) -> str:
-    return "\n" + "\n</tool_call>\n<tool_call>\n".join(map(_as_json, calls)) + "\n"
-
-
-def _as_python(call: Call) -> str:
-    keywords = (
-        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in call.arguments.items()
-    )
-    return f"{call.name}({', '.join(keywords)})"
-
-
-def _write_python_list(calls: list[Call]) -> str:
-    return f"[{', '.join(map(_as_python, calls))}]"
+_NAME = r"([\w.-]+)"
+_JSON_CALL = r'\s*\[?\s*\{\s*"(?:name|arguments)"'
+_CALL_TAG = re.compile(r"<[^<>\s]*(?:call|tool|action)[^<>\s]*>", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallForm:
     """One syntax for tool calls: the tags around them, and how to read and write what is inside."""
 
-    clues: tuple[str, ...]  # a template that contains any of these uses this form
     opening: str  # if it is empty, a call is the whole reply
     closing: str = ""  # if it is empty, calls run to the end of the reply
     inner_tags: tuple[str, ...] = ()  # other special tokens that `read` must see
-    read: Callable[[str, Schemas], list[Call]] = _read_json
-    write: Callable[[list[Call]], str] = _write_json_list  # for a template that leaves calls out
+    # This pattern matches what follows the opening tag in a call of this form.
+    signature: str = _JSON_CALL
+    clues: tuple[str, ...] = ()  # these give the form away in a template that renders no calls
+    read: Callable[[str, Schemas], list[Call]] | None = call_syntax.read_json
+    # This writes the calls for a template that leaves them out.
+    write: Callable[[list[Call]], str] = call_syntax.write_json_list
     json_prefix: str = ""  # what the model writes before a call, if it writes calls as JSON
 
     def parse(self, text: str, schemas: Schemas) -> list[Call]:
@@ -157,8 +42,10 @@ class CallForm:
 
         JSON is tried first, because any model may write that in place of its own form.
         """
-        for read in _read_json, self.read:
-            with contextlib.suppress(*_MALFORMED):
+        if self.read is None:
+            return []
+        for read in call_syntax.read_json, self.read:
+            with contextlib.suppress(*call_syntax.MALFORMED):
                 calls = read(text, schemas)
                 json.dumps(calls, allow_nan=False)  # raises for NaN, and Python's sets and bytes
                 if all(call.name in schemas and isinstance(call.arguments, dict) for call in calls):
@@ -168,52 +55,98 @@ class CallForm:
 
 # Qwen2.5, Qwen3, SmolLM3 and Granite 4 use this form. A model that has none is asked to use it.
 TAGGED = CallForm(
-    clues=("<tool_call>",),
     opening="<tool_call>",
     closing="</tool_call>",
-    write=_write_tagged_json,
+    clues=("<tool_call>",),
+    write=call_syntax.write_tagged_json,
     json_prefix="<tool_call>\n",
 )
 HARMONY = CallForm(  # gpt-oss
-    clues=("<|channel|>",),
     opening="<|message|>",
     closing="<|end|>",
     inner_tags=("<|channel|>", "<|constrain|>"),
+    signature=r"\{.*<\|call\|>",
+    clues=("<|channel|>",),
+)
+FUNCTIONARY = CallForm(  # version 3.2, in which each part of a reply names its recipient
+    opening=">>>",
+    signature=rf"{_NAME}\n\{{",
+    read=partial(read_named_json, rf"{_NAME}\n", ""),
 )
 PHI = CallForm(
-    clues=("<|/tool|>",),
     opening="<|tool_call|>",
     closing="<|/tool_call|>",
+    signature=rf"{_JSON_CALL}.*<\|/tool_call\|>",
+    clues=("<|/tool|>",),
     json_prefix="<|tool_call|>[",
 )
 _QWEN_3_5 = CallForm(
-    clues=("<function=",), opening="<tool_call>", closing="</tool_call>", read=_read_xml
+    opening="<tool_call>",
+    closing="</tool_call>",
+    signature=r"\s*<function=",
+    read=call_syntax.read_qwen_xml,
 )
 _GRANITE_3 = CallForm(
-    clues=("<|tool_call|>",), opening="<|tool_call|>", json_prefix="<|tool_call|>["
+    opening="<|tool_call|>", clues=("<|tool_call|>",), json_prefix="<|tool_call|>["
 )
 _GEMMA_4 = CallForm(
-    clues=("<|tool_call>",),
     opening="<|tool_call>",
     closing="<tool_call|>",
-    inner_tags=(_GEMMA_QUOTE,),
-    read=_read_gemma,
+    inner_tags=(call_syntax.GEMMA_QUOTE,),
+    signature="call:",
+    read=call_syntax.read_gemma,
 )
 _NEWER_MISTRAL = CallForm(
-    clues=("[ARGS]",),
     opening="[TOOL_CALLS]",
     inner_tags=("[CALL_ID]", "[ARGS]"),
-    read=_read_mistral,
+    signature=rf"{_NAME}\[(?:CALL_ID|ARGS)\]",
+    read=partial(
+        read_named_json, rf"{_NAME}\s*(?:\[CALL_ID\][^\[]*)?\[ARGS\]", r"(?:\[TOOL_CALLS\]|\Z)"
+    ),
 )
-_MISTRAL = CallForm(clues=("[TOOL_CALLS]",), opening="[TOOL_CALLS]", json_prefix="[TOOL_CALLS][")
+_MISTRAL = CallForm(opening="[TOOL_CALLS]", clues=("[TOOL_CALLS]",), json_prefix="[TOOL_CALLS][")
 _LFM_2 = CallForm(
-    clues=("List of tools", "<|tool_call_start|>"),
     opening="<|tool_call_start|>",
     closing="<|tool_call_end|>",
-    read=_read_python,
-    write=_write_python_list,
+    signature=rf"\[{_NAME}\(",
+    clues=("List of tools", "<|tool_call_start|>"),
+    read=call_syntax.read_python,
+    write=call_syntax.write_python_list,
 )
-_LLAMA_3 = CallForm(clues=("ipython",), opening="")
+_DEEPSEEK_R1 = CallForm(
+    opening="<｜tool▁calls▁begin｜>",
+    closing="<｜tool▁calls▁end｜>",
+    inner_tags=(DEEPSEEK_CALL_START, DEEPSEEK_SEPARATOR, DEEPSEEK_CALL_END),
+    signature=f"{DEEPSEEK_CALL_START}function{DEEPSEEK_SEPARATOR}",
+    clues=(DEEPSEEK_SEPARATOR,),
+    read=partial(
+        read_named_json,
+        rf"{DEEPSEEK_CALL_START}function{DEEPSEEK_SEPARATOR}{_NAME}\s*```json",
+        rf"```\s*{DEEPSEEK_CALL_END}",
+    ),
+    write=call_syntax.write_deepseek,
+)
+_FUNCTIONARY_3_1 = CallForm(
+    opening="<function=",
+    closing="</function>",
+    signature=rf"{_NAME}>\{{",
+    read=partial(read_named_json, f"{_NAME}>", ""),
+)
+_MINICPM_5 = CallForm(
+    opening="<function",
+    closing="</function>",
+    inner_tags=("<param", "</param>"),
+    signature=rf' name="{_NAME}"><param ',
+    read=call_syntax.read_minicpm_xml,
+)
+_APRIEL = CallForm(opening="<tool_calls>", closing="</tool_calls>", json_prefix="<tool_calls>[")
+_NEMOTRON = CallForm(opening="<TOOLCALL>", closing="</TOOLCALL>", json_prefix="<TOOLCALL>[")
+_FIREFUNCTION = CallForm(opening="functools", json_prefix=" functools[")
+_LLAMA_3 = CallForm(
+    opening="",
+    signature=rf"<\|end_header_id\|>\s*(?:<\|python_tag\|>)?{_JSON_CALL}",
+    clues=("ipython",),
+)
 
 # The first match wins. The order matters, because a template may also contain a later form's clue.
 _FORMS = (
@@ -226,12 +159,32 @@ _FORMS = (
     _NEWER_MISTRAL,
     _MISTRAL,
     _LFM_2,
+    _DEEPSEEK_R1,
+    _FUNCTIONARY_3_1,
+    FUNCTIONARY,
+    _MINICPM_5,
+    _APRIEL,
+    _NEMOTRON,
+    _FIREFUNCTION,
     _LLAMA_3,
 )
 
 
-def detect(template: str) -> CallForm | None:
-    """Return the form that a chat template's source uses, or None if it knows no tool calls."""
+def of_rendered_call(text: str) -> CallForm:
+    """Return the form of a call that a template has rendered.
+
+    An unknown form has no `read`, so its calls stay content. Its opening tag is still worth
+    knowing, because a call also ends any reasoning before it.
+    """
+    for form in _FORMS:
+        if re.search(re.escape(form.opening) + form.signature, text, re.DOTALL):
+            return form
+    tag = _CALL_TAG.search(text)
+    return CallForm(opening=tag[0] if tag else "", read=None)
+
+
+def of_source(template: str) -> CallForm | None:
+    """Return the form for a template that renders no calls, or None if it hints at none."""
     for form in _FORMS:
         if any(clue in template for clue in form.clues):
             return form

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvext.errors import InputError
-from kvext.text import reply_readers, tool_prompts
+from kvext.text import reply_readers, roles, tool_prompts
 from kvext.text.chat_format import ChatFormat
 from kvext.text.chat_template import ChatTemplate
 from kvext.text.codec import Codec
-from kvext.text.escaping import SpecialTokenEscaper
+from kvext.text.escaping import ControlTokenEscaper
 from kvext.text.lengths import check_characters
 from kvext.text.messages import Message, checked_messages, with_one_system_message
 from kvext.text.reply_parser import ReplyParser
@@ -75,7 +75,7 @@ class Chat:
     ) -> ChatPrompt:
         """Check a conversation, and return its prompt. Most arguments are as in OpenAI's API.
 
-        A special token that is spelt out in a message or a tool is encoded as ordinary text, so it
+        A control token that is spelt out in a message or a tool is encoded as ordinary text, so it
         cannot end a turn or forge one.
 
         `max_length` is the context's length in tokens. It serves only to refuse a huge text before
@@ -91,21 +91,24 @@ class Chat:
                 "set tool_choice, or leave out the format or the tools"
             )
         has_grammar = is_guided or toolbox.forces_call
-        chat_format = self._formats.get(self._template_name(bool(toolbox.definitions)))
+        template_name = self._template_name(bool(toolbox.definitions))
+        chat_format = self._formats.get(template_name)
         if chat_format is None:
             raise InputError("this model has no default chat template")
         template = chat_format.template
+        escaper = self._escapers[template_name]
         variables = _variables(template, has_grammar, reasoning_effort, chat_template_kwargs)
 
         try:
             messages = _conversation(chat_format, messages, default_system)
             size = len(str(messages)) + len(str(toolbox.definitions))
             check_characters("the conversation", size, max_length)
-            messages = self._escaper.escape(messages)
-            definitions = self._escaper.escape(toolbox.definitions)
+            messages = escaper.escape_messages(messages)
+            definitions = escaper.escape_tools(toolbox.definitions)
         except RecursionError:
             raise InputError("messages or tools are nested too deeply") from None
         messages = tool_prompts.fit_to_template(chat_format, messages, definitions)
+        messages = roles.fit_system_messages(chat_format, messages, bool(definitions))
         text = template.render(messages, definitions or None, variables, add_generation_prompt)
 
         reader: reply_readers.Reader
@@ -124,7 +127,7 @@ class Chat:
                 chat_format, toolbox, starts_in_reasoning=chat_format.ends_in_reasoning(text)
             )
         return ChatPrompt(
-            tokens=self._escaper.encode(text),
+            tokens=escaper.encode(text),
             visible_special_tokens=visible,
             grammar=grammar,
             new_parser=functools.partial(ReplyParser, reader, parallel_tool_calls),
@@ -139,22 +142,22 @@ class Chat:
         return {name: ChatFormat(each, self._codec) for name, each in self.templates.items()}
 
     @functools.cached_property
-    def _escaper(self) -> SpecialTokenEscaper:
-        return SpecialTokenEscaper(self._codec)
+    def _escapers(self) -> dict[str, ControlTokenEscaper]:
+        return {
+            name: ControlTokenEscaper(self._codec, each.turn_tokens(), each.markup_tokens())
+            for name, each in self._formats.items()
+        }
 
 
 def _conversation(
     chat_format: ChatFormat, given: Any, default_system: Sequence[Message]
 ) -> list[Message]:
-    """Return the normalised messages. Refuse a system message that the template would drop."""
+    """Check the messages, and return them normalised."""
     messages = checked_messages(given)
     if not messages:
         raise InputError("messages is empty")
-    messages = with_one_system_message(messages, default_system)
-    has_later_system = any(message["role"] == "system" for message in messages[1:])
-    if has_later_system and not chat_format.renders_later_system:
-        raise InputError("this model's chat template takes system messages only at the start")
-    return messages
+    roles.check_roles(chat_format, messages)
+    return with_one_system_message(messages, default_system)
 
 
 def _variables(

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
@@ -39,6 +39,7 @@ class ChatTemplate:
     ) -> str:
         """Return the prompt's text. `variables` are any further variables for the template."""
         context = {
+            **_firefunction_variables(self.source, tools),
             **self.named_tokens,
             **variables,
             "messages": messages,
@@ -85,6 +86,23 @@ def _last_text(messages: list[Message], field: str) -> tuple[dict[str, Any], str
     raise InputError(f"continue_final_message needs a last message with text in its {field:.40}")
 
 
+def _firefunction_variables(source: str, tools: list[dict[str, Any]] | None) -> dict[str, str]:
+    """Return the tools and the date under the names that FireFunction's template has for them."""
+    if "functools[" not in source:
+        return {}
+    functions = [tool.get("function", tool) for tool in tools or []]
+    return {
+        "functions": json.dumps(functions, indent=4, ensure_ascii=False),
+        "datetime": datetime.now().strftime("%b %d %Y"),
+    }
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Return JSON text. A template that was written for llama.cpp may pass the result of `map`."""
+    value = list(value) if isinstance(value, Iterator) else value
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -95,7 +113,7 @@ def _compiled(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.filters["tojson"] = _to_json
     environment.tests["none"] = lambda value: value is None or value is _NO_TOOLS
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

@@ -1,7 +1,7 @@
 """The interface of a model's tokenizer, and its implementation for tokenizer.json."""
 
-import functools
 import re
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import tokenizers
@@ -16,12 +16,18 @@ class Codec(Protocol):
 
     size: int  # one more than the largest id
     special: dict[str, int]  # the special tokens' ids, by their spellings
+    added: frozenset[str]  # the spellings that are found in a text before it is split into words
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         """Encode the text. `add_special` adds what the tokenizer puts around a text, like BOS."""
 
-    def encode_literally(self, text: str) -> list[int]:
-        """Encode the text, and treat a special token's spelling in it as ordinary text."""
+    def encoder_without(
+        self, separator: str, spellings: Collection[str]
+    ) -> Callable[[str], list[int]]:
+        """Return a function that encodes a text as if the separator were not in it.
+
+        If the separator breaks up one of these added tokens' spellings, that is ordinary text.
+        """
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
         """Decode the ids. An id that is not in the vocabulary gives no text."""
@@ -43,6 +49,7 @@ class JsonCodec:
         self.size: int = max(self._tokenizer.get_vocab().values(), default=0) + 1
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
+        self.added = frozenset(token.content for token in added.values())
         self._special_ids = frozenset(self.special.values())
         decoder = self._tokenizer.decoder
         self._strips_first_space = bool(decoder) and decoder.decode(["▁a", "▁a"]) == "a a"
@@ -50,8 +57,33 @@ class JsonCodec:
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         return _encode(self._tokenizer, text, add_special)
 
-    def encode_literally(self, text: str) -> list[int]:
-        return _encode(self._literal_tokenizer, text, add_special=False)
+    def encoder_without(
+        self, separator: str, spellings: Collection[str]
+    ) -> Callable[[str], list[int]]:
+        # The library finds added tokens before it normalises a text, unless they ask otherwise. So
+        # a second tokenizer, which shares the vocabulary, takes the separator out as it normalises.
+        original = self._tokenizer
+        tokenizer = tokenizers.Tokenizer(original.model)
+        steps = [tokenizers.normalizers.Replace(separator, ""), original.normalizer]
+        tokenizer.normalizer = tokenizers.normalizers.Sequence(
+            [step for step in steps if step is not None]
+        )
+        tokenizer.pre_tokenizer = original.pre_tokenizer
+        added = original.get_added_tokens_decoder()
+        tokenizer.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    token.content,
+                    single_word=token.single_word,
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=token.normalized and token.content not in spellings,
+                )
+                for token in added.values()
+            ]
+        )
+        own_ids = {tokenizer.token_to_id(token.content): index for index, token in added.items()}
+        return lambda text: [own_ids.get(index, index) for index in _encode(tokenizer, text, False)]
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
         if not self._strips_first_space:
@@ -83,13 +115,6 @@ class JsonCodec:
             return library.LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=eos)
         except ValueError as error:
             raise InputError(f"guidance cannot use this model's tokenizer: {error}") from error
-
-    @functools.cached_property
-    def _literal_tokenizer(self) -> tokenizers.Tokenizer:
-        """A copy of the tokenizer that does not look for special tokens in a text."""
-        tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-        tokenizer.encode_special_tokens = True
-        return tokenizer
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special: bool) -> list[int]:

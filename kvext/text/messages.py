@@ -16,6 +16,7 @@ _ROLES = {
     "assistant": "assistant",
     "tool": "tool",
 }
+USUAL_ROLES = tuple(dict.fromkeys(_ROLES.values()))
 
 
 def checked_messages(messages: Any) -> list[Message]:
@@ -46,6 +47,18 @@ def with_one_system_message(messages: list[Message], default: Sequence[Message])
         return [*default, *messages]
     content = "\n\n".join(message["content"] for message in leading)
     return [leading[0] | {"content": content}, *messages[len(leading) :]]
+
+
+def without_nulls(message: Message) -> Message:
+    """Leave out the keys that OpenAI's clients fill with null, and an empty list of calls.
+
+    Templates test whether such a key is present. A null content stays, since some test for that.
+    """
+    return {
+        key: value
+        for key, value in message.items()
+        if key == "content" or not (value is None or (key == "tool_calls" and not value))
+    }
 
 
 def is_list_of_dicts(value: Any) -> bool:
@@ -82,7 +95,7 @@ def _content_text(message: Settings) -> str:
         if part.text("type") != "text":
             raise part.error(f"type is {part.text('type')!r:.40}, but must be 'text'")
         texts.append(part.text("text"))
-    return "".join(texts)
+    return "\n".join(texts)
 
 
 def _checked_call(call: Settings) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Generator
 from typing import Literal, NamedTuple, TypeVar
 
-from kvext.text.call_forms import Call
+from kvext.text.call_syntax import Call
 
 T = TypeVar("T")
 # A coroutine that yields whenever it needs more text, and in the end returns a T.
@@ -71,36 +71,40 @@ class Scanner:
         yield from self._wait_for_non_whitespace()
         self._text = self._text.removeprefix(" ")
 
-    def take_until(self, tag: str) -> Waiting[tuple[str, bool]]:
-        """Consume the text up to and including the tag, or all of it if the tag never comes.
+    def take_until(self, *tags: str) -> Waiting[tuple[str, str]]:
+        """Consume the text up to and including the first of the tags, or all if none ever comes.
 
-        Return the text before the tag, and whether the tag came. An empty tag never comes.
+        Return the text before the tag, and the tag, which is "" if none came. An empty tag never
+        comes. No tag may stand inside another.
         """
-        while not (self._contains(tag) or self._has_ended):
+        while not (self._first_of(tags) or self._has_ended):
             yield
-        if self._contains(tag):
+        if tag := self._first_of(tags):
             before, _, self._text = self._text.partition(tag)
-            return before, True
+            return before, tag
         rest = self._text
         self._text = ""
-        return rest, False
+        return rest, ""
 
-    def emit_until(self, kind: Kind, tag: str = "") -> Waiting[bool]:
-        """Emit the text as it arrives, up to the tag, and return whether the tag came.
+    def emit_until(self, kind: Kind, *tags: str) -> Waiting[tuple[str, str]]:
+        """Emit the text as it arrives, up to the first of the tags, or all if none ever comes.
 
-        The whitespace before the tag is dropped. Without a tag, emit all the rest of the reply.
+        The whitespace before the tag is not emitted. Return that whitespace, and the tag or "".
         """
-        while not (self._contains(tag) or self._has_ended):
-            ready = _without_possible_tag(self._text, tag)
+        while not (self._first_of(tags) or self._has_ended):
+            candidates = (_without_possible_tag(self._text, tag) for tag in tags)
+            ready = min(candidates, key=len, default=self._text)
             self.emit(kind, ready)
             self._text = self._text[len(ready) :]
             yield
-        before, found = yield from self.take_until(tag)
-        self.emit(kind, before.rstrip() if found else before)
-        return found
+        before, tag = yield from self.take_until(*tags)
+        ready = before.rstrip() if tag else before
+        self.emit(kind, ready)
+        return before[len(ready) :], tag
 
-    def _contains(self, tag: str) -> bool:
-        return bool(tag) and tag in self._text
+    def _first_of(self, tags: tuple[str, ...]) -> str:
+        found = [tag for tag in tags if tag and tag in self._text]
+        return min(found, key=self._text.index, default="")
 
     def _wait_for_non_whitespace(self) -> Waiting[None]:
         while not (self._text.strip() or self._has_ended):

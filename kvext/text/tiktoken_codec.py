@@ -1,5 +1,7 @@
 """Phi-3-small's vocabulary: OpenAI's cl100k, with special tokens for chat."""
 
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 from kvext.errors import import_extra
@@ -24,6 +26,7 @@ _SPECIAL = {
     "<|assistant|>": 100263,
     "<|end|>": 100266,
 }
+_ANY_SPECIAL = re.compile(f"({'|'.join(map(re.escape, _SPECIAL))})")
 
 
 class TiktokenCodec:
@@ -34,6 +37,7 @@ class TiktokenCodec:
         self._ranks = ranks
         self._ordinary_ids = set(ranks.values())
         self.special = _SPECIAL
+        self.added = frozenset(_SPECIAL)
         self._encoding = tiktoken.Encoding(
             "phi3small", pat_str=_SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=_SPECIAL
         )
@@ -42,8 +46,19 @@ class TiktokenCodec:
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         return list(self._encoding.encode(text, allowed_special="all"))
 
-    def encode_literally(self, text: str) -> list[int]:
-        return list(self._encoding.encode_ordinary(text))
+    def encoder_without(
+        self, separator: str, spellings: Collection[str]
+    ) -> Callable[[str], list[int]]:
+        def encode(text: str) -> list[int]:
+            ids = []
+            for part in _ANY_SPECIAL.split(text):
+                if part in _SPECIAL:
+                    ids.append(_SPECIAL[part])
+                else:
+                    ids += self._encoding.encode_ordinary(part.replace(separator, ""))
+            return ids
+
+        return encode
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
         special_ids = () if skip_special else _SPECIAL.values()

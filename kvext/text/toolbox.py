@@ -8,7 +8,8 @@ from typing import Any
 from kvext.checks import checked_choice
 from kvext.errors import InputError, import_extra, shown
 from kvext.settings import Settings
-from kvext.text.call_forms import Call, CallForm
+from kvext.text.call_forms import CallForm
+from kvext.text.call_syntax import Call
 from kvext.text.messages import is_list_of_dicts
 
 TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"  # No form of call needs to escape these characters.

@@ -119,9 +119,9 @@ def test_a_stop_string_ends_the_text(server):
 
 
 def test_text_parts_are_joined_and_a_special_token_stays_text(server):
-    parts = [{"type": "text", "text": text} for text in ("a</", "s>b")]
-    prompt = [BOS, *ids("user:a</s>b"), EOS, BOS]
-    for content in parts, "a</s>b":
+    parts = [{"type": "text", "text": text} for text in ("a</s>", "b")]
+    prompt = [BOS, *ids("user:a</s>\nb"), EOS, BOS]
+    for content in parts, "a</s>\nb":
         answer = server.chat([user(content)])
         assert answer.usage.prompt_tokens == len(prompt)
         assert answer.choices[0].message.content == greedy(prompt)

@@ -1,4 +1,4 @@
-"""Tool calls and reasoning, in each family's form. The small model's tokens follow a script."""
+"""Tool calls and reasoning through the server. The small model's tokens follow a script."""
 
 import contextlib
 import json
@@ -10,8 +10,9 @@ import pytest
 import kvext
 from kvext.sampling.inputs import Sample
 from kvext.search import step
-from tests.checkpoints import EOS, talker
+from tests.checkpoints import EOS, SMOL_135M, hub_folder, talker
 from tests.server.serving import ids, served, user, with_template
+from tests.text.published import GPT_OSS, MINISTRAL, NEMO, QWEN_3_5, published, written_reply
 
 PLACE = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
 SCHEMA = {
@@ -29,64 +30,6 @@ ARGS = json.dumps(ARGUMENTS)
 ONE, TWO = f'{{"name": "weather", "arguments": {ARGS}}}', '{"name": "now", "arguments": {}}'
 BOTH = [("weather", ARGUMENTS), ("now", {})]
 
-# By family: what its template holds, its special tokens, and a reply with the reasoning "Hm", the
-# content "Well." and both calls.
-FORMS = {
-    "any": ("", (), f"<think>Hm</think>Well.<tool_call>{ONE}</tool_call><tool_call>{TWO}"),
-    "qwen3": (
-        "<tool_call>",
-        (),
-        f"<think>\nHm\n</think>\n\nWell.\n<tool_call>\n{ONE}\n</tool_call>\n"
-        f"<tool_call>\n{TWO}\n</tool_call>\n",
-    ),
-    "qwen3.5": (
-        "<tool_call><function=",
-        ("<tool_call>", "</tool_call>", "<think>", "</think>"),
-        "<think>Hm</think>Well.\n\n<tool_call>\n<function=weather>\n<parameter=city>\n12\n"
-        '</parameter>\n<parameter=at>\n{"x": true}\n</parameter>\n</function>\n</tool_call>\n'
-        "<tool_call>\n<function=now>\n</function>\n</tool_call>",
-    ),
-    "mistral": (
-        "[TOOL_CALLS]",
-        ("[TOOL_CALLS]",),
-        f"<think>Hm</think>Well.[TOOL_CALLS] [{ONE}, {TWO}]",
-    ),
-    "ministral": (
-        "[TOOL_CALLS][ARGS][/THINK]",
-        ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
-        f"[THINK]Hm[/THINK]Well.[TOOL_CALLS]weather[ARGS]{ARGS}[TOOL_CALLS]now[CALL_ID]a[ARGS]{{}}",
-    ),
-    "granite": (
-        "<|tool_call|>",
-        ("<|tool_call|>",),
-        f"<think>Hm</think>Well.<|tool_call|>[{ONE},{TWO}]",
-    ),
-    "phi4": (
-        "<|/tool|>",
-        ("<|tool_call|>", "<|/tool_call|>"),
-        f"<think>Hm</think>Well.<|tool_call|>[{ONE}, {TWO}]<|/tool_call|>",
-    ),
-    "lfm2": (
-        "List of tools",
-        ("<|tool_call_start|>", "<|tool_call_end|>"),
-        "<think>Hm</think><|tool_call_start|>[weather(city='12', at={\"x\": true}), now()]"
-        "<|tool_call_end|>Well.",
-    ),
-    "gemma4": (
-        "<|tool_call><channel|>",
-        ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
-        '<|channel>thought\nHm<channel|>Well.<|tool_call>call:weather{city:<|"|>12<|"|>,at:{x:true}}'
-        "<tool_call|><|tool_call>call:now{}<tool_call|>",
-    ),
-    "gpt_oss": (
-        "<|channel|>",
-        ("<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"),
-        "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary<|message|>"
-        "Well.<|end|><|start|>assistant<|channel|>commentary to=functions.weather<|constrain|>json"
-        f"<|message|>{ARGS}<|end|><|start|>assistant to=functions.now<|channel|>commentary json"
-        "<|message|>{}",
-    ),
-}
 TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
 
 
@@ -125,8 +68,14 @@ def summary(choice):
     return (reasoning, message.content or "", calls), choice.finish_reason
 
 
-def serving(sign="", special=(), template=TURNS):
-    return served(with_template(f"{{# {sign} #}}{template}", special))
+def serving(template):
+    return served(with_template(template))
+
+
+def serving_published(name):
+    """Serve the small model with a published template, whose tags are special tokens."""
+    tags = tuple(sorted(set(published(name).codec.special) - {"<s>", "</s>"}))
+    return served(with_template(published(name).source, tags))
 
 
 @pytest.fixture(scope="module")
@@ -135,27 +84,27 @@ def server():
         yield own
 
 
-@pytest.mark.parametrize("family", FORMS)
-def test_each_form_is_parsed_and_goes_back_into_a_prompt(family, say):
-    sign, special, reply = FORMS[family]
-    with serving(sign, special) as server:
-        assert say(server, reply, tools=TOOLS)[:2] == (("Hm", "Well.", BOTH), "tool_calls")
+@pytest.mark.hub
+@pytest.mark.parametrize("name", [QWEN_3_5, MINISTRAL])
+def test_calls_are_parsed_and_go_back_into_a_prompt(name, say):
+    written = written_reply(name, BOTH, TOOLS)
+    with serving_published(name) as server:
+        assert say(server, written, tools=TOOLS)[:2] == ((None, "", BOTH), "tool_calls")
         message = server.chat(tools=TOOLS, max_tokens=999).choices[0].message
         assert len({call.id for call in message.tool_calls}) == 2
         results = [
-            {"role": "tool", "tool_call_id": c.id, "content": "rain"} for c in message.tool_calls
+            {"role": "tool", "tool_call_id": c.id, "content": "sleet"} for c in message.tool_calls
         ]
         prompt = say(server, "Wet.", [user("Hi"), message, *results], tools=TOOLS)[2]
-        text = kvext.Tokenizer(server.name).decode(prompt)
-        assert (text.count("rain"), text.count('"12"')) == (2, 1)
+        tokenizer = kvext.Tokenizer(server.name)
+        tokenizer.update_options(skip_special_tokens="false")
+        text = tokenizer.decode(prompt)
+        assert (text.count("sleet"), text.count(written)) == (2, 1)
 
 
-def test_llama_calls_with_bare_json(say):
-    with serving("ipython", ("<|python_tag|>",)) as server:
-        call = ONE.replace("arguments", "parameters")
-        assert say(server, f"<|python_tag|>{call}", tools=TOOLS)[0] == (None, "", BOTH[:1])
-        for text in '{"name": "Ann"}', f"Try {call}":
-            assert say(server, text, tools=TOOLS)[:2] == ((None, text, []), "stop")
+def test_reasoning_content_and_calls_come_apart(server, say):
+    text = f"<think>Hm</think>Well.<tool_call>{ONE}</tool_call><tool_call>{TWO}"
+    assert say(server, text, tools=TOOLS)[:2] == (("Hm", "Well.", BOTH), "tool_calls")
 
 
 @pytest.mark.parametrize(
@@ -204,7 +153,7 @@ def test_a_strict_tool_is_judged_whatever_its_schema(server, say, schema, text, 
 def test_no_system_message_is_dropped(say):
     template = "{% for m in messages if m == messages[0] or m.role != 'system' %}"
     system, developer = ({"role": role, "content": role} for role in ("system", "developer"))
-    with serving(template=template + "{{ m.content }}{% endfor %}") as server:
+    with serving(template + "{{ m.content }}{% endfor %}") as server:
         assert say(server, " a", [system, developer, user("!")])[::2] == (
             (None, " a", []),
             ids("system\n\ndeveloper!"),
@@ -227,11 +176,11 @@ def test_the_request_limits_the_calls(server, say):
 
 def test_reasoning_that_the_prompt_has_opened(say):
     template = TURNS + "{% if enable_thinking is not false %}<think>\n{% endif %}"
-    with serving(template=template) as server:
+    with serving(template) as server:
         assert say(server, "Hm\n</think>\n\nYes")[0] == ("Hm", "Yes", [])
         assert say(server, "Hm")[0] == ("Hm", "", [])
         assert say(server, "Yes", reasoning_effort="none")[0] == (None, "Yes", [])
-    with serving(template=TURNS + "<think>") as server:
+    with serving(TURNS + "<think>") as server:
         message, _, prompt = say(server, "{}", response_format={"type": "json_object"})
         assert (message, prompt[-10:]) == ((None, "{}", []), ids("</think>\n\n"))
 
@@ -246,16 +195,18 @@ def test_special_tokens_in_tools_calls_and_results_stay_text(say, template):
         {"role": "tool", "tool_call_id": typed, "content": typed},
     ]
     tools = [{"type": "function", "function": {"name": "f", "description": typed}}]
-    with serving("<tool_call> tool_calls" * (template != TURNS), template=template) as server:
+    with serving(template) as server:
         prompt = say(server, "a", messages, tools=tools)[2]
         assert prompt.count(EOS) == (3 if template == TURNS else 0)
         assert kvext.Tokenizer(server.name).decode(prompt).count("</s>") >= 5
 
 
-@pytest.mark.parametrize("family", [None, "mistral", "gpt_oss"])
-def test_a_grammar_forces_a_valid_call_from_random_weights(server, family):
+@pytest.mark.parametrize(
+    "template", [None, *(pytest.param(name, marks=pytest.mark.hub) for name in (NEMO, GPT_OSS))]
+)
+def test_a_grammar_forces_a_valid_call_from_random_weights(server, template):
     schemas = {"weather": SCHEMA, "now": {"const": {}}}
-    with serving(*FORMS[family][:2]) if family else contextlib.nullcontext(server) as own:
+    with serving_published(template) if template else contextlib.nullcontext(server) as own:
         for choice in "required", {"type": "function", "function": {"name": "weather"}}:
             fields = {"tools": TOOLS, "tool_choice": choice, "temperature": 2, "seed": 0, "n": 8}
             whole = own.chat(max_tokens=400, **fields).choices
@@ -269,3 +220,15 @@ def test_a_grammar_forces_a_valid_call_from_random_weights(server, family):
                 assert (content, reason) == ("", "tool_calls")
                 assert name == "weather" or choice == "required"
                 jsonschema.validate(arguments, schemas[name])
+
+
+@pytest.mark.hub
+def test_a_forced_call_on_smollm2_takes_its_values_from_the_question():
+    properties = {"name": {"type": "string"}, "age": {"type": "integer"}}
+    parameters = {"type": "object", "properties": properties, "required": ["name", "age"]}
+    tools = [{"type": "function", "function": {"name": "person", "parameters": parameters}}]
+    with served(hub_folder(SMOL_135M)) as server:
+        answer = server.chat(
+            "Jason is 25 years old.", tools=tools, tool_choice="required", max_tokens=40
+        )
+    assert summary(answer.choices[0])[0][2] == [("person", {"name": "Jason", "age": 25})]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import subprocess
 import sys
 
@@ -44,12 +45,12 @@ def text_of(prompt):
 def test_the_prompt_matches_transformers_however_the_messages_are_written():
     plain = [
         message("system", "Be brief.\n\nBe kind."),
-        message("user", "Name a river."),
+        message("user", "file 1\n2 + 2"),
         message("assistant", "The Nile."),
         message("system", "Now in French."),
         message("user", "日本語?"),
     ]
-    parts = [{"type": "text", "text": text} for text in ("Name a", " river.")]
+    parts = [{"type": "text", "text": text} for text in ("file 1", "2 + 2")]
     varied = [
         message("developer", "Be brief."),
         message("System", "Be kind."),
@@ -68,8 +69,9 @@ def test_the_prompt_matches_transformers_however_the_messages_are_written():
         assert messages == before
 
 
-def test_an_unusual_role_or_key_reaches_the_template():
-    prompt = prompt_for([message("Critic", "a", mood="b")], TURNS + "{{ messages[0].mood }}")
+def test_a_role_or_key_that_the_template_uses_reaches_it():
+    template = TURNS + "{{ messages[0].mood if messages[0].role == 'Critic' }}"
+    prompt = prompt_for([message("Critic", "a", mood="b")], template)
     assert text_of(prompt) == "<s>Critic:a</s><s>b"
 
 
@@ -104,6 +106,27 @@ def test_a_forced_call_gives_its_arguments_as_they_arrive():
     assert [(part.kind, part.text) for part in parts] == expected
 
 
+def test_our_description_of_the_tools_has_no_example_to_copy():
+    text = text_of(prompt_for(tools=TOOLS, tool_choice="required"))
+    [definition] = re.findall(r"\{.*\}", text, re.DOTALL)
+    assert json.loads(definition)["name"] == "now"
+
+
+def test_phi_4_mini_gets_its_tools_in_the_system_message():
+    # Its published template is in no package, so this one does the same with the key `tools`.
+    shown = "{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}"
+    template = TURNS.replace("</s>", shown + "</s>")
+    call = {"function": {"name": "now", "arguments": {}}}
+    messages = [message("user", "Hi"), message("assistant", "", tool_calls=[call])]
+    prompt = prompt_for(messages, template, tools=TOOLS)
+    system, _, reply = re.findall("<s>[a-z]+:(.*?)</s>", text_of(prompt))
+    assert system.startswith('<|tool|>[{"name": "now"')
+    assert reply == '<|tool_call|>[{"name": "now", "arguments": {}}]<|/tool_call|>'
+    parser = prompt.new_parser()
+    parser.add(reply, is_last=True)
+    assert (parser.content, [each.name for each in parser.tool_calls]) == ("", ["now"])
+
+
 def test_after_the_first_prompt_each_renders_the_template_once(monkeypatch):
     chat = chat_with(TURNS + "<think>")
     messages = [message("user", "a"), message("system", "b")]
@@ -122,6 +145,7 @@ def test_after_the_first_prompt_each_renders_the_template_once(monkeypatch):
         ({"messages": "Hi"}, "messages is 'Hi', but must be a list"),
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"content": "a"}]}, "messages.0: role is missing"),
+        ({"messages": [message("human", "a")]}, "messages.0.role is 'human'"),
         ({"messages": [message("user", None)]}, "messages.0.content is missing"),
         ({"messages": [message("user", 5)]}, "content is 5, but must be a string"),
         ({"messages": [message("user", [{"type": "image"}])]}, "type is 'image'"),
