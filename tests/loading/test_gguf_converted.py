@@ -87,12 +87,10 @@ def test_gemma_3_stops_at_the_end_of_its_turn_which_no_key_names():
 
 
 def test_a_chat_gets_the_bos_that_its_template_lacks():
-    model = converted("gemma3").load()
-    tokenizer = kvext.Tokenizer(model)
+    tokenizer = kvext.Tokenizer(converted("gemma3").folder)
     ids = tokenizer.encode("<bos><start_of_turn>a<end_of_turn><start_of_turn>").tolist()
     assert ids.count(tokenizer.bos_token_id) == 1
-    chat, plain = model.generate_many([{"messages": MESSAGES}, ids], 3, logprobs=0)
-    assert chat.logprobs == pytest.approx(plain.logprobs, abs=1e-5)
+    assert tokenizer.encode_chat(MESSAGES).tolist() == ids
 
 
 def test_sampling_defaults_and_suppressed_ids_survive_conversion():
