@@ -7,7 +7,7 @@ import pytest
 
 import kvext
 from tests import peer
-from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens
+from tests.checkpoints import THRESHOLD, generate, mean_kl, new_generator, random_tokens, tiny
 from tests.dropin.exports import exported
 
 pytestmark = pytest.mark.hub
@@ -43,10 +43,45 @@ def test_an_fp32_export_matches_the_oracle_across_the_threshold(name, each_devic
 def test_an_fp16_export_is_off_only_by_its_rounded_rope_tables(name, provider):
     checkpoint, tokens = exported(name, "fp16", provider), random_tokens(THRESHOLD + 5)
     generator = new_generator(checkpoint.load(), tokens)
-    # This export does not record Mistral's window, so it is right only within it.
-    for length in (21,) if (name, provider) == ("mistral", "cpu") else (len(tokens), THRESHOLD):
+    for length in len(tokens), THRESHOLD:
         generator.rewind_to(length)
         assert mean_kl([checkpoint.logits(tokens[:length])], generator.get_logits()[0]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "provider", "options"),
+    [("phi3_4k", "dml", ""), ("mistral", "cpu", "windowed_kv_cache=false")],
+)
+def test_a_window_that_only_the_config_beside_an_export_has_is_applied(
+    name, provider, options, tmp_path
+):
+    checkpoint, tokens = exported(name, "fp16", provider, options), random_tokens(THRESHOLD + 5)
+    shutil.copytree(checkpoint.folder, tmp_path, dirs_exist_ok=True)
+
+    def divergence():
+        generator = new_generator(kvext.Model(tmp_path, device="cpu", dtype="float32"), tokens)
+        return mean_kl([checkpoint.logits(tokens)], generator.get_logits()[0])
+
+    assert divergence() > 1e-2
+    shutil.copy(tiny(name).folder / "config.json", tmp_path)
+    assert divergence() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("phi3_4k", {"sliding_window": 5}),  # Its genai_config.json notes the window, and wins.
+        ("llama_tied", {"sliding_window": 5}),
+        ("phi3_128k", {"sliding_window": 262144}),
+        ("phi3_128k", {"sliding_window": None}),
+        ("phi3_128k", {}),
+    ],
+)
+def test_any_other_config_beside_an_export_changes_nothing(name, config, tmp_path):
+    shutil.copytree(exported(name).folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = kvext.Model(tmp_path, device="cpu", dtype="float32")
+    assert model.core.fingerprint == exported(name).load().core.fingerprint
 
 
 @pytest.mark.parametrize(

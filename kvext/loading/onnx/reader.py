@@ -16,7 +16,7 @@ from kvext.loading.onnx.probes import MOST_ELEMENTS, Probe
 from kvext.loading.onnx.rope import rope
 from kvext.loading.source import Source
 from kvext.nn.architecture import Architecture, Checkpoint
-from kvext.nn.families.llama import MOST_LAYERS
+from kvext.nn.families.llama import MOST_LAYERS, sliding_window, with_windows
 from kvext.nn.layers.attention import Attention, check_head_dim
 from kvext.nn.layers.layer import Layer
 from kvext.nn.layers.mlp import Mlp
@@ -78,7 +78,27 @@ def read_exported(source: Source, model: Settings) -> Checkpoint:
     """Read an exported folder. `model` is the section of that name in genai_config.json."""
     graph = Graph(source, model.section("decoder").text("filename", "model.onnx"))
     with graph.reading():
-        return _read(graph, model)
+        checkpoint = _read(graph, model)
+    if checkpoint.family not in ("mistral", "phi3"):
+        return checkpoint
+    return replace(checkpoint, architecture=_with_window(checkpoint.architecture, source, model))
+
+
+def _with_window(arch: Architecture, source: Source, model: Settings) -> Architecture:
+    """Restore a window that every layer has, which the exporter leaves out of the graph.
+
+    Some exports note it in genai_config.json. Others have the model's config.json beside them.
+    """
+    noted = model.section("decoder").section("sliding_window")
+    if noted.values.get("layers") == []:
+        return arch.with_attention(lambda _, each: each.with_window(noted.size("window_size")))
+    if any(attention.rule.window for attention in arch.attentions.values()):
+        return arch
+    config = source.settings("config.json", optional=True)
+    # A window that no row can outgrow would change nothing but the model's fingerprint.
+    if not 0 < sliding_window(config) < arch.context_length:
+        return arch
+    return with_windows(config, arch)
 
 
 def _read(graph: Graph, model: Settings) -> Checkpoint:
@@ -133,10 +153,6 @@ def _read(graph: Graph, model: Settings) -> Checkpoint:
         tied_head=table is None,
         biased=frozenset(tensors.biased),
     )
-    # The exporter leaves a window that every layer has out of the graph, and notes it here.
-    noted = decoder.section("sliding_window")
-    if model.text("type") in ("mistral", "phi3") and noted.values.get("layers") == []:
-        arch = arch.with_attention(lambda _, each: each.with_window(noted.size("window_size")))
     return Checkpoint(model.text("type"), arch, USUAL_NAMES, tensors)
 
 
