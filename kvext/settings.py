@@ -29,6 +29,10 @@ class Settings:
         """Return a copy with defaults for the missing keys. A key that is null gets no default."""
         return Settings(defaults | dict.fromkeys(self.nulls) | self.values, self.origin)
 
+    def with_values(self, **values: Any) -> "Settings":
+        """Return a copy in which those keys have those values."""
+        return Settings(dict.fromkeys(self.nulls) | self.values | values, self.origin)
+
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.origin}: {problem}")
 

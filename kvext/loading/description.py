@@ -11,11 +11,11 @@ from kvext.loading.gguf.reader import read_gguf, vocab_size
 from kvext.loading.gguf.vocabulary import GgufTexts
 from kvext.loading.hub_tensors import HubTensors
 from kvext.loading.onnx.reader import read_exported
-from kvext.loading.safetensors_files import SafetensorsFiles
+from kvext.loading.safetensors_files import WEIGHT_FILES, SafetensorsFiles
 from kvext.loading.source import Source
 from kvext.loading.texts import FolderTexts, Texts, tokenizers_eos
 from kvext.nn.architecture import Architecture, Checkpoint
-from kvext.nn.families import FAMILIES, language_model
+from kvext.nn.families import architecture_of, language_model
 from kvext.nn.families.phi import SMALL_END_OF_TURN
 from kvext.nn.layers.experts import Experts
 from kvext.settings import LARGEST_SIZE, Settings
@@ -129,15 +129,32 @@ def read_architecture(description: Description) -> tuple[str, Architecture]:
     if "model_type" not in config and (choices := description.source.choices()):
         raise config.error(f"model_type is missing; {choices}")
     text = language_model(config)
-    architecture = text.choice("model_type", None, FAMILIES)(text)
+    architecture = architecture_of(text)
     _check_is_causal_lm(config, is_multimodal=text is not config)
-    if not text.flag("is_causal", True):
-        raise config.error("is_causal is false, but kvext implements only causal attention")
-    if "quantization_config" in config:
-        method = config.section("quantization_config").text("quant_method", "an unnamed method")
-        if method != "mxfp4" or not isinstance(architecture.base_feed_forward, Experts):
-            raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
+    _check_names_no_other_files(config)
+    for each in config, text:
+        _check_quantization(each, architecture)
     return text.text("model_type"), architecture
+
+
+def _check_names_no_other_files(config: Settings) -> None:
+    """Refuse the keys by which transformers would take its config or weights from other files."""
+    if "configuration_files" in config:
+        raise config.error("configuration_files is set, but kvext reads only config.json")
+    weights = config.text("transformers_weights", WEIGHT_FILES[0])
+    if weights not in WEIGHT_FILES:
+        raise config.error(
+            f"transformers_weights is {weights!r:.80}, "
+            f"but kvext reads only {' or '.join(WEIGHT_FILES)}"
+        )
+
+
+def _check_quantization(config: Settings, architecture: Architecture) -> None:
+    if "quantization_config" not in config:
+        return
+    method = config.section("quantization_config").text("quant_method", "an unnamed method")
+    if method != "mxfp4" or not isinstance(architecture.base_feed_forward, Experts):
+        raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
 
 
 def _check_is_causal_lm(config: Settings, is_multimodal: bool) -> None:

@@ -10,6 +10,7 @@ from kvext.errors import InputError
 from kvext.loading.source import Source
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = _WHOLE, _INDEX
 
 
 class SafetensorsFiles:

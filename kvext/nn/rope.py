@@ -1,8 +1,9 @@
 """Rotary position embedding: its frequencies, and the regime that a sequence's length selects."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,17 @@ from torch import Tensor
 from kvext.settings import LARGEST_SIZE, Settings
 
 SHORT, LONG = 0, 1
+_ORIGINAL = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
+# The keys that a rope's settings may have, whatever its type and the model's family.
+_KNOWN_KEYS = {
+    *("rope_type", "type", "rope_theta", "rope_embedding_base", "factor", _ORIGINAL, _SHARE),
+    *("attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("low_freq_factor", "high_freq_factor", "llama_4_scaling_beta"),
+    *("short_factor", "long_factor", "short_mscale", "long_mscale"),
+    # These change nothing for text.
+    *("mrope_section", "mrope_interleaved", "max_position_embeddings", "finetuned"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +125,7 @@ def linear(settings: Settings, periods: Tensor) -> Rope:
 def proportional(settings: Settings, periods: Tensor) -> Rope:
     """Return a rope that rotates only the pairs with the highest frequencies."""
     frequencies = 1 / periods / settings.number("factor", 1.0)
-    frequencies[int(min(settings.number("partial_rotary_factor", 1.0), 1) * len(periods)) :] = 0
+    frequencies[int(min(settings.number(_SHARE, 1.0), 1) * len(periods)) :] = 0
     return _one_regime(frequencies)
 
 
@@ -125,7 +137,7 @@ def yarn(settings: Settings, periods: Tensor) -> Rope:
     """
     n_pairs = len(periods)
     theta = settings.number("rope_theta", low=1.001)
-    original = settings.size("original_max_position_embeddings")
+    original = settings.size(_ORIGINAL)
     factor = settings.number("factor", settings.size("max_position_embeddings") / original)
 
     def pair_that_rotates(key: str, default: float) -> float:
@@ -137,7 +149,7 @@ def yarn(settings: Settings, periods: Tensor) -> Rope:
 
     low = pair_that_rotates("beta_fast", 32)
     high = pair_that_rotates("beta_slow", 1)
-    if settings.flag("truncate", True):
+    if settings.flag("truncate", "truncate" not in settings.nulls):
         low, high = math.floor(low), math.ceil(high)
     low = max(low, 0)
     high = min(high, 2 * n_pairs - 1)
@@ -157,7 +169,7 @@ def llama3(settings: Settings, periods: Tensor) -> Rope:
     if high <= low:
         raise settings.error(f"high_freq_factor is {high}, but must exceed low_freq_factor, {low}")
     frequencies = 1 / periods
-    n_rotations = settings.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    n_rotations = settings.size(_ORIGINAL) * frequencies / (2 * math.pi)
     kept = ((n_rotations - low) / (high - low)).clamp(0, 1)
     scaled = (1 - kept) * frequencies / settings.number("factor") + kept * frequencies
     return _one_regime(scaled)
@@ -192,46 +204,78 @@ SCALINGS: dict[str, Scaling] = {
 
 def read_rope(
     config: Settings,
-    rotary_dim: int,
+    head_dim: int,
     theta: float = 1e4,
     scalings: dict[str, Scaling] = SCALINGS,
     theta_key: str = "rope_theta",
+    share: float | None = None,
 ) -> Rope:
-    """Return the rope that the config describes. `theta` is the family's default."""
+    """Return the rope that the config describes.
+
+    `theta` is the family's default. So is `share`, the part of a head that is rotated, which is
+    None for a family that can only rotate whole heads.
+    """
     settings = rope_settings(config)
-    kind = "rope_type" if "rope_type" in settings else "type"
-    scaling = settings.choice(kind, "default", scalings)
+    if nested := [key for key, value in settings.values.items() if isinstance(value, dict)]:
+        raise settings.error(
+            f"{nested[0]:.40} has settings of its own, but all layers share a rope"
+        )
+    warn_of_unknown_keys(settings, _KNOWN_KEYS)
+    scaling = settings.choice(_type_key(settings), "default", scalings)
     theta = settings.number(theta_key, config.number(theta_key, theta))
-    filled = Settings(_with_contexts(config, settings) | {"rope_theta": theta}, settings.origin)
-    return scaling(filled, _periods(theta, rotary_dim // 2))
+    given_share = settings.number(_SHARE, config.number(_SHARE, share or 1.0))
+    n_rotated = _n_rotated(config, head_dim, given_share, is_partial=share is not None)
+    settings = settings.with_values(rope_theta=theta, partial_rotary_factor=given_share)
+    if _type(settings) in ("yarn", "llama3"):
+        settings = settings.with_values(
+            max_position_embeddings=config.size("max_position_embeddings"),
+            original_max_position_embeddings=_original_context(config),
+        )
+    return scaling(settings, _periods(theta, n_rotated // 2))
+
+
+def _n_rotated(config: Settings, head_dim: int, share: float, is_partial: bool) -> int:
+    """Return how many of a head's elements the rope spans, if its config asks for that share."""
+    kind = _type(rope_settings(config))
+    if kind == "proportional":  # It spans the head, and gives the other pairs a frequency of 0.
+        return head_dim
+    if is_partial:
+        if share > 1 or int(head_dim * share) % 2:
+            raise config.error(f"{_SHARE} is {share}, but must pick an even part of {head_dim}")
+        return int(head_dim * share)
+    # In these families, transformers ignores the share if the rope is plain, and fails otherwise.
+    if share != 1 and kind != "default":
+        raise config.error(f"{_SHARE} is {share}, but this family rotates whole heads")
+    return head_dim
+
+
+def warn_of_unknown_keys(settings: Settings, known: Set[str]) -> None:
+    """Warn of keys that transformers ignores too, but that were likely meant to have an effect."""
+    for key in sorted(settings.values.keys() - known):
+        warnings.warn(
+            f"{settings.origin}: {key:.40} has no effect, in kvext as in transformers", stacklevel=2
+        )
 
 
 def read_query_scale(config: Settings, head_dim: int) -> QueryScale | None:
     """Return the scale of queries that the rope's settings describe, if they have one."""
-    settings = rope_settings(config)
-    if not (beta := settings.number("llama_4_scaling_beta", 0.0, low=0)):
+    if not (beta := rope_settings(config).number("llama_4_scaling_beta", 0.0, low=0)):
         return None
-    return QueryScale(head_dim // 2, None, beta, _original_context(config, settings))
+    return QueryScale(head_dim // 2, None, beta, _original_context(config))
 
 
-def _original_context(config: Settings, settings: Settings) -> int:
+def _original_context(config: Settings) -> int:
     """Return the context length before any scaling. A top-level key wins over the rope's own."""
-    key = "original_max_position_embeddings"
-    return config.size(key, settings.size(key, config.size("max_position_embeddings")))
-
-
-def _is_yarn(settings: Settings) -> bool:
-    return "yarn" in (settings.values.get("rope_type"), settings.values.get("type"))
-
-
-def _with_contexts(config: Settings, settings: Settings) -> dict[str, Any]:
-    """Return the rope's settings. For YaRN, add the context lengths from the model's config."""
-    if not _is_yarn(settings):
-        return settings.values
-    key = "original_max_position_embeddings"
     context = config.size("max_position_embeddings")
-    original = config.size(key, settings.size(key, context))
-    return settings.values | {key: original, "max_position_embeddings": context}
+    return config.size(_ORIGINAL, rope_settings(config).size(_ORIGINAL, context))
+
+
+def _type_key(settings: Settings) -> str:
+    return "rope_type" if "rope_type" in settings else "type"
+
+
+def _type(settings: Settings) -> str:
+    return settings.text(_type_key(settings), "default")
 
 
 def context_length(config: Settings) -> int:
@@ -241,19 +285,15 @@ def context_length(config: Settings) -> int:
     """
     context = config.size("max_position_embeddings")
     settings = rope_settings(config)
-    if not _is_yarn(settings):
+    if _type(settings) != "yarn":
         return context
-    original = settings.size("original_max_position_embeddings", context)
-    return max(context, int(min(original * settings.number("factor", 1.0), LARGEST_SIZE)))
+    reach = _original_context(config) * settings.number("factor", 1.0)
+    return max(context, int(min(reach, LARGEST_SIZE)))
 
 
-def rotary_dim(config: Settings, head_dim: int, share: float = 1.0) -> int:
-    """Return how many elements of a head are rotated. `share` is the family's default."""
-    key = "partial_rotary_factor"
-    share = rope_settings(config).number(key, config.number(key, share))
-    if share > 1 or int(head_dim * share) % 2:
-        raise config.error(f"{key} is {share}, but must pick an even part of {head_dim}")
-    return int(head_dim * share)
+def with_default_settings(config: Settings, default: dict[str, Any]) -> Settings:
+    """Return the config, with the family's own rope if `rope_parameters` is absent or null."""
+    return config if "rope_parameters" in config else config.with_values(rope_parameters=default)
 
 
 def rope_settings(config: Settings) -> Settings:

@@ -19,6 +19,7 @@ MULTIMODAL = {
     "qwen3_5": ("qwen3_5", {"vision_config": _QWEN_VISION}),
     "qwen3_5_moe": ("qwen3_5_moe", {"vision_config": _QWEN_VISION}),
     "mistral3": ("ministral3", {"vision_config": _VISION}),
+    "llava": ("llama", {"vision_config": _VISION}),
     "idefics3": ("llama", {"vision_config": _VISION, "pad_token_id": 0}),
 }
 
@@ -42,6 +43,19 @@ def test_a_multimodal_checkpoint_opens_as_its_language_model(kind, tmp_path):
     randomise(reference)
     reference.save_pretrained(tmp_path)
     assert check(Checkpoint(tmp_path, reference)).type == text["model_type"]
+
+
+def test_a_text_config_as_short_as_llavas_opens(tmp_path):
+    """It leaves out its family, its context and its numbers of heads and layers."""
+    text = {"hidden_size": 256, "intermediate_size": 8, "vocab_size": 131}
+    config = transformers.AutoConfig.for_model("llava", text_config=text, vision_config=_VISION)
+    reference = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    randomise(reference)
+    reference.save_pretrained(tmp_path / "whole")
+    checkpoint = Checkpoint(tmp_path / "whole", reference).edited(
+        tmp_path / "short", text_config=text
+    )
+    assert check(checkpoint).context_length == config.text_config.max_position_embeddings
 
 
 def test_gemma_3s_first_config_keys_mean_the_same(tmp_path):

@@ -4,10 +4,9 @@ A default here is the one that the family's own code takes when the key is absen
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from kvext.nn.architecture import Architecture
-from kvext.nn.families import gemma, gpt2, gpt_oss, granite, lfm2, llama, phi, qwen
+from kvext.nn.families import gemma, gpt2, gpt_oss, granite, lfm2, llama, multimodal, phi, qwen
 from kvext.settings import Settings
 
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
@@ -35,25 +34,21 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "phi3small": phi.phi3small,
     "gpt2": gpt2.gpt2,
 }
-# The keys that a multimodal config's text_config may leave out, by its model_type.
-_TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gemma3": gemma.GEMMA3_DEFAULTS | {"model_type": "gemma3_text"},
-    "gemma4": gemma.GEMMA4_DEFAULTS | {"model_type": "gemma4_text"},
-    "qwen3_5": {"model_type": "qwen3_5_text"},
-    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
-}
 
 
 def language_model(config: Settings) -> Settings:
     """Return the config itself, or the part of a multimodal one that is for text."""
-    if "text_config" not in config:
+    if "text_config" not in config or config.text("model_type", "") in FAMILIES:
         return config
-    kind = config.text("model_type", "")
-    if kind in FAMILIES:
-        return config
-    text = config.section("text_config").with_defaults(**_TEXT_DEFAULTS.get(kind, {}))
-    if config.flag("tie_word_embeddings", False):
-        return Settings(
-            dict.fromkeys(text.nulls) | text.values | {"tie_word_embeddings": True}, text.origin
-        )
-    return text
+    return multimodal.text_config(config)
+
+
+def architecture_of(config: Settings) -> Architecture:
+    """Return the architecture that a language model's config describes."""
+    family = config.choice("model_type", None, FAMILIES)
+    if not config.flag("is_causal", True):
+        raise config.error("is_causal is false, but kvext implements only causal attention")
+    varies_layers = any(layer.values for layer in config.section("per_layer_config").sections())
+    if varies_layers and family not in (gemma.gemma4, gemma.gemma4_unified):
+        raise config.error("per_layer_config is set, which kvext implements only for Gemma 4")
+    return family(config)

@@ -36,6 +36,11 @@ GEMMA4_DEFAULTS: dict[str, Any] = _SHARED | {
     "num_hidden_layers": 30,
     "sliding_window": 512,
 }
+GEMMA4_UNIFIED_DEFAULTS: dict[str, Any] = GEMMA4_DEFAULTS | {
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "max_position_embeddings": 262144,
+}
 _LOCAL = "sliding_attention"
 _GLOBAL = "full_attention"
 _GEMMA4_ROPES = {_GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
@@ -45,7 +50,9 @@ _NAMES = TensorNames(mlp_norm=LAYER + "pre_feedforward_layernorm")
 
 def _rope_config(config: Settings, is_local: bool) -> Settings:
     """Return the rope's keys as a model with only that kind of layer would have them."""
-    parameters = config.section("rope_parameters").section(_LOCAL if is_local else _GLOBAL).values
+    by_kind = config.section("rope_parameters")
+    rope.warn_of_unknown_keys(by_kind, {_LOCAL, _GLOBAL})
+    parameters = by_kind.section(_LOCAL if is_local else _GLOBAL).values
     if is_local:
         theta = config.number("rope_local_base_freq", 1e4)
     else:
@@ -54,6 +61,7 @@ def _rope_config(config: Settings, is_local: bool) -> Settings:
     values = {
         "rope_parameters": parameters,
         "rope_theta": theta,
+        "partial_rotary_factor": config.values.get("partial_rotary_factor"),
         "max_position_embeddings": config.size("max_position_embeddings"),
     }
     return Settings(values, config.origin)
@@ -70,8 +78,9 @@ def _mlp(config: Settings) -> Mlp:
 
 def _base(config: Settings, read_rope: Callable[[Settings, int], rope.Rope]) -> Architecture:
     """Return a model whose layers are all local, with the keys that all generations share."""
-    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
-        raise config.error("use_bidirectional_attention is set, but kvext's attention is causal")
+    key = "use_bidirectional_attention"
+    if key in config and config.values[key] not in (False, "vision"):
+        raise config.error(f"{key} is set, but kvext's attention is causal")
     window = sliding_window(config, 4096)
     # A null key counts as absent here, as for the rest of this family.
     no_nulls = Settings(config.values, config.origin)
@@ -186,7 +195,7 @@ def _gemma4_attentions(config: Settings, base: Attention, n_layers: int) -> list
 
 
 def gemma4(config: Settings) -> Architecture:
-    config = config.with_defaults(**GEMMA4_DEFAULTS, rope_parameters=_GEMMA4_ROPES)
+    config = rope.with_default_settings(config.with_defaults(**GEMMA4_DEFAULTS), _GEMMA4_ROPES)
     if config.flag("enable_moe_block", False):
         raise config.error("enable_moe_block is true, but kvext lacks Gemma 4's experts")
     base = _base_with_two_ropes(config)
@@ -212,8 +221,4 @@ def gemma4(config: Settings) -> Architecture:
 
 
 def gemma4_unified(config: Settings) -> Architecture:
-    return gemma4(
-        config.with_defaults(
-            hidden_size_per_layer_input=0, sliding_window=1024, max_position_embeddings=262144
-        )
-    )
+    return gemma4(config.with_defaults(**GEMMA4_UNIFIED_DEFAULTS))

@@ -27,9 +27,18 @@ _NAMES = TensorNames(
     transposed=True,
 )
 _ACTIVATIONS = dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], "gelu_tanh")
+# transformers also takes these of Llama's keys, and prefers them to GPT-2's own.
+_ALIASES = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+}
 
 
 def gpt2(config: Settings) -> Architecture:
+    aliased = {key: config.size(alias) for key, alias in _ALIASES.items() if alias in config}
+    config = config.with_values(**aliased)
     hidden_size = config.size("n_embd", 768)
     n_heads = config.size("n_head", 12)
     head_dim = ceil_div(hidden_size, n_heads)

@@ -33,12 +33,8 @@ _YARN = {
 
 
 def gpt_oss(config: Settings) -> Architecture:
-    config = config.with_defaults(
-        num_local_experts=128,
-        num_experts_per_tok=4,
-        sliding_window=128,
-        attention_bias=True,
-        rope_parameters=_YARN,
+    config = rope.with_default_settings(config, _YARN).with_defaults(
+        num_experts=128, num_experts_per_tok=4, sliding_window=128, attention_bias=True
     )
     if (alpha := config.number("swiglu_alpha", _ALPHA)) != _ALPHA:
         raise config.error(f"swiglu_alpha is {alpha}, but kvext implements only {_ALPHA}")

@@ -23,6 +23,8 @@ def _with_multipliers(config: Settings, attention: Attention, mlp: Mlp) -> Archi
     epsilon, which is scaled to match.
     """
     rule = AttentionRule(config.number("attention_multiplier", 1.0))
+    if "attention_multiplier" in config.nulls:  # As in transformers, the usual scale then applies.
+        rule = attention.rule
     base = llama_like(config, attention, mlp)
     factor = config.number("residual_multiplier", 1.0, low=1e-6)
     return replace(

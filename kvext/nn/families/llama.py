@@ -126,14 +126,14 @@ def mistral(config: Settings) -> Architecture:
 
 
 def ministral3(config: Settings) -> Architecture:
-    config = config.with_defaults(rope_parameters=_MINISTRAL3_ROPE)
+    config = rope.with_default_settings(config, _MINISTRAL3_ROPE)
     attention = read_attention(config, n_kv_heads=8, head_dim=128, window=sliding_window(config))
     attention = replace(attention, query_scale=rope.read_query_scale(config, attention.head_dim))
     return llama_like(config, attention, read_mlp(config), eps=1e-5)
 
 
 def mixtral(config: Settings) -> Architecture:
-    config = config.with_defaults(num_local_experts=8, num_experts_per_tok=2)
+    config = config.with_defaults(num_experts=8, num_experts_per_tok=2)
     read_rope = partial(rope.read_rope, theta=1e6)
     window = sliding_window(config)
     attention = read_attention(config, n_kv_heads=8, window=window, read_rope=read_rope)
@@ -150,8 +150,9 @@ def smollm3(config: Settings) -> Architecture:
     if "no_rope_layers" in config:  # despite its name, 1 is a layer with rope
         listed = config.items("no_rope_layers", base.n_layers)
         has_rope = [listed.size(key, low=0, high=1) == 1 for key in listed.values]
-    if config.flag("use_sliding_window", False) and "sliding_window" in config:
-        base = with_windows(config, base, lambda index: not has_rope[index])
+    if "sliding_window" in config:
+        uses_window = config.flag("use_sliding_window", False)
+        base = with_windows(config, base, lambda index: uses_window and not has_rope[index])
     base = base.with_attention(
         lambda i, each: each if has_rope[i] else replace(each, rope=rope.NONE)
     )

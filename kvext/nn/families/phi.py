@@ -70,7 +70,7 @@ def _phi3_rope(config: Settings, head_dim: int) -> rope.Rope:
     # The first releases called longrope "yarn".
     old_names = ["su", "yarn"] if "short_factor" in rope.rope_settings(config) else ["su"]
     scalings = _scalings(config, magnitudes, 4096, *old_names)
-    return rope.read_rope(config, rope.rotary_dim(config, head_dim), 1e4, scalings)
+    return rope.read_rope(config, head_dim, 1e4, scalings, share=1.0)
 
 
 def phi3(config: Settings) -> Architecture:
@@ -83,8 +83,10 @@ def _moe_rope(config: Settings, head_dim: int) -> rope.Rope:
     def magnitudes(settings: Settings, ratio: float, threshold: int) -> tuple[float, float]:
         return settings.number("short_mscale"), settings.number("long_mscale")
 
-    found = rope.read_rope(config, head_dim, 1e6, _scalings(config, magnitudes, 4096, "su"))
     settings = rope.rope_settings(config)
+    if _THRESHOLD in settings:  # In this family alone, it wins over the top-level key.
+        config = config.with_values(**{_THRESHOLD: settings.values[_THRESHOLD]})
+    found = rope.read_rope(config, head_dim, 1e6, _scalings(config, magnitudes, 4096, "su"))
     is_plain = settings.text("rope_type", settings.text("type", "default")) == "default"
     if is_plain or found.threshold is not None or not isinstance(found, rope.FrequencyRope):
         return found

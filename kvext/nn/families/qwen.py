@@ -74,7 +74,7 @@ def qwen3_moe(config: Settings) -> Architecture:
 
 def _qwen3_5_rope(config: Settings, head_dim: int) -> rope.Rope:
     """Read its multimodal rope as a plain one: for text, its three kinds of position are equal."""
-    return rope.read_rope(config, rope.rotary_dim(config, head_dim, 0.25))
+    return rope.read_rope(config, head_dim, share=0.25)
 
 
 def _qwen3_5(config: Settings, feed_forward: FeedForward, n_kv_heads: int) -> Architecture:
