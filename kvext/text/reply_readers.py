@@ -92,10 +92,17 @@ def _emit_unclosed_reasoning(
             scanner.emit("reasoning", space)
         for part in parts:
             scanner.emit("reasoning" if part.kind == "content" else part.kind, part.text)
-    elif text.rstrip().endswith(form.closing):  # it is a whole call, but no valid one
+    elif _ends_in_call(form, text):  # it is no valid one
         scanner.emit("content", text)
     else:
         scanner.emit("reasoning", space + text)
+
+
+def _ends_in_call(form: CallForm, text: str) -> bool:
+    """Return whether the text ends with a closing tag, or in a call that has none."""
+    last = text.rpartition(form.opening)[2]
+    lacks_closing = form.closing not in last and bool(re.match(form.signature, last))
+    return lacks_closing or text.rstrip().endswith(form.closing)
 
 
 def _content_and_calls(scanner: Scanner, forms: Forms, toolbox: Toolbox) -> Waiting[None]:

@@ -113,6 +113,16 @@ def test_the_calls_that_a_template_writes_come_back(name):
         assert (content.strip(), parsed) == ("", calls), reply
 
 
+@pytest.mark.parametrize("name", [QWEN_3_5, R1_LLAMA, MINISTRAL, GEMMA_4, GPT_OSS])
+def test_a_reply_that_ends_in_a_whole_call_is_never_empty(name):
+    whole = written_reply(name, [("get-weather", {"from": "Oslo"})], TOOLS)
+    cut_short = whole.partition("Oslo")[0]
+    for reply in whole.replace("get-weather", "unknown"), cut_short + whole:
+        _, content, calls = published(name).parse(reply, TOOLS)
+        assert "Oslo" in content + str(calls), reply
+
+
+@pytest.mark.slow
 def test_a_call_in_any_other_form_stays_content():
     others = set(names()) - {*READABLE, *ALSO_READABLE, *WITHOUT_CALLS, *UNSAFE}
     assert len(others) > 20
@@ -139,6 +149,7 @@ def test_a_call_that_we_write_for_a_template_comes_back(name):
     assert (content.strip(), calls) == ("", CALLS)
 
 
+@pytest.mark.slow
 def test_every_call_and_result_reaches_the_prompt_of_every_template():
     first = calling([("get-weather", {"from": "Oslo"}), ("get-weather", {"from": "Lima"})])
     second = calling([("get-weather", {"from": "Pune"})], "One more.", first_index=2)

@@ -50,6 +50,7 @@ def reference(name, messages, tools=None):
     return text
 
 
+@pytest.mark.slow
 def test_a_plain_chat_has_the_prompt_that_transformers_gives():
     messages = [USER, ANSWER, USER]
     n_compared = 0
@@ -69,6 +70,7 @@ def test_a_loop_of_tools_has_the_prompt_that_transformers_gives(name):
     assert published(name).text(messages, tools=TOOLS) == reference(name, messages, TOOLS)
 
 
+@pytest.mark.slow
 def test_a_first_system_message_reaches_the_prompt_of_every_template():
     cases = ([USER], []), ([USER, ANSWER], []), ([USER, ANSWER, USER], TOOLS), (LOOP, TOOLS)
     for name, (rest, tools) in itertools.product(names(), cases):
@@ -76,6 +78,7 @@ def test_a_first_system_message_reaches_the_prompt_of_every_template():
             assert SYSTEM["content"] in published(name).text([SYSTEM, *rest], tools=tools), name
 
 
+@pytest.mark.slow
 def test_any_other_system_message_reaches_the_prompt_or_is_refused():
     later = message("system", "Now in French.")
     conversations = (
@@ -133,6 +136,7 @@ def test_a_call_may_have_a_null_content(name):
     assert "Oslo" in published(name).text(messages, tools=TOOLS)
 
 
+@pytest.mark.slow
 def test_every_template_refuses_a_role_that_it_does_not_know():
     # The word "message" stands in every template's source, but not as a role.
     for name, role in itertools.product(names(), ["human", "gpt", "message", ""]):
