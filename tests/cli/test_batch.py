@@ -417,3 +417,11 @@ def test_an_openai_field_that_cannot_be_applied_is_refused_by_name(files):
     for (_, message), error in zip(bad, errors, strict=True):
         assert message in error["error"]
     assert len(fine["tokens"]) == 8
+
+
+def test_a_role_that_the_template_does_not_know_is_refused_by_name(files):
+    lines = [{"messages": [{"role": role, "content": "Hi"}]} for role in ("human", "user")]
+    refused, answered = answers(files, lines, status=1)
+    assert "messages.0.role is 'human'" in refused["error"]
+    assert refused["line"] == 1
+    assert len(answered["tokens"]) == 8
