@@ -65,6 +65,11 @@ class PagePool:
     def n_used(self) -> int:
         return len(self._owners) - len(self._free) - len(self._idle)
 
+    @property
+    def n_available(self) -> int:
+        """How many more pages can be taken, as far as is known without trying to grow."""
+        return (self.n_pages if self._is_out_of_memory else self.capacity) - self.n_used
+
     def owners(self, page: int) -> int:
         return self._owners[page]
 
