@@ -92,11 +92,14 @@ class ModelCore:
 
     def read_adapter(self, source: Source) -> Adapter:
         base = functools.cache(lambda: read_checkpoint(self.description).tensors)
-        # Its weights must be allocated and copied on the stream that will read them.
-        with self._backend.in_order():
+
+        def read() -> Adapter:
             adapter = read_adapter(source, self.runtime.architecture, self._backend, base)
             self._cache_types.check(adapter, source.name)
-        return adapter
+            return adapter
+
+        # Its weights must be allocated and copied on the stream that will read them.
+        return self._backend.in_order(read)
 
     def adapter(self, adapters: Any, name: Any) -> Adapter | None:
         """Return the adapter of that name in a `kvext.Adapters`, or None for the name None."""

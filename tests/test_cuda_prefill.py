@@ -55,10 +55,15 @@ def test_a_paged_cache_prefills_the_same_way(calls):
 
 def test_the_callers_own_choice_of_back_end_stands(cuda):
     flags = torch.backends.cuda
-    for backend in (SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION):
-        with sdpa_kernel(backend), sdpa.unplanned(torch.ones(1, device=cuda)):
-            assert not flags.flash_sdp_enabled()
-            assert flags.cudnn_sdp_enabled() != flags.math_sdp_enabled()
+
+    def enabled():
+        return flags.flash_sdp_enabled(), flags.math_sdp_enabled(), flags.cudnn_sdp_enabled()
+
+    q = torch.ones(1, device=cuda)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert sdpa.without_cudnn(q, enabled) == (False, True, False)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert sdpa.without_cudnn(q, enabled) == (False, False, True)
 
 
 @torch.no_grad()

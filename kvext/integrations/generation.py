@@ -1,10 +1,9 @@
 """Sampling, and a generate loop for a user's own torch model or one from transformers."""
 
-import contextlib
 import inspect
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -23,6 +22,7 @@ from kvext.checks import (
 from kvext.errors import InputError
 from kvext.integrations.paged_cache import PagedCache
 from kvext.ops import native
+from kvext.ops.overrides import overriding
 from kvext.ops.uploads import uploaded
 from kvext.runtime.logits import RowLogits
 from kvext.sampling.candidates import SamplingParams
@@ -167,9 +167,10 @@ def generate(
     tokens = torch.empty(batch, length + n_new, dtype=torch.long, device=device)
     tokens[:, :length] = prompt
     stops = tokens.new_tensor(stop_ids)
-    has_ended = tokens.new_zeros(batch, dtype=torch.bool)
-    start = end = 0  # the cache holds tokens[:, start:end]
-    with _evaluating(model):
+
+    def extended(length: int) -> Tensor:
+        has_ended = tokens.new_zeros(batch, dtype=torch.bool)
+        start = end = 0  # the cache holds tokens[:, start:end]
         while length < tokens.shape[1] and not (len(stops) and has_ended.all()):
             if length - start > cached.max_seq_len:  # slide: keep the latest half of the context
                 start = end = length - max(1, cached.max_seq_len // 2)
@@ -183,7 +184,9 @@ def generate(
             has_ended |= torch.isin(sampled, stops)
             end = length
             length += 1
-    return tokens[:, :length].to(result_device).contiguous()
+        return tokens[:, :length]
+
+    return _evaluating(model, lambda: extended(length)).to(result_device).contiguous()
 
 
 def _with_cache(model: torch.nn.Module, batch_size: int, weight: Tensor | None) -> CachedModel:
@@ -200,16 +203,20 @@ def _with_cache(model: torch.nn.Module, batch_size: int, weight: Tensor | None) 
     return _OwnModel(model, batch_size, weight)
 
 
-@contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Run the block in eval mode and without gradients, and then restore each module's mode."""
+def _evaluating(model: torch.nn.Module, work: Callable[[], Tensor]) -> Tensor:
+    """Call `work` in eval mode and without gradients, and then restore each module's mode."""
     # Parents come first, which matters because `train` also sets the mode of a module's children.
     modes = {module: module.training for module in model.modules()}
-    try:
+    had_gradients = torch.is_grad_enabled()
+
+    def change() -> None:
         model.eval()
-        with torch.no_grad():
-            yield
-    finally:
+        torch.set_grad_enabled(False)
+
+    def restore() -> None:
+        torch.set_grad_enabled(had_gradients)
         for module, was_training in modes.items():
             if module.training != was_training:
                 module.train(was_training)
+
+    return overriding(change, restore, work)

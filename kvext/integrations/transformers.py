@@ -169,10 +169,12 @@ def _attention(
         spans = _spans(query, key, attention_mask)
         if spans:
             return dense.attend(query, key, value, spans, scaling).transpose(1, 2), None
-    with sdpa.unplanned(query):
-        return sdpa_attention_forward(
+    return sdpa.without_cudnn(
+        query,
+        lambda: sdpa_attention_forward(
             module, query, key, value, attention_mask, dropout, scaling, **options
-        )
+        ),
+    )
 
 
 class CausalModel:

@@ -1,9 +1,8 @@
 """The interface through which the decoder and the runtime use a device."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +12,8 @@ from kvext.ops.blocks import Blocks, Role
 from kvext.ops.native import Kernels
 from kvext.ops.quantized import Stack
 from kvext.system.allowance import Room
+
+T = TypeVar("T")
 
 CELL = 16  # Recurrent state is stored in cells of this many floats.
 
@@ -90,8 +91,8 @@ class Backend(Protocol):
     weight_bytes: int
     is_host: bool  # whether it uses host memory, where pages cost nothing until they are written
 
-    def in_order(self) -> AbstractContextManager[object]:
-        """Return a context whose work runs after all that any thread has already submitted."""
+    def in_order(self, work: Callable[[], T]) -> T:
+        """Call `work`, whose kernels then run after all that any thread has already submitted."""
 
     def queue(self) -> Kernels:
         """Return a queue that runs each kernel immediately."""

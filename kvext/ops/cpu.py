@@ -1,8 +1,8 @@
 """The CPU back end: every kernel of a step is native, so a step can be recorded and replayed."""
 
-import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from kvext.ops.quantized import Stack
 from kvext.system import allowance
 from kvext.system.allowance import Room
 from kvext.system.memory import Reservation, reserve
+
+T = TypeVar("T")
 
 _ARENA_BYTES = 256 << 20
 _ADAPTER_ARENA_BYTES = 32 << 20
@@ -89,8 +91,8 @@ class CpuBackend:
         self._adapter_arena = _Arena(_ADAPTER_ARENA_BYTES)  # separate, as adapters can be unloaded
         self._pages: Reservation | None = None
 
-    def in_order(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
+    def in_order(self, work: Callable[[], T]) -> T:
+        return work()
 
     def queue(self) -> Kernels:
         return native.cpu_queue(self._threads(), self._is_quantized)

@@ -1,11 +1,15 @@
 """Matrix products of many tokens, through cuBLAS. Sums are float32 whatever torch's settings."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from kvext.ops.overrides import overriding
+
+T = TypeVar("T")
 
 # From version 2.8, torch can give the float32 sums of a 16-bit product without rounding them.
 GIVES_FLOAT32 = "dtype" in torch.ops.aten.mm.overloads()
@@ -28,25 +32,27 @@ _LOSSY_SETTINGS: dict[torch.dtype, list[tuple[str, object, object]]] = {
 _settings_lock = threading.RLock()
 
 
-def _restore(name: str, value: object) -> None:
+def with_float32_sums(dtype: torch.dtype, work: Callable[[], T]) -> T:
+    """Call `work` while cuBLAS sums products of that type in full float32."""
     settings = torch.backends.cuda.matmul
-    if name == "fp32_precision":
-        # The value may have been inherited from torch.backends, and must then keep following it.
-        settings.fp32_precision = "none"
-    if getattr(settings, name) != value:
-        setattr(settings, name, value)
+    changed: dict[str, object] = {}  # the caller's values
 
-
-@contextlib.contextmanager
-def float32_sums(dtype: torch.dtype) -> Iterator[None]:
-    """Return a context in which cuBLAS sums products of that type in full float32."""
-    settings = torch.backends.cuda.matmul
-    with _settings_lock, contextlib.ExitStack() as restore:
+    def change() -> None:
         for name, lossy, exact in _LOSSY_SETTINGS[dtype]:
             if getattr(settings, name, exact) == lossy:
-                restore.callback(_restore, name, lossy)
+                changed[name] = lossy
                 setattr(settings, name, exact)
-        yield
+
+    def restore() -> None:
+        for name, value in changed.items():
+            if name == "fp32_precision":
+                # If the value was inherited from torch.backends, it must keep following that.
+                settings.fp32_precision = "none"
+            if getattr(settings, name) != value:
+                setattr(settings, name, value)
+
+    with _settings_lock:
+        return overriding(change, restore, work)
 
 
 def multiply(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: bool) -> None:
@@ -54,18 +60,22 @@ def multiply(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: 
 
     `out` and `x` are each float32 or of the weight's type.
     """
-    with float32_sums(weight.dtype):
-        if out.dtype != weight.dtype:
-            return _multiply_into_float32(out, x, weight, bias, adds)
-        bias = None if bias is None else bias.to(x.dtype)
-        if adds:
-            out += torch.nn.functional.linear(x, weight, bias)
-        elif not out.is_contiguous():
-            out.copy_(torch.nn.functional.linear(x, weight, bias))
-        elif bias is None:
-            torch.mm(x, weight.T, out=out)
-        else:
-            torch.addmm(bias, x, weight.T, out=out)
+    product = _multiply_in_one_type if out.dtype == weight.dtype else _multiply_into_float32
+    with_float32_sums(weight.dtype, lambda: product(out, x, weight, bias, adds))
+
+
+def _multiply_in_one_type(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, adds: bool
+) -> None:
+    bias = None if bias is None else bias.to(x.dtype)
+    if adds:
+        out += torch.nn.functional.linear(x, weight, bias)
+    elif not out.is_contiguous():
+        out.copy_(torch.nn.functional.linear(x, weight, bias))
+    elif bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
 
 
 def _multiply_into_float32(

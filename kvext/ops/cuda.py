@@ -4,9 +4,9 @@ A decode step uses only kvext's own kernels, and is recorded. A longer step uses
 matrix multiplications, and SDPA for the attention of rows that have many new tokens.
 """
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,8 +17,11 @@ from kvext.ops import blocks, cublas, native, prefill, sdpa, self_check
 from kvext.ops.backend import AttentionRule, LayerPages, Matrix, StepIndices, attend_in_pages
 from kvext.ops.blocks import Blocks, Role
 from kvext.ops.native import FastPaths, Kernels
+from kvext.ops.overrides import overriding
 from kvext.ops.quantized import Stack
 from kvext.system.allowance import Room
+
+T = TypeVar("T")
 
 _REPLAYED_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)  # A recorded step is padded to one of these.
 # Up to this many tokens, kvext's kernel is faster than dequantising a matrix for cuBLAS. Dense
@@ -63,21 +66,29 @@ class CudaBackend:
         self._counter = torch.zeros(1, dtype=torch.int32, device=device)
         sdpa.lower_right_bias()  # Pay for its slow import now, not in the middle of a conversation.
 
-    def in_order(self) -> contextlib.AbstractContextManager[object]:
-        """Switch to the stream that the model was loaded on, and turn off the caller's autocast.
+    def in_order(self, work: Callable[[], T]) -> T:
+        """Call `work` on the stream that the model was loaded on, without the caller's autocast.
 
         A model's inputs and results are on the host, so its stream shares no tensors with the
         caller's.
         """
-        is_current = torch.cuda.current_stream(self.device) == self._stream
-        if is_current and not torch.is_autocast_enabled("cuda"):
-            return contextlib.nullcontext()
-        return self._apart_from_the_caller()
+        stream_on_our_device = torch.cuda.current_stream(self.device)
+        had_autocast = torch.is_autocast_enabled("cuda")
+        if stream_on_our_device == self._stream and not had_autocast:
+            return work()
+        stream_on_callers_device = torch.cuda.current_stream()
 
-    @contextlib.contextmanager
-    def _apart_from_the_caller(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream), torch.autocast("cuda", enabled=False):
-            yield
+        def change() -> None:
+            torch.cuda.set_stream(self._stream)
+            torch.set_autocast_enabled("cuda", False)
+
+        def restore() -> None:
+            torch.set_autocast_enabled("cuda", had_autocast)
+            # Setting a stream also makes its device the current one, so the caller's comes last.
+            torch.cuda.set_stream(stream_on_our_device)
+            torch.cuda.set_stream(stream_on_callers_device)
+
+        return overriding(change, restore, work)
 
     def queue(self) -> Kernels:
         return native.cuda_queue(self.device, self._fast)

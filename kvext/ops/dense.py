@@ -101,7 +101,8 @@ class RecordedStep:
         if len(keys) * keys.shape[2] >= 2**31:  # Slots are int32.
             return None
         # Buffers that are made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
+        # torch.inference_mode() wraps this in Python, where Ctrl-C could leave the mode changed.
+        with torch._C._InferenceMode(False):
             return cls(q, k, v, scale, keys, values)
 
     def __init__(

@@ -113,11 +113,14 @@ def _attend_capped(
     if seen is None:
         seen = q.new_ones(n_queries, n_keys, dtype=torch.bool).tril(n_keys - n_queries)
     grouped = q.transpose(0, 1).reshape(n_kv_heads, -1, head_dim).float()
-    with cublas.float32_sums(torch.float32):
+
+    def products() -> Tensor:
         scores = torch.bmm(grouped * (rule.scale / rule.score_cap), k.float().mT)
         scores.tanh_().mul_(rule.score_cap)
         scores.view(1, n_heads, n_queries, n_keys).masked_fill_(~seen, -torch.inf)
-        result = torch.bmm(scores.softmax(2), v.float())
+        return torch.bmm(scores.softmax(2), v.float())
+
+    result = cublas.with_float32_sums(torch.float32, products)
     return result.view(n_heads, n_queries, head_dim).transpose(0, 1)
 
 

@@ -1,25 +1,33 @@
 """Causal attention for many new tokens, through torch's scaled_dot_product_attention."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from kvext.ops.overrides import overriding
+
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
+
+T = TypeVar("T")
 
 _WIDEST_FLASH_HEAD = 256
 # Torch's SDPA flags apply to the whole process, so only one thread may change them at a time.
 _flags_lock = threading.RLock()
 
 
-@contextlib.contextmanager
-def _without_cudnn() -> Iterator[None]:
+def without_cudnn(q: Tensor, work: Callable[[], T]) -> T:
+    """Call `work` while SDPA avoids cuDNN, unless the caller has turned all other kernels off.
+
+    Torch prefers cuDNN on an H100, but cuDNN builds a new plan for each new length.
+    """
+    if not q.is_cuda or torch.compiler.is_compiling():
+        return work()
     flags = torch.backends.cuda
     with _flags_lock:
         was_enabled = flags.cudnn_sdp_enabled()
@@ -28,21 +36,11 @@ def _without_cudnn() -> Iterator[None]:
             or flags.mem_efficient_sdp_enabled()
             or flags.math_sdp_enabled()
         )
-        try:
-            flags.enable_cudnn_sdp(was_enabled and not has_other)
-            yield
-        finally:
-            flags.enable_cudnn_sdp(was_enabled)
-
-
-def unplanned(q: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which SDPA avoids cuDNN.
-
-    Torch prefers cuDNN on an H100, but cuDNN builds a new plan for each new length.
-    """
-    if q.is_cuda and not torch.compiler.is_compiling():
-        return _without_cudnn()
-    return contextlib.nullcontext()
+        return overriding(
+            lambda: flags.enable_cudnn_sdp(was_enabled and not has_other),
+            lambda: flags.enable_cudnn_sdp(was_enabled),
+            work,
+        )
 
 
 @functools.cache
@@ -81,7 +79,9 @@ def attend(
         # copied, not expanded: with a stride of 0, the kernel reads the wrong row of the mask when
         # its last tile holds one query.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    with unplanned(q):
-        return scaled_dot_product_attention(
+    return without_cudnn(
+        q,
+        lambda: scaled_dot_product_attention(
             q, k, v, seen, is_causal=is_square, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
+        ),
+    )

@@ -72,7 +72,7 @@ class Runtime:
         shape = decoder.backend.most_replayed_tokens, arch.vocab_size
         self._replay_logits = torch.empty(shape, dtype=torch.float32, device=decoder.backend.device)
         self._computed_tokens = 0
-        self.transactions = Transactions(self.rows, decoder.backend.in_order)
+        self.transactions = Transactions(self.rows, decoder.backend)
 
     def _pool(self, most_bytes: int | None) -> PagePool:
         storage = self.storage

@@ -10,13 +10,13 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from kvext.cache.rows import Rows
 from kvext.errors import CacheFullError, InputError
+from kvext.ops.backend import Backend
 from kvext.record import Record, UndoLog
 from kvext.system import forking
 
@@ -39,11 +39,10 @@ class _Transaction:
 class Transactions:
     """Runs a model's calls one at a time, and takes back each one that raises."""
 
-    def __init__(self, rows: Rows, in_order: Callable[[], AbstractContextManager[Any]]) -> None:
-        """`in_order` gives the context in which the model's device is used."""
+    def __init__(self, rows: Rows, backend: Backend) -> None:
         self.lock = forking.new_lock()
         self._rows = rows
-        self._in_order = in_order
+        self._backend = backend
         self._current: _Transaction | None = None  # that of the thread that holds the lock
         self._unfinished: list[_Transaction] = []  # paused, or failed and not yet rolled back
         self._waiting_threads: set[int] = set()
@@ -70,9 +69,10 @@ class Transactions:
                 self._waiting_threads.discard(thread)
                 while self._unfinished and self._is_paused(owner):
                     self._pause()
+                transaction = _Transaction(owner, thread)
                 # torch.inference_mode() wraps this in Python, where Ctrl-C could leave it on.
-                with torch._C._InferenceMode(True), self._in_order():
-                    return self._run_locked(work, _Transaction(owner, thread))
+                with torch._C._InferenceMode(True):
+                    return self._backend.in_order(lambda: self._run_locked(work, transaction))
         finally:
             self._waiting_threads.discard(thread)
 

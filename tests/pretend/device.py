@@ -66,6 +66,7 @@ _TORCH_CUDA = {
     "current_stream": lambda device=None: _current_stream.get(),
     "Stream": _Stream,
     "stream": _on_stream,
+    "set_stream": _current_stream.set,
     "is_current_stream_capturing": lambda: False,
     "synchronize": lambda device=None: PretendTensors.wait(),
     "set_sync_debug_mode": lambda mode: setattr(PretendTensors, "warns_of_waits", mode == "warn"),
