@@ -19,7 +19,7 @@ _SPECULATION_LIMITS = {
     "ngram_size": (0, MOST_NGRAM_SIZE),
     "max_draft_tokens": (1, MOST_DRAFT_TOKENS),
 }
-# For each sampling parameter, the values that ask for nothing.
+# For each sampling parameter, the values that turn it off or that ask for the best token.
 _NEUTRAL_VALUES = {"temperature": (0,), "top_k": (0, 1), "top_p": (0, 1), "min_p": (0,)}
 
 
@@ -95,23 +95,28 @@ def with_arguments(core: ModelCore, options: Options, arguments: Mapping[str, An
             options = with_speculation(core, options, turned_off if value is None else value)
         else:
             search[name] = value
-    options = _with_implied_sampling(core.with_search_options(options, search), search)
+    options = with_given_options(core, options, search)
+    if "do_sample" not in options.given_names and sampling_parameters_given(options):
+        options = replace(options, do_sample=True)
     if options.stop:
         core.codec  # noqa: B018  (This raises now if the model has no tokenizer.)
     check_one_beam(options)
     return options
 
 
-def _with_implied_sampling(options: Options, given: Mapping[str, Any]) -> Options:
-    """Turn sampling on if a sampling parameter is given, unless `do_sample` ever was."""
-    if "do_sample" in given:
-        return replace(options, was_do_sample_given=True)
-    if options.do_sample or options.was_do_sample_given:
-        return options
-    for name, neutral in _NEUTRAL_VALUES.items():
-        if name in given and getattr(options, name) not in neutral:
-            return replace(options, do_sample=True)
-    return options
+def with_given_options(core: ModelCore, options: Options, given: Mapping[str, Any]) -> Options:
+    """Return the options with those search options applied, and noted as the caller's own."""
+    options = core.with_search_options(options, given)
+    return replace(options, given_names=options.given_names.union(given))
+
+
+def sampling_parameters_given(options: Options) -> dict[str, float]:
+    """Return the parameters that the caller gave, and that have an effect only with sampling."""
+    return {
+        name: getattr(options, name)
+        for name, neutral in _NEUTRAL_VALUES.items()
+        if name in options.given_names and getattr(options, name) not in neutral
+    }
 
 
 def check_one_beam(options: Options) -> None:

@@ -42,8 +42,8 @@ _LIMITS: dict[str, tuple[Any, ...]] = {
     "min_p": (0, 1),
     "presence_penalty": (-1e6, 1e6),
     "frequency_penalty": (-1e6, 1e6),
-    "repetition_penalty": (1e-6, 1e6),
 }
+_REPETITION_PENALTY_LIMITS = 1e-6, 1e6
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Options:
     max_new_tokens: int = INT32_MAX
     stop: tuple[str, ...] = ()
     n_logprobs: int | None = None  # how many of the best ids to report; None reports none
-    was_do_sample_given: bool = False  # If it was not, a temperature turns sampling on.
+    given_names: frozenset[str] = frozenset()  # the search options that are not just defaults
 
     @functools.cached_property
     def sampling(self) -> SamplingParams | None:
@@ -191,12 +191,24 @@ def _checked(name: str, value: Any) -> Any:
         return _checked_bias(value)
     if name == "context_overflow":
         return checked_choice(name, value, ("error", "slide"))
-    if name == "repetition_penalty" and checked_float(name, value) == 0:
-        return 0.0  # semantic-kernel passes this when it wants no penalty.
+    if name == "repetition_penalty":
+        return _checked_repetition_penalty(value)
     if SEARCH_OPTIONS[name] is bool:
         return checked_flag(name, value)
     check = checked_float if SEARCH_OPTIONS[name] is float else checked_whole
     return check(name, value, *_LIMITS.get(name, ()))
+
+
+def _checked_repetition_penalty(value: Any) -> float:
+    penalty = checked_float("repetition_penalty", value)
+    low, high = _REPETITION_PENALTY_LIMITS
+    if penalty == 0:
+        return 0.0  # semantic-kernel passes this when it wants no penalty.
+    if not low <= penalty <= high:
+        raise InputError(
+            f"repetition_penalty is {value}, but must be from {low:g} to {high:g}, or 0 for none"
+        )
+    return penalty
 
 
 def _checked_bias(bias: Any) -> tuple[tuple[int, float], ...]:

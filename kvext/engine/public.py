@@ -6,7 +6,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from kvext.adapters import Adapters
-from kvext.arguments import BATCH_OPTIONS, with_guidance
+from kvext.arguments import (
+    BATCH_OPTIONS,
+    sampling_parameters_given,
+    with_given_options,
+    with_guidance,
+)
 from kvext.checks import INT32_MAX, checked_int, checked_row_of_ids, checked_type
 from kvext.engine.events import EngineCapabilities, EngineEvent
 from kvext.engine.state import Conversation, EngineState, TurnSettings
@@ -44,7 +49,7 @@ class Request:
         turn_options = turn_options or TurnOptions(self)
         if turn_options.request() is not self:
             raise InputError("turn_options was made for another request")
-        return self._call(EngineState.begin_turn, ids, _checked_settings(turn_options))
+        return self._call(EngineState.begin_turn, ids, _checked_settings(turn_options.settings))
 
     def cancel_turn(self, turn_id: int) -> bool:
         """End that turn, and return whether it was still running. Its tokens so far stay."""
@@ -87,9 +92,8 @@ class TurnOptions:
         for name in (*BATCH_OPTIONS, "context_overflow", "keep_first"):
             if name in options:
                 raise InputError(f"{name} cannot be set for one turn of an engine")
-        new = self._core.with_search_options(self.settings.options, options)
+        new = with_given_options(self._core, self.settings.options, options)
         self.settings = replace(self.settings, options=new)
-        self.given_names |= options.keys()
 
     def set_max_generated_tokens(self, count: int) -> None:
         """End the turn after that many tokens. 0 is no limit."""
@@ -141,21 +145,20 @@ class TurnOptions:
 
     def reset(self) -> None:
         self.settings = TurnSettings(self._core.defaults)
-        self.given_names: frozenset[str] = frozenset()  # of the search options that were set
 
     def _set(self, **changes: Any) -> None:
         self.settings = replace(self.settings, options=replace(self.settings.options, **changes))
 
 
-def _checked_settings(turn_options: TurnOptions) -> TurnSettings:
+def _checked_settings(settings: TurnSettings) -> TurnSettings:
     """Refuse, as onnxruntime-genai does, a sampling parameter that would have no effect."""
-    settings = turn_options.settings
     options = settings.options
-    for name in "temperature", "top_k", "top_p":
-        value = getattr(options, name)
-        if name in turn_options.given_names and value not in (0, 1) and not options.do_sample:
-            raise InputError(f"{name} is {value}, but do_sample is false")
-    if settings.seed is None and "random_seed" in turn_options.given_names:
+    if not options.do_sample:
+        for name, value in sampling_parameters_given(options).items():
+            # onnxruntime-genai accepts a temperature of 1, which restricts nothing.
+            if (name, value) != ("temperature", 1):
+                raise InputError(f"{name} is {value}, but do_sample is false")
+    if settings.seed is None and "random_seed" in options.given_names:
         return replace(settings, seed=options.random_seed)
     return settings
 

@@ -184,3 +184,31 @@ def test_an_iterable_that_raises_loses_no_earlier_result():
 def test_a_padded_batch_runs_without_its_padding(convert):
     model, batch = tiny("llama").load(), convert([[5, 6, 7], [8, PAD, PAD]])
     assert list(model.generate_many(batch, 6)) == list(model.generate_many([[5, 6, 7], [8]], 6))
+
+
+@pytest.mark.parametrize(
+    ("given", "samples"),
+    [
+        ({"temperature": 1}, True),
+        ({"top_k": 40}, True),
+        ({"top_p": 0.99}, True),
+        ({"min_p": 0.001}, True),
+        ({"temperature": 0}, False),
+        ({"top_k": 0}, False),
+        ({"top_k": 1}, False),
+        ({"top_p": 0}, False),
+        ({"top_p": 1}, False),
+        ({"min_p": 0}, False),
+    ],
+)
+def test_only_a_value_that_needs_sampling_turns_it_on(given, samples):
+    model = tiny("llama").load()
+    prompts = [{"prompt": [5, 6]}, {"prompt": [5, 6], **given}]
+    greedy, other = model.generate_many(prompts, max_new_tokens=12, random_seed=1, min_length=99)
+    assert (other.tokens != greedy.tokens) == samples
+
+
+@pytest.mark.parametrize("penalty", [-1, 1e-9, 1e9])
+def test_a_bad_repetition_penalty_is_told_every_value_that_is_allowed(penalty):
+    with pytest.raises(ValueError, match=r"must be from 1e-06 to 1e\+06, or 0 for none"):
+        tiny("llama").load().generate_many([[5]], repetition_penalty=penalty)

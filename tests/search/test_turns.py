@@ -162,3 +162,29 @@ def test_an_older_prompt_goes_first_whatever_its_adapter():
         begin(_later := engine.create_request(), random_tokens(600), 1),
     )
     assert [event.request for event in engine.run(engine.create_event_buffer(9))] == [first]
+
+
+@pytest.mark.parametrize(
+    ("name", "harmless", "restricting"),
+    [
+        ("temperature", [0, 1], [0.5, 1.5]),
+        ("top_k", [0, 1], [2]),
+        ("top_p", [0, 1], [0.5]),
+        ("min_p", [0], [0.1, 1]),
+    ],
+)
+def test_a_parameter_that_restricts_sampling_needs_do_sample(name, harmless, restricting):
+    engine = kvext.Engine(tiny("llama").load())
+
+    def begin_with(**search_options):
+        request = engine.create_request()
+        options = kvext.TurnOptions(request)
+        options.set_search_options(**search_options)
+        return request.begin_turn([5], options)
+
+    for value in harmless:
+        assert begin_with(**{name: value}) == 1
+    for value in restricting:
+        with pytest.raises(ValueError, match=f"{name} is {value}.*, but do_sample is false"):
+            begin_with(**{name: value})
+        assert begin_with(**{name: value}, do_sample=True) == 1
