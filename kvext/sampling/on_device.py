@@ -75,7 +75,7 @@ class _Masks:
         self.n_words = ceil_div(vocab_size, 32)
         self.words: list[NDArray[np.int32]] = []
 
-    def add(self, members: NDArray[Any] | list[int] | None) -> int:
+    def add(self, members: NDArray[Any] | None) -> int:
         """Add a mask from ids, or from a flag for each id. Return its index, or -1 for no mask."""
         if members is None or not len(members):
             return -1

@@ -17,7 +17,7 @@ class Processing(NamedTuple):
     allowed: NDArray[np.bool_] | None = None  # a grammar's mask
     penalised: NDArray[np.int64] | None = None  # the ids that get the repetition penalty
     penalty: float = 1.0
-    banned: list[int] | None = None  # They stay allowed if the grammar would have no other token.
+    banned: NDArray[np.int64] | None = None  # They stay allowed if a grammar has no other token.
     added: Additions | None = None  # added to the logits before the repetition penalty
 
     def applied(self, logits: Logits) -> Logits:
@@ -31,9 +31,12 @@ class Processing(NamedTuple):
         if self.penalised is not None:
             seen = scores[self.penalised]
             penalty = np.float32(self.penalty)
+            # A positive logit is divided, and a negative one is multiplied. That is the lower of
+            # the two results for a penalty over 1. Picking by sign instead is several times slower.
+            pick = np.minimum if penalty > 1 else np.maximum
             with np.errstate(over="ignore"):
-                scores[self.penalised] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if self.banned:
+                scores[self.penalised] = pick(seen / penalty, seen * penalty)
+        if self.banned is not None:
             before_ban = None if self.allowed is None else scores[self.banned]
             scores[self.banned] = -np.inf
             if before_ban is not None and scores.max() == -np.inf:

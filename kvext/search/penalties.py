@@ -1,6 +1,7 @@
 """Works out what the options, the model's rules and a grammar do to a sequence's logits."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvext.options import Options
 from kvext.sampling.processing import Additions, Processing
@@ -21,19 +22,26 @@ def processing_for(
     allowed: Mask | None,
 ) -> Processing | None:
     """Return None if the logits are sampled from as they are. Padding never counts."""
-    banned: list[int] = []
-    # Tokens that a slide or a compaction has dropped still count towards min_length.
-    if len(sequence.history) < options.min_length or _has_too_few_new(sequence, rules):
-        banned += eos
-    if options.no_repeat_ngram_size:
-        banned += _completing_a_repeat(sequence, options.no_repeat_ngram_size)
+    banned = _banned(sequence, options, eos, rules)
     penalised = None
     if options.repetition_penalty not in (0, 1):
         penalised = _seen(sequence).ids
     added = _additions(sequence, options, rules)
-    if not banned and penalised is None and added is None and allowed is None:
+    if banned is None and penalised is None and added is None and allowed is None:
         return None
     return Processing(allowed, penalised, options.repetition_penalty or 1, banned, added)
+
+
+def _banned(
+    sequence: Sequence, options: Options, eos: tuple[int, ...], rules: TokenRules
+) -> NDArray[np.int64] | None:
+    parts = []
+    # Tokens that a slide or a compaction has dropped still count towards min_length.
+    if len(sequence.history) < options.min_length or _has_too_few_new(sequence, rules):
+        parts.append(np.array(eos, np.int64))
+    if options.no_repeat_ngram_size:
+        parts.append(_completing_a_repeat(sequence, options.no_repeat_ngram_size))
+    return np.concatenate(parts) if any(map(len, parts)) else None
 
 
 def _has_too_few_new(sequence: Sequence, rules: TokenRules) -> bool:
@@ -41,12 +49,12 @@ def _has_too_few_new(sequence: Sequence, rules: TokenRules) -> bool:
     return rules.min_new_tokens > 0 and APPENDED in sequence.history[-rules.min_new_tokens :]
 
 
-def _completing_a_repeat(sequence: Sequence, size: int) -> list[int]:
+def _completing_a_repeat(sequence: Sequence, size: int) -> NDArray[np.int64]:
     """Return the tokens that would complete an n-gram that has already occurred."""
     if size == 1:
-        return list(_seen(sequence).ids.tolist())
+        return _seen(sequence).ids
     followers = sequence.ngram_index(size - 1).all_followers(sequence.row.tokens, sequence.n_real)
-    return list(np.flatnonzero(np.bincount(followers[followers >= 0])).tolist())
+    return np.flatnonzero(np.bincount(followers[followers >= 0]))
 
 
 def _additions(sequence: Sequence, options: Options, rules: TokenRules) -> Additions | None:

@@ -75,7 +75,7 @@ def random_input(random, size):
         return random.integers(size, size=random.integers(size)).astype(np.int32)
 
     allowed = random.random(size) < random.choice([0.02, 0.5]) if random.random() < 0.5 else None
-    processing = Processing(allowed, ids(), random.choice([0.5, 1, 1.25]), ids().tolist())
+    processing = Processing(allowed, ids(), random.choice([0.5, 1, 1.25]), ids())
     limits = [0.5, 1, 100], [0, 5, 10**6], [0, 0.7, 1], [0, 0.05]
     sampling = SamplingParams(*(random.choice(values).item() for values in limits))
     kind = random.integers(3)
@@ -106,8 +106,11 @@ def test_any_mix_of_rows_is_sampled_as_on_the_host(cuda, size, monkeypatch):
 
 def test_a_grammar_prevails_over_bans_that_would_leave_it_nothing(cuda):
     row, allowed = on_gpu([9, 1, 2, 3]), np.array([False, True, True, False])
-    assert drawn(row, None, [0], Processing(allowed, banned=[2])) == [1]
-    assert drawn(row, SamplingParams(), [0, 0.9], Processing(allowed, banned=[1, 2])) == [1, 2]
+    assert drawn(row, None, [0], Processing(allowed, banned=np.array([2]))) == [1]
+    assert drawn(row, SamplingParams(), [0, 0.9], Processing(allowed, banned=np.array([1, 2]))) == [
+        1,
+        2,
+    ]
 
 
 def test_a_row_that_allows_no_choice_is_named_and_spoils_no_other(cuda):

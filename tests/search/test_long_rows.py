@@ -2,6 +2,7 @@
 
 import random
 import sys
+import tracemalloc
 from array import array
 from collections import Counter
 
@@ -11,7 +12,7 @@ import pytest
 from kvext.search import ngrams
 from kvext.search.ngrams import NgramIndex
 from kvext.search.token_counts import TokenCounts
-from tests.checkpoints import NO_EOS, VOCAB, generate, new_generator, random_tokens, tiny
+from tests.checkpoints import NO_EOS, VOCAB, generate, new_generator, random_tokens, tiny, variant
 
 PENALTIES = {
     "frequency_penalty": 0.3,
@@ -97,7 +98,7 @@ def lines_run(call):
 
 
 @pytest.mark.parametrize("drafter", [None, "ngram_size", "draft_model"])
-def test_a_step_does_no_more_python_behind_a_long_prompt(drafter, monkeypatch):
+def test_a_step_does_no_more_python_after_a_long_prompt(drafter, monkeypatch):
     model = tiny("llama").load()
     speculation = {"ngram_size": 1, "draft_model": model}
     speculation = {drafter: speculation[drafter]} if drafter else None
@@ -110,3 +111,17 @@ def test_a_step_does_no_more_python_behind_a_long_prompt(drafter, monkeypatch):
             patch.setattr(TokenCounts, "of", None)  # which would count the whole row again
             work.append(lines_run(lambda: generate(generator, 24)))  # noqa: B023
     assert work[1] < 1.3 * work[0]
+
+
+def test_a_step_makes_no_python_object_for_each_distinct_id():
+    model = variant("llama", {"vocab_size": 4000}).load()
+    peaks = []
+    for prompt in [300] * 3000, list(range(300, 3300)):
+        generator = new_generator(model, prompt, no_repeat_ngram_size=1, **NO_EOS)
+        generate(generator, 3)
+        tracemalloc.start()
+        generator.generate_next_token()
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    # A list takes 40 bytes for each id, in addition to the arrays that hold them.
+    assert peaks[1] - peaks[0] < 40 * 3000
