@@ -161,6 +161,7 @@ class Rows:
         """Return a new page for each of `pages` that is shared, and so may not be overwritten."""
 
         def take() -> dict[int, int]:
+            # Look again at each attempt, because a page that a backup has given up is not shared.
             shared = [page for page in pages if self.pool.owners(page) > 1]
             return dict(zip(shared, self.pool.take(len(shared)), strict=True))
 

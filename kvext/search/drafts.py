@@ -1,7 +1,6 @@
 """Guesses the tokens that will follow a row. A wrong guess costs time, and nothing else."""
 
 from array import array
-from typing import Protocol
 
 from kvext.cache.row import common_prefix
 from kvext.errors import CacheFullError
@@ -11,13 +10,6 @@ from kvext.sampling.sampler import sample_all
 from kvext.search.sequence import Sequence
 
 
-class Drafter(Protocol):
-    """Proposes tokens for speculation to verify."""
-
-    def draft(self, sequence: Sequence, count: int) -> list[int]:
-        """Return up to `count` tokens to follow a sequence that has no draft."""
-
-
 class NgramDrafter:
     """Proposes what followed when the last few tokens last occurred."""
 
@@ -25,6 +17,7 @@ class NgramDrafter:
         self._size = size
 
     def draft(self, sequence: Sequence, count: int) -> list[int]:
+        """Return up to `count` tokens to follow a sequence that has no draft."""
         tokens = sequence.row.tokens
         end = sequence.ngram_index(self._size).last_end(tokens, len(tokens))
         if end is None:
@@ -46,6 +39,7 @@ class ModelDrafter:
         self._last_read: tuple[array[int] | None, int, int] = None, 0, 0
 
     def draft(self, sequence: Sequence, count: int) -> list[int]:
+        """Return up to `count` tokens to follow a sequence that has no draft."""
         if sequence.n_real + count > self._runtime.rows.n_positions:
             return []
         try:

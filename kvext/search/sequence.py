@@ -163,7 +163,6 @@ class Sequence(Record):
         """Keep the tokens at those ascending indices, with their positions and K/V."""
         self.drop_draft()
         real = self._real_indices(kept)
-        self._rows.collect()  # so that the pages of rows that are gone do not count as shared
         self._rows.compact(self.row, real)
         n_through_last = real[-1] + 1 if real else 0
         if n_through_last < self.n_real:

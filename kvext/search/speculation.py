@@ -6,7 +6,7 @@ and logits are already there. So every option holds, and a seed gives the same t
 
 from kvext.options import Options
 from kvext.runtime.runtime import Runtime
-from kvext.search.drafts import Drafter, ModelDrafter, NgramDrafter
+from kvext.search.drafts import ModelDrafter, NgramDrafter
 from kvext.search.sequence import APPENDED, Sequence
 
 _FIRST_LENGTH = 2  # tokens in the first draft
@@ -19,7 +19,7 @@ class Speculator:
     def __init__(self, runtime: Runtime, options: Options) -> None:
         self._rope = runtime.architecture.rope
         self._options = options
-        self._drafter: Drafter | None = None
+        self._drafter: ModelDrafter | NgramDrafter | None = None
         self._length = _FIRST_LENGTH
         self._pause = 0  # passes left before the next draft
         self._next_pause = 0

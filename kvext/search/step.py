@@ -39,7 +39,7 @@ def step(
     The model takes the jobs in their order. If the chunking stops after one pass, a job whose
     prompt is not yet through has no outcome. `given_logits` are used in place of the model's.
     """
-    scoring = [job for job in jobs if job.prompt_scoring and job.is_scoring]
+    scoring = [job for job in jobs if job.is_scoring]
     if scoring:
         _score_prompts(runtime, scoring, chunking)
         jobs = [job for job in jobs if job not in scoring]
