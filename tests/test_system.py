@@ -74,7 +74,7 @@ def test_a_reservation_keeps_its_place_and_its_start_as_it_grows_and_shrinks():
         grown = reservation.usable(200 * MB)
         assert grown.data_ptr() == first.data_ptr()
         grown[200 * MB - 1] = 9
-        reservation.release_behind(MB - 5)
+        reservation.release_after(MB - 5)
     del reservation, grown
     assert bool((first == 7).all())
 

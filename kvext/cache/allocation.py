@@ -1,4 +1,4 @@
-"""Gives rows the pages that the planner's steps need, and frees those behind their windows."""
+"""Gives rows the pages that the planner's steps need, and frees those before their windows."""
 
 import itertools
 from collections.abc import Sequence
@@ -58,8 +58,8 @@ def reserve(rows: Rows, row: Row, length: int) -> None:
         row.pages.extend(rows.swap.take(n_missing))
 
 
-def free_behind_windows(rows: Rows, row: Row, start: int) -> None:
-    """Free the pages behind each window and its margin, if the token at `start` runs next."""
+def free_before_windows(rows: Rows, row: Row, start: int) -> None:
+    """Free the pages before each window and its margin, if the token at `start` runs next."""
     for group in rows.geometry.windowed_groups:
         _free_before(rows, row, group, rows.geometry.first_kept(row, group, start))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from kvext.cache.row import FREED, Row
 from kvext.checks import ceil_div
 
-MARGIN = 512  # tokens that are kept behind a window, so that most rewinds find their K/V
+MARGIN = 512  # tokens that are kept before a window's start, so that most rewinds find their K/V
 
 
 class Geometry:

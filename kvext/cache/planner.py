@@ -77,7 +77,7 @@ class Planner:
                 self._commit(row, run.end, new_snapshots.get(row))
             self._share_ready_prefixes(waiting)
             for row, run in runs.items():
-                allocation.free_behind_windows(self._rows, row, run.end)
+                allocation.free_before_windows(self._rows, row, run.end)
                 if is_recurrent:
                     snapshots.free_unwanted(self._rows, row, run)
             if once or not first_wanted:
@@ -168,8 +168,8 @@ class Planner:
 
     def _add(self, step: Step, row: Row, start: int, end: int) -> None:
         """Add the row's tokens from `start` to `end` to the step, and reserve their slots."""
-        # A long append has no use for the margin that the row kept behind its windows.
-        allocation.free_behind_windows(self._rows, row, start)
+        # A long append has no use for the margin that the row kept before its windows.
+        allocation.free_before_windows(self._rows, row, start)
         if end > row.n_cached:
             allocation.reserve(self._rows, row, end)
         row.n_reused = min(row.n_reused, start)

@@ -32,7 +32,9 @@ class PagePool:
     """Hands out pages and counts their owners.
 
     Each page is used, idle or free. An idle page has no owner, but the prefix index can still find
-    it. The pool grows only while at most `most_idle` pages are idle, and never past `capacity`.
+    it. When no page is free, the pool evicts an idle one if more than `most_idle` are idle, and
+    otherwise grows. It never grows past `capacity`.
+
     `limit` names what set the capacity, for error messages. Methods that take several pages skip
     FREED entries.
     """
@@ -53,7 +55,10 @@ class PagePool:
         self._on_evict: Callable[[int], None] = lambda page: None
 
     def keep_indexed(self, pages: Collection[int], on_evict: Callable[[int], None]) -> None:
-        """Keep a page intact while it is in `pages`, and call `on_evict` to take it out of them."""
+        """Tell the pool which pages the prefix index can find, so that it keeps their contents.
+
+        Before the pool reuses such a page it calls `on_evict`, which must remove it from `pages`.
+        """
         self._indexed = pages
         self._on_evict = on_evict
 
@@ -169,7 +174,7 @@ class PagePool:
         return copies
 
     def shrink(self) -> None:
-        """Give the free pages' memory back. They must all lie behind the used pages."""
+        """Give the free pages' memory back. The used pages must have the lowest numbers."""
         self._owners = self._owners[: self.n_used]
         self._free = []
         self._is_out_of_memory = False

@@ -31,30 +31,31 @@ def find_shared_prefixes(
     from one that has more cached, or as much and comes earlier. So no rows wait for each other.
     """
     size = geometry.page_size
-    behind = {row for row in first_wanted if len(row.tokens) - row.n_cached >= size}
-    if not behind or len(first_wanted) < 2:
+    # Only a row that lacks at least a page of K/V can gain from another.
+    lagging = {row for row in first_wanted if len(row.tokens) - row.n_cached >= size}
+    if not lagging or len(first_wanted) < 2:
         return {}
     by_sharing_key: dict[bytes, dict[Row, int]] = {}
-    for row in _related_rows(first_wanted, behind, size):
+    for row in _related_rows(first_wanted, lagging, size):
         by_sharing_key.setdefault(row.sharing_key, {})[row] = first_wanted[row]
     found: dict[Row, SharedPrefix] = {}
     for rows in by_sharing_key.values():
-        found |= _choose_sources(geometry, rows, behind)
+        found |= _choose_sources(geometry, rows, lagging)
     return found
 
 
 def _choose_sources(
-    geometry: Geometry, first_wanted: Mapping[Row, int], behind: Collection[Row]
+    geometry: Geometry, first_wanted: Mapping[Row, int], lagging: Collection[Row]
 ) -> dict[Row, SharedPrefix]:
-    """Return the best source for those rows that are `behind`. All rows have one sharing key."""
+    """Return the best source for those rows that are `lagging`. All rows have one sharing key."""
     size = geometry.page_size
     order = functools.cmp_to_key(functools.partial(_compare, size))
     # In these sorted lists, no row has more in common with a given row than its neighbours do.
     # They are kept apart, or a cached row that has freed the window could hide a useful source.
-    cached = sorted((row for row in first_wanted if row not in behind), key=order)
+    cached = sorted((row for row in first_wanted if row not in lagging), key=order)
     computing: list[Row] = []
     found: dict[Row, SharedPrefix] = {}
-    takers = [row for row in first_wanted if row in behind]
+    takers = [row for row in first_wanted if row in lagging]
     for row in sorted(takers, key=lambda row: -row.n_cached):
         place = bisect.bisect(cached, order(row), key=order)
         neighbours = cached[max(place - 1, 0) : place + 1]
@@ -70,17 +71,17 @@ def _choose_sources(
     return found
 
 
-def _related_rows(rows: Collection[Row], behind: Collection[Row], page_size: int) -> list[Row]:
+def _related_rows(rows: Collection[Row], lagging: Collection[Row], page_size: int) -> list[Row]:
     """Return the rows that have in common a page that one of them needs next.
 
     Mostly there are none, and this filter then saves the sorting.
     """
     for row in rows:
         row.hash_pages(page_size)
-    next_pages = {row.n_cached // page_size for row in behind}
+    next_pages = {row.n_cached // page_size for row in lagging}
     digests = {row: [row.digests[i] for i in next_pages if i < len(row.digests)] for row in rows}
     counts = Counter(digest for own in digests.values() for digest in own)
-    needed = (row.digests[row.n_cached // page_size] for row in behind)
+    needed = (row.digests[row.n_cached // page_size] for row in lagging)
     repeated = {digest for digest in needed if counts[digest] > 1}
     return [row for row in rows if not repeated.isdisjoint(digests[row])]
 

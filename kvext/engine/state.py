@@ -1,4 +1,4 @@
-"""The state behind an engine and its requests. Every method here runs in a transaction."""
+"""The state of an engine and its requests. Every method here runs in a transaction."""
 
 import weakref
 from dataclasses import dataclass, replace

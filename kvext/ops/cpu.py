@@ -186,4 +186,4 @@ class CpuBackend:
 
     def release_memory(self, block: Tensor) -> None:
         if self._pages:
-            self._pages.release_behind(block.nbytes)
+            self._pages.release_after(block.nbytes)

@@ -1,4 +1,8 @@
-"""Checks a saved state's tensors as they are read, because anyone can write a valid checksum."""
+"""Checks the types, shapes and values of a saved state's tensors as they are read.
+
+The file's checksum only detects damage. A file that was made by hand can have a valid checksum and
+still hold wrong values.
+"""
 
 from collections.abc import Mapping
 

@@ -38,7 +38,7 @@ class Job(Record):
         self.has_shown_end = False  # whether the stop id stands in the row's padding
 
         self.reply: Reply | None = None
-        self.logprobs: list[Logprobs] = []  # of the reply's tokens, and of a stop id behind them
+        self.logprobs: list[Logprobs] = []  # of the reply's tokens, and of a stop id after them
         self.prompt_scoring: Scoring | None = None  # It must finish before the first token.
         self.proposed: list[int] = []  # a caller's own draft for the next pass
         self.n_accepted = 0  # drafted tokens that turned out right
@@ -93,7 +93,7 @@ class Job(Record):
         return self.beams.results(self.options) if self.beams else [self.sequence]
 
     def begin_reply(self, prompt: list[int], reply: Reply) -> None:
-        """Append a prompt, for a scheduler to reply to. Any grammar starts behind it."""
+        """Append a prompt, for a scheduler to reply to. Any grammar starts after it."""
         self.reply = reply
         self.sequence.append(prompt)
         self.sequence.restart_grammar()

@@ -55,7 +55,7 @@ class NgramIndex(NamedTuple):
         return np.concatenate([self.followers[self._entries(hashes[-1])], in_tail])
 
     def last_end(self, tokens: "array[int]", length: int) -> int | None:
-        """Return the index behind the latest earlier occurrence of the row's last n-gram."""
+        """Return the index just after the latest earlier occurrence of the row's last n-gram."""
         if length < self.size:
             return None
         first, hashes, _ = self._tail(tokens, length)

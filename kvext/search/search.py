@@ -1,4 +1,4 @@
-"""The state behind a generator: a job for each row, their edits, and the padding between them."""
+"""The state of a generator: a job for each row, their edits, and the padding between them."""
 
 from collections.abc import Callable
 from typing import Self
@@ -268,7 +268,7 @@ class Search(Record):
                 job.has_shown_end = True
 
     def _note_new_turn(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Have the grammar start again behind the first special token that is to be appended."""
+        """Have the grammar start again after the first special token that is to be appended."""
         grammar = self.options.grammar
         if grammar and not grammar.special_ids.isdisjoint(tokens):
             first = next(i for i, token in enumerate(tokens) if token in grammar.special_ids)

@@ -18,7 +18,7 @@ APPENDED = -1  # stands in the history for a token that the model did not genera
 class Sequence(Record):
     """Holds a row's visible tokens, padding included, and how each came about.
 
-    The *real* tokens are those that are not padding. `row` holds them for the model. Behind them
+    The *real* tokens are those that are not padding. `row` holds them for the model. After them
     it may hold a draft: guessed tokens whose K/V and logits were computed ahead of need.
     """
 

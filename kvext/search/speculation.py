@@ -1,4 +1,4 @@
-"""Decides how long a draft to put behind a sequence, so that one pass computes several logits.
+"""Decides how long a draft to add to a sequence, so that one pass computes several logits.
 
 Tokens are sampled exactly as without speculation. When the sample is the drafted token, its K/V
 and logits are already there. So every option holds, and a seed gives the same text.
@@ -27,7 +27,7 @@ class Speculator:
         self.n_accepted = 0  # of those
 
     def draft(self, sequence: Sequence, proposed: list[int]) -> list[int]:
-        """Return the tokens to put behind the sequence. A caller's own proposal comes first."""
+        """Return the tokens to add to the sequence. A caller's own proposal comes first."""
         most = self._room(sequence)
         if proposed or not most:
             return proposed[:most]

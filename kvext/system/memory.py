@@ -46,7 +46,7 @@ if sys.platform == "win32":
             windows.virtual_alloc(self._address, len(usable), _COMMIT, _READ_WRITE)
             return usable
 
-        def release_behind(self, n_bytes: int) -> None:
+        def release_after(self, n_bytes: int) -> None:
             start = _rounded_up(n_bytes, mmap.PAGESIZE)
             if start < len(self._bytes):
                 windows.virtual_free(self._address + start, len(self._bytes) - start, _DECOMMIT)
@@ -73,7 +73,7 @@ else:
             """Return the first `n_bytes` or more. Raise OSError if there is no memory for them."""
             return torch.frombuffer(self._mapped, dtype=torch.uint8)
 
-        def release_behind(self, n_bytes: int) -> None:
+        def release_after(self, n_bytes: int) -> None:
             """Free all but the first `n_bytes`. The rest is undefined, and needs `usable` again."""
             start = _rounded_up(n_bytes, mmap.PAGESIZE)
             if start < len(self._mapped):

@@ -16,7 +16,7 @@ from kvext.loading.onnx.graph import Graph, Node
 
 Array = NDArray[Any]
 
-MOST_ELEMENTS = 1 << 24  # in any value
+MOST_ELEMENTS = 1 << 24  # A node whose result could have more elements than this is refused.
 _BROADCASTING = {"Add", "Sub", "Mul", "Where", "Equal", "Less", "Greater", "GreaterOrEqual"}
 # None of these makes a value much larger than its inputs.
 _HARMLESS = {"Cast", "Concat", "Identity", "ReduceMax", "ReduceSum", "Reshape", "Shape", "Slice"}
@@ -24,7 +24,10 @@ _HARMLESS |= {"Squeeze", "Transpose", "Unsqueeze"}
 
 
 class Probe:
-    """Evaluates parts of a graph for a step of `n_new` tokens that ends a row of `length`."""
+    """Evaluates parts of a graph on the inputs of one made-up step.
+
+    The step has `n_new` new tokens. With them, the row has `length` tokens.
+    """
 
     def __init__(self, graph: Graph, length: int, n_new: int, cache_shape: tuple[int, int]) -> None:
         self._graph = graph

@@ -19,7 +19,7 @@ class Experts:
     mlp: Mlp  # describes each expert
     n_experts: int
     n_chosen: int
-    routing: str  # as the kernel names it
+    routing: str  # "softmax", "softmax_of_chosen" or "sparse_mixer"
     jitter: float = 0.0
     shared: Mlp | None = None  # one more expert, which every token takes, weighted by a sigmoid
 
@@ -33,7 +33,8 @@ class Experts:
             "down": down._replace(n_experts=self.n_experts),
         }
         if shared := self.shared:
-            # Every token takes this one, so its bits cost little and count for much.
+            # The shared expert keeps more bits when it is quantised. It is a small part of the
+            # weights, but its rounding errors reach every token.
             specs["shared_up"] = MatrixSpec(
                 names.shared_up, shared.up_sizes, hidden_size, Role.SENSITIVE
             )
@@ -48,14 +49,16 @@ class Experts:
             self._run_chosen(context, out, x)
             return
         buffer = context.activations.buffer
-        # These two have the chosen experts' part first, and then the shared expert's.
+        # In `results` and `weights`, column 0 is for the weighted sum of the chosen experts, and
+        # column 1 is for the shared expert.
         results = buffer("chosen_and_shared", 2, out.shape[1])
         weights = buffer("chosen_and_shared_weights", 2, dtype=torch.float32)
         gate = buffer("shared_gate", 1, dtype=torch.float32)
         self._run_chosen(context, results[:, 0], x)
         self.shared.run(context, results[:, 1], x, "shared_")
         context.multiply("shared_gate", gate, x)
-        # No kernel writes these ones, so a replay of the recording still finds them.
+        # The chosen experts' sum has a weight of 1. Torch's `fill_` is not recorded, but no kernel
+        # overwrites that column, so it still holds 1 when the recording is replayed.
         ones = weights[:, :1].fill_(1)
         context.queue.activate(weights[:, 1:], gate, "gated_sigmoid", 0, ones)
         context.queue.mix(out, results, weights)
