@@ -29,6 +29,7 @@ from kvext.search.padding import Padded
 from kvext.search.search import Search
 from kvext.settings import Settings
 from kvext.text.reply import Reply
+from kvext.text.reply_scanner import Part
 from kvext.text.stop_strings import checked_stop
 
 T = TypeVar("T")
@@ -100,7 +101,7 @@ class Generator:
         if max_new_tokens is not None:
             limit = checked_int("max_new_tokens", max_new_tokens)
         prompt = _call(self, lambda search: search.jobs[0].sequence.tokens[:])
-        return stream_text(self, Reply(self.core.codec, prompt, limit, checked_stop(stop)))
+        return _texts(self, Reply(self.core.codec, prompt, limit, checked_stop(stop)))
 
     def fork(self) -> Self:
         """Return an independent generator in the same state. They share pages until one writes."""
@@ -226,8 +227,13 @@ class Generator:
             old.discard()
 
 
-def stream_text(generator: Generator, reply: Reply) -> Iterator[str]:
-    """Generate into the reply until it or the generator's one row ends, and yield its text."""
+def _texts(generator: Generator, reply: Reply) -> Iterator[str]:
+    for parts in stream_parts(generator, reply):
+        yield "".join(part.text for part in parts)
+
+
+def stream_parts(generator: Generator, reply: Reply) -> Iterator[list[Part]]:
+    """Generate into the reply until it or the generator's one row ends, and yield what is new."""
 
     def advance(search: Search) -> bool:
         """Take one step, and return whether the stream goes on."""
@@ -248,9 +254,9 @@ def stream_text(generator: Generator, reply: Reply) -> Iterator[str]:
         except TerminatedError:
             reply.finish(may_go_on=True)
             goes_on = False
-        piece = reply.take_text()
-        if piece:
-            yield piece
+        parts = reply.take_parts()
+        if parts:
+            yield parts
 
 
 def set_speculation(generator: Generator, changes: dict[str, Any]) -> None:

@@ -76,6 +76,7 @@ class Options:
     # The fields from here on are no search options: each has a call or an argument of its own.
     grammar: Grammar | None = None
     adapter: Adapter | None = None
+    salt: bytes = b""  # Only prompts that have the same salt share pages.
     # Speculation drafts with the draft model if there is one, and otherwise from n-grams.
     draft_runtime: Runtime | None = None
     ngram_size: int = 0

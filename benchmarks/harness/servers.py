@@ -4,9 +4,10 @@ import contextlib
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import httpx
 
@@ -21,7 +22,7 @@ def running(*command: Any) -> Iterator[Running]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(arguments) as process:
+    with _log() as log, subprocess.Popen(arguments, stderr=log) as process:
         try:
             while not _is_healthy(url := f"http://127.0.0.1:{port}"):
                 if process.poll() is not None:
@@ -30,6 +31,17 @@ def running(*command: Any) -> Iterator[Running]:
             yield Running(url, process)
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def _log() -> Iterator[IO[str]]:
+    """Collect a server's standard error, and print all of it but the lines for requests."""
+    with tempfile.TemporaryFile("w+") as file:
+        try:
+            yield file
+        finally:
+            file.seek(0)
+            sys.stderr.writelines(line for line in file if not line.startswith("127.0.0.1 "))
 
 
 def kvext_serve(*arguments: Any) -> contextlib.AbstractContextManager[Running]:

@@ -21,7 +21,7 @@ class PrefixIndex:
 
     A key holds all that a page's contents depend on: the hash of the tokens up to its end, the
     rope regime, the adapter, and the page's part. The parts are the layer groups, followed by a
-    snapshot's pages.
+    snapshot's pages. It also holds the row's salt, so that tenants share no page.
 
     The index owns no page. The pool keeps an indexed page intact after its last owner has released
     it, and calls `forget` before the page is overwritten.

@@ -38,6 +38,7 @@ class Row:
         # For each place where a compaction dropped tokens: the next token's index and position.
         self.gaps: tuple[tuple[int, int], ...] = ()
         self.adapter: Any = None  # the row runs with it, and all its K/V was computed with it
+        self.salt = b""  # It keeps one tenant's pages from being found by another.
 
         # The page table has one entry for each layer group, for each page's worth of tokens.
         self.pages = array("i")
@@ -87,9 +88,9 @@ class Row:
 
     @property
     def sharing_key(self) -> bytes:
-        """What K/V depends on apart from the tokens. Rows share pages only if this is equal."""
+        """The salt, and what K/V depends on besides the tokens. Rows share pages if it is equal."""
         fingerprint: bytes = self.adapter.fingerprint.encode() if self.adapter else b""
-        return bytes([self.regime]) + fingerprint
+        return bytes([self.regime, len(self.salt)]) + self.salt + fingerprint
 
     def add_resume_point(self, index: int) -> None:
         """Note that this row or another is likely to continue from the token at `index`."""

@@ -67,6 +67,7 @@ class Rows:
         twin.embeddings = row.embeddings
         twin.gaps = row.gaps
         twin.adapter = row.adapter
+        twin.salt = row.salt
         twin.resume_points = row.resume_points
         twin.n_reused = row.n_reused
         self.share_prefix(twin, row, row.n_cached)

@@ -17,6 +17,7 @@ from kvext.cli.terminal import report
 from kvext.errors import CacheFullError, InputError
 from kvext.system import console
 from kvext.text.messages import Message
+from kvext.text.reply_parser import ParsedReply
 
 _HELP = (
     "/undo takes back the last exchange, /retry answers again, /clear starts afresh, "
@@ -86,13 +87,14 @@ def _answer(conversation: Conversation, messages: list[Message], max_new_tokens:
 
     Ctrl-C keeps what there is of the reply. If there is nothing yet, the history is unchanged.
     """
-    parser = None
+    parsed = ParsedReply([])
     try:
         prompt = conversation.prompt(messages, max_new_tokens)
-        parser = prompt.new_parser()
-        conversation.print_reply(prompt, parser, max_new_tokens)
+        reply = conversation.new_reply(prompt, max_new_tokens)
+        parsed = ParsedReply(reply.parts)  # This list grows as the reply does.
+        conversation.print_reply(prompt, reply)
     except KeyboardInterrupt:
         report("(interrupted)")
-        if parser is None or not (parser.content or parser.reasoning):
+        if not parsed.parts:
             return
-    conversation.history = [*messages, {"role": "assistant", "content": parser.content}]
+    conversation.history = [*messages, {"role": "assistant", "content": parsed.content}]

@@ -17,7 +17,7 @@ from kvext.model import Model, core_of
 from kvext.saving import state_file
 from kvext.text.chat import ChatPrompt
 from kvext.text.messages import Message, checked_messages
-from kvext.text.reply_parser import ReplyParser
+from kvext.text.reply import Reply
 
 # To find where the context last slid to, this many cached tokens are searched for in the prompt.
 _N_TOKENS_TO_MATCH = 32
@@ -75,13 +75,16 @@ class Conversation:
             )
         return replace(prompt, tokens=self._slid(prompt.tokens, n_last))
 
-    def print_reply(self, prompt: ChatPrompt, parser: ReplyParser, max_new_tokens: int) -> None:
+    def new_reply(self, prompt: ChatPrompt, max_new_tokens: int) -> Reply:
+        return Reply(self._model.core.codec, prompt.tokens, max_new_tokens, (), prompt)
+
+    def print_reply(self, prompt: ChatPrompt, reply: Reply) -> None:
         """Rewind to where the generator and the prompt differ, append the rest, and answer."""
         n_kept = common_prefix(self._generator.get_sequence(0).tolist(), prompt.tokens)
         self._generator.rewind_to(n_kept)
         if n_kept < len(prompt.tokens):
             progress.prefill(self._generator, prompt.tokens[n_kept:])
-        replies.print_reply(self._generator, prompt, parser, max_new_tokens)
+        replies.print_reply(self._generator, reply)
 
     def save(self, path: str) -> None:
         if state_file.is_another_file(path):

@@ -19,10 +19,9 @@ from kvext.errors import InputError
 from kvext.generator import set_speculation
 from kvext.model import core_of
 from kvext.scheduling.prompts import ids_of
-from kvext.text import reply_readers
-from kvext.text.chat import ChatPrompt
 from kvext.text.lengths import check_characters
-from kvext.text.reply_parser import ReplyParser
+from kvext.text.reply import Reply
+from kvext.text.stop_strings import checked_stop
 
 
 def run(flags: Namespace) -> int:
@@ -51,21 +50,19 @@ def run(flags: Namespace) -> int:
     max_length = flags.max_length or core.defaults.max_length
     text = _prompt_text(flags.prompt, max_length)
     if is_raw:
-        prompt = ChatPrompt(
-            tokens=ids_of(core, "the prompt", text),
-            visible_special_tokens=frozenset(),
-            grammar=None,
-            new_parser=lambda: ReplyParser(reply_readers.plain),
-        )
+        chat = None
+        tokens = ids_of(core, "the prompt", text)
     else:
-        prompt = core.chat.prompt(
+        chat = core.chat.prompt(
             [{"role": "user", "content": text}],
             max_length=max_length,
             default_system=system,
             is_guided=guidance is not None,
         )
-    progress.prefill(generator, prompt.tokens)
-    is_cut = print_reply(generator, prompt, prompt.new_parser(), flags.max_new_tokens, flags.stop)
+        tokens = chat.tokens
+    reply = Reply(core.codec, tokens, flags.max_new_tokens, checked_stop(flags.stop), chat)
+    progress.prefill(generator, tokens)
+    is_cut = print_reply(generator, reply)
     return int(is_cut and guidance is not None)  # Half a JSON document is of no use to a caller.
 
 

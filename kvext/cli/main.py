@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 from collections.abc import Sequence
 
 from kvext.cli.terminal import report
@@ -75,14 +74,30 @@ def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the server").add_argument
+    group = parser.add_argument_group("the server")
+    add = group.add_argument
     add("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
-    add(
+    add_key = group.add_mutually_exclusive_group().add_argument
+    add_key(
         "--api-key",
-        default=os.environ.get("KVEXT_API_KEY"),
+        action="append",
         metavar="KEY",
-        help="that clients must send (default: $KVEXT_API_KEY, or none)",
+        help="that clients must send; may be repeated (default: $KVEXT_API_KEY, or none)",
+    )
+    add_key("--no-api-key", action="store_true", help="let in anyone who can reach the server")
+    add(
+        "--cors-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="of a web page that may use the server; may be repeated",
+    )
+    add(
+        "--served-model-name",
+        action="append",
+        metavar="NAME",
+        help="that requests call the model; may be repeated (default: MODEL)",
     )
     add(
         "--adapter",
@@ -122,8 +137,9 @@ def new_parser() -> argparse.ArgumentParser:
     _add_speculation_arguments(chat)
     chat.add_argument("--adapter", metavar="PATH", help="a LoRA folder")
     chat.set_defaults(batch_size=None)  # `search_options` reads this flag, which a chat lacks
-    serve = command("serve", "answer OpenAI clients over HTTP")
+    serve = command("serve", "answer OpenAI's and Anthropic's clients over HTTP")
     _add_model_arguments(serve, temperature=1, serves=True)
+    _add_speculation_arguments(serve)
     _add_server_arguments(serve)
     info = command("info", "describe a model, or else the version, instruction set and CUDA build")
     info.add_argument("model", nargs="?", help=_MODEL_HELP)

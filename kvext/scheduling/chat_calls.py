@@ -4,17 +4,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvext.arguments import BATCH_OPTIONS, batch_options
-from kvext.checks import INT32_MAX, checked_flag, checked_type
+from kvext.checks import INT32_MAX, checked_type
 from kvext.core import ModelCore
 from kvext.errors import InputError
-from kvext.scheduling.prompts import chat_prompt
+from kvext.scheduling.prompts import CHAT_ARGUMENTS, chat_prompt
 from kvext.scheduling.stepper import Progress, Submission
-from kvext.text.closed_schemas import closed
+from kvext.text.guided_schemas import for_guidance
 from kvext.text.messages import Message
-from kvext.text.reply_parser import ToolCall
-
-# These keyword arguments go to `Chat.prompt`, and all others to the generation's options.
-_PROMPT_OPTIONS = "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs"
+from kvext.text.reply_parser import ParsedReply, ToolCall
 
 
 class ChatRequest(NamedTuple):
@@ -59,14 +56,8 @@ class ChatCall:
         options = batch_options(core, _generation_arguments(request))
         messages = as_messages(request.messages)
         prompt, options = chat_prompt(core, options, messages, **_prompt_arguments(request))
-        self.submission = Submission(
-            options,
-            [prompt.tokens],
-            n=1,
-            streams=streams,
-            visible_special_tokens=prompt.visible_special_tokens,
-        )
-        self._parser = prompt.new_parser()
+        self.submission = Submission.of_chat(prompt, options, 1, streams)
+        self._parsed = ParsedReply([])
         self._tokens: list[int] = []
         self._n_cached = 0
         self.stop_reason: str | None = None
@@ -78,16 +69,15 @@ class ChatCall:
         self._tokens += event.tokens
         self._n_cached = event.n_cached
         self.stop_reason = event.stop_reason
-        parts = self._parser.add(event.text, is_last=bool(event.stop_reason))
-        return "".join(part.text for part in parts if part.kind == "content")
+        self._parsed.parts.extend(event.parts)
+        return ParsedReply(event.parts).content
 
     def reply(self) -> ChatReply:
         """Return the reply as far as it has come."""
-        parser = self._parser
         return ChatReply(
-            parser.content,
-            parser.reasoning,
-            parser.tool_calls,
+            self._parsed.content,
+            self._parsed.reasoning,
+            self._parsed.tool_calls,
             list(self._tokens),
             self.stop_reason,
             self._n_cached,
@@ -102,27 +92,22 @@ def as_messages(given: Any) -> Any:
 
 def _prompt_arguments(request: ChatRequest) -> dict[str, Any]:
     """Return the arguments for `Chat.prompt`."""
-    given = {name: value for name, value in request.options.items() if name in _PROMPT_OPTIONS}
-    checked_flag("parallel_tool_calls", given.get("parallel_tool_calls", True))
-    checked_type("reasoning_effort", given.get("reasoning_effort"), str | None, "a string")
-    variables = given.get("chat_template_kwargs", {})
-    checked_type("chat_template_kwargs", variables, dict, "a dict")
-    for name in variables:
-        checked_type("each key of chat_template_kwargs", name, str, "a string")
+    given = {name: value for name, value in request.options.items() if name in CHAT_ARGUMENTS}
     tools = () if request.tools is None else request.tools
     return given | {"tools": tools, "tool_choice": request.tool_choice}
 
 
 def _generation_arguments(request: ChatRequest) -> dict[str, Any]:
     """Return the same request in the keyword arguments of `generate_many`."""
-    given = {name: value for name, value in request.options.items() if name not in _PROMPT_OPTIONS}
+    given = {name: value for name, value in request.options.items() if name not in CHAT_ARGUMENTS}
     for name in *BATCH_OPTIONS, "logprobs":
         if name in given:
             raise InputError(f"a chat cannot set {name}: use generate_many for that")
     if request.schema is not None:
         if given.get("guidance") is not None:
             raise InputError("give either schema or guidance")
-        given["guidance"] = "json_schema", closed(_json_schema(request.schema))
+        schema = for_guidance("schema", _json_schema(request.schema), is_strict=False)
+        given["guidance"] = "json_schema", schema
     limit = INT32_MAX if request.max_new_tokens is None else request.max_new_tokens
     return given | {"max_new_tokens": limit, "stop": request.stop, "adapter": request.adapter}
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvext.arguments import BATCH_OPTIONS, with_arguments
 from kvext.checks import checked_type
@@ -13,15 +13,13 @@ from kvext.options import Options
 from kvext.scheduling.prompts import (
     CHAT_ARGUMENTS,
     chat_prompt,
-    check_chat_arguments,
     ids_of,
     new_job,
 )
 from kvext.scheduling.scheduler import Scheduler
 from kvext.search.job import Job
-from kvext.text.chat import ChatPrompt
 from kvext.text.messages import Message
-from kvext.text.reply_parser import ToolCall
+from kvext.text.reply_parser import ParsedReply, ToolCall
 
 _BACKLOG = 16  # results that may wait behind a slow one, for each place in the batch
 
@@ -37,11 +35,6 @@ class Result:
     top_logprobs: list[dict[int, float]] | None = None  # of the best ids in its place, best first
     reasoning: str = ""  # what a reply to messages thought before its text
     tool_calls: list[ToolCall] = field(default_factory=list)
-
-
-class _Pending(NamedTuple):
-    job: Job
-    chat: ChatPrompt | None  # if the prompt was given as messages
 
 
 def renamed_apart(fields: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
@@ -70,10 +63,10 @@ def results_in_order(
     """
     read_errors: list[Exception] = []
 
-    def read() -> Iterator[_Pending | Exception]:
+    def read() -> Iterator[Job | Exception]:
         try:
             for index, prompt in prompts:
-                entry = _pending_or_error(core, options, prompt, index, default_system)
+                entry = _job_or_error(core, options, prompt, index, default_system)
                 yield entry
                 if stops_at_error and isinstance(entry, Exception):
                     return
@@ -82,7 +75,7 @@ def results_in_order(
 
     scheduler = Scheduler(core.runtime, options.batch_size, options.chunk_size, streams=False)
     unread = read()
-    due: deque[_Pending | Exception] = deque()
+    due: deque[Job | Exception] = deque()
     unfinished: set[Job] = set()
     try:
         while True:
@@ -91,9 +84,9 @@ def results_in_order(
                 if entry is None:
                     break
                 due.append(entry)
-                if isinstance(entry, _Pending):
-                    unfinished.add(entry.job)
-                    scheduler.add([entry.job])
+                if isinstance(entry, Job):
+                    unfinished.add(entry)
+                    scheduler.add([entry])
             if not due:
                 break
             if unfinished:
@@ -102,29 +95,29 @@ def results_in_order(
                 scheduler.release(ended)
                 unfinished.difference_update(ended)
                 on_step(len(outcomes))
-            while due and (isinstance(due[0], Exception) or due[0].job not in unfinished):
+            while due and (isinstance(due[0], Exception) or due[0] not in unfinished):
                 entry = due.popleft()
-                yield entry if isinstance(entry, Exception) else _result(*entry)
+                yield entry if isinstance(entry, Exception) else _result(entry)
     finally:
         scheduler.release(list(unfinished))
     if read_errors:
         raise read_errors[0]
 
 
-def _pending_or_error(
+def _job_or_error(
     core: ModelCore, options: Options, prompt: Any, index: int, system: Sequence[Message]
-) -> _Pending | Exception:
+) -> Job | Exception:
     if isinstance(prompt, InputError):
         return prompt
     try:
-        return _pending(core, options, prompt, index, system)
+        return _job(core, options, prompt, index, system)
     except (InputError, TypeError) as error:
         return type(error)(*error.args)  # The traceback is left behind: it would hold the model.
 
 
-def _pending(
+def _job(
     core: ModelCore, options: Options, prompt: Any, index: int, system: Sequence[Message]
-) -> _Pending:
+) -> Job:
     """Make the job for a text, for ids, or for a dict of a prompt and its own options."""
     own = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
     for name in own:
@@ -139,32 +132,23 @@ def _pending(
     chat_arguments = {name: value for name, value in chat_arguments.items() if value is not None}
     if chat_arguments and messages is None:
         raise InputError(f'{min(chat_arguments)} applies only to "messages", not to a "prompt"')
-    check_chat_arguments(chat_arguments)
     if own:
         options = with_arguments(core, options, own)
     if "random_seed" in own:
         index = 0  # Its own seed gives the tokens of a generator with that seed.
     if messages is None:
-        return _Pending(new_job(core, options, ids_of(core, "the prompt", text), index), None)
+        return new_job(core, options, ids_of(core, "the prompt", text), index)
     if not core.chat.templates:
         raise InputError('this model has no chat template: give a "prompt"')
     chat, options = chat_prompt(core, options, messages, default_system=system, **chat_arguments)
-    return _Pending(new_job(core, options, chat.tokens, index, chat.visible_special_tokens), chat)
+    return new_job(core, options, chat.tokens, index, chat)
 
 
-def _result(job: Job, chat: ChatPrompt | None) -> Result | Exception:
+def _result(job: Job) -> Result | Exception:
     if job.error:
         return job.error
     assert job.reply
-    text = job.reply.take_text()
-    reasoning = ""
-    tool_calls = []
-    if chat:
-        parser = chat.new_parser()
-        parser.add(text, is_last=True)
-        text = parser.content
-        reasoning = parser.reasoning
-        tool_calls = parser.tool_calls
+    parsed = ParsedReply(job.reply.parts)
     logprobs = top_logprobs = None
     if job.options.n_logprobs is not None:
         found = job.logprobs[: len(job.reply.tokens)]
@@ -172,10 +156,10 @@ def _result(job: Job, chat: ChatPrompt | None) -> Result | Exception:
         top_logprobs = [each.best for each in found]
     return Result(
         job.reply.tokens,
-        text if job.core.texts.has_codec else None,
+        parsed.content if job.core.texts.has_codec else None,
         job.stop_reason or "",
         logprobs,
         top_logprobs,
-        reasoning,
-        tool_calls,
+        parsed.reasoning,
+        parsed.tool_calls,
     )

@@ -1,16 +1,14 @@
 """Turns a prompt, with any options of its own, into a job for a scheduler."""
 
-from collections.abc import Collection, Mapping
+import json
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from kvext.arguments import with_arguments
 from kvext.checks import (
-    checked_choice,
-    checked_flag,
     checked_items,
     checked_row_of_ids,
     checked_text,
-    checked_type,
 )
 from kvext.core import ModelCore
 from kvext.errors import InputError
@@ -20,7 +18,7 @@ from kvext.search.randomness import RandomStream
 from kvext.search.scoring import Scoring
 from kvext.search.sequence import Sequence
 from kvext.text.chat import ChatPrompt
-from kvext.text.lengths import TextTooLongError, check_characters
+from kvext.text.lengths import TextTooLongError, check_characters, encoded_within
 from kvext.text.reply import Reply
 
 # What a prompt that is given as messages may say about them, under OpenAI's names.
@@ -30,6 +28,7 @@ CHAT_ARGUMENTS = (
     "parallel_tool_calls",
     "reasoning_effort",
     "chat_template_kwargs",
+    "continue_final_message",
 )
 
 
@@ -43,21 +42,11 @@ def ids_of(core: ModelCore, name: str, given: Any, starts_text: bool = True) -> 
         checked_items(name, given, "text or ids")
         return checked_row_of_ids(name, given, core.vocab_size)
     check_characters(name, len(given), core.context_length)
-    ids = core.codec.encode(checked_text(name, given), add_special=starts_text)
+    encode = partial(core.codec.encode, add_special=starts_text)
+    ids = encoded_within(name, encode, checked_text(name, given), core.context_length)
     if starts_text and ids[1:2] == ids[:1] == core.codec.encode("", add_special=True)[:1]:
         del ids[:1]
     return checked_row_of_ids(name, ids, core.vocab_size)
-
-
-def check_chat_arguments(given: Mapping[str, Any]) -> None:
-    """Check the types of those CHAT_ARGUMENTS that `Chat.prompt` takes on trust."""
-    checked_flag("parallel_tool_calls", given.get("parallel_tool_calls", True))
-    efforts = "none", "low", "medium", "high"
-    checked_choice("reasoning_effort", given.get("reasoning_effort", "none"), efforts)
-    variables = given.get("chat_template_kwargs", {})
-    checked_type("chat_template_kwargs", variables, Mapping, "a dict of flags by name")
-    for name, value in variables.items():
-        checked_flag(f"chat_template_kwargs[{name!r:.60}]", value)
 
 
 def chat_prompt(
@@ -67,18 +56,24 @@ def chat_prompt(
 
     The arguments are those of `Chat.prompt`.
     """
+    grammar = options.grammar
+    schema = json.loads(grammar.text) if grammar and grammar.kind == "json_schema" else None
     prompt = core.chat.prompt(
-        messages, max_length=options.max_length, is_guided=options.grammar is not None, **arguments
+        messages,
+        max_length=options.max_length,
+        is_guided=grammar is not None,
+        schema=schema if isinstance(schema, dict) else None,
+        **arguments,
     )
     if prompt.grammar is None:
         return prompt, options
-    # A forced call has no content, so no format and no stop string applies to it.
-    forcing = {"guidance": ("lark_grammar", prompt.grammar), "stop": ()}
+    text = prompt.grammar(core.guidance_vocabulary)
     try:
-        return prompt, with_arguments(core, options, forcing)
+        grammar = core.grammar("lark_grammar", text)
     except InputError as error:
         cause = str(error).partition("\n")[0].removeprefix("the lark_grammar is not valid: ")
         raise InputError(f"the parameters in tools are not valid: {cause}") from None
+    return prompt, replace(options, grammar=replace(grammar, call_starts=prompt.call_starts))
 
 
 def check_prompt(options: Options, tokens: list[int]) -> None:
@@ -96,7 +91,7 @@ def new_job(
     options: Options,
     tokens: list[int],
     index: int,
-    visible_special_tokens: Collection[str] = (),
+    chat: ChatPrompt | None = None,
     scores_prompt: bool = False,
 ) -> Job:
     """Return a job that replies to those ids. `index` picks one of the seed's random streams."""
@@ -107,7 +102,7 @@ def new_job(
         random = RandomStream.of_row(options.random_seed, index)
         job = Job(core, options, random, Sequence(rows))
         codec = core.codec if core.texts.has_codec else None
-        reply = Reply(codec, tokens, options.max_new_tokens, options.stop, visible_special_tokens)
+        reply = Reply(codec, tokens, options.max_new_tokens, options.stop, chat)
         job.begin_reply(tokens, reply)
         if scores_prompt and len(tokens) > 1:
             row = rows.fork(job.sequence.row)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from kvext.core import ModelCore
 from kvext.errors import TerminatedError
@@ -17,6 +17,8 @@ from kvext.scheduling.prompts import check_prompt, new_job
 from kvext.scheduling.scheduler import Scheduler
 from kvext.search.job import Job
 from kvext.search.scoring import Logprobs
+from kvext.text.chat import ChatPrompt
+from kvext.text.reply_scanner import Part
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,11 @@ class Submission:
     n: int
     streams: bool
     scores_prompts: bool = False
-    visible_special_tokens: frozenset[str] = frozenset()
+    chat: ChatPrompt | None = None  # if its one prompt is a conversation
+
+    @classmethod
+    def of_chat(cls, chat: ChatPrompt, options: Options, n: int, streams: bool) -> Self:
+        return cls(options, [chat.tokens], n, streams, chat=chat)
 
     def __post_init__(self) -> None:
         for prompt in self.prompts:
@@ -43,13 +49,15 @@ class Progress(NamedTuple):
     """Holds what is new in one reply."""
 
     reply: int  # its index in the request
-    text: str
+    parts: list[Part]
     scores: list[Logprobs]
     prompt_scores: list[Logprobs]  # all of the prompt's, not only the new ones
     tokens: list[int]
     n_tokens: int  # how many it has generated so far
+    n_reasoning_tokens: int  # how many of those were reasoning
     n_cached: int  # how many of its prompt's tokens were found in the cache
     stop_reason: str | None
+    stop_string: str | None
 
 
 Post = Callable[[Progress | Exception], object]
@@ -100,12 +108,6 @@ class Stepper:
         self._lock = threading.Lock()  # for `_listeners`
         self._listeners: dict[Submission, _Listener] = {}
         self._note_load()
-
-    @property
-    def n_unfinished(self) -> int:
-        """How many replies are running or waiting."""
-        with self._lock:
-            return sum(listener.n_unfinished for listener in self._listeners.values())
 
     @property
     def is_idle(self) -> bool:
@@ -167,7 +169,7 @@ class Stepper:
                 submission.options,
                 submission.prompts[prompt],
                 sample,
-                submission.visible_special_tokens,
+                submission.chat,
                 submission.scores_prompts,
             )
             self._replies[job] = submission, index
@@ -210,13 +212,15 @@ class Stepper:
         elif job.has_ended or submission.streams:
             progress = Progress(
                 index,
-                job.reply.take_text(),
+                job.reply.take_parts(),
                 job.logprobs,
                 job.prompt_scoring.found if job.prompt_scoring else [],
                 tokens[listener.n_posted[index] :],
                 len(tokens),
+                job.reply.n_reasoning_tokens,
                 n_cached,
                 job.stop_reason,
+                job.reply.stops.string,
             )
             job.logprobs = []
             listener.n_posted[index] = len(tokens)

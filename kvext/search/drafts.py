@@ -61,6 +61,7 @@ class ModelDrafter:
     def _follow(self, sequence: Sequence) -> None:
         """Give our row the sequence's tokens, less its embeddings, and keep what K/V it can."""
         row = self._row
+        row.salt = sequence.row.salt
         source, n_read, n_same = self._last_read
         self._last_read = None, 0, 0
         if source is not sequence.history_indices:

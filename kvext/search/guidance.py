@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvext.cache.row import common_prefix
 from kvext.errors import InputError, import_extra, shown
+from kvext.runtime.logits import RowLogits
 from kvext.search.sequence import APPENDED, Sequence
 from kvext.text.grammar import Grammar
 
@@ -69,6 +70,19 @@ class Guide:
                 "here, and the model's generation_config.json suppresses those ids"
             )
         return mask
+
+    def without_forced_call(self, mask: Mask, logits: RowLogits) -> Mask:
+        """Return the mask without the start of a tool call, if the model wants something else.
+
+        A model that wants to answer in prose gives almost no weight to either a call or JSON. If
+        that residue decided, it would often call its tools again for ever.
+        """
+        starts = list(self.grammar.call_starts)
+        if not mask[starts].any() or mask[int(logits.stored.argmax())]:
+            return mask
+        others = mask.copy()
+        others[starts] = False
+        return others if others.any() else mask
 
     def _reset(self) -> None:
         self._matcher = self.grammar.start.deep_copy()

@@ -55,6 +55,7 @@ class Job(Record):
         self.speculator = Speculator(core.runtime, options)
         for sequence in self.all_sequences():
             sequence.drop_draft()
+            sequence.row.salt = options.salt
             if sequence.row.adapter is not options.adapter:
                 sequence.logits = None
                 core.runtime.rows.set_adapter(sequence.row, options.adapter)
@@ -160,6 +161,8 @@ class Job(Record):
         """Return what the sampler needs for the live sequence at that index."""
         eos = self.core.token_ids.eos
         rules = self.core.token_rules
+        if self.guide and allowed is not None:
+            allowed = self.guide.without_forced_call(allowed, logits)
         sampling = self.options.sampling
         if self.beams:
             sequence, total = self.beams.live[index]

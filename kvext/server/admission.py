@@ -1,9 +1,11 @@
 """Admits the server's requests to a stepper, and steps it until the server stops."""
 
+import contextlib
 import logging
 import math
 import threading
 import time
+from collections.abc import Callable, Iterator
 
 from kvext.scheduling.stepper import Post, Stepper, Submission
 from kvext.server.metrics import Metrics
@@ -19,23 +21,44 @@ class Admission:
 
     def __init__(self, service: Service, metrics: Metrics) -> None:
         self._stepper = Stepper(service.core, service.models[service.name(None)], metrics)
-        self._most_replies = service.most_replies
+        self._most_places = service.most_replies
+        self._n_places = 0  # Only the HTTP thread uses this.
+        self._metrics = metrics
         self._lock = threading.Lock()  # so that no request gets in after the last has been ended
         self._deadline = math.inf
 
-    def submit(self, submission: Submission, post: Post) -> None:
-        with self._lock:
-            if self._deadline < math.inf:
-                raise _shutting_down()
-            n_held = self._stepper.n_unfinished
-            most = self._most_replies
-            if n_held + submission.n_replies > most:
-                message = f"{n_held} replies are running or waiting, and --max-queue is {most}"
-                raise Refusal(429, f"{message}: try again later", "rate_limit_exceeded")
-            self._stepper.submit(submission, post)
+    @contextlib.contextmanager
+    def places(self) -> Iterator[Callable[[Submission, Post], None]]:
+        """Hold a request's places in the queue, and yield the function that submits it.
 
-    def cancel(self, submission: Submission) -> None:
-        self._stepper.cancel(submission)
+        A request has one place from before its body is read, and then one for each reply until its
+        answer has been sent. So the queue also bounds the memory of clients that stall.
+        """
+        with contextlib.ExitStack() as stack:
+
+            def submit(submission: Submission, post: Post) -> None:
+                stack.enter_context(self._holding(submission.n_replies - 1))
+                with self._lock:
+                    if self._deadline < math.inf:
+                        raise _shutting_down()
+                    self._stepper.submit(submission, post)
+                stack.callback(self._stepper.cancel, submission)
+
+            stack.enter_context(self._holding(1))
+            yield submit
+
+    @contextlib.contextmanager
+    def _holding(self, n_places: int) -> Iterator[None]:
+        if self._n_places + n_places > self._most_places:
+            message = f"the queue is full, and --max-queue is {self._most_places}: try again later"
+            raise Refusal(429, message, "rate_limit_exceeded")
+        self._n_places += n_places
+        self._metrics.note_places(self._n_places)
+        try:
+            yield
+        finally:
+            self._n_places -= n_places
+            self._metrics.note_places(self._n_places)
 
     def stop(self, grace: float) -> None:
         """Take no more requests, and end those that have not finished within that many seconds."""

@@ -1,82 +1,104 @@
 """The HTTP routes, and how a request passes through them."""
 
-import asyncio
-import hmac
-import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
+import anyio
 import prometheus_client
-from sse_starlette import EventSourceResponse
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvext.errors import CacheFullError, InputError
-from kvext.scheduling.stepper import Progress, poster_to
 from kvext.server.admission import Admission
-from kvext.server.answers import Answer, Endpoint, Json
-from kvext.server.bodies import Body, ChatBody, CompletionBody
+from kvext.server.answering import Answering, JsonAnswer
 from kvext.server.chats import ChatCompletion
 from kvext.server.completions import Completion
+from kvext.server.exchange import Exchange, Json
+from kvext.server.guards import Guards
+from kvext.server.messages import MessageExchange, count_tokens
 from kvext.server.metrics import Metrics
 from kvext.server.refusals import Refusal
-from kvext.server.service import Service
+from kvext.server.request_log import logged
+from kvext.server.responses import ResponseExchange
+from kvext.server.service import Client, Service
 
 MOST_BODY_BYTES = 4 << 20
-Events = asyncio.Queue[Progress | Exception]
+_LARGE_BODY_BYTES = 256 << 10
+_EXCHANGES = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": ResponseExchange,
+    "/v1/messages": MessageExchange,
+}
+T = TypeVar("T")
+Reader = Callable[[Service, Client, bytes], T]  # It checks a request's body, and encodes it.
 
 
 class Api:
     """Builds the ASGI application. Its methods run on the HTTP thread."""
 
     def __init__(
-        self, service: Service, admission: Admission, metrics: Metrics, key: str | None
+        self, service: Service, admission: Admission, metrics: Metrics, guards: Guards
     ) -> None:
         self._service = service
         self._admission = admission
         self._metrics = metrics
-        self._key = key
+        self._guards = guards
         self._created = int(time.time())
+        # Encoding takes 100 times a text's size, so large bodies are read one at a time. They have
+        # their own thread, so that small ones need not wait for them.
+        self._large_readers = anyio.CapacityLimiter(1)
+        self._small_readers = anyio.CapacityLimiter(4)
 
-    def app(self) -> Starlette:
-        chat = partial(self._generate, ChatBody, ChatCompletion)
-        complete = partial(self._generate, CompletionBody, Completion)
+    def app(self) -> ASGIApp:
         routes = [
             Route("/health", self._health),
             Route("/metrics", self._report_metrics),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
-            Route("/v1/chat/completions", chat, methods=["POST"]),
-            Route("/v1/completions", complete, methods=["POST"]),
+            Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
         ]
+        for path, reader in _EXCHANGES.items():
+            routes.append(Route(path, partial(self._generate, reader), methods=["POST"]))
         errors = Refusal, InputError, CacheFullError, HTTPException, ClientDisconnect, Exception
-        return Starlette(
-            routes=routes,
-            middleware=[Middleware(self._guarded)],
-            exception_handlers=dict.fromkeys(errors, self._refuse),
+        app: ASGIApp = Starlette(
+            routes=routes, exception_handlers=dict.fromkeys(errors, self._refuse)
         )
 
-    def _guarded(self, app: ASGIApp) -> ASGIApp:
+        # From the inside out. A browser sends no key with its preflight, so CORS comes before that.
+        app = self._guarded(app, self._identify)
+        app = CORSMiddleware(
+            app,
+            allow_origins=self._guards.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+        )
+        return logged(self._guarded(app, lambda request: self._guards.check_site(request.headers)))
+
+    def _guarded(self, app: ASGIApp, check: Callable[[Request], None]) -> ASGIApp:
         async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+            request = Request(scope)
             answer = app
-            if self._key and scope["path"] != "/health":
-                request = Request(scope)
-                scheme, _, given = request.headers.get("authorization", "").partition(" ")
-                is_right = hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
-                if not (is_right and scheme.lower() == "bearer"):
-                    refusal = Refusal(401, "the API key is missing or wrong", "invalid_api_key")
-                    answer = await self._refuse(request, refusal)
+            try:
+                check(request)
+            except Refusal as refusal:
+                answer = await self._refuse(request, refusal)
             await answer(scope, receive, send)
 
         return guard
+
+    def _identify(self, request: Request) -> None:
+        if request.scope["path"] != "/health":
+            request.state.client = self._guards.client(request.headers)
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, ClientDisconnect):
@@ -86,10 +108,11 @@ class Api:
             error = Refusal(error.status_code, f"{error.detail}: {asked}")
         refusal = Refusal.of(error)
         self._metrics.note_error(refusal.status)
-        return JSONResponse(refusal.body(), refusal.status)
+        body = refusal.for_anthropic() if _is_anthropic(request) else refusal.for_openai()
+        return JsonAnswer(body, refusal.status)
 
     async def _health(self, request: Request) -> Response:
-        return JSONResponse({"status": "ok"})
+        return JsonAnswer({"status": "ok"})
 
     async def _report_metrics(self, request: Request) -> Response:
         text = prometheus_client.generate_latest(self._metrics.registry)
@@ -97,95 +120,63 @@ class Api:
 
     async def _models(self, request: Request) -> Response:
         def card(name: str) -> Json:
-            return {"id": name, "object": "model", "created": self._created, "owned_by": "kvext"}
+            length = self._service.models[name].max_length
+            if _is_anthropic(request):
+                created = datetime.fromtimestamp(self._created, UTC).isoformat()
+                own = {"display_name": name, "created_at": created, "lifecycle": "active"}
+                return {"id": name, "type": "model", **own, "max_input_tokens": length}
+            lengths = {"max_model_len": length, "context_length": length}  # Clients read either.
+            return {
+                "id": name,
+                "object": "model",
+                "created": self._created,
+                "owned_by": "kvext",
+            } | lengths
 
         name = request.path_params.get("name")
         if name:
-            return JSONResponse(card(self._service.name(name)))
-        return JSONResponse({"object": "list", "data": list(map(card, self._service.models))})
+            return JsonAnswer(card(self._service.name(name)))
+        cards = list(map(card, self._service.models))
+        return JsonAnswer({"object": "list", "data": cards, "has_more": False})
 
-    async def _generate(
-        self, kind: type[Body], route: Callable[[Service, Any], Endpoint], request: Request
-    ) -> ASGIApp:
-        def prepare(text: bytes) -> tuple[Endpoint, Answer]:
+    async def _count_tokens(self, request: Request) -> Response:
+        with self._admission.places():
+            return JsonAnswer(await self._read(count_tokens, request))
+
+    async def _generate(self, reader: Reader[Exchange], request: Request) -> ASGIApp:
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            with self._admission.places() as submit:
+                exchange = request.state.exchange = await self._read(reader, request)
+                response = await Answering(exchange, self._metrics).response(submit, receive)
+                await response(scope, receive, send)
+
+        return answer
+
+    async def _read(self, reader: Reader[T], request: Request) -> T:
+        """Receive the body, and check and encode it on another thread, while streams go on."""
+        _check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            _check_size(len(body))  # A chunked body declares no length.
+
+        def read() -> T:
             try:
-                body = kind.parse(text)
-                endpoint = route(self._service, body)
+                return reader(self._service, request.state.client, bytes(body))
             except RecursionError:
                 raise InputError("the body is nested too deeply") from None
-            name = self._service.name(body.model)
-            return endpoint, Answer(endpoint, name, body.stream_options.include_usage)
 
-        # Templates, encoding and grammars take long enough to hold up other requests' streams.
-        endpoint, answer = await run_in_threadpool(prepare, await _body(request))
-        return partial(self._respond, endpoint, answer)
-
-    async def _respond(
-        self, endpoint: Endpoint, answer: Answer, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        """Run the request, and send its answer.
-
-        The queue of events has no size limit, so a client that reads slowly never stalls a step.
-        """
-        events = Events()
-        submission = endpoint.submission
-        self._admission.submit(submission, poster_to(events))
-        watcher = asyncio.create_task(_watch(receive, events))
-        try:
-            response: Response
-            if submission.streams:
-                first = await _next(events)  # Until then, an error can still set the status.
-                watcher.cancel()
-                response = EventSourceResponse(self._chunks(answer, first, events), sep="\n")
-            else:
-                while not answer.is_complete:
-                    answer.note(await _next(events))
-                response = await run_in_threadpool(lambda: JSONResponse(answer.whole()))
-            await response(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._admission.cancel(submission)
-
-    async def _chunks(
-        self, answer: Answer, progress: Progress, events: Events
-    ) -> AsyncIterator[str]:
-        try:
-            while True:
-                for chunk in answer.chunks(progress):
-                    yield json.dumps(chunk)
-                if answer.is_complete:
-                    break
-                progress = await _next(events)
-        except Exception as error:
-            refusal = Refusal.of(error)
-            self._metrics.note_error(refusal.status)
-            yield json.dumps(refusal.body())
-            if refusal is not error:
-                raise  # so that it is logged
-        yield "[DONE]"
+        is_large = len(body) > _LARGE_BODY_BYTES
+        readers = self._large_readers if is_large else self._small_readers
+        return await anyio.to_thread.run_sync(read, limiter=readers)
 
 
-async def _body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        _check_size(len(body))  # A chunked body declares no length.
-    return bytes(body)
+def _is_anthropic(request: Request) -> bool:
+    return (
+        request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+    )
 
 
 def _check_size(n_bytes: int) -> None:
     if n_bytes > MOST_BODY_BYTES:
         raise Refusal(413, f"the body is over the limit of {MOST_BODY_BYTES} bytes")
-
-
-async def _watch(receive: Receive, events: Events) -> None:
-    await receive()  # Once the body has been read, only a disconnect can come.
-    events.put_nowait(ClientDisconnect())
-
-
-async def _next(events: Events) -> Progress:
-    event = await events.get()
-    if isinstance(event, Exception):
-        raise event
-    return event

@@ -6,29 +6,36 @@ from kvext.errors import InputError, shown
 from kvext.scheduling.prompts import ids_of
 from kvext.scheduling.stepper import Progress, Submission
 from kvext.search.scoring import Logprobs
-from kvext.server.answers import Json, finite, token_bytes, token_text
 from kvext.server.bodies import CompletionBody
-from kvext.server.service import Service
+from kvext.server.choices import Choices, finite, token_bytes, token_text
+from kvext.server.exchange import Json
+from kvext.server.service import Client, Service
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's default
 
 
-class Completion:
+class Completion(Choices):
     """Handles one request for a completion, from its body to the choices of its answer."""
 
-    id_prefix = "cmpl-"
-    kind = "text_completion"
-
-    def __init__(self, service: Service, body: CompletionBody) -> None:
+    def __init__(self, service: Service, client: Client, text: bytes) -> None:
+        body = CompletionBody.parse(text)
         core = service.core
-        options = service.options(body, _USUAL_MAX_TOKENS, logprobs=body.logprobs)
+        limit = body.max_tokens
+        if limit is None:
+            limit = service.max_new_tokens or _USUAL_MAX_TOKENS
+        schema = body.response_format.enforced()
+        options = service.options(
+            client, body, limit, schema, stop=body.stop, logprobs=body.logprobs
+        )
         given = _prompts(body.prompt)
         service.check_count(len(given) * body.n)
         prompts = [ids_of(core, "prompt", each) for each in given]
         has_scores = body.logprobs is not None
-        self.submission = Submission(
+        submission = Submission(
             options, prompts, body.n, body.stream, scores_prompts=body.echo and has_scores
         )
+        super().__init__(service.name(body.model), submission, body, "cmpl-", "text_completion")
+
         self._echoes = body.echo
         self._token_bytes = token_bytes(core) if has_scores else None
         self._texts = [
@@ -45,7 +52,9 @@ class Completion:
         prompt_text = self._texts[prompt_index]
         shows_prompt = self._echoes and index not in self._offsets
         self._offsets.setdefault(index, len(prompt_text))
-        text = prompt_text + progress.text if shows_prompt else progress.text
+        text = "".join(part.text for part in progress.parts)
+        if shows_prompt:
+            text = prompt_text + text
         if not self._token_bytes:
             return {"text": text, "logprobs": None} if text or progress.stop_reason else None
         scores = progress.scores

@@ -25,6 +25,7 @@ class Metrics:
 
         self._running = gauge("replies_running", "Replies in the batch")
         self._waiting = gauge("replies_waiting", "Replies that wait for a place in the batch")
+        self._places = gauge("queue_places", "Places of --max-queue that requests hold")
         self._used = gauge("cache_used_bytes", "Pages that replies hold")
         self._reserved = gauge("cache_reserved_bytes", "Pages that are held or kept for reuse")
         self._capacity = gauge("cache_capacity_bytes", "What the pool may grow to")
@@ -44,6 +45,9 @@ class Metrics:
         self._used.set(stats.used_bytes)
         self._reserved.set(stats.reserved_bytes)
         self._capacity.set(runtime.rows.pool.capacity * runtime.storage.page_bytes)
+
+    def note_places(self, n_places: int) -> None:
+        self._places.set(n_places)
 
     def note_start(self, n_prompt: int, n_cached: int, seconds: float) -> None:
         self._prompt.inc(n_prompt)

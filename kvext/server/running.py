@@ -1,5 +1,6 @@
 """Starts and stops the server's two threads."""
 
+import contextlib
 import socket
 import threading
 
@@ -7,27 +8,30 @@ import uvicorn
 
 from kvext.server.admission import Admission
 from kvext.server.app import Api
+from kvext.server.connections import Connection
+from kvext.server.guards import Guards
 from kvext.server.metrics import Metrics
 from kvext.server.service import Service
 
 _GRACE = 5  # the seconds that replies get to finish when the server is stopped
+_LAST_READ = 2  # the seconds that clients then get to read what is left
 
 
 class Server:
     """Serves HTTP on a thread of its own, and steps the model on the calling thread."""
 
-    def __init__(self, service: Service, listener: socket.socket, key: str | None) -> None:
+    def __init__(self, service: Service, listener: socket.socket, guards: Guards) -> None:
         metrics = Metrics()
         self._listener = listener
         self._admission = Admission(service, metrics)
         config = uvicorn.Config(
-            Api(service, self._admission, metrics, key).app(),
+            Api(service, self._admission, metrics, guards).app(),
+            http=Connection,
             log_level="warning",
             lifespan="off",
             ws="none",
             # Clients drop idle connections sooner, so none reuses one just as we close it.
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=_GRACE + 2,
         )
         self._http = uvicorn.Server(config)
 
@@ -43,12 +47,20 @@ class Server:
             self._admission.run()
         finally:
             self._http.should_exit = True
-            thread.join()
+            thread.join(_LAST_READ)
+            while thread.is_alive():
+                self._abort_connections()
+                thread.join(0.1)
 
     def stop(self) -> None:
         """Stop, from any thread or a signal's handler. A second call ends the replies at once."""
         self._admission.stop(0 if self._http.should_exit else _GRACE)
         self._http.should_exit = True
+
+    def _abort_connections(self) -> None:
+        for connection in list(self._http.server_state.connections):
+            with contextlib.suppress(RuntimeError):  # The event loop has just closed.
+                connection.loop.call_soon_threadsafe(connection.transport.abort)
 
     def _serve(self) -> None:
         try:

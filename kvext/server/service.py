@@ -1,15 +1,21 @@
-"""The model that is served, and the options that chats and completions have in common."""
+"""The model that is served, and how any route's request becomes options and a prompt."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvext.arguments import with_arguments
+from kvext.checks import INT32_MAX
 from kvext.core import ModelCore
 from kvext.errors import InputError, shown
 from kvext.options import Options
-from kvext.server.bodies import Body, ResponseFormat
+from kvext.scheduling.prompts import chat_prompt
+from kvext.server.fields import Body, Schema
 from kvext.server.refusals import Refusal
+from kvext.server.response_store import ResponseStore
+from kvext.text.chat import ChatPrompt
 from kvext.text.messages import Message
 
 # The fields of a body that are search options of the same name.
@@ -23,6 +29,18 @@ _SEARCH_FIELDS = {
     "frequency_penalty",
     "repetition_penalty",
 }
+
+
+@dataclass(frozen=True)
+class Client:
+    """Stands for all who use one API key. They share nothing with those who use another."""
+
+    key: str = field(repr=False)  # It is empty if the server has no key.
+    responses: ResponseStore = field(default_factory=ResponseStore)
+
+    def salt(self, cache_salt: str) -> bytes:
+        """Return what keeps a request's pages apart from those of other keys and salts."""
+        return hashlib.sha256(json.dumps([self.key, cache_salt]).encode()).digest()
 
 
 @dataclass(frozen=True)
@@ -42,10 +60,12 @@ class Service:
             raise Refusal(404, message, "model_not_found", "model")
         return asked or next(iter(self.models))
 
-    def options(self, body: Body, usual_limit: int, **own_arguments: Any) -> Options:
-        """Translate a body's fields, and a route's own arguments, into options.
+    def options(
+        self, client: Client, body: Body, limit: int | None, schema: Schema | None, **own: Any
+    ) -> Options:
+        """Translate the fields that all bodies have, and a route's own arguments, into options.
 
-        A reply may have `usual_limit` tokens if neither the request nor a flag sets a limit.
+        `limit` is the most tokens in a reply, and `schema` is what the reply must fit.
         """
         defaults = self.models[self.name(body.model)]
         arguments = body.model_dump(include=_SEARCH_FIELDS, exclude_none=True)
@@ -55,12 +75,25 @@ class Service:
             arguments["top_k"] = 1
         if body.seed is not None:
             arguments["random_seed"] = body.seed % 2**53
-        arguments["max_new_tokens"] = body.max_tokens
-        if body.max_tokens is None:
-            arguments["max_new_tokens"] = self.max_new_tokens or usual_limit
-        arguments["stop"] = body.stop
-        arguments["guidance"] = _guidance(body.response_format)
-        return with_arguments(self.core, defaults, arguments | own_arguments)
+        if body.ignore_eos:
+            arguments["min_length"] = INT32_MAX
+        if limit is None:
+            limit = self.max_new_tokens or INT32_MAX
+        arguments["max_new_tokens"] = limit
+        arguments["guidance"] = None if schema is None else ("json_schema", schema)
+        options = with_arguments(self.core, defaults, arguments | own)
+        return _checked_ending(replace(options, salt=client.salt(body.cache_salt)))
+
+    def chat_prompt(
+        self, options: Options, messages: list[Message], **arguments: Any
+    ) -> tuple[ChatPrompt, Options]:
+        """Return a conversation's prompt and its reply's options, as `Chat.prompt` makes them."""
+        if not self.core.chat.templates:
+            raise InputError("this model has no chat template: use /v1/completions")
+        prompt, options = chat_prompt(
+            self.core, options, messages, default_system=self.default_system, **arguments
+        )
+        return prompt, _checked_ending(options)
 
     def check_count(self, n_replies: int) -> None:
         if n_replies > self.most_replies:
@@ -70,11 +103,7 @@ class Service:
             )
 
 
-def _guidance(form: ResponseFormat) -> tuple[str, Any] | None:
-    if (form.type == "json_schema") != bool(form.json_schema):
-        raise InputError(
-            "response_format must have a json_schema if, and only if, that is its type"
-        )
-    if form.json_schema:
-        return "json_schema", form.json_schema.definition
-    return ("json_schema", {"type": "object"}) if form.type == "json_object" else None
+def _checked_ending(options: Options) -> Options:
+    if options.grammar and options.min_length:
+        raise InputError("ignore_eos is true, but a format or a forced call must be able to end")
+    return options

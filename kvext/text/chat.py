@@ -8,18 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvext.checks import checked_flag
 from kvext.errors import InputError
-from kvext.text import reply_readers, roles, tool_prompts
+from kvext.text import reply_grammars, reply_readers, roles, template_variables, tool_prompts
 from kvext.text.chat_format import ChatFormat
 from kvext.text.chat_template import ChatTemplate
 from kvext.text.codec import Codec
 from kvext.text.escaping import ControlTokenEscaper
-from kvext.text.lengths import check_characters
+from kvext.text.guided_schemas import Schema
+from kvext.text.lengths import check_characters, encoded_within
 from kvext.text.messages import Message, checked_messages, with_one_system_message
 from kvext.text.reply_parser import ReplyParser
 from kvext.text.toolbox import Toolbox
-
-_RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt"
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,10 @@ class ChatPrompt:
 
     tokens: list[int]
     visible_special_tokens: frozenset[str]  # decoding must keep these, for the parser to see
-    grammar: str | None  # the Lark grammar that the reply must follow, if it must be a tool call
+    # If the reply needs a grammar of the chat's own, this writes it for llguidance's vocabulary.
+    grammar: Callable[[Any], str] | None
     new_parser: Callable[[], ReplyParser]  # each reply needs a parser of its own
+    call_starts: tuple[int, ...]  # the ids that open a call, if that grammar also allows content
 
 
 class Chat:
@@ -69,9 +71,12 @@ class Chat:
         tool_choice: Any = "auto",
         parallel_tool_calls: bool = True,
         is_guided: bool = False,
+        schema: Schema | None = None,
         reasoning_effort: str | None = None,
-        chat_template_kwargs: Mapping[str, bool] = {},
+        is_effort_a_hint: bool = False,
+        chat_template_kwargs: Mapping[str, Any] = {},
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> ChatPrompt:
         """Check a conversation, and return its prompt. Most arguments are as in OpenAI's API.
 
@@ -81,56 +86,85 @@ class Chat:
         `max_length` is the context's length in tokens. It serves only to refuse a huge text before
         it is encoded, so the caller must still check the number of tokens. `default_system` goes
         before a conversation that starts with no system message. `is_guided` says that the caller
-        will hold the reply to a grammar of its own, such as a JSON schema. If the result has a
-        `grammar`, that replaces the caller's, and stop strings must not apply.
+        has a grammar for the reply's content, and `schema` is given if that is a JSON schema. If
+        the result has a `grammar`, that replaces the caller's.
         """
         toolbox = Toolbox(tools, tool_choice)
-        if is_guided and toolbox.schemas and not toolbox.forces_call:
-            raise InputError(
-                "a format for the reply would rule out every tool call: "
-                "set tool_choice, or leave out the format or the tools"
-            )
-        has_grammar = is_guided or toolbox.forces_call
+        checked_flag("parallel_tool_calls", parallel_tool_calls)
+        checked_flag("continue_final_message", continue_final_message)
         template_name = self._template_name(bool(toolbox.definitions))
         chat_format = self._formats.get(template_name)
         if chat_format is None:
             raise InputError("this model has no default chat template")
-        template = chat_format.template
         escaper = self._escapers[template_name]
-        variables = _variables(template, has_grammar, reasoning_effort, chat_template_kwargs)
+        given = template_variables.checked_variables(chat_format, chat_template_kwargs)
+        asks_for_reasoning = template_variables.asks_for_reasoning(reasoning_effort, given)
+        variables = template_variables.for_effort(chat_format, reasoning_effort, is_effort_a_hint)
+
+        is_constrained = is_guided or toolbox.forces_call
+        may_choose = is_guided and bool(toolbox.schemas) and not toolbox.forces_call
+        # A reply that has no choice between calls and content reasons only if it is asked to.
+        may_reason = may_choose if asks_for_reasoning is None else asks_for_reasoning
+        may_reason &= chat_format.has_reasoning
+        if is_constrained and not may_reason:
+            variables["enable_thinking"] = False
+        if is_guided and schema is None and not toolbox.forces_call and (may_choose or may_reason):
+            raise InputError("only a JSON schema can guide a reply that may call tools or reason")
 
         try:
             messages = _conversation(chat_format, messages, default_system)
-            size = len(str(messages)) + len(str(toolbox.definitions))
+            size = len(str(messages)) + len(str(toolbox.definitions)) + len(str(given))
             check_characters("the conversation", size, max_length)
             messages = escaper.escape_messages(messages)
-            definitions = escaper.escape_tools(toolbox.definitions)
+            definitions = escaper.escape(toolbox.definitions)
         except RecursionError:
             raise InputError("messages or tools are nested too deeply") from None
+        variables |= escaper.escape(given)
+        begun = _begun_reply(messages[-1], is_constrained) if continue_final_message else None
         messages = tool_prompts.fit_to_template(chat_format, messages, definitions)
         messages = roles.fit_system_messages(chat_format, messages, bool(definitions))
-        text = template.render(messages, definitions or None, variables, add_generation_prompt)
+        template = chat_format.template
+        if begun is None:
+            text = template.render(messages, definitions or None, variables, add_generation_prompt)
+        else:
+            text = template.render_unfinished(messages, definitions or None, variables, "content")
 
         reader: reply_readers.Reader
-        grammar = None
-        visible = frozenset[str]()
-        if toolbox.forces_call:
-            text += chat_format.forced_call_prefill(text)
-            grammar = toolbox.grammar()
-            reader = reply_readers.forced_call
-        elif is_guided:
-            text += chat_format.guided_prefill(text)
-            reader = reply_readers.plain
+        grammar: Callable[[Any], str] | None = None
+        visible = chat_format.visible_special_tokens(may_call_tools=bool(toolbox.schemas))
+        if begun is not None:
+            reader = reply_readers.for_begun_reply(chat_format, toolbox, begun)
+        elif is_constrained and not (may_choose or may_reason):
+            # The prompt takes all that comes before the call's or the content's first character.
+            visible = frozenset()
+            if toolbox.forces_call:
+                text += chat_format.forced_call_prefill(text)
+                grammar = functools.partial(reply_grammars.forced_call, toolbox.guided_schemas())
+                reader = reply_readers.forced_call
+            else:
+                text += chat_format.guided_prefill(text)
+                reader = reply_readers.plain
         else:
-            visible = chat_format.visible_special_tokens(may_call_tools=bool(toolbox.schemas))
-            reader = reply_readers.for_format(
-                chat_format, toolbox, starts_in_reasoning=chat_format.ends_in_reasoning(text)
-            )
+            if is_constrained and not may_reason:
+                text += chat_format.end_of_open_reasoning(text)
+            in_reasoning = chat_format.ends_in_reasoning(text)
+            reader = reply_readers.for_format(chat_format, toolbox, in_reasoning, is_constrained)
+            if is_constrained:
+                grammar = reply_grammars.WholeReply(
+                    chat_format,
+                    self._codec,
+                    tools=toolbox.guided_schemas(),
+                    content=None if toolbox.forces_call else schema,
+                    allows_many_calls=parallel_tool_calls and not toolbox.forces_call,
+                    may_reason=may_reason,
+                    starts_in_reasoning=in_reasoning,
+                ).grammar
         return ChatPrompt(
-            tokens=escaper.encode(text),
+            tokens=encoded_within("the conversation", escaper.encode, text, max_length),
             visible_special_tokens=visible,
             grammar=grammar,
             new_parser=functools.partial(ReplyParser, reader, parallel_tool_calls),
+            call_starts=chat_format.call_starts() if may_choose else (),
         )
 
     def _template_name(self, has_tools: bool) -> str:
@@ -160,29 +194,10 @@ def _conversation(
     return with_one_system_message(messages, default_system)
 
 
-def _variables(
-    template: ChatTemplate, has_grammar: bool, effort: str | None, given: Mapping[str, bool]
-) -> dict[str, Any]:
-    """Return the template variables that the caller gave, and those that control reasoning."""
-    for name, value in given.items():
-        is_reserved = name in _RESERVED_VARIABLES or name in template.named_tokens
-        if is_reserved or (value and name not in template.source):
-            raise InputError(f"chat_template_kwargs holds {name!r:.60}, which cannot be set here")
-
-    variables: dict[str, Any] = {}
-    if has_grammar:
-        if effort not in (None, "none") or given.get("enable_thinking"):
-            raise InputError(
-                "a reply that is held to a format or to a tool call can have no reasoning"
-            )
-        variables["enable_thinking"] = False
-    if effort is not None:
-        if "reasoning_effort" in template.source and effort != "none":
-            variables["reasoning_effort"] = effort
-        elif "enable_thinking" in template.source:
-            variables["enable_thinking"] = effort != "none"
-        else:
-            raise InputError(
-                f"reasoning_effort is {effort!r:.40}, but the chat template cannot set that"
-            )
-    return {**variables, **given}
+def _begun_reply(last: Message, is_constrained: bool) -> str:
+    """Return the text from which the reply goes on."""
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise InputError("to be continued, the last message must be the assistant's, with no calls")
+    if is_constrained:
+        raise InputError("a last message cannot be continued under a format or a forced call")
+    return str(last["content"])

@@ -1,5 +1,6 @@
 """Works out from a chat template how its model writes reasoning and tool calls."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Iterable
@@ -7,7 +8,7 @@ from collections.abc import Iterable
 from kvext.text import call_forms
 from kvext.text.chat_template import ChatTemplate
 from kvext.text.codec import Codec
-from kvext.text.probes import Probes
+from kvext.text.probes import Probes, needs_parts
 
 RESULT_TAGS = "<tool_response>", "</tool_response>"  # for a template that has no role for results
 
@@ -24,6 +25,8 @@ class ChatFormat:
     """Detects the conventions of one chat template, once for all requests."""
 
     def __init__(self, template: ChatTemplate, codec: Codec) -> None:
+        if needs_parts(template):
+            template = dataclasses.replace(template, needs_parts=True)
         self.template = template
         self.probes = probes = Probes(template)
         self._codec = codec
@@ -39,6 +42,15 @@ class ChatFormat:
             own_form = call_forms.of_source(template.source)
         self.is_harmony = own_form is call_forms.HARMONY  # gpt-oss's format
         self.is_functionary = own_form is call_forms.FUNCTIONARY
+        self.has_reasoning = self.is_harmony or any(
+            clue in template.source
+            for clue in (self.reasoning_start, self.reasoning_end, "enable_thinking")
+        )
+        self.before_content = ""  # what the model writes between any reasoning and its content
+        if self.is_harmony:
+            self.before_content = _HARMONY_FINAL_CHANNEL
+        elif self.is_functionary:
+            self.before_content = FUNCTIONARY_TO_USER
         self.renders_tools = probes.shows_tools()
         # Where we describe the tools ourselves, we also ask for our form, and use it throughout.
         has_place_for_tools = self.renders_tools or own_form is call_forms.PHI
@@ -69,6 +81,14 @@ class ChatFormat:
         if may_call_tools or self.is_harmony:  # Harmony has the same tags around every message
             return self._reasoning_tokens | self._call_tokens
         return self._reasoning_tokens
+
+    def call_starts(self) -> tuple[int, ...]:
+        """Return the ids of the tokens with which the opening tag of a call can start."""
+        if self.before_content:  # Then content starts in the same way as a call.
+            return ()
+        opening = self.call_form.opening
+        ids = (self._codec.token_id(opening[:end]) for end in range(1, len(opening) + 1))
+        return tuple(token for token in ids if token is not None)
 
     def turn_tokens(self) -> frozenset[str]:
         """Return the special tokens, and any other added tokens that start or end a turn.
@@ -109,10 +129,10 @@ class ChatFormat:
 
         A grammar applies from that token on, so the model cannot write this text itself.
         """
-        if self.is_harmony:
-            return _HARMONY_FINAL_CHANNEL
-        if self.is_functionary:
-            return FUNCTIONARY_TO_USER
+        return self.end_of_open_reasoning(prompt) + self.before_content
+
+    def end_of_open_reasoning(self, prompt: str) -> str:
+        """Return the text that closes any reasoning which the prompt has opened."""
         return f"{self.reasoning_end}\n\n" if self.ends_in_reasoning(prompt) else ""
 
     def forced_call_prefill(self, prompt: str) -> str:

@@ -29,6 +29,7 @@ class ChatTemplate:
     source: str
     named_tokens: Mapping[str, Any]  # the variables that spell special tokens, such as `bos_token`
     bos: str = ""  # it goes before a prompt that the template does not start with it
+    needs_parts: bool = False  # whether each message's text must be given as a list of one part
 
     def render(
         self,
@@ -38,6 +39,11 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
     ) -> str:
         """Return the prompt's text. `variables` are any further variables for the template."""
+        if self.needs_parts:
+            messages = [
+                message | {"content": [{"type": "text", "text": message["content"]}]}
+                for message in messages
+            ]
         context = {
             **_firefunction_variables(self.source, tools),
             **self.named_tokens,

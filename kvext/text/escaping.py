@@ -4,12 +4,13 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 from kvext.checks import checked_text
 from kvext.text.codec import Codec
 from kvext.text.messages import Message
 
+T = TypeVar("T")
 # No ordinary text holds this. It need not be secret, because it can only break a spelling up.
 # It is digits, so that it survives whatever a template does to quote a text or to change its case.
 _SEPARATOR = "58203947161094738265"
@@ -46,8 +47,10 @@ class ControlTokenEscaper:
             )
         return escaped
 
-    def escape_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [_escaped(tool, self._markup_start) for tool in tools]
+    def escape(self, value: T) -> T:
+        """Return a copy of tools or of a template's variables, escaped as a user's message is."""
+        escaped: T = _escaped(value, self._markup_start)
+        return escaped
 
     def encode(self, text: str) -> list[int]:
         """Encode a text that was rendered from escaped data."""

@@ -1,11 +1,13 @@
 """Compiles a JSON schema, a regular expression or a Lark grammar with llguidance."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from kvext.checks import ceil_div, checked_choice
 from kvext.errors import InputError, import_extra
+from kvext.text.guided_schemas import with_compiler_options
 
 # Without this bound, a model that would rather not write JSON writes whitespace until its limit.
 _JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
@@ -28,6 +30,14 @@ class Grammar:
     start: Any  # a matcher that has consumed nothing
     n_mask_words: int  # The matcher's vocabulary may be larger than the model's.
     special_ids: frozenset[int]  # Appending one of these ends a turn, so the grammar starts again.
+    call_starts: tuple[int, ...] = ()  # the ids that open a tool call, if a call is optional
+
+
+def with_bounded_whitespace(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return a JSON schema that has our defaults, for use inside a Lark grammar."""
+    if _ASKS_FOR_NO_WHITESPACE.search(json.dumps(schema)):
+        return schema
+    return with_compiler_options(schema, _JSON_DEFAULTS)
 
 
 def compile_grammar(

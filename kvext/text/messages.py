@@ -72,8 +72,10 @@ def _checked_message(given: Settings) -> Message:
         raise InputError(f"{given.origin}.content is missing")
     message = given.values | {"role": role, "content": _content_text(given)}
 
-    # gpt-oss's template calls the reasoning "thinking", and refuses it beside any content.
-    reasoning = given.text("reasoning_content", "")
+    # Clients have two names for this. gpt-oss's template has a third, but not beside any content.
+    reasoning = given.text("reasoning_content", "") or given.text("reasoning", "")
+    if reasoning:
+        message["reasoning_content"] = reasoning
     if reasoning and not message["content"]:
         message["thinking"] = reasoning
 
@@ -105,6 +107,12 @@ def _checked_call(call: Settings) -> dict[str, Any]:
     arguments = function.values.get("arguments")
     if not isinstance(arguments, dict):
         text = function.text("arguments", "").strip() or "{}"
-        arguments = parse_object(text, f"in {call.origin}, the arguments text of {name}")
+        try:
+            arguments = parse_object(text, f"in {call.origin}, the arguments text of {name}")
+        except InputError:
+            if not text.startswith("{"):
+                raise
+            # A limit may have cut our own call short. The model should see that, and go on.
+            arguments = {"INVALID_JSON": text}
     call_id = {"id": call.text("id")} if "id" in call else {}
     return call_id | {"type": "function", "function": {"name": name, "arguments": arguments}}

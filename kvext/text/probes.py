@@ -34,6 +34,21 @@ _USER = _message("user", _QUESTION)
 _ASSISTANT = _message("assistant")
 
 
+def needs_parts(template: ChatTemplate) -> bool:
+    """Return whether the template drops or refuses content that is a string, but shows a list.
+
+    The templates of models that take images are often written for lists alone.
+    """
+
+    def shows(content: Any) -> bool:
+        try:
+            return _QUESTION in template.render([_USER | {"content": content}])
+        except InputError:
+            return False
+
+    return not shows(_QUESTION) and shows([{"type": "text", "text": _QUESTION}])
+
+
 class Probes:
     """Answers questions about one template. Each answer costs a few renderings."""
 

@@ -32,7 +32,6 @@ class ReplyParser:
         self._reading = reader(self._scanner)
         self._keeps_later_calls = parallel_tool_calls
         self._n_calls = 0
-        self._parts: list[Part] = []
 
     def add(self, text: str, is_last: bool) -> list[Part]:
         """Take the next piece of the reply, and return the parts that are now certain.
@@ -49,8 +48,14 @@ class ReplyParser:
             is_in_later_call = part.kind in ("call", "arguments") and self._n_calls > 1
             if self._keeps_later_calls or not is_in_later_call:
                 parts.append(part)
-        self._parts += parts
         return parts
+
+
+@dataclass(frozen=True)
+class ParsedReply:
+    """Joins the parts of a reply, as far as it has come."""
+
+    parts: list[Part]
 
     @property
     def content(self) -> str:
@@ -64,7 +69,7 @@ class ReplyParser:
     def tool_calls(self) -> list[ToolCall]:
         """The calls that are whole. A limit on the reply's length may have cut the last short."""
         arguments: dict[Part, str] = {}
-        for part in self._parts:
+        for part in self.parts:
             if part.kind == "call":
                 call = part
                 arguments[call] = ""
@@ -77,7 +82,7 @@ class ReplyParser:
         return calls
 
     def _joined(self, kind: Kind) -> str:
-        return "".join(part.text for part in self._parts if part.kind == kind)
+        return "".join(part.text for part in self.parts if part.kind == kind)
 
 
 def _new_call_id() -> str:

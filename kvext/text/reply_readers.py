@@ -10,6 +10,7 @@ from functools import partial
 
 from kvext.text.call_forms import FUNCTIONARY, HARMONY, CallForm
 from kvext.text.chat_format import FUNCTIONARY_TO_USER, ChatFormat
+from kvext.text.reply_grammars import bare_call_heads
 from kvext.text.reply_scanner import Kind, Scanner, Waiting
 from kvext.text.toolbox import Toolbox
 
@@ -23,31 +24,58 @@ def plain(scanner: Scanner) -> Waiting[None]:
 
 
 def forced_call(scanner: Scanner) -> Waiting[None]:
-    """Read a reply that follows `Toolbox.grammar`, and emit its arguments as they arrive."""
+    """Read a reply that follows `reply_grammars.forced_call`, and stream its arguments."""
     head, found = yield from scanner.take_until('", "arguments": ')
     if found:
         scanner.emit("call", head.rpartition('"')[2])
-        yield from scanner.emit_until("arguments")
+        yield from scanner.emit_json_object("arguments")
 
 
-def for_format(chat_format: ChatFormat, toolbox: Toolbox, starts_in_reasoning: bool) -> Reader:
-    """Return the reader for a reply that no grammar constrains.
+def for_format(
+    chat_format: ChatFormat, toolbox: Toolbox, starts_in_reasoning: bool, is_guided: bool
+) -> Reader:
+    """Return the reader for a reply in the model's own format.
 
     `starts_in_reasoning` says that the prompt has already written the tag that opens reasoning.
+    `is_guided` says that the reply follows a grammar, so that its content may be JSON too.
     """
     if chat_format.is_harmony:
         return partial(_harmony, toolbox)
     if chat_format.is_functionary:
         return partial(_functionary, toolbox)
-    return partial(_tagged, chat_format, toolbox, starts_in_reasoning)
+    bare_starts = bare_call_heads(toolbox.schemas) if is_guided else ["{"]
+    return partial(_tagged, chat_format, toolbox, starts_in_reasoning, bare_starts)
+
+
+def for_begun_reply(chat_format: ChatFormat, toolbox: Toolbox, begun: str) -> Reader:
+    """Return the reader for a reply that goes on from a text with which the prompt ends."""
+    if chat_format.is_harmony or chat_format.is_functionary:
+        return plain
+    is_reasoning = begun.rfind(chat_format.reasoning_start) > begun.rfind(chat_format.reasoning_end)
+
+    def read(scanner: Scanner) -> Waiting[None]:
+        forms = _forms(chat_format, toolbox)
+        if is_reasoning:
+            yield from _reasoning(scanner, chat_format.reasoning_end, forms, toolbox)
+        yield from _content_and_calls(scanner, forms, toolbox)
+
+    return read
+
+
+def _forms(chat_format: ChatFormat, toolbox: Toolbox) -> Forms:
+    # Where two forms have the same opening tag, the template's own is the later, and wins.
+    return {form.opening: form for form in chat_format.reply_forms if toolbox.schemas}
 
 
 def _tagged(
-    chat_format: ChatFormat, toolbox: Toolbox, has_reasoning: bool, scanner: Scanner
+    chat_format: ChatFormat,
+    toolbox: Toolbox,
+    has_reasoning: bool,
+    bare_starts: list[str],
+    scanner: Scanner,
 ) -> Waiting[None]:
     """Read any reasoning, which can only come first, and then content and calls in any order."""
-    # Where two forms have the same opening tag, the template's own is the later, and wins.
-    forms = {form.opening: form for form in chat_format.reply_forms if toolbox.schemas}
+    forms = _forms(chat_format, toolbox)
     if (yield from scanner.starts_with(chat_format.reasoning_start)):
         yield from scanner.take_until(chat_format.reasoning_start)
         has_reasoning = True
@@ -56,8 +84,9 @@ def _tagged(
     elif chat_format.adds_leading_space:
         yield from scanner.skip_one_space()
 
-    if "" in forms and (yield from scanner.starts_with("{")):
-        yield from _calls(scanner, forms[""], toolbox)  # a call with no tags is the whole reply
+    for start in bare_starts if "" in forms else ():
+        if (yield from scanner.starts_with(start)):
+            yield from _calls(scanner, forms[""], toolbox)  # a call with no tags is the whole reply
     yield from _content_and_calls(scanner, forms, toolbox)
 
 

@@ -102,6 +102,27 @@ class Scanner:
         self.emit(kind, ready)
         return before[len(ready) :], tag
 
+    def emit_json_object(self, kind: Kind) -> Waiting[None]:
+        """Emit the JSON object that comes next as it arrives, and nothing after its end."""
+        depth = 0
+        is_in_string = is_escaped = False
+        while True:
+            for length, character in enumerate(self._text, 1):
+                if is_escaped:
+                    is_escaped = False
+                elif character == '"':
+                    is_in_string = not is_in_string
+                elif is_in_string:
+                    is_escaped = character == "\\"
+                elif character in "{}":
+                    depth += 1 if character == "{" else -1
+                    if not depth:
+                        self.emit(kind, self._text[:length])
+                        return
+            self.emit(kind, self._text)
+            self._text = ""
+            yield
+
     def _first_of(self, tags: tuple[str, ...]) -> str:
         found = [tag for tag in tags if tag and tag in self._text]
         return min(found, key=self._text.index, default="")

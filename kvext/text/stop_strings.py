@@ -43,11 +43,20 @@ class StopStrings(Record):
                 string = string.replace(name, placeholder)
             self._indices.setdefault(string, index)
         self._held = ""
+        self._strings = strings
         self.index: int | None = None  # the index of the stop string that was found
 
     @property
     def found(self) -> bool:
         return self.index is not None
+
+    @property
+    def string(self) -> str | None:
+        """The stop string that was found."""
+        return None if self.index is None else self._strings[self.index]
+
+    def without_placeholders(self, text: str) -> str:
+        return _PLACEHOLDER.sub("", text) if self._placeholders else text
 
     def placeholder(self, token: int) -> str:
         """Return the placeholder of a special token that a stop string spells, or else ""."""
@@ -65,7 +74,7 @@ class StopStrings(Record):
         else:
             end = len(text) if is_last else self._first_possible_start(text)
             self._held = text[end:]
-        return _PLACEHOLDER.sub("", text[:end])
+        return self.without_placeholders(text[:end])
 
     def _first_possible_start(self, text: str) -> int:
         for start in range(len(text)):

@@ -5,6 +5,7 @@ take exponential time and stall every request, and its references are never fetc
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
@@ -14,6 +15,9 @@ import pydantic_core
 import referencing
 
 from kvext.errors import InputError
+
+# With references, a small schema can take exponential time. A call that needs more is not valid.
+_MOST_KEYWORDS = 20_000
 
 
 @functools.lru_cache(maxsize=256)
@@ -30,8 +34,28 @@ def _pattern_errors(validator: Any, pattern: str, value: Any, schema: Any) -> It
             yield jsonschema.ValidationError("it does not match")
 
 
+class _Budget(threading.local):
+    """Counts the keywords that this thread's check may still apply."""
+
+    n_keywords = 0
+
+
+_budget = _Budget()
+
+
+def _counted(apply: Callable[..., Any]) -> Callable[..., Any]:
+    def counted(*arguments: Any) -> Any:
+        _budget.n_keywords -= 1
+        if _budget.n_keywords < 0:
+            raise RecursionError
+        return apply(*arguments)
+
+    return counted
+
+
+_KEYWORDS = {**jsonschema.Draft202012Validator.VALIDATORS, "pattern": _pattern_errors}
 _Validator: Any = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
-    jsonschema.Draft202012Validator, {"pattern": _pattern_errors}
+    jsonschema.Draft202012Validator, {name: _counted(apply) for name, apply in _KEYWORDS.items()}
 )
 
 
@@ -54,14 +78,15 @@ def _safe_schema(value: Any) -> Any:
 def compile_check(name: str, schema: dict[str, Any]) -> Callable[[Any], bool]:
     """Return a function that tells whether arguments match the schema of the tool `name`."""
     try:
-        # A format checker would compile the patterns with `re`.
-        _Validator.check_schema(schema, format_checker=None)
+        # The usual format checker would compile the patterns with `re`.
+        jsonschema.Draft202012Validator.check_schema(schema, jsonschema.FormatChecker(formats=()))
         # With an empty registry, jsonschema fetches no schema that a reference names.
         validator = _Validator(_safe_schema(schema), registry=referencing.Registry())
     except (jsonschema.SchemaError, pydantic_core.SchemaError) as error:
         raise InputError(f"the parameters of {name} are not valid: {error!s:.200}") from None
 
     def is_valid(arguments: Any) -> bool:
+        _budget.n_keywords = _MOST_KEYWORDS
         try:
             return bool(validator.is_valid(arguments))
         except Exception:  # a reference may be dangling or circular, or point at a non-schema

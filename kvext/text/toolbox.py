@@ -1,4 +1,4 @@
-"""The tools of one request: their definitions, a grammar for a call, and the check of a call."""
+"""The tools of one request: their definitions, their schemas, and the check of a call."""
 
 import json
 import re
@@ -10,11 +10,10 @@ from kvext.errors import InputError, import_extra, shown
 from kvext.settings import Settings
 from kvext.text.call_forms import CallForm
 from kvext.text.call_syntax import Call
+from kvext.text.guided_schemas import Schema, check_size, for_guidance
 from kvext.text.messages import is_list_of_dicts
 
 TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"  # No form of call needs to escape these characters.
-# This makes llguidance space its JSON as `json.dumps` does.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
@@ -35,25 +34,23 @@ class Toolbox:
         self.definitions = [_definition(function) for function in functions.values()]
         # These are the schemas of the arguments, for each tool that the reply may call.
         self.schemas = {name: _schema(functions[name]) for name in callable_names}
-        self._strict_checks = {
-            name: _strict_check(name, schema)
+        strict = {
+            name: schema
             for name, schema in self.schemas.items()
             if functions[name].flag("strict", False)
         }
+        check_size("the list of strict tools", list(strict.values()))
+        self._strict_checks = {name: _strict_check(name, schema) for name, schema in strict.items()}
 
-    def grammar(self) -> str:
-        """Return a Lark grammar for one call: `{"name": "...", "arguments": ` and the arguments.
-
-        Each schema has a rule of its own, so that the references inside it still resolve.
-        """
-        alternatives = []
-        rules = []
-        for index, (name, schema) in enumerate(self.schemas.items()):
-            head = json.dumps(f'{{"name": "{name}", "arguments": ')
-            alternatives.append(f"{head} tool{index}")
-            guided_schema = _without_unlisted_properties(schema) | {"x-guidance": _SPACING}
-            rules.append(f"tool{index}: %json {json.dumps(guided_schema)}")
-        return "\n".join([f"start: {' | '.join(alternatives)}", *rules])
+    def guided_schemas(self) -> dict[str, Schema]:
+        """Return the schemas that a grammar holds the calls' arguments to."""
+        check_size("the list of tools", list(self.schemas.values()))
+        return {
+            name: for_guidance(
+                name, _without_unlisted_properties(schema), name in self._strict_checks
+            )
+            for name, schema in self.schemas.items()
+        }
 
     def parse_calls(self, form: CallForm, text: str) -> list[Call]:
         """Return the calls in `text`, or an empty list unless all of it is valid calls."""
@@ -121,12 +118,8 @@ def _schema(function: Settings) -> dict[str, Any]:
 
 
 def _without_unlisted_properties(schema: dict[str, Any]) -> dict[str, Any]:
-    """Forbid other properties by default, or else a small model invents them until its limit.
-
-    A schema that does not list its properties in one place is left as it is.
-    """
-    has_no_list = "required" in schema and "properties" not in schema
-    if has_no_list or _COMBINING_KEYWORDS & schema.keys():
+    """Give a tool that lists no parameters none, whereas any other such object would stay free."""
+    if schema.get("required") or _COMBINING_KEYWORDS & schema.keys():
         return schema
     return {"additionalProperties": False} | schema
 

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import kvext
-from kvext.text.closed_schemas import closed
+from kvext.text.guided_schemas import for_guidance
 from tests.adapters import tiny_adapter
 from tests.checkpoints import NO_EOS, generate, new_generator, talker
 from tests.peer import hub_folder
@@ -141,7 +141,7 @@ A, B = ({"properties": {key: {}}} for key in "ab")
     ],
 )
 def test_closing_a_schema_never_forbids_a_key_that_it_asks_for(schema, allows_both):
-    validator = jsonschema.Draft202012Validator(closed(schema))
+    validator = jsonschema.Draft202012Validator(for_guidance("schema", schema, is_strict=True))
     assert validator.is_valid({"a": 1, "b": 2}) == allows_both
 
 

@@ -3,16 +3,30 @@
 import contextlib
 import functools
 import json
+import socket
 import threading
 import time
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+import kvext
 from kvext.cli import serve
 from kvext.cli.main import new_parser
-from tests.checkpoints import new_folder, talker
+from kvext.sampling.inputs import Sample
+from kvext.search import step
+from tests.checkpoints import EOS, new_folder, talker
+
+TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
+# This one shows reasoning, and opens it unless that is turned off.
+THINKER = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ '(' + m.reasoning_content + ')' "
+    "if m.reasoning_content }}{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}"
+    "<s>{{ '<think>' if enable_thinking is not false }}{% endif %}"
+)
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
 class Served:
@@ -23,6 +37,40 @@ class Served:
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key=key, max_retries=0, _strict_response_validation=True
         )
+        self.anthropic = anthropic.Anthropic(
+            base_url=url, api_key=key, max_retries=0, _strict_response_validation=True
+        )
+
+    def script(self, monkeypatch, text):
+        """Make the model write that text, which any grammar must allow.
+
+        Return a list that gains each request's prompt, as text.
+        """
+        tokenizer = kvext.Tokenizer(self.name)
+        tokenizer.update_options(skip_special_tokens="false")
+        tokens = [*tokenizer.encode(text).tolist(), EOS]
+        prompts = []
+
+        def scripted(jobs, logits, allowed):
+            samples = {}
+            for job in jobs:
+                if not job.reply.tokens:
+                    prompts.append(tokenizer.decode(job.sequence.tokens.tolist()))
+                token = tokens[len(job.reply.tokens)]
+                assert job.sequence not in allowed or allowed[job.sequence][token]
+                samples[job] = [Sample(token)]
+            return samples
+
+        monkeypatch.setattr(step, "sample_jobs", scripted)
+        return prompts
+
+    def respond(self, given="Hi", **fields):
+        return self.client.responses.create(input=given, **{"model": self.name} | fields)
+
+    def message(self, messages="Hi", **fields):
+        messages = [user(messages)] if isinstance(messages, str) else messages
+        usual = {"model": self.name, "max_tokens": 200}
+        return self.anthropic.messages.create(messages=messages, **usual | fields)
 
     def chat(self, messages="Hi", **fields):
         messages = [user(messages)] if isinstance(messages, str) else messages
@@ -57,12 +105,40 @@ def served(folder, *flags, key="none"):
         own = Served(server, listener.getsockname()[1], str(folder), key)
         (thread := threading.Thread(target=server.run)).start()
         try:
-            with own.http, own.client:
+            with own.http, own.client, own.anthropic:
                 yield own
         finally:
             server.stop()
             server.stop()
             thread.join()
+
+
+@contextlib.contextmanager
+def sending(port, data):
+    """Yield the socket of a client that sends those bytes, and reads only if it is made to."""
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", port))
+        connection.sendall(data)
+        yield connection
+
+
+def raw_request(body, path="/v1/completions"):
+    text = json.dumps(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
+    return (head + text).encode()
+
+
+def refusal(response, status):
+    """Return the message of an error in OpenAI's shape."""
+    assert response.status_code == status, response.text
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    return response.json()["error"]["message"]
+
+
+def call_text(city):
+    return f'<tool_call>{{"name": "weather", "arguments": {{"city": "{city}"}}}}</tool_call>'
 
 
 def user(content):

@@ -1,30 +1,26 @@
 """Bad input, load, clients that go away, and stopping."""
 
-import contextlib
 import json
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
-from unittest.mock import Mock
 
 import httpx
 import openai
 import pytest
 
-from kvext.cli import serve
-from kvext.cli.main import main, new_parser
+from kvext.cli.main import main
 from kvext.scheduling.scheduler import Scheduler
 from kvext.server.app import MOST_BODY_BYTES
 from tests.checkpoints import PAGE_BYTES, talker
-from tests.server.serving import served, user
+from tests.server.serving import raw_request, refusal, sending, served, user
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 LONG = {"prompt": "a", "max_tokens": 8000, "logit_bias": {"2": -100}}
 TOOL = {"type": "function", "function": {"name": "f"}}
-CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{"}}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "a"}}
 
 
 def tool(**fields):
@@ -37,22 +33,8 @@ def server():
         yield own
 
 
-@contextlib.contextmanager
 def unread(port, body):
-    """A client that sends its request and reads nothing."""
-    with socket.socket() as connection:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        connection.connect(("127.0.0.1", port))
-        text = json.dumps(body)
-        head = f"POST {COMPLETE} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(text)}\r\n\r\n"
-        connection.sendall((head + text).encode())
-        yield
-
-
-def refusal(response, status):
-    assert response.status_code == status, response.text
-    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
-    return response.json()["error"]["message"]
+    return sending(port, raw_request(body))
 
 
 @pytest.mark.parametrize(
@@ -80,14 +62,19 @@ def refusal(response, status):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"audio": {}}, "does not support audio"),
         ({"\ud800": 1}, ""),
-        ({"store": True}, "store is True"),
+        ({"verbosity": "low"}, "verbosity is 'low'"),
+        ({"messages": [user("a") | {"prefix": True}]}, "does not support messages.0.prefix"),
+        ({"continue_final_message": True}, "must be the assistant's"),
+        ({"add_generation_prompt": False}, "needs continue_final_message"),
+        ({"ignore_eos": True, "response_format": {"type": "json_object"}}, "ignore_eos is true"),
+        ({"reasoning_effort": "most"}, "reasoning_effort is 'most'"),
+        ({"chat_template_kwargs": {"role": []}}, "chat_template_kwargs.role is []"),
         ({"reasoning_effort": "high"}, "cannot set that"),
         ({"response_format": {"type": "json_schema"}}, "must have a json_schema"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "a"}}}},
             "json_schema is not valid",
         ),
-        ({"response_format": {"type": "json_object"}, "tools": [TOOL]}, "rule out"),
         ({"tools": "now"}, "tools is 'now'"),
         ({"tools": [{"function": {"name": "f"}}]}, "tools.0.type is missing"),
         ({"tools": tool(name='a"b')}, "should match pattern"),
@@ -96,7 +83,6 @@ def refusal(response, status):
         ({"tool_choice": "required"}, "no tools"),
         ({"tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name is"),
         ({"chat_template_kwargs": {"nonsense": True}}, "holds 'nonsense'"),
-        ({"reasoning_effort": "low", "response_format": {"type": "json_object"}}, "no reasoning"),
         ({"tools": tool(parameters={"pattern": "a{99999999999999999999}"}, strict=True)}, "valid"),
         ({"tools": tool(parameters={"patternProperties": {}}, strict=True)}, "patternProperties"),
         ({"tool_choice": TOOL}, "not in tools"),
@@ -164,15 +150,6 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_pages(server, st
     assert len(server.chat(n=4).choices) == 4
 
 
-@pytest.mark.slow
-def test_a_client_that_stops_reading_stalls_nobody(server):
-    n_before = server.metric("generated_tokens_total")
-    with unread(server.port, LONG | {"max_tokens": 1500, "n": 4, "logprobs": 20, "stream": True}):
-        server.wait_for("generated_tokens_total", n_before + 6000)
-        assert server.metric("cache_used_bytes") == 0
-        assert len(server.chat(n=4).choices) == 4
-
-
 def test_a_failed_step_is_an_error_and_the_server_goes_on(server, monkeypatch):
     expected = server.chat().choices
     with monkeypatch.context() as patch:
@@ -181,7 +158,7 @@ def test_a_failed_step_is_an_error_and_the_server_goes_on(server, monkeypatch):
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):
             list(stream)
         with pytest.raises(openai.InternalServerError):
-            server.chat(stream=True)
+            server.chat()
     assert server.chat().choices == expected
     assert server.metric("cache_used_bytes") == 0
 
@@ -201,29 +178,13 @@ def test_replies_and_scores_take_turns_in_a_small_pool():
         )
 
 
-@pytest.mark.parametrize("by_flag", [True, False])
-def test_every_route_but_health_needs_the_key(by_flag, monkeypatch):
-    monkeypatch.setenv("KVEXT_API_KEY", "other" if by_flag else "sesame")
-    with served(talker().folder, *["--api-key=sesame"] * by_flag, key="sesame") as server:
-        assert server.http.get("/health").status_code == 200
-        for key in None, b"Bearer other", b"Basic sesame", b"Bearer \xff":
-            for path in "/metrics", "/v1/models", CHAT, COMPLETE, "/health/", "/none":
-                refusal(server.http.get(path, headers={"Authorization": key} if key else {}), 401)
-        assert server.chat().choices
-
-
-def test_it_warns_if_it_listens_widely_without_a_key(capsys):
-    for host, flags, warns in ("0.0.0.0", [], 1), ("0.0.0.0", ["--api-key=a"], 0), ("::1", [], 0):
-        options = new_parser().parse_args(["serve", str(talker().folder), *flags])
-        serve.new_server(options, Mock(getsockname=Mock(return_value=(host, 1))))
-        assert capsys.readouterr().err.count("warning") == warns
-
-
 def test_a_bad_flag_is_one_line(server, capsys):
     for flag, message in {
         f"--port={server.port}": "cannot listen",
         "--api-key=": "not empty",
         "--adapter=folder": "NAME=PATH",
+        "--cors-origin=localhost:3000": "a scheme and a host",
+        "--served-model-name=": "is empty",
         "--max-queue=0": "--max-queue is 0",
     }.items():
         assert main(["serve", str(talker().folder), "--port=0", flag]) == 1
@@ -250,6 +211,10 @@ def test_sigterm_lets_a_reply_finish_and_exits_cleanly():
                 process.send_signal(signal.SIGTERM)
                 *_, last, done = filter(None, response.iter_lines())
             assert ('"finish_reason": "length"' in last, done) == (True, "data: [DONE]")
-            assert (process.wait(30), process.stderr.read()) == (0, "")
+            assert process.wait(30) == 0
+            logged = (
+                r"127.0.0.1 POST /v1/completions 200 \S+s model=\S+ prompt=1 cached=0 new=500\n"
+            )
+            assert re.fullmatch(logged, process.stderr.read())
         finally:
             process.kill()

@@ -11,7 +11,7 @@ import kvext
 from kvext.sampling.inputs import Sample
 from kvext.search import step
 from tests.checkpoints import EOS, SMOL_135M, hub_folder, talker
-from tests.server.serving import ids, served, user, with_template
+from tests.server.serving import TURNS, ids, served, user, with_template
 from tests.text.published import GPT_OSS, MINISTRAL, NEMO, QWEN_3_5, published, written_reply
 
 PLACE = {"type": "object", "properties": {"x": {"type": "boolean"}}, "additionalProperties": False}
@@ -29,8 +29,6 @@ ARGUMENTS = {"city": "12", "at": {"x": True}}
 ARGS = json.dumps(ARGUMENTS)
 ONE, TWO = f'{{"name": "weather", "arguments": {ARGS}}}', '{"name": "now", "arguments": {}}'
 BOTH = [("weather", ARGUMENTS), ("now", {})]
-
-TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
 
 
 @pytest.fixture

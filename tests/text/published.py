@@ -1,5 +1,6 @@
 """Published chat templates and real vocabularies, from llama.cpp's source."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -13,9 +14,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from kvext.loading.gguf.header import read_header
 from kvext.loading.gguf.vocabulary import GgufTexts
 from kvext.loading.source import Source
+from kvext.text import reply_readers
 from kvext.text.chat import Chat
 from kvext.text.codec import JsonCodec
 from kvext.text.reply import Reply
+from kvext.text.reply_parser import ParsedReply, ReplyParser
 from tests import llama_cpp_source
 
 NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -138,7 +141,8 @@ class Published:
     def parse(self, reply, tools, **arguments):
         """Return the reasoning, content and calls of a reply, which no way to cut it may change."""
         prompt = self.prompt([message("user", "Hi")], tools=tools, **arguments)
-        decoded = Reply(self.codec, prompt.tokens, 100_000, (), prompt.visible_special_tokens)
+        unparsed = dataclasses.replace(prompt, new_parser=lambda: ReplyParser(reply_readers.plain))
+        decoded = Reply(self.codec, prompt.tokens, 100_000, (), unparsed)
         for token in self.codec.encode(reply):
             decoded.add(token)
         decoded.finish()
@@ -148,14 +152,15 @@ class Published:
         outcomes = []
         for longest in None, 1, 4, 30:
             parser = prompt.new_parser()
+            parsed = ParsedReply([])
             start = 0
             while longest and start < len(text):
                 end = start + draw.randint(1, longest)
-                parser.add(text[start:end], is_last=False)
+                parsed.parts.extend(parser.add(text[start:end], is_last=False))
                 start = end
-            parser.add(text[start:], is_last=True)
-            calls = [(call.name, call.arguments) for call in parser.tool_calls]
-            outcomes.append((parser.reasoning, parser.content, calls))
+            parsed.parts.extend(parser.add(text[start:], is_last=True))
+            calls = [(call.name, call.arguments) for call in parsed.tool_calls]
+            outcomes.append((parsed.reasoning, parsed.content, calls))
         assert outcomes == outcomes[:1] * len(outcomes), self.name
         return outcomes[0]
 

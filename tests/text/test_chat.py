@@ -13,6 +13,7 @@ from kvext.config import Config
 from kvext.loading.description import read_texts
 from kvext.text.chat import Chat
 from kvext.text.chat_template import ChatTemplate
+from kvext.text.reply_parser import ParsedReply
 from tests.checkpoints import SMOL_135M, hub_folder, talker
 
 TURNS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
@@ -89,7 +90,7 @@ def test_the_parser_gives_the_same_however_the_reply_is_cut(size):
     parts = []
     for start in range(0, len(reply), size):
         parts += parser.add(reply[start : start + size], is_last=start + size >= len(reply))
-    assert (parser.reasoning, parser.content) == ("Hm", "Well.")
+    assert (ParsedReply(parts).reasoning, ParsedReply(parts).content) == ("Hm", "Well.")
     calls = [part for part in parts if part.kind in ("call", "arguments")]
     assert [part.text for part in calls] == ["now", '{"zone": "UTC"}'] * 2
     assert calls[0].call_id != calls[2].call_id
@@ -98,11 +99,11 @@ def test_the_parser_gives_the_same_however_the_reply_is_cut(size):
 def test_a_forced_call_gives_its_arguments_as_they_arrive():
     prompt = prompt_for(tools=TOOLS, tool_choice="required")
     assert text_of(prompt).endswith("<s><tool_call>\n")
-    assert prompt.grammar.startswith("start: ")
+    assert prompt.grammar(None).startswith("start: ")
     parser = prompt.new_parser()
     assert parser.add('{"name": "now", "argu', is_last=False) == []
-    parts = parser.add('ments": {', is_last=False) + parser.add("}", is_last=True)
-    expected = [("call", "now"), ("arguments", "{"), ("arguments", "}")]
+    parts = parser.add('ments": {', is_last=False) + parser.add('"\\"}": {}}}\n', is_last=True)
+    expected = [("call", "now"), ("arguments", "{"), ("arguments", '"\\"}": {}}')]
     assert [(part.kind, part.text) for part in parts] == expected
 
 
@@ -122,9 +123,8 @@ def test_phi_4_mini_gets_its_tools_in_the_system_message():
     system, _, reply = re.findall("<s>[a-z]+:(.*?)</s>", text_of(prompt))
     assert system.startswith('<|tool|>[{"name": "now"')
     assert reply == '<|tool_call|>[{"name": "now", "arguments": {}}]<|/tool_call|>'
-    parser = prompt.new_parser()
-    parser.add(reply, is_last=True)
-    assert (parser.content, [each.name for each in parser.tool_calls]) == ("", ["now"])
+    parsed = ParsedReply(prompt.new_parser().add(reply, is_last=True))
+    assert (parsed.content, [each.name for each in parsed.tool_calls]) == ("", ["now"])
 
 
 def test_after_the_first_prompt_each_renders_the_template_once(monkeypatch):
@@ -152,7 +152,7 @@ def test_after_the_first_prompt_each_renders_the_template_once(monkeypatch):
         ({"messages": [message("user", "a", tool_calls=[{}])]}, "only an assistant's"),
         ({"messages": [message("assistant", "", tool_calls=[{}])]}, "name is missing"),
         ({"messages": [message("user", "a" * 40000)]}, "context of 512 tokens is 32768"),
-        ({"tools": TOOLS, "is_guided": True}, "rule out every tool call"),
+        ({"tools": TOOLS, "is_guided": True}, "only a JSON schema can guide"),
         ({"chat_template_kwargs": {"bos_token": False}}, "holds 'bos_token'"),
         ({"template": ""}, "no default chat template"),
     ],
@@ -175,3 +175,11 @@ Toolbox(tools, "auto")
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "now\n"
     assert "needs jsonschema, from kvext's extra 'serve'" in result.stderr
+
+
+def test_a_template_that_is_written_for_lists_of_parts_gets_them():
+    parts = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+    messages = [message("system", "Be"), message("user", "Hi")]
+    assert text_of(prompt_for(messages, TURNS.replace("{{ m.content }}", parts))) == text_of(
+        prompt_for(messages)
+    )
