@@ -56,7 +56,7 @@ class Api:
         # Encoding takes 100 times a text's size, so large bodies are read one at a time. They have
         # their own thread, so that small ones need not wait for them.
         self._large_readers = anyio.CapacityLimiter(1)
-        self._small_readers = anyio.CapacityLimiter(4)
+        self._small_readers = anyio.CapacityLimiter(16)
 
     def app(self) -> ASGIApp:
         routes = [

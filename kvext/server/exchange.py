@@ -25,7 +25,7 @@ class Usage(NamedTuple):
 
 
 class Exchange(ABC):
-    """Translates one request into a submission, and that one's progress into the route's answer.
+    """Translates one request into a submission, and the submission's progress into the answer.
 
     A stream is `opening`, and then `events` for each progress. Any other answer is `whole`.
     """

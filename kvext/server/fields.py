@@ -87,11 +87,15 @@ class History(Fields):
         return name in cls.unsupported
 
 
-def _few_biases(value: Any) -> Any:
-    """Check the size first, because pydantic would check it only after every entry."""
-    if isinstance(value, dict) and len(value) > _MOST_BIASES:
-        raise ValueError(f"it has {len(value)} entries, but the limit is {_MOST_BIASES}")
-    return value
+def at_most_entries(limit: int) -> BeforeValidator:
+    """Return a validator of a dict's size. pydantic would check that only after every entry."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > limit:
+            raise ValueError(f"it has {len(value)} entries, but the limit is {limit}")
+        return value
+
+    return BeforeValidator(check)
 
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -113,7 +117,7 @@ class Body(Fields):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0)] | None = None
-    logit_bias: Annotated[dict[_TokenId, _Bias], BeforeValidator(_few_biases)] = {}
+    logit_bias: Annotated[dict[_TokenId, _Bias], at_most_entries(_MOST_BIASES)] = {}
     ignore_eos: bool = False
     cache_salt: str = ""
     cache_control: Hint = None

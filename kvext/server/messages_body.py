@@ -1,6 +1,7 @@
 """The body of Anthropic's `/v1/messages`, and its conversation as a chat's messages."""
 
 import itertools
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -24,9 +25,9 @@ from kvext.server.fields import (
 from kvext.server.turns import Turns
 from kvext.text.messages import Message
 
-# Claude Code starts its system prompt with a block that labels the request. The label differs each
+# Claude Code starts its system prompt with a line that labels the request. The label differs each
 # time, so with it no prefix would ever be found in the cache.
-_BILLING_LABEL = "x-anthropic-billing-header:"
+_BILLING_LABEL = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class TextBlock(History):
@@ -100,6 +101,8 @@ class ToolChoice(Fields):
 
     def for_openai(self) -> Any:
         if self.type == "tool":
+            if self.name is None:
+                raise InputError("tool_choice.name is missing")
             return {"type": "function", "function": {"name": self.name}}
         return "required" if self.type == "any" else self.type
 
@@ -155,9 +158,9 @@ class CountBody(Body):
 
     def as_messages(self) -> list[Message]:
         turns = Turns()
-        system = [block.text for block in self.system if not block.text.startswith(_BILLING_LABEL)]
-        if any(system):
-            turns.add_text("system", "\n".join(system))
+        system = _BILLING_LABEL.sub("", "\n".join(block.text for block in self.system))
+        if system:
+            turns.add_text("system", system)
         # Neighbouring entries of one role count as one turn.
         for role, entries in itertools.groupby(self.messages, key=lambda turn: turn.role):
             _add_turn(turns, role, [block for entry in entries for block in entry.content])

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from kvext.errors import InputError
 from kvext.scheduling.stepper import Progress, Submission
 from kvext.server.blocks import Block, add_parts
 from kvext.server.exchange import Event, Exchange, Json
@@ -26,6 +27,8 @@ class ResponseExchange(Exchange):
         self._history = as_messages(body.input)
         if body.previous_response_id is not None:
             self._history[:0] = client.responses.messages(body.previous_response_id)
+        if not (self._history or body.instructions):
+            raise InputError("input is empty")
         # As at OpenAI, instructions hold for one response, so they are not stored with it.
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
 
@@ -151,7 +154,7 @@ class ResponseExchange(Exchange):
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _item_id(self, block: Block) -> str:
-        # The response's id gives access to its conversation, so an item's id has only half of it.
+        # This has only half of the token, because the whole one unlocks the stored conversation.
         return f"{_ID_PREFIXES[block.kind]}_{self._token[:24]}{block.index}"
 
     def _finished_item(self, block: Block) -> Json:

@@ -15,6 +15,7 @@ from kvext.server.fields import (
     Limit,
     ToolName,
     Tools,
+    at_most_entries,
     string_as_part,
 )
 from kvext.server.turns import Turns
@@ -148,6 +149,7 @@ class ResponsesBody(Body):
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: dict[str, Any] = {}
     stream_options: StreamOptions = StreamOptions()
+    metadata: Annotated[dict[str, str], at_most_entries(64)] = {}  # The response repeats it.
     client_metadata: Hint = None
     max_tool_calls: Hint = None  # It counts only the calls of built-in tools.
     # These are accepted only with values that need no feature which kvext lacks.

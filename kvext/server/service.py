@@ -33,7 +33,7 @@ _SEARCH_FIELDS = {
 
 @dataclass(frozen=True)
 class Client:
-    """Stands for all who use one API key. They share nothing with those who use another."""
+    """Holds the state of one API key. Nothing is shared between keys."""
 
     key: str = field(repr=False)  # It is empty if the server has no key.
     responses: ResponseStore = field(default_factory=ResponseStore)

@@ -21,8 +21,8 @@ _TAG = re.compile(r"(<[^<>]+>|\[[A-Z_/]+\])")
 def forced_call(tools: Mapping[str, Schema], vocabulary: Any) -> str:
     """Return a grammar for one call as JSON: `{"name": "...", "arguments": {...}}`.
 
-    It also allows what a model writes next. Vocabularies have tokens such as `"}}]`, and a model
-    that is denied its usual one does not end its last string, but rambles on in it.
+    It also allows a trailing `]` and a line break, because the model's usual closing token may hold
+    them, as `"}}]` does. A model that is denied that token rambles on in its last string.
     """
     heads = [json.dumps(f'{{"name": "{name}", "arguments": ') for name in tools]
     start = f'start: ({_one_of_tools(heads)}) "}}" "]"? "\\n"?'

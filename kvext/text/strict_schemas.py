@@ -68,7 +68,7 @@ def _safe_schema(value: Any) -> Any:
         return [_safe_schema(item) for item in value]
     if not isinstance(value, dict):
         return value
-    if "patternProperties" in value:
+    if "patternProperties" in value:  # jsonschema would run these patterns on `re`.
         raise InputError("a strict tool cannot have patternProperties")
     if isinstance(value.get("pattern"), str):
         _compiled_pattern(value["pattern"])

@@ -118,7 +118,7 @@ def _schema(function: Settings) -> dict[str, Any]:
 
 
 def _without_unlisted_properties(schema: dict[str, Any]) -> dict[str, Any]:
-    """Give a tool that lists no parameters none, whereas any other such object would stay free."""
+    """Let a tool that lists no parameters take no arguments. Other such objects stay free."""
     if schema.get("required") or _COMBINING_KEYWORDS & schema.keys():
         return schema
     return {"additionalProperties": False} | schema

@@ -4,10 +4,12 @@ import json
 import logging
 import pathlib
 
+import jsonschema
 import pydantic
 import pytest
 
 from kvext.runtime.runtime import Runtime
+from kvext.text.guided_schemas import for_guidance
 from tests.checkpoints import EOS, talker
 from tests.server.serving import (
     CITY,
@@ -128,6 +130,22 @@ def test_an_object_has_only_the_keys_that_it_lists_if_it_lists_any(server, schem
     eager = {"logit_bias": {str(ids(",")[0]): 100, str(ids('"')[0]): 50, str(ids("}")[0]): -100}}
     [choice] = server.chat(response_format=format_of(schema), max_tokens=150, **eager).choices
     assert ("," in choice.message.content) == has_more
+
+
+def test_one_combined_object_leaves_the_others_closed():
+    combined = WET | {"anyOf": [CITY]}
+    schema = for_guidance("a", {"properties": {"a": combined, "b": WET}}, is_strict=True)
+    is_valid = jsonschema.Draft202012Validator(schema).is_valid
+    assert is_valid({"a": {"wet": True, "city": "Oslo"}})
+    assert not is_valid({"b": {"wet": True, "city": "Oslo"}})
+    assert not is_valid({"c": 1})
+
+
+def test_a_pattern_that_looks_ahead_is_ignored_unless_the_schema_is_strict(server):
+    for strict, status in (False, 200), (True, 400):
+        form = format_of({"type": "string", "pattern": "^(?!a).*$"}, strict=strict)
+        body = {"messages": [user("a")], "max_tokens": 1, "response_format": form}
+        assert server.http.post(CHAT, json=body).status_code == status
 
 
 def test_a_stop_string_applies_only_to_the_content(thinker, monkeypatch):

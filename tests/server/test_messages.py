@@ -57,6 +57,12 @@ def test_it_answers_and_counts_as_a_chat_completion_does(server):
     assert usage.input_tokens + 80 == chat.usage.prompt_tokens == counted.input_tokens
 
 
+def test_only_the_line_of_a_billing_label_is_left_out(server, monkeypatch):
+    prompts = server.script(monkeypatch, "a")
+    server.message(system="x-anthropic-billing-header: cch=1;\nBe brief")
+    assert prompts[0].startswith("<s>system:Be brief</s>")
+
+
 def test_thinking_text_and_calls_are_blocks_that_go_back_into_the_chats_prompt(server, monkeypatch):
     prompts = server.script(monkeypatch, REPLY)
     fields = {"tools": TOOLS, "thinking": THINKING}

@@ -83,11 +83,18 @@ def test_a_text_that_cannot_fit_is_refused_after_encoding_about_a_context_of_it(
 
 
 @pytest.mark.parametrize(
-    ("each", "count", "limit"),
-    [(lambda n: {"pattern": f"a{n}"}, 65, "64 different patterns"), (lambda n: {}, 2048, "2048")],
+    ("schema", "limit"),
+    [
+        ({"properties": {f"p{n}": {"pattern": f"a{n}"} for n in range(65)}}, "64 different"),
+        ({"patternProperties": {f"a{n}": {} for n in range(65)}}, "64 different"),
+        ({"pattern": "a" * 1025}, "1024 characters"),
+        ({"anyOf": [{"anyOf": [{}] * 500}] * 5}, "2048 JSON objects"),
+        ({"required": list(map(str, range(513)))}, "512 items"),
+        ({"properties": dict.fromkeys(map(str, range(513)), True)}, "512 items"),
+        ({"enum": list(range(10_000))}, "10000 JSON values"),
+    ],
 )
-def test_a_schema_that_is_slow_to_compile_is_refused(server, each, count, limit):
-    schema = {"properties": {f"p{n}": each(n) for n in range(count)}}
+def test_a_schema_that_is_slow_to_compile_is_refused(server, schema, limit):
     function = {"name": "f", "parameters": schema}
     for fields in (
         {"tools": [{"type": "function", "function": function | {"strict": True}}]},
