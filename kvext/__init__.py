@@ -40,14 +40,20 @@ from kvext.integrations.generation import generate, sample
 from kvext.integrations.paged_cache import PagedCache, PagedLayer
 from kvext.model import Model
 from kvext.params import GeneratorParams
+from kvext.scheduling.chat_calls import ChatReply
+from kvext.scheduling.chat_streams import AsyncChatStream, ChatStream
 from kvext.tensor import Tensor
+from kvext.text.reply_parser import ToolCall
 from kvext.tokenizer import Tokenizer, TokenizerStream
 from kvext.version import __version__ as __version__
 
 __all__ = [
     "Adapters",
+    "AsyncChatStream",
     "Audios",
     "CacheFullError",
+    "ChatReply",
+    "ChatStream",
     "Config",
     "Engine",
     "EngineCapabilities",
@@ -67,6 +73,7 @@ __all__ = [
     "Tensor",
     "Tokenizer",
     "TokenizerStream",
+    "ToolCall",
     "TurnOptions",
     "TurnUsage",
     "disable_telemetry_events",

@@ -26,7 +26,7 @@ class Adapters:
                 "kvext does not read .onnx_adapter files: give the peft folder that it was made "
                 "from, and a model that was exported without --adapter_path"
             )
-        source = Source(path)
+        source = Source(path, holds="adapter")
         if source.gguf:
             raise InputError("kvext does not read GGUF adapters: give the peft folder instead")
         self._by_name[name] = self._core.read_adapter(source)

@@ -14,6 +14,8 @@ from kvext.text.stop_strings import checked_stop
 DEFAULT_BATCH_SIZE = 32
 # A scheduler has one value of these, so a single prompt or turn cannot set them.
 BATCH_OPTIONS = ("batch_size", "chunk_size")
+# A front that gives one reply to a prompt starts from these, whatever the model's defaults are.
+ONE_REPLY = {"num_beams": 1, "num_return_sequences": 1}
 _MOST_LOGPROBS = 1024
 _SPECULATION_LIMITS = {
     "ngram_size": (0, MOST_NGRAM_SIZE),
@@ -68,11 +70,13 @@ def _draft_core(core: ModelCore, model: Any) -> ModelCore:
 
 def batch_options(core: ModelCore, arguments: Mapping[str, Any]) -> Options:
     """Return the options for all the prompts of one scheduler."""
-    return with_arguments(core, core.defaults, {"batch_size": DEFAULT_BATCH_SIZE, **arguments})
+    defaults = core.defaults.with_search_options(ONE_REPLY)
+    return with_arguments(core, defaults, {"batch_size": DEFAULT_BATCH_SIZE, **arguments})
 
 
 def with_arguments(core: ModelCore, options: Options, arguments: Mapping[str, Any]) -> Options:
     """Return the options with any of `generate_many`'s keyword arguments applied."""
+    check_limit_name(arguments)
     search = {}
     for name, value in arguments.items():
         if name == "max_new_tokens":
@@ -119,9 +123,16 @@ def sampling_parameters_given(options: Options) -> dict[str, float]:
     }
 
 
+def check_limit_name(arguments: Mapping[str, Any]) -> None:
+    """Refuse OpenAI's names for `max_new_tokens`, and say which name to use."""
+    for name in "max_tokens", "max_completion_tokens":
+        if name in arguments:
+            raise InputError(f"{name} is not an option: did you mean max_new_tokens?")
+
+
 def check_one_beam(options: Options) -> None:
     """Raise unless a scheduler can run prompts with these options."""
-    for name in "num_beams", "num_return_sequences":
+    for name in ONE_REPLY:
         count = getattr(options, name)
         if count > 1:
             raise InputError(f"{name} is {count}, but many prompts are run with only 1 each")

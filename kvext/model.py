@@ -29,7 +29,7 @@ from kvext.text.token_ids import TokenIds
 
 Messages = str | Sequence[dict[str, Any]]
 Tools = Sequence[dict[str, Any]] | None
-ToolChoice = str | dict[str, Any]
+ToolChoice = str | dict[str, Any] | None
 Schema = dict[str, Any] | type | None
 
 
@@ -170,7 +170,7 @@ class Model:
         request = ChatRequest(
             messages, tools, tool_choice, schema, max_new_tokens, stop, adapter, options
         )
-        prepare = partial(ChatCall, self.core, request, streams=False)
+        prepare = partial(ChatCall, self.core, request.copied(), streams=False)
         stream = AsyncChatStream(self._background, prepare)
         async for _ in stream:
             pass
@@ -191,7 +191,7 @@ class Model:
         request = ChatRequest(
             messages, tools, tool_choice, schema, max_new_tokens, stop, adapter, options
         )
-        prepare = partial(ChatCall, self.core, request, streams=True)
+        prepare = partial(ChatCall, self.core, request.copied(), streams=True)
         return AsyncChatStream(self._background, prepare)
 
     def generate_many(

@@ -185,7 +185,7 @@ SEARCH_OPTIONS = {
 def _checked(name: str, value: Any) -> Any:
     if name not in SEARCH_OPTIONS:
         known = [*SEARCH_OPTIONS, *IGNORED_OPTIONS]
-        close = difflib.get_close_matches(name, known, n=1)
+        close = ["random_seed"] if name == "seed" else difflib.get_close_matches(name, known, n=1)
         hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
         raise InputError(f"{name} is not a search option: {hint}")
     if name == "logit_bias":

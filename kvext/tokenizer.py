@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,16 +136,22 @@ class Tokenizer:
         messages: str | list[dict[str, Any]],
         tools: list[dict[str, Any]] | None = None,
         add_generation_prompt: bool = True,
+        *,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> NDArray[np.int32]:
         """Return the ids of the prompt that `Model.chat` would give the model.
 
         A special token's spelling in a message stays ordinary text, so it cannot forge a turn.
+        The keys of `chat_template_kwargs` override those that `update_options` has set.
         """
+        checked_type("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a dict")
         prompt = self._chat.prompt(
             as_messages(messages),
             max_length=INT32_MAX,
             tools=() if tools is None else tools,
-            chat_template_kwargs=self._template_variables,
+            reasoning_effort=reasoning_effort,
+            chat_template_kwargs={**self._template_variables, **(chat_template_kwargs or {})},
             add_generation_prompt=checked_flag("add_generation_prompt", add_generation_prompt),
         )
         return np.array(prompt.tokens, np.int32)

@@ -115,9 +115,10 @@ VALID = {
     "tools": {"None", "[]"},
     "schema": {"None", "{}", "{1: 2}"},  # JSON Schema ignores a keyword that it does not know.
     **{f"Model.{name}(max_new_tokens)": {"None", "0"} for name in CHATS},
-    "Model.chat(parallel_tool_calls)": {"True"},
-    "Model.chat(reasoning_effort)": {"None"},
-    "Model.chat(chat_template_kwargs)": {"{}"},
+    "tool_choice": {"None"},
+    "reasoning_effort": {"None"},
+    "chat_template_kwargs": {"None", "{}"},
+    "Model.chat(parallel_tool_calls)": {"None", "True"},
     "Tokenizer.encode_chat(add_generation_prompt)": {"True"},
     "Model(max_cache_bytes)": {"None"} | INT64,
     "Model.generate_many(prompts)": {"[]", "[text]", "ragged ids"},
@@ -256,7 +257,16 @@ def calls(w):
     found = [
         *[(getattr(w.model, name), chat) for name in CHATS[1:]],
         (w.model.chat, chat | for_prompt),
-        (t.encode_chat, {"messages": "a", "tools": None, "add_generation_prompt": True}),
+        (
+            t.encode_chat,
+            {
+                "messages": "a",
+                "tools": None,
+                "add_generation_prompt": True,
+                "reasoning_effort": None,
+                "chat_template_kwargs": {},
+            },
+        ),
         (
             kvext.Model,
             {
@@ -461,8 +471,12 @@ def test_the_sweep_covers_every_public_argument():
     public = [getattr(module, name) for module in (kvext, ops) for name in module.__all__]
     classes = [each for each in public if inspect.isclass(each) and type(each) is type]
     members = [getattr(each, name) for each in classes for name in vars(each) if name[0] != "_"]
-    # Users only read these three, and do not make the error. The last needs a GPU.
+    # Users receive objects of these classes, and do not make them. The function needs a GPU.
     apart = (
+        kvext.ChatReply,
+        kvext.ChatStream,
+        kvext.AsyncChatStream,
+        kvext.ToolCall,
         kvext.EngineEvent,
         kvext.TurnUsage,
         kvext.EngineCapabilities,

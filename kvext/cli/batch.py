@@ -22,6 +22,7 @@ from kvext.cli.flags import (
     split_adapters,
     system_messages,
 )
+from kvext.cli.replies import is_whole_json
 from kvext.cli.terminal import report
 from kvext.errors import InputError
 from kvext.model import Model
@@ -39,6 +40,7 @@ class _Tally:
     n_errors: int = 0
     n_cut: int = 0
     n_cut_in_json: int = 0
+    n_stopped_in_json: int = 0  # documents that a stop string cut short
 
     def add(self, record: Record, result: dict[str, Any]) -> None:
         self.n_lines += 1
@@ -47,6 +49,8 @@ class _Tally:
         elif result["stop_reason"] == "length":
             self.n_cut += 1
             self.n_cut_in_json += self._asks_for_json(record.fields)
+        elif result["stop_reason"] == "stop" and self._asks_for_json(record.fields):
+            self.n_stopped_in_json += not is_whole_json(result.get("text") or "")
 
     def report(self, target: Path) -> int:
         """Say what went wrong, if anything, and return the exit status."""
@@ -56,11 +60,16 @@ class _Tally:
                 f"kvext: {self.n_cut} of {self.n_lines} replies were cut short by a limit on "
                 f'their length{in_json}: see "stop_reason" in {target}'
             )
+        if self.n_stopped_in_json:
+            report(
+                f"kvext: {self.n_stopped_in_json} of {self.n_lines} replies were cut short by a "
+                f'stop string, under a schema: see "stop_reason" in {target}'
+            )
         if self.n_errors:
             report(
                 f'kvext: {self.n_errors} of {self.n_lines} lines failed: see "error" in {target}'
             )
-        return int(bool(self.n_errors or self.n_cut_in_json))
+        return int(bool(self.n_errors or self.n_cut_in_json or self.n_stopped_in_json))
 
     def _asks_for_json(self, fields: dict[str, Any]) -> bool:
         match fields:

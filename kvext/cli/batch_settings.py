@@ -1,7 +1,7 @@
 """The settings that decide a batch's results, which its output keeps for `--resume` to compare.
 
-Threads, the batch size, the pool's size and the device change a result only by rounding, so they
-are left out: a job may be finished on another machine. So is speculation, for the same reason.
+Threads, the batch size, the pool's size, the device and speculation are left out, because they
+change a result only by rounding. A job may therefore be finished on another machine.
 """
 
 import hashlib

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kvext.adapters import Adapters
+from kvext.arguments import ONE_REPLY
 from kvext.checks import checked_int, checked_path
 from kvext.config import Config
 from kvext.errors import InputError
@@ -19,6 +20,7 @@ from kvext.params import GeneratorParams
 from kvext.runtime.device_check import usable_device
 from kvext.settings import parse_object
 from kvext.system import allowance
+from kvext.text.guided_schemas import for_guidance
 from kvext.text.messages import Message
 
 
@@ -79,8 +81,9 @@ def search_options(flags: Namespace) -> dict[str, Any]:
 
 
 def new_generator(model: Model, **options: Any) -> Generator:
+    """Return a generator of one row, whatever the model's defaults are."""
     params = GeneratorParams(model)
-    params.set_search_options(**options)
+    params.set_search_options(**(ONE_REPLY | {"batch_size": 1} | options))
     return Generator(model, params)
 
 
@@ -89,7 +92,8 @@ def json_schema(flags: Namespace) -> tuple[str, Any] | None:
     if flags.json_schema is None:
         return None
     path = checked_path("--json-schema", flags.json_schema)
-    return "json_schema", parse_object(path.read_bytes(), f"--json-schema {path}")
+    name = f"--json-schema {path}"
+    return "json_schema", for_guidance(name, parse_object(path.read_bytes(), name), is_strict=False)
 
 
 def named_adapters(given: list[str]) -> dict[str, str]:

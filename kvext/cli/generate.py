@@ -14,13 +14,15 @@ from kvext.cli.flags import (
     split_adapters,
     system_messages,
 )
-from kvext.cli.replies import print_reply
+from kvext.cli.replies import is_whole_json, print_reply
+from kvext.cli.terminal import report
 from kvext.errors import InputError
 from kvext.generator import set_speculation
 from kvext.model import core_of
 from kvext.scheduling.prompts import ids_of
 from kvext.text.lengths import check_characters
 from kvext.text.reply import Reply
+from kvext.text.reply_parser import ParsedReply
 from kvext.text.stop_strings import checked_stop
 
 
@@ -63,6 +65,10 @@ def run(flags: Namespace) -> int:
     reply = Reply(core.codec, tokens, flags.max_new_tokens, checked_stop(flags.stop), chat)
     progress.prefill(generator, tokens)
     is_cut = print_reply(generator, reply)
+    if guidance and reply.stop_reason == "stop":
+        is_cut = not is_whole_json(ParsedReply(reply.parts).content)
+        if is_cut:
+            report("kvext: the JSON document was cut short by --stop")
     return int(is_cut and guidance is not None)  # Half a JSON document is of no use to a caller.
 
 

@@ -1,6 +1,7 @@
 """Generates a reply and prints it as it comes, for `kvext chat` and `kvext generate`."""
 
 import itertools
+import json
 import sys
 import time
 from collections.abc import Iterable
@@ -31,6 +32,18 @@ def print_reply(generator: Generator, reply: Reply) -> bool:
         noun = "token" if n_tokens == 1 else "tokens"
         report(f"({n_tokens} {noun}, {n_tokens / seconds:.1f} tokens/s)")
     return is_cut
+
+
+def is_whole_json(text: str) -> bool:
+    """Return whether the text before a stop string is a whole JSON document.
+
+    A bare number does not count, because it may have lost its last digits.
+    """
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return not text[-1].isdigit()
 
 
 def _print_parts(parts: Iterable[Part]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from kvext.adapters import Adapters
 from kvext.arguments import (
     BATCH_OPTIONS,
+    ONE_REPLY,
     sampling_parameters_given,
     with_given_options,
     with_guidance,
@@ -144,7 +145,7 @@ class TurnOptions:
         self._set(adapter=self._core.adapter(adapters, name))
 
     def reset(self) -> None:
-        self.settings = TurnSettings(self._core.defaults)
+        self.settings = TurnSettings(self._core.defaults.with_search_options(ONE_REPLY))
 
     def _set(self, **changes: Any) -> None:
         self.settings = replace(self.settings, options=replace(self.settings.options, **changes))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvext.adapters import Adapters
-from kvext.arguments import DEFAULT_BATCH_SIZE, batch_options, check_one_beam
+from kvext.arguments import DEFAULT_BATCH_SIZE, batch_options, check_limit_name, check_one_beam
 from kvext.checks import INT32_MAX, checked_choice, checked_int, checked_type
 from kvext.errors import InputError, import_extra
 from kvext.model import Model
@@ -75,6 +75,7 @@ def generate_dataset(
         **search_options,
     }
     # The actors check the options against the model. What needs no model is refused here.
+    check_limit_name(search_options)
     options = Options(INT32_MAX, batch_size=DEFAULT_BATCH_SIZE).with_search_options(search_options)
     check_one_beam(options)
     checked_type("adapters", adapters, Mapping | None, "a dict of folders by name")

@@ -26,7 +26,10 @@ _MOST_CHOICES = 40
 class Source:
     """Finds and reads a model's files by name, in a local folder or on the hub."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str], revision: str | None = None, holds: str = "model"
+    ) -> None:
+        """Find the source. If it is missing, the error uses `holds` for the kind of folder."""
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"source must be a folder or a hub id, not {type(source).__name__}")
         checked_type("revision", revision, str | None, "a string or None")
@@ -45,7 +48,7 @@ class Source:
         elif isinstance(source, str) and (found := hub.parse(source, revision)):
             self._place, self.gguf = found
         else:
-            kind = "GGUF file" if path.suffix.lower() == ".gguf" else "model folder"
+            kind = "GGUF file" if path.suffix.lower() == ".gguf" else f"{holds} folder"
             raise InputError(f"there is no {kind} at {self.name!r:.200}")
         if revision is not None and self.is_local:
             raise InputError(f"revision is {shown(revision)}, but {self.name} is not a hub id")

@@ -41,7 +41,11 @@ class _Worker(threading.Thread):
     """Takes steps until no request is left."""
 
     def __init__(self, core: ModelCore, lock: threading.RLock) -> None:
-        """`lock` is held while a request is submitted, so that none comes after the last step."""
+        """Take the lock that `Background.submit` holds while it adds a request.
+
+        The worker holds the same lock while it decides to finish. So no request can be added to
+        a worker that has taken its last step.
+        """
         super().__init__(name="kvext-chat", daemon=True)
         self.stepper = Stepper(core, batch_options(core, {}))
         self.is_finished = False

@@ -26,6 +26,23 @@ class ChatRequest(NamedTuple):
     adapter: Any
     options: dict[str, Any]
 
+    def copied(self) -> "ChatRequest":
+        """Return a request that later changes to the caller's lists and dicts do not reach."""
+        try:
+            return ChatRequest(*map(_with_new_containers, self))
+        except RecursionError:
+            raise InputError("messages, tools or options are nested too deeply") from None
+
+
+def _with_new_containers(value: Any) -> Any:
+    """Copy lists, tuples and dicts at any depth. Share other objects, such as a draft model."""
+    if isinstance(value, dict):
+        return {key: _with_new_containers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_with_new_containers(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
 
 @dataclass(frozen=True)
 class ChatReply:
@@ -93,8 +110,7 @@ def as_messages(given: Any) -> Any:
 def _prompt_arguments(request: ChatRequest) -> dict[str, Any]:
     """Return the arguments for `Chat.prompt`."""
     given = {name: value for name, value in request.options.items() if name in CHAT_ARGUMENTS}
-    tools = () if request.tools is None else request.tools
-    return given | {"tools": tools, "tool_choice": request.tool_choice}
+    return given | {"tools": request.tools, "tool_choice": request.tool_choice}
 
 
 def _generation_arguments(request: ChatRequest) -> dict[str, Any]:

@@ -24,7 +24,8 @@ class _Reading:
 
     def __init__(self, background: Background, call: ChatCall | None) -> None:
         self._background = background
-        self.call = call  # An event loop makes it later, on another thread.
+        # An asynchronous stream has no call until it is first read. `async_pieces` then makes one.
+        self.call = call
         self._has_reader = False
         self._is_cancelled = False
 
@@ -71,7 +72,10 @@ class _Reading:
         return not (self._is_cancelled or (self.call and self.call.stop_reason))
 
     def _takes_reader(self) -> bool:
-        """Return whether there is anything to read. Raise if an earlier loop left some unread."""
+        """Note that a loop has started, and return whether the reply is still running.
+
+        Raise if an earlier loop started on this stream and did not reach the reply's end.
+        """
         if self._has_reader and not (self.call and self.call.stop_reason):
             raise TerminatedError("a stream serves one loop, and leaving that loop cancels it")
         self._has_reader = True
@@ -95,7 +99,9 @@ class ChatStream:
         return self._reading.reply()
 
     def __iter__(self) -> Iterator[str]:
-        return self._kept or self._reading.pieces()
+        pieces = self._kept or self._reading.pieces()
+        self._kept = None  # Only the loop may hold it, so that leaving the loop cancels the reply.
+        return pieces
 
     def __next__(self) -> str:
         self._kept = iter(self)
@@ -120,7 +126,9 @@ class AsyncChatStream:
         return self._reading.reply()
 
     def __aiter__(self) -> AsyncIterator[str]:
-        return self._kept or self._reading.async_pieces(self._prepare)
+        pieces = self._kept or self._reading.async_pieces(self._prepare)
+        self._kept = None  # Only the loop may hold it, so that leaving the loop cancels the reply.
+        return pieces
 
     async def __anext__(self) -> str:
         self._kept = aiter(self)

@@ -54,7 +54,7 @@ def chat_prompt(
 ) -> tuple[ChatPrompt, Options]:
     """Return a conversation's prompt, and the options for its reply.
 
-    The arguments are those of `Chat.prompt`.
+    The arguments are those of `Chat.prompt`. One that is None counts as absent.
     """
     grammar = options.grammar
     schema = json.loads(grammar.text) if grammar and grammar.kind == "json_schema" else None
@@ -63,7 +63,7 @@ def chat_prompt(
         max_length=options.max_length,
         is_guided=grammar is not None,
         schema=schema if isinstance(schema, dict) else None,
-        **arguments,
+        **{name: value for name, value in arguments.items() if value is not None},
     )
     if prompt.grammar is None:
         return prompt, options

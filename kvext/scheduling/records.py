@@ -14,6 +14,7 @@ from kvext.options import SEARCH_OPTIONS
 from kvext.scheduling.in_order import Result
 from kvext.scheduling.prompts import CHAT_ARGUMENTS
 from kvext.settings import Settings
+from kvext.text.guided_schemas import for_guidance
 
 
 def _random_seed(name: str, value: Any) -> int:
@@ -22,16 +23,20 @@ def _random_seed(name: str, value: Any) -> int:
 
 
 def _guidance(name: str, value: Any) -> tuple[str, Any] | None:
-    form = Settings({name: value}, "the fields").section(name)
+    if not isinstance(value, dict):
+        raise InputError(f"{name} is {shown(value)}, but must be an object")
+    form = Settings(value, name)
     kinds = "text", "json_object", "json_schema"
     kind = checked_choice(f"{name}.type", form.text("type"), kinds)
     if (kind == "json_schema") != ("json_schema" in form):
         raise InputError(f"{name} must have a json_schema if, and only if, that is its type")
     if kind == "json_schema":
-        schema = form.section("json_schema").values.get("schema")
+        section = form.section("json_schema")
+        schema = section.values.get("schema")
         if not isinstance(schema, dict):
             raise InputError(f"{name}.json_schema.schema is {shown(schema)}, but must be an object")
-        return "json_schema", schema
+        is_strict = section.flag("strict", False)
+        return "json_schema", for_guidance(f"the schema in {name}", schema, is_strict)
     return ("json_schema", {"type": "object"}) if kind == "json_object" else None
 
 

@@ -24,8 +24,9 @@ _TYPE_NAMES = {
 def text_or_value(schema: Mapping[str, Any], key: str, text: str, value: Any) -> Any:
     """Return the argument `key` as its `text`, or as the `value` that this text spells.
 
-    `schema` is that of all the tool's arguments. If it allows both, a number or a boolean stays
-    text, which loses nothing. If it allows neither, only the types of its constants are compared.
+    `schema` describes all of the tool's arguments. Where it allows both readings, a number or a
+    boolean is returned as text, because the text keeps every digit. Where it allows neither, the
+    check is repeated with each `enum` and `const` standing for the types of its values.
     """
     for compares_constants in True, False:
         allows_text = _Judge(schema, compares_constants).verdict(schema, {key: text})
@@ -37,6 +38,16 @@ def text_or_value(schema: Mapping[str, Any], key: str, text: str, value: Any) ->
     return value
 
 
+def may_be_text(schema: Mapping[str, Any], key: str, text: str) -> bool:
+    """Return whether the schema leaves it possible that the argument `key` is that string."""
+    return _Judge(schema, compares_constants=True).verdict(schema, {key: text}) is not False
+
+
+def forbids_key(schema: Mapping[str, Any], key: str) -> bool:
+    """Return whether it is certain that the schema allows no argument of that name."""
+    return _Judge(schema, compares_constants=True).forbids(schema, key)
+
+
 class _Judge:
     """Checks a value against the keywords of a schema that decide types."""
 
@@ -45,6 +56,7 @@ class _Judge:
         self._compares_constants = compares_constants
         # References may be circular, or reach one schema in exponentially many ways.
         self._verdicts: dict[tuple[int, bool], Verdict] = {}
+        self._forbidding: dict[int, bool] = {}
 
     def verdict(self, schema: Any, value: Any, is_arguments: bool = True) -> Verdict:
         """Judge an object that holds one argument, or else the value of that argument."""
@@ -62,11 +74,39 @@ class _Judge:
             verdicts.append(_any_of(self.verdict(each, value, is_arguments) for each in options))
         if is_arguments:
             [(key, argument)] = value.items()
-            verdicts.append(self.verdict(_property_in(schema, key), argument, is_arguments=False))
+            verdicts.append(self._argument_verdict(schema, key, argument))
         else:
             verdicts += [_type_verdict(schema, value), self._constants_verdict(schema, value)]
         self._verdicts[visit] = _all_of(verdicts)
         return self._verdicts[visit]
+
+    def forbids(self, schema: Any, key: str) -> bool:
+        """Return whether an object that fits the schema cannot have that key."""
+        if not isinstance(schema, Mapping):
+            return False
+        if id(schema) in self._forbidding:
+            return self._forbidding[id(schema)]
+        self._forbidding[id(schema)] = False
+
+        is_closed = schema.get("additionalProperties") is False
+        may_list = key in _mapping_in(schema, "properties") or schema.get("patternProperties")
+        parts = [self._referred_to(schema.get("$ref")), *_list_in(schema, "allOf")]
+        reasons = [is_closed and not may_list, *(self.forbids(part, key) for part in parts)]
+        for keyword in "anyOf", "oneOf":
+            if options := _list_in(schema, keyword):
+                reasons.append(all(self.forbids(each, key) for each in options))
+        self._forbidding[id(schema)] = any(reasons)
+        return self._forbidding[id(schema)]
+
+    def _argument_verdict(self, schema: Mapping[str, Any], key: str, argument: Any) -> Verdict:
+        """Judge one argument. No pattern is run, so any of `patternProperties` may apply to it."""
+        properties = _mapping_in(schema, "properties")
+        possible = list(_mapping_in(schema, "patternProperties").values())
+        if key not in properties:
+            possible.append(schema.get("additionalProperties"))
+        elif (listed := self.verdict(properties[key], argument, is_arguments=False)) is not None:
+            return listed
+        return _any_of(self.verdict(each, argument, is_arguments=False) for each in possible)
 
     def _constants_verdict(self, schema: Mapping[str, Any], value: Any) -> Verdict:
         constants = [schema["const"]] if "const" in schema else _list_in(schema, "enum")
@@ -90,11 +130,9 @@ class _Judge:
         return found
 
 
-def _property_in(schema: Mapping[str, Any], key: str) -> Any:
-    properties = schema.get("properties")
-    if isinstance(properties, Mapping) and key in properties:
-        return properties[key]
-    return schema.get("additionalProperties")
+def _mapping_in(schema: Mapping[str, Any], keyword: str) -> Mapping[str, Any]:
+    items = schema.get(keyword)
+    return items if isinstance(items, Mapping) else {}
 
 
 def _type_verdict(schema: Mapping[str, Any], value: Any) -> Verdict:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from kvext.text.argument_types import text_or_value
+from kvext.text.argument_types import forbids_key, may_be_text, text_or_value
 
 Schemas = Mapping[str, Mapping[str, Any]]  # the schema of each tool's arguments, by the tool's name
 
@@ -78,14 +78,33 @@ def read_qwen_xml(text: str, schemas: Schemas) -> list[Call]:
     Nothing in a value is escaped. So a closing tag counts only if the next tag follows it.
     """
     function = r"<function=([^>]*)>(.*?)</function>(?=\s*(?:<function=|\Z))"
-    parameter = r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"
     calls = []
     for call in _whole_matches(function, text):
-        pairs = [(each[1], each[2]) for each in _whole_matches(parameter, call[2])]
+        pairs = _qwen_parameters(call[2], schemas[call[1]])
         if any(value.count("<parameter=") > value.count("</parameter>") for _, value in pairs):
             raise ValueError("a parameter is not closed")
         calls.append(_typed_call(call[1], pairs, schemas))
     return calls
+
+
+def _qwen_parameters(text: str, schema: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return each parameter's key and text.
+
+    A parameter whose key the schema forbids is part of the value before it, if that may be text.
+    """
+    parameter = r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"
+    pairs: list[tuple[str, str]] = []
+    value_start = 0
+    for match in _whole_matches(parameter, text):
+        if pairs and forbids_key(schema, match[1]):
+            key = pairs[-1][0]
+            joined = text[value_start : match.end(2)]
+            if may_be_text(schema, key, joined):
+                pairs[-1] = key, joined
+                continue
+        pairs.append((match[1], match[2]))
+        value_start = match.start(2)
+    return pairs
 
 
 def read_minicpm_xml(text: str, schemas: Schemas) -> list[Call]:

@@ -103,7 +103,10 @@ class Probes:
         return all(each["content"] in text for each in messages if each in systems)
 
     def shows_system_before(self, messages: list[Message]) -> bool:
-        """Return whether a system message is shown before these, or else the template says why."""
+        """Return whether the template shows a system message that comes before these messages.
+
+        Also return True if the template refuses them, so that the caller gets its own error.
+        """
         text = self._render([_message("system", _SENTINELS[2]), *messages])
         return not text or _SENTINELS[2] in text
 

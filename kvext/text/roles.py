@@ -31,9 +31,10 @@ def check_roles(chat_format: ChatFormat, messages: list[Message]) -> None:
 def fit_system_messages(
     chat_format: ChatFormat, messages: list[Message], has_tools: bool
 ) -> list[Message]:
-    """Put a first system message that the template would drop before a user's text.
+    """Return the messages in a form in which the template shows every system message.
 
-    A later one has no such place, so it is refused.
+    If the template would drop the opening system message, its text is moved to the start of a
+    user's message. If the template would drop a later system message, the conversation is refused.
     """
     roles = [message["role"] for message in messages]
     has_first = roles[0] == "system"

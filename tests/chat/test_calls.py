@@ -13,7 +13,7 @@ from kvext.text.guided_schemas import for_guidance
 from tests.adapters import tiny_adapter
 from tests.checkpoints import NO_EOS, generate, new_generator, talker
 from tests.peer import hub_folder
-from tests.server.serving import served, user
+from tests.server.serving import served, user, with_template
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIGHT = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
@@ -162,3 +162,33 @@ def test_closing_a_schema_never_forbids_a_key_that_it_asks_for(schema, allows_bo
 def test_what_a_chat_cannot_do_is_refused_by_name(arguments, message):
     with pytest.raises(ValueError, match=message):
         talker().load().chat("Hi", **arguments)
+
+
+def test_openais_names_get_a_hint_and_none_counts_as_absent():
+    model = talker().load()
+    for theirs, ours in ("max_tokens", "max_new_tokens"), ("seed", "random_seed"):
+        with pytest.raises(ValueError, match=f"did you mean {ours}"):
+            model.chat("Hi", **{theirs: 3})
+    reply = model.chat("Hi", tool_choice=None, parallel_tool_calls=None, max_new_tokens=3)
+    assert isinstance(reply, kvext.ChatReply)
+    assert reply.tokens == model.chat("Hi", max_new_tokens=3).tokens
+
+
+def test_an_asynchronous_stream_keeps_the_messages_of_its_call():
+    model = talker().load()
+    messages = [user("Hi")]
+    stream = model.astream_chat(messages, max_new_tokens=5)
+    messages[0]["role"] = "nobody"
+    messages.append(None)
+    asyncio.run(read_async(stream))
+    assert isinstance(stream, kvext.AsyncChatStream)
+    assert stream.reply.tokens == model.chat("Hi", max_new_tokens=5).tokens
+
+
+def test_encode_chat_takes_the_templates_variables():
+    template = "{% for m in messages %}{{ m.content }}{% endfor %} {{reasoning_effort}} {{mood}}"
+    tokenizer = kvext.Tokenizer(with_template(template))
+    tokenizer.update_options(chat_template_kwargs='{"mood": "sad"}')
+    for variables, mood in (None, "sad"), ({"mood": "glad"}, "glad"):
+        prompt = tokenizer.encode_chat("Hi", reasoning_effort="low", chat_template_kwargs=variables)
+        assert tokenizer.decode(prompt) == f"Hi low {mood}"

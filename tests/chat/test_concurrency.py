@@ -202,3 +202,25 @@ os.wait()
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     assert "forked process" in done.stdout
+
+
+def test_leaving_a_loop_cancels_a_stream_that_next_has_read_from():
+    model = talker().load()
+    stream = model.stream_chat("Hi", **ENDLESS)
+    next(stream)
+    for _ in stream:
+        break
+    with pytest.raises(RuntimeError, match="serves one loop"):
+        next(stream)
+    assert_comes_to_rest(model)
+
+    async def leave():
+        stream = model.astream_chat("Hi", **ENDLESS)
+        await anext(stream)
+        async for _ in stream:
+            break
+        with pytest.raises(RuntimeError, match="serves one loop"):
+            await anext(stream)
+        await asyncio.to_thread(assert_comes_to_rest, model)
+
+    asyncio.run(leave())

@@ -425,3 +425,48 @@ def test_a_role_that_the_template_does_not_know_is_refused_by_name(files):
     assert "messages.0.role is 'human'" in refused["error"]
     assert refused["line"] == 1
     assert len(answered["tokens"]) == 8
+
+
+def test_a_stop_string_inside_a_json_document_is_a_cut(files, tmp_path, capsys):
+    (schema := tmp_path / "schema.json").write_text('{"const": "abcd"}')
+    flags = [f"--json-schema={schema}", "--stop=c"]
+    assert main(["generate", str(talker().folder), "Hi", "--device=cpu", *flags]) == 1
+    assert "cut short by --stop" in capsys.readouterr().err
+
+    number = {"prompt": "a", "guidance": ["json_schema", {"const": 1234}], "stop": "3"}
+    for line, more in ({"prompt": "a"}, flags), (number, []):
+        answers(files, [line], *more, status=1)
+        assert main(command(files, "--resume", *more)) == 1
+        assert capsys.readouterr().err.count("cut short by a stop string") == 2
+    answers(files, [{"prompt": "a", "guidance": ["regex", "abcd"]}], "--stop=c")
+    assert "cut short" not in capsys.readouterr().err
+
+
+def test_a_schema_follows_the_servers_rules_unless_it_is_guidance(files, tmp_path):
+    schema = CITY | {"properties": {"city": {"const": "Rome"}, "a": {"uniqueItems": True}}}
+    (path := tmp_path / "schema.json").write_text(json.dumps(schema))
+
+    def asking(schema, **more):
+        form = {"type": "json_schema", "json_schema": {"schema": schema, **more}}
+        return {"prompt": "a", "response_format": form}
+
+    lines = [asking(schema, strict=True), {"prompt": "a", "guidance": ["json_schema", schema]}]
+    lines += [asking(schema), {"prompt": "a"}, {"prompt": "a", "response_format": "json"}]
+    strict, exact, lenient, flagged, bad = answers(files, lines, f"--json-schema={path}", status=1)
+    assert "uniqueItems" in strict["error"]
+    assert "uniqueItems" in exact["error"]
+    assert lenient["tokens"] == flagged["tokens"]
+    assert bad["error"] == "response_format is 'json', but must be an object"
+
+    # The bias makes the model start another key wherever the grammar lets it.
+    eager = {"logit_bias": {ids(",")[0]: 100, ids("}")[0]: 50, ids('"')[0]: 40}, "max_tokens": 30}
+    lines = [asking(CITY), {"prompt": "a", "guidance": ["json_schema", CITY]}]
+    closed, free = answers(files, [line | eager for line in lines], status=1)
+    assert json.loads(closed["text"]) == {"city": "Rome"}
+    assert '"Rome",' in free["text"]
+
+
+def test_a_missing_adapter_is_called_an_adapter(files, tmp_path, capsys):
+    files[0].write_text('{"prompt": "a"}')
+    assert main(command(files, f"--adapter={tmp_path / 'absent'}"))
+    assert "there is no adapter folder at" in capsys.readouterr().err

@@ -258,3 +258,38 @@ def test_no_key_of_transformers_is_overlooked():
 def test_a_malformed_value_is_named(keys, message):
     with pytest.raises(ValueError, match=f"generation_config.json in .*{message}"):
         with_keys(**keys).load()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"num_beams": 3}, {"num_return_sequences": 2}, {"num_beams": 3, "num_return_sequences": 2}],
+    ids=str,
+)
+def test_a_front_that_gives_one_reply_ignores_the_models_beams(keys, tmp_path, monkeypatch, capsys):
+    source = tmp_path / "in.jsonl"
+    source.write_text('{"prompt": "Hi"}')
+
+    def replies(checkpoint):
+        model = checkpoint.load()
+        found = [model.chat("Hi", max_new_tokens=5).tokens]
+        found += [result.tokens for result in model.generate_many([PROMPT], 5)]
+
+        engine = kvext.Engine(model)
+        request = engine.create_request()
+        options = kvext.TurnOptions(request)
+        options.set_max_generated_tokens(5)
+        request.begin_turn(np.array(PROMPT, np.int32), options)
+        buffer = engine.create_event_buffer(8)
+        while engine.has_pending_requests():
+            found += [event.token for event in engine.run(buffer)]
+
+        target = tmp_path / "out.jsonl"
+        batch = ["generate", f"--input={source}", f"--output={target}", "--overwrite"]
+        flags = [str(checkpoint.folder), "--device=cpu", "--max-new-tokens=5", "--temperature=0"]
+        for command, *more in ["generate", "Hi"], ["chat"], batch:
+            monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n"), "utf-8"))
+            assert main([command, flags[0], *more, *flags[1:]]) == 0
+            found.append(capsys.readouterr().out)
+        return [*found, json.loads(target.read_text())["tokens"]]
+
+    assert replies(with_keys(**keys)) == replies(with_keys())

@@ -357,3 +357,36 @@ def test_only_a_whole_reply_of_llama_is_a_call():
     assert own.parse(f"<|python_tag|>{NOW}", TOOLS) == ("", "", CALLS[1:])
     for text in '{"name": "Ann"}', f"Try {NOW}":
         assert own.parse(text, TOOLS) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("listed", "patterns", "expected"),
+    [
+        ({}, {"^v": {"type": "string"}}, "3.10"),
+        ({"v": {}}, {"^v": {"type": "string"}}, "3.10"),
+        ({}, {"^v": {"type": "number"}}, 3.1),
+        ({}, {"(": {"type": "number"}, "^v": {"type": "string"}}, "3.10"),
+        ({"v": {"type": "number"}}, {"^w": {"type": "string"}}, 3.1),
+    ],
+)
+def test_the_schemas_of_pattern_properties_are_possible_types(listed, patterns, expected):
+    tools = [tool("f", listed, patternProperties=patterns)]
+    assert published(QWEN_3_5).parse(xml_call(("v", "3.10")), tools)[2] == [("f", {"v": expected})]
+
+
+def test_a_parameter_that_the_schema_forbids_is_part_of_the_string_before_it():
+    def arguments(first, properties, **more):
+        reply = xml_call(("a", first), ("z", "b"), ("n", "1"))
+        return published(QWEN_3_5).parse(reply, [tool("f", properties, **more)])[2][0][1]
+
+    listed = {"a": {"type": "string"}, "n": {"type": "integer"}}
+    closed = {"properties": listed, "additionalProperties": False}
+    whole = {"a": "x\n</parameter>\n<parameter=z>\nb", "n": 1}
+    split = {"a": "x", "z": "b", "n": 1}
+    assert arguments("x", **closed) == whole
+    assert arguments("x", {}, **{"$ref": "#/$defs/c", "$defs": {"c": closed}}) == whole
+    assert arguments("x", listed) == split
+    assert arguments("x", {}, anyOf=[closed, {"properties": listed}]) == split
+    assert arguments("x", **closed, patternProperties={"^z": {}}) == split
+    numbers = listed | {"a": {"type": "integer"}}
+    assert arguments("2", numbers, additionalProperties=False) == split | {"a": 2}
