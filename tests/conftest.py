@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 
 import huggingface_hub
 import pytest
@@ -22,6 +23,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests if there is no real GPU"
     )
+
+
+def pytest_configure():
+    """Let tests raise Ctrl-C even in a shell's background job, which starts with it ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
