@@ -3,6 +3,7 @@
 That includes the functions of Python's library and of torch, such as a context's `__exit__`.
 """
 
+import contextlib
 import sys
 from collections import Counter
 from pathlib import Path
@@ -16,11 +17,17 @@ ERRORS = [KeyboardInterrupt, MemoryError, ZeroDivisionError]
 _TESTS = str(Path(__file__).parents[1])
 
 
+def _is_the_tests_own(frame):
+    """Return whether the frame is a test's, or handles the torch mode of the pretend device."""
+    if frame.f_code.co_filename == contextlib.__file__:
+        return frame.f_back.f_code.co_filename == torch.overrides.__file__
+    return frame.f_code.co_filename.startswith((_TESTS, torch.overrides.__file__))
+
+
 def watched(call, on_point):
     def profile(frame, event, _):
-        code = frame.f_code
-        if event in ("call", "c_return") and not code.co_filename.startswith(_TESTS):
-            on_point((code, frame.f_lasti))
+        if event in ("call", "c_return") and not _is_the_tests_own(frame):
+            on_point((frame.f_code, frame.f_lasti))
 
     sys.setprofile(profile)
     try:
