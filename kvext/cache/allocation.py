@@ -52,7 +52,8 @@ def reserve(rows: Rows, row: Row, length: int) -> None:
         end = rows.geometry.entries_for(row.n_cached)
         for entry in range(end - rows.n_groups, end):
             page = row.pages[entry]
-            row.pages[entry] = rows.swap.with_room(partial(rows.pool.writable, page), 0, [page])
+            if not rows.pool.is_private(page):
+                row.pages[entry] = rows.swap.with_room(partial(rows.pool.writable, page), 0, [page])
     n_missing = rows.geometry.entries_for(length) - len(row.pages)
     if n_missing > 0:
         row.pages.extend(rows.swap.take(n_missing))

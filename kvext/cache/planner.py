@@ -161,7 +161,7 @@ class Planner:
         start = min(row.n_cached, first_wanted)
         if self._geometry.snapshot_pages:
             start = row.nearest_snapshot(start)
-        if not self._geometry.can_run_from(row, start):
+        if self._geometry.windowed_groups and not self._geometry.can_run_from(row, start):
             self._rows.pause(row)
             return 0
         return start

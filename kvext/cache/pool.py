@@ -131,12 +131,16 @@ class PagePool:
                 else:
                     heapq.heappush(self._free, page)
 
+    def is_private(self, page: int) -> bool:
+        """Return whether nobody but its one owner holds the page, or can find it."""
+        return self._owners[page] == 1 and page not in self._indexed
+
     def writable(self, page: int) -> int:
         """Return `page` if nobody else holds it or can find it, and otherwise a copy to replace it.
 
         When there is no room for a copy, a page that is only indexed leaves the index instead.
         """
-        if self._owners[page] == 1 and page not in self._indexed:
+        if self.is_private(page):
             return page
         try:
             [copy] = self.take(1)

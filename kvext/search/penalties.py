@@ -1,5 +1,7 @@
 """Works out what the options, the model's rules and a grammar do to a sequence's logits."""
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,10 +40,17 @@ def _banned(
     parts = []
     # Tokens that a slide or a compaction has dropped still count towards min_length.
     if len(sequence.history) < options.min_length or _has_too_few_new(sequence, rules):
-        parts.append(np.array(eos, np.int64))
+        parts.append(_as_array(eos))
     if options.no_repeat_ngram_size:
         parts.append(_completing_a_repeat(sequence, options.no_repeat_ngram_size))
-    return np.concatenate(parts) if any(map(len, parts)) else None
+    if not any(map(len, parts)):
+        return None
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+@functools.cache
+def _as_array(ids: tuple[int, ...]) -> NDArray[np.int64]:
+    return np.array(ids, np.int64)
 
 
 def _has_too_few_new(sequence: Sequence, rules: TokenRules) -> bool:
