@@ -17,7 +17,7 @@ import httpx
 import torch
 
 import kvext
-from benchmarks.harness import servers
+from benchmarks.harness import earlier, servers
 from benchmarks.harness.measure import hardware, print_table
 from benchmarks.harness.workload import SMOL_135M, prose
 from benchmarks.peers import to_gguf
@@ -101,12 +101,16 @@ def main() -> None:
     parser.add_argument("--flash", nargs="+", default=["on", "off"], help="llama-server's settings")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--beside", metavar="CHECKOUT", help="also serve from a commit or a folder")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     folder, threads = peer.hub_folder(SMOL_135M), ["--threads", options.threads]
     theirs = [options.llama_server, "-m", with_vocabulary(folder), *threads, "--log-disable"]
     theirs += ["--parallel", N_CLIENTS, "--ctx-size", N_CLIENTS * 2560]
     starts = {"kvext serve": servers.kvext_serve(folder, *threads)}
+    if options.beside:
+        root = earlier.built(options.beside)
+        starts[f"kvext serve, {options.beside}"] = servers.kvext_serve(folder, *threads, root=root)
     for flash in options.flash:
         starts[f"llama-server, flash {flash}"] = servers.running(*theirs, "--flash-attn", flash)
     model = kvext.Model(folder, "cpu", max_cache_bytes=1 << 30)

@@ -7,9 +7,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import httpx
+
+from benchmarks.harness.earlier import HERE
 
 
 class Running(NamedTuple):
@@ -44,8 +47,10 @@ def _log() -> Iterator[IO[str]]:
             sys.stderr.writelines(line for line in file if not line.startswith("127.0.0.1 "))
 
 
-def kvext_serve(*arguments: Any) -> contextlib.AbstractContextManager[Running]:
-    return running(sys.executable, "-m", "kvext", "serve", "--device=cpu", *arguments)
+def kvext_serve(*arguments: Any, root: Path = HERE) -> contextlib.AbstractContextManager[Running]:
+    """Run the server of the checkout at `root`."""
+    python = "env", f"PYTHONPATH={root}", sys.executable, "-P"
+    return running(*python, "-m", "kvext", "serve", "--device=cpu", *arguments)
 
 
 def _is_healthy(url: str) -> bool:
