@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvext.adapters import Adapters
 from kvext.arguments import with_guidance, with_speculation
+from kvext.cache.images import Images, check_images
 from kvext.checks import (
     INT32_MAX,
     checked_choice,
@@ -225,6 +226,18 @@ class Generator:
         old = self.core.runtime.transactions.run(swap, owner=self)
         if old:
             old.discard()
+
+
+def append_with_images(
+    generator: Generator, tokens: Any, images: Images, row: int | None = None
+) -> None:
+    """Add one list of ids, with images in place of some, and run the model. No id is padding."""
+    runtime = generator.core.runtime
+    ids = checked_row_of_ids("tokens", tokens, generator.core.vocab_size, lowest=-INT32_MAX)
+    if not ids:
+        raise InputError("tokens is empty, but must hold at least one id")
+    check_images(images, ids, runtime.architecture.hidden_size, runtime.rows.image_rule)
+    _edit(generator, lambda search: search.append_with_images(ids, images, row), row)
 
 
 def _texts(generator: Generator, reply: Reply) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from kvext.cache import allocation, snapshots
+from kvext.cache import allocation, image_steps, snapshots
 from kvext.cache.prefix_sharing import SharedPrefix, find_shared_prefixes
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
@@ -34,7 +34,8 @@ class Planner:
         """Yield the steps that compute the logits of each row's last `wanted[row]` tokens.
 
         A logit's target is its row's index in `wanted`, and a row's logits come in order. With
-        `once`, only the first step is yielded.
+        `once`, only the first step is yielded. A step has more than `chunk_size` tokens only to
+        finish an image whose tokens see each other.
 
         A step's pages are reserved before it is yielded, and its K/V counts as cached only when
         the next one is asked for. `between` is called between two steps, while none is reserved.
@@ -53,12 +54,14 @@ class Planner:
             runs = {}
             for row, first in list(first_wanted.items()):
                 room = chunk_size - len(step.tokens)
-                if room == 0:
+                if room <= 0:
                     break
                 if row in waiting:
                     continue
                 start = self._start(row, first)
                 end = min(len(row.tokens), start + room)
+                if row.images:
+                    end = image_steps.end_of_run(row, start, end)
                 self._add(step, row, start, end)
                 draft_start = len(row.tokens) - wanted[row] + 1
                 runs[row] = Run(start, end, [*shared_lengths.get(row, ()), draft_start])
@@ -190,6 +193,8 @@ class Planner:
         if row.embeddings:
             for index in row.embeddings.keys() & range(start, end):
                 step.embeddings[offset + index - start] = row.embeddings[index]
+        if row.images:
+            image_steps.add_images(step, row, start, end)
 
     def _commit(
         self, row: Row, end: int, new_snapshots: Mapping[int, Sequence[int]] | None

@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from kvext.cache.geometry import Geometry
+from kvext.cache.images import first_difference, overlapping
 from kvext.cache.row import Row
 
 
@@ -107,18 +108,24 @@ def _usable_prefix(
 
 
 def _compare(page_size: int, a: Row, b: Row) -> int:
-    """Order two rows by their tokens, as in a dictionary."""
+    """Order two rows by their tokens and images, as in a dictionary."""
     index = _n_common(page_size, a, b)
-    left = a.tokens[index : index + 1]
-    right = b.tokens[index : index + 1]
+    left = _entry(a, index)
+    right = _entry(b, index)
     return (left > right) - (left < right)
+
+
+def _entry(row: Row, index: int) -> tuple[list[int], list[bytes]]:
+    """Return the token at that index and its image's key, each in a list that may be empty."""
+    keys = [span.key for span in overlapping(row.images, index, index + 1)]
+    return row.tokens[index : index + 1].tolist(), keys
 
 
 def _n_common(page_size: int, a: Row, b: Row) -> int:
     """Return how many leading tokens two hashed rows have in common."""
     pages = range(min(len(a.digests), len(b.digests)))
     count = page_size * bisect.bisect_left(pages, True, key=lambda i: a.digests[i] != b.digests[i])
-    end = min(len(a.tokens), len(b.tokens))
+    end = min(len(a.tokens), len(b.tokens), first_difference(a.images, b.images))
     while count < end and a.tokens[count] == b.tokens[count]:
         count += 1
     return count

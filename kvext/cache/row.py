@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvext.cache.images import Spans, cut_by, overlapping, selected
+
 FREED = -1  # an entry of a page table that has no page
 _MOST_RESUME_POINTS = 4
 
@@ -35,6 +37,7 @@ class Row:
         self.tokens = array("i")
         # The vectors that were appended in place of tokens, by index. Their tokens are negative.
         self.embeddings: dict[int, Any] = {}
+        self.images: Spans = ()  # Their tokens are all IMAGE, so only these tell images apart.
         # For each place where a compaction dropped tokens: the next token's index and position.
         self.gaps: tuple[tuple[int, int], ...] = ()
         self.adapter: Any = None  # the row runs with it, and all its K/V was computed with it
@@ -55,7 +58,7 @@ class Row:
         self.snapshots: dict[int, Sequence[int]] = {}
         self.resume_points: tuple[int, ...] = ()  # the lengths at which a snapshot is most useful
 
-        # For each leading full page, cached or not: a hash of all the tokens up to its end.
+        # For each leading full page, cached or not: a hash of all tokens and images up to its end.
         self.digests: list[bytes] = []
         self.n_published = 0  # how many leading pages the prefix index has been offered
         self.n_searched = 0  # its length when it last searched the index; 0 after an edit
@@ -80,7 +83,7 @@ class Row:
 
     @property
     def n_indexable(self) -> int:
-        """How many leading tokens have K/V that depends on their ids alone."""
+        """How many leading tokens have K/V that depends on their ids and images alone."""
         if self.is_loaded:
             return 0
         first_embedding = next(iter(self.embeddings), len(self.tokens))
@@ -105,8 +108,20 @@ class Row:
         """
         for index in range(len(self.digests), len(self.tokens) // page_size):
             previous = self.digests[-1] if index else b""
-            tokens = self.tokens[index * page_size : (index + 1) * page_size]
-            self.digests.append(hashlib.sha256(previous + tokens.tobytes()).digest())
+            start = index * page_size
+            contents = self.tokens[start : start + page_size].tobytes()
+            if self.images:
+                spans = overlapping(self.images, start, start + page_size)
+                contents += b"".join(span.key for span in spans)
+            self.digests.append(hashlib.sha256(previous + contents).digest())
+
+    def n_independent(self, length: int) -> int:
+        """Return how many of the first `length` tokens see none of the later ones.
+
+        That is all of them, unless `length` cuts an image whose tokens see each other.
+        """
+        span = cut_by(self.images, length) if self.images else None
+        return span.start if span and span.rule.is_bidirectional else length
 
     def position(self, index: int) -> int:
         if not self.gaps:
@@ -133,6 +148,7 @@ class Row:
         self.set_positions(positions)
         old = self.embeddings
         self.embeddings = {new: old[index] for new, index in enumerate(kept) if index in old}
+        self.images = selected(self.images, kept)
 
     def nearest_snapshot(self, index: int) -> int:
         """Return the greatest length up to `index` that has a snapshot, or 0 if none has."""

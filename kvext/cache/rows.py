@@ -8,11 +8,13 @@ from collections import deque
 from collections.abc import Sequence
 
 from kvext.cache.geometry import MARGIN, Geometry
+from kvext.cache.images import CAUSAL, IMAGE, ImageRule, Images, Span, truncated
 from kvext.cache.pool import PagePool
 from kvext.cache.prefix_index import PrefixIndex
 from kvext.cache.row import Holdings, Row, alive
 from kvext.cache.savepoint import RowSavepoint
 from kvext.cache.swap import Swap
+from kvext.checks import INT32_MAX
 
 
 class Rows:
@@ -21,7 +23,8 @@ class Rows:
     Ctrl-C may cut any method short and leave the pool's counts wrong. But a page table never claims
     K/V that it lacks, so `repair` can rebuild the counts from the tables.
 
-    `n_positions` is the model's context length. `Geometry` describes the other arguments.
+    `n_positions` is the model's context length, and `image_rule` is how it treats images.
+    `Geometry` describes the other arguments.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class Rows:
         windows: Sequence[int] = (0,),
         margin: int = MARGIN,
         snapshot_pages: int = 0,
+        image_rule: ImageRule = CAUSAL,
     ) -> None:
         self.pool = pool
         self.page_size = page_size
@@ -39,6 +43,7 @@ class Rows:
         self.windows = windows
         self.n_groups = len(windows)
         self.snapshot_pages = snapshot_pages
+        self.image_rule = image_rule
         self.geometry = Geometry(page_size, windows, margin, snapshot_pages)
         self.index = PrefixIndex(self.geometry)
         pool.keep_indexed(self.index, on_evict=self.index.forget)
@@ -65,6 +70,7 @@ class Rows:
         twin.tokens = row.tokens[:]
         twin.digests = row.digests[:]
         twin.embeddings = row.embeddings
+        twin.images = row.images
         twin.gaps = row.gaps
         twin.adapter = row.adapter
         twin.salt = row.salt
@@ -104,19 +110,33 @@ class Rows:
 
     def embedding_ids(self, count: int) -> list[int]:
         """Return unused negative ids for embeddings, so that equal ids mean equal embeddings."""
-        return [-1 - next(self._embedding_numbers) % 2**31 for _ in range(count)]
+        return [-1 - next(self._embedding_numbers) % INT32_MAX for _ in range(count)]
+
+    def extend(self, row: Row, tokens: Sequence[int], images: Images) -> None:
+        """Append tokens, of which the images take the places of some."""
+        ids = array("i", tokens)
+        spans = []
+        for start, image in images:
+            size = len(image.vectors)
+            ids[start : start + size] = array("i", [IMAGE]) * size
+            spans.append(Span(len(row.tokens) + start, size, image, self.image_rule))
+        row.images += tuple(spans)
+        row.tokens.extend(ids)
+        if spans:  # Another question about the same images would find this in the index.
+            row.add_resume_point(spans[-1].end // self.page_size * self.page_size)
 
     def truncate(self, row: Row, length: int) -> None:
-        """Keep the first `length` tokens and their K/V."""
-        self.uncache(row, length)
+        """Keep the first `length` tokens, and the K/V of those that saw no later one."""
+        self.uncache(row, row.n_independent(length))
         row.tokens = row.tokens[:length]
+        row.images = row.images and truncated(row.images, length)
         row.gaps = tuple(gap for gap in row.gaps if gap[0] < length)
         row.resume_points = tuple(index for index in row.resume_points if index < length)
         row.embeddings = {i: vector for i, vector in row.embeddings.items() if i < length}
 
     def renumber(self, row: Row, kept: Sequence[int]) -> None:
         """Keep the tokens at the indices `kept`, at positions from 0. Moved ones lose their K/V."""
-        self.uncache(row, min(_n_in_place(kept), row.n_before_gaps))
+        self.uncache(row, row.n_independent(min(_n_in_place(kept), row.n_before_gaps)))
         row.select(kept, range(len(kept)))
         row.resume_points = ()
 
@@ -216,6 +236,7 @@ class Rows:
         del savepoint.tokens[savepoint.n_tokens :]
         row.tokens = savepoint.tokens
         row.embeddings = savepoint.embeddings
+        row.images = savepoint.images
         row.gaps = savepoint.gaps
         row.resume_points = savepoint.resume_points
         row.n_reused = savepoint.n_reused

@@ -1,5 +1,6 @@
 """What it takes to undo the edits of one row."""
 
+from kvext.cache.images import first_difference
 from kvext.cache.row import Row, common_prefix
 
 
@@ -18,6 +19,7 @@ class RowSavepoint:
         self.tokens = row.tokens
         self.n_tokens = len(row.tokens)
         self.embeddings = row.embeddings
+        self.images = row.images
         self.gaps = row.gaps
         self.adapter = row.adapter
         self.resume_points = row.resume_points
@@ -26,8 +28,8 @@ class RowSavepoint:
         self.backup: Row | None = None
 
     def n_unchanged(self) -> int:
-        """Return how many of the row's leading tokens still have their saved ids and positions."""
-        count = self.n_tokens
+        """Return how many of leading tokens still have their saved ids, images and positions."""
+        count = min(self.n_tokens, first_difference(self.images, self.row.images))
         if self.row.tokens is not self.tokens:
             count = min(count, common_prefix(self.row.tokens, self.tokens))
         moved = [index for index, _ in set(self.gaps) ^ set(self.row.gaps)]

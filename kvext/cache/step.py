@@ -14,6 +14,14 @@ class Segment(NamedTuple):
     kv_len: int  # how many tokens its last token attends to, itself included
 
 
+class Grid(NamedTuple):
+    """An image's consecutive tokens within a step, in a model whose positions have three parts."""
+
+    first: int  # the index of the first of them in the step
+    cells: range  # their indices in the image, whose tokens go row by row
+    n_columns: int
+
+
 @dataclass
 class Step:
     """The tokens of one forward pass, where their K/V lies, and which logits to return."""
@@ -42,3 +50,8 @@ class Step:
     wants_hidden: bool = False  # whether to return final normed states in place of logits
     # The vectors that replace some tokens' embeddings, by the token's index in the step.
     embeddings: dict[int, Any] = field(default_factory=dict)
+    # For each token that sees later tokens of its image, by its index in the step: how many of
+    # its row's tokens there are up to that image's end.
+    image_ends: dict[int, int] = field(default_factory=dict)
+    # A grid's tokens all have its start in `positions`. Their rows and columns count from there.
+    grids: list[Grid] = field(default_factory=list)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
+from kvext.cache.images import ImageRule
 from kvext.errors import InputError
 from kvext.nn.layers.attention import Attention
 from kvext.nn.layers.layer import FeedForward, Layer
@@ -37,6 +38,9 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # 0 means no soft cap
     unused_ids: tuple[int, ...] = ()  # their logits are set to the lowest float
+    # If an image's positions have three parts: how many of the rope's pairs rotate by a token's row
+    # in the grid, and how many by its column.
+    grid_pairs: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if not self.kv_caches:
@@ -72,6 +76,11 @@ class Architecture:
         ropes = [each.rope for each in self.attentions.values()]
         scales = [each.query_scale for each in self.attentions.values() if each.query_scale]
         return list(dict.fromkeys([self.rope, *ropes, *scales]))
+
+    @property
+    def image_rule(self) -> ImageRule:
+        is_bidirectional = any(each.sees_whole_images for each in self.attentions.values())
+        return ImageRule(is_bidirectional, has_grid=self.grid_pairs is not None)
 
     def with_attention(self, change: Callable[[int, Attention], Attention]) -> "Architecture":
         """Return a copy in which each attention is replaced by `change(its layer's index, it)`."""

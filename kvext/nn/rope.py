@@ -98,6 +98,25 @@ class QueryScale(Rope):
         out[:, 1] = 0
 
 
+def rotate_in_grid(
+    rope: Rope,
+    out: NDArray[np.float32],
+    places: Sequence[NDArray[np.int64]],
+    grid_pairs: tuple[int, int],
+) -> None:
+    """Change the rotations of an image's tokens, which `out` has for the image's start.
+
+    `places` has the tokens' positions by row, and then by column. The pairs take turns: the first
+    of each three keeps the start, the second takes the row and the third the column, until those
+    two have as many pairs as `grid_pairs` says.
+    """
+    rotation = np.empty_like(out)
+    for part, (positions, n_pairs) in enumerate(zip(places, grid_pairs, strict=True), 1):
+        rope.rotate(rotation, positions.tolist(), [SHORT] * len(out))
+        pairs = slice(part, 3 * n_pairs, 3)
+        out[..., pairs] = rotation[..., pairs]
+
+
 def _one_regime(frequencies: Tensor) -> Rope:
     return FrequencyRope(len(frequencies), None, frequencies[None].numpy(), (1.0,))
 

@@ -67,6 +67,15 @@ class StepIndices:
     kv_lens: Tensor  # [n_tokens]
     page_table: Tensor  # [n_rows, width]
     segments: Sequence[Segment] = ()
+    # [n_tokens]: how many of its row's keys each token sees, if some see past themselves. None sees
+    # past its segment. A window still counts back from the token, whose place `kv_lens` gives.
+    kv_ends: Tensor | None = None
+
+    def of_tokens(self, index: Tensor | slice) -> "StepIndices":
+        """Return the indices of only those tokens."""
+        slots, rows, kv_lens = (x[index] for x in (self.slots, self.rows, self.kv_lens))
+        kv_ends = None if self.kv_ends is None else self.kv_ends[index]
+        return StepIndices(slots, rows, kv_lens, self.page_table, kv_ends=kv_ends)
 
 
 class Matrix(NamedTuple):
@@ -164,7 +173,7 @@ class Backend(Protocol):
         step: StepIndices,
         rule: AttentionRule,
     ) -> None:
-        """Attend causally with q [n_tokens, n_heads, head_dim]. K and V are already appended."""
+        """Attend with q [n_tokens, n_heads, head_dim]. K and V are already appended."""
 
 
 def attend_in_pages(
@@ -181,6 +190,13 @@ def attend_in_pages(
     if cap:
         queue.capped_attention(out, q, *pages, table, step.kv_lens, step.rows, scale, window, cap)
         return
+    starts = None
+    ends = step.kv_lens
+    if step.kv_ends is not None:
+        # The kernel would count a window back from the last key, so give it the first key instead.
+        starts = (step.kv_lens - window).clamp_(min=0) if window else None
+        ends = step.kv_ends
+        window = 0
     queue.attention(
-        out, None, q, *pages, table, step.kv_lens, None, step.rows, scale, window, sparsity, sinks
+        out, None, q, *pages, table, ends, starts, step.rows, scale, window, sparsity, sinks
     )

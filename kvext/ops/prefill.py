@@ -41,14 +41,15 @@ def attend(
             for row, segment in run:
                 for piece in _pieces(segment, mask_bytes):
                     part = slice(piece.first, piece.first + piece.size)
-                    out[part] = _attend_gathered(q[part], pages, step.page_table[row], piece, rule)
+                    ends = None if step.kv_ends is None else step.kv_ends[part]
+                    keys = _keys(piece, rule, piece.kv_len if ends is None else segment.kv_len)
+                    seen = _mask(q, piece, keys, ends, rule)
+                    table = step.page_table[row]
+                    out[part] = _attend_gathered(q[part], pages, table, keys, seen, rule)
         else:
             segments = [segment for _, segment in run]
             part = slice(segments[0].first, segments[-1].first + segments[-1].size)
-            indices = StepIndices(
-                step.slots[part], step.rows[part], step.kv_lens[part], step.page_table
-            )
-            attend_in_pages(queue, out[part], q[part], pages, indices, rule)
+            attend_in_pages(queue, out[part], q[part], pages, step.of_tokens(part), rule)
 
 
 def _mask_bytes(n_heads: int, rule: AttentionRule) -> int:
@@ -66,24 +67,32 @@ def _pieces(segment: Segment, mask_bytes: int) -> Iterator[Segment]:
         yield Segment(segment.first + start, end - start, segment.kv_len - segment.size + end)
 
 
-def _attend_gathered(
-    q: Tensor, pages: LayerPages, table: Tensor, segment: Segment, rule: AttentionRule
-) -> Tensor:
-    keys = pages[0]
+def _keys(segment: Segment, rule: AttentionRule, end: int) -> range:
+    """Return the keys up to `end`, less those that lie before every query's window."""
     first_query = segment.kv_len - segment.size
-    page_size = (keys.codes if isinstance(keys, Int8Pages) else keys).shape[2]
-    first_key = max(0, first_query + 1 - rule.window) if rule.window else 0
-    first_page, start = divmod(first_key, page_size)
-    used = table[first_page : ceil_div(segment.kv_len, page_size)]
+    return range(max(0, first_query + 1 - rule.window) if rule.window else 0, end)
+
+
+def _attend_gathered(
+    q: Tensor,
+    pages: LayerPages,
+    table: Tensor,
+    keys: range,
+    seen: Tensor | None,
+    rule: AttentionRule,
+) -> Tensor:
+    k_pages = pages[0]
+    page_size = (k_pages.codes if isinstance(k_pages, Int8Pages) else k_pages).shape[2]
+    first_page, start = divmod(keys.start, page_size)
+    used = table[first_page : ceil_div(keys.stop, page_size)]
 
     def gathered(layer: Tensor | Int8Pages) -> Tensor:
         if isinstance(layer, Int8Pages):
             return (gathered(layer.codes) * gathered(layer.scales)).to(q.dtype)
         whole = layer.transpose(0, 1)[:, used].flatten(1, 2)
-        return whole.narrow(1, start, segment.kv_len - first_key)
+        return whole.narrow(1, start, len(keys))
 
     k, v = map(gathered, pages)
-    seen = _mask(q, first_key, segment, rule)
     if rule.score_cap:
         return _attend_capped(q, k, v, seen, rule)
     head_dim = q.shape[2]
@@ -124,20 +133,22 @@ def _attend_capped(
     return result.view(n_heads, n_queries, head_dim).transpose(0, 1)
 
 
-def _mask(q: Tensor, first_key: int, segment: Segment, rule: AttentionRule) -> Tensor | None:
+def _mask(
+    q: Tensor, segment: Segment, gathered: range, ends: Tensor | None, rule: AttentionRule
+) -> Tensor | None:
     """Return which keys each query sees, as [1, 1 or n_heads, n_queries, n_keys].
 
-    Return None if a plain causal mask would be the same.
+    `ends` is the queries' part of `kv_ends`. Return None if a plain causal mask would be the same.
     """
     sparsity = rule.sparsity
     is_windowed = 0 < rule.window < segment.kv_len
     if sparsity and segment.kv_len <= sparsity.block_size * sparsity.local_blocks:
         sparsity = None
-    if not is_windowed and not sparsity:
+    if not is_windowed and not sparsity and ends is None:
         return None
-    keys = torch.arange(first_key, segment.kv_len, device=q.device)
-    queries = keys[-segment.size :, None]
-    seen = keys <= queries
+    keys = torch.arange(gathered.start, gathered.stop, device=q.device)
+    queries = keys[: segment.kv_len - gathered.start][-segment.size :, None]
+    seen = keys <= queries if ends is None else keys < ends[:, None]
     if is_windowed:
         seen &= keys > queries - rule.window
     if sparsity:

@@ -1,8 +1,10 @@
 """The buffers for steps of one shape, and the recorded pass over them."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from kvext.cache.step import Step
 from kvext.nn.adapter import AdapterRun, adapter_runs
 from kvext.nn.decoder import Decoder, LayerRange
 from kvext.nn.layers.context import StepCache
+from kvext.nn.rope import rotate_in_grid
 from kvext.ops.backend import States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
@@ -165,10 +168,7 @@ class Frame:
         """Run the remaining layers on just the tokens at `index`, and return their final states."""
         decoder = self._decoder
         selected = decoder.select(self._activations, index, runs)
-        groups = [
-            StepIndices(selected.no_slots, own.rows[index], own.kv_lens[index], own.page_table)
-            for own in self._groups
-        ]
+        groups = [replace(own.of_tokens(index), slots=selected.no_slots) for own in self._groups]
         cache = self._cache(storage, groups)
         decoder.layers(decoder.backend.queue(), selected, cache, LayerRange.FROM_LAST_KV)
         return selected.normed
@@ -192,6 +192,10 @@ class Frame:
                 table[: len(pages) // n_groups] = pages[group::n_groups]
         for rope, rotation in zip(self._ropes, self._rotations, strict=True):
             rope.rotate(rotation[:n_tokens], step.positions, step.regimes)
+        if step.grids:
+            self._load_grids(step)
+        if step.image_ends:
+            self._load_image_ends(step)
         for index, adapter in enumerate(self._masked):
             self._inputs["masks"][index, :n_tokens] = [own is adapter for own in step.adapters]
         if step.sources:
@@ -199,6 +203,21 @@ class Frame:
         upload(self._device, self._host)
         if step.embeddings:
             self._decoder.place_embeddings(step.embeddings, self._activations)
+
+    def _load_grids(self, step: Step) -> None:
+        grid_pairs = self._decoder.architecture.grid_pairs or (0, 0)
+        for first, cells, n_columns in step.grids:
+            places = [step.positions[first] + part for part in np.divmod(cells, n_columns)]
+            for rope, rotation in zip(self._ropes, self._rotations, strict=True):
+                rotate_in_grid(rope, rotation[first : first + len(cells)], places, grid_pairs)
+
+    def _load_image_ends(self, step: Step) -> None:
+        """Give each token its last visible key. Such a step's frame serves no other step."""
+        ends = [step.image_ends.get(index, own) for index, own in enumerate(step.kv_lens)]
+        on_host = torch.tensor(ends, dtype=torch.int32, device="cpu")
+        kv_ends = uploaded(on_host, self._decoder.backend.device)
+        for group in self._groups:
+            group.kv_ends = kv_ends
 
     def _load_snapshots(self, step: Step) -> None:
         for table, pages in zip(self._inputs["snapshots"], step.snapshots, strict=False):

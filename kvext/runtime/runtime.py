@@ -65,6 +65,7 @@ class Runtime:
             arch.context_length,
             [group.window for group in storage.groups],
             snapshot_pages=storage.snapshot_pages,
+            image_rule=arch.image_rule,
         )
         self._planner = Planner(self.rows, arch.rope.regime_of, reuses_prefixes)
         self._frames: dict[Shape, Frame] = {}  # least recently used first
@@ -213,7 +214,8 @@ class Runtime:
             self._frames.clear()  # The pages have moved, and the recordings point at the old ones.
             self._n_pages_recorded = len(self.storage.block)
         backend = self._decoder.backend
-        size = backend.replay_size(step.segments)
+        # A recording is causal, so it cannot serve tokens that see later ones.
+        size = None if step.image_ends else backend.replay_size(step.segments)
         replayed = size is not None
         # On a GPU, running each adapter on every token costs less than recording each arrangement.
         masks_adapters = replayed and not backend.is_host

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from kvext.cache.images import Images, check_images
 from kvext.checks import (
     checked_items,
     checked_row_of_ids,
@@ -93,17 +94,22 @@ def new_job(
     index: int,
     chat: ChatPrompt | None = None,
     scores_prompt: bool = False,
+    images: Images = (),
 ) -> Job:
     """Return a job that replies to those ids. `index` picks one of the seed's random streams."""
     check_prompt(options, tokens)
     rows = core.runtime.rows
+    if images:
+        check_images(images, tokens, core.runtime.architecture.hidden_size, rows.image_rule)
+        if scores_prompt:
+            raise InputError("cannot score a prompt that has images: their tokens have no ids")
 
     def create() -> Job:
         random = RandomStream.of_row(options.random_seed, index)
         job = Job(core, options, random, Sequence(rows))
         codec = core.codec if core.texts.has_codec else None
         reply = Reply(codec, tokens, options.max_new_tokens, options.stop, chat)
-        job.begin_reply(tokens, reply)
+        job.begin_reply(tokens, reply, images)
         if scores_prompt and len(tokens) > 1:
             row = rows.fork(job.sequence.row)
             rows.truncate(row, 1)

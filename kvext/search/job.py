@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from kvext.cache.images import Images
 from kvext.cache.row import Row
 from kvext.core import ModelCore
 from kvext.options import Options
@@ -93,10 +94,10 @@ class Job(Record):
         """Return the sequences that it would end with now, best first."""
         return self.beams.results(self.options) if self.beams else [self.sequence]
 
-    def begin_reply(self, prompt: list[int], reply: Reply) -> None:
+    def begin_reply(self, prompt: list[int], reply: Reply, images: Images = ()) -> None:
         """Append a prompt, for a scheduler to reply to. Any grammar starts after it."""
         self.reply = reply
-        self.sequence.append(prompt)
+        self.sequence.append(prompt, images)
         self.sequence.restart_grammar()
         self.sequence.row.n_reused = self.sequence.n_real  # The planner lowers it as it computes.
 

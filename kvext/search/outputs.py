@@ -44,7 +44,8 @@ def prefill(runtime: Runtime, sequences: list[Sequence], chunking: Chunking) -> 
     distinct: dict[object, Sequence] = {}
     sources = {}
     for sequence in sequences:
-        key = sequence if sequence.row.gaps else sequence.row.tokens.tobytes()
+        row = sequence.row
+        key = sequence if row.gaps else (row.tokens.tobytes(), *(span.key for span in row.images))
         sources[sequence] = distinct.setdefault(key, sequence)
     compute_logits(runtime, distinct.values(), chunking)
     for sequence, source in sources.items():

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvext.cache.allocation import make_room
+from kvext.cache.images import CAUSAL, Images
 from kvext.cache.row import common_prefix
 from kvext.checks import checked_ascending, checked_int
 from kvext.core import ModelCore
@@ -185,6 +186,16 @@ class Search(Record):
 
         self._append({job: sum(map(len, part)) for job, part in parts.items()}, extend)
 
+    def append_with_images(self, tokens: list[int], images: Images, row: int | None) -> None:
+        if self.options.batch_size > 1:
+            self._only(row, "a prompt with images")
+
+        def extend(_: Job, sequence: Sequence) -> None:
+            self._note_new_turn(sequence, tokens)
+            sequence.append(tokens, images)
+
+        self._append(dict.fromkeys(self._selected(row), len(tokens)), extend)
+
     def append_embeddings(self, vectors: NDArray[np.float32], row: int | None) -> None:
         if self.options.batch_size > 1:
             self._only(row, "append_embeddings")
@@ -206,6 +217,11 @@ class Search(Record):
     def compact(self, keep_index: object, row: int | None) -> None:
         self._runtime.architecture.check_compactable()
         job = self._only(row, "compact")
+        if job.sequence.row.images and self._runtime.rows.image_rule != CAUSAL:
+            raise InputError(
+                "cannot compact: the row has an image, whose tokens in this model "
+                "see each other or lie in a grid"
+            )
         kept = checked_ascending("keep_index", keep_index, len(job.results()[0]))
         sequence = self._sequence_to_edit(job)
         for other in job.live_sequences():

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, Self
 
+from kvext.cache.images import Images, cut_by
 from kvext.cache.rows import Rows
 from kvext.record import Record, UndoLog
 from kvext.runtime.logits import RowLogits
@@ -127,15 +128,16 @@ class Sequence(Record):
         self.history_indices.append(len(self.history))
         self.history.append(token)
 
-    def append(self, tokens: list[int]) -> None:
+    def append(self, tokens: list[int], images: Images = ()) -> None:
+        """Append tokens. The model gets the images in place of some, which stay visible."""
         if tokens:
-            self._append(tokens, tokens)
+            self._append(tokens, tokens, images)
 
     def append_embeddings(self, vectors: dict[int, Any]) -> None:
         """Append vectors, each under the negative id that `Rows.embedding_ids` gave out for it."""
         self.drop_draft()
         self.row.embeddings = self.row.embeddings | dict(enumerate(vectors.values(), self.n_real))
-        self._append(vectors, [EMBEDDING] * len(vectors))
+        self._append(list(vectors), [EMBEDDING] * len(vectors))
 
     def pad(self, tokens: Iterable[int]) -> None:
         for token in tokens:
@@ -171,22 +173,29 @@ class Sequence(Record):
         self._select(kept, real)
 
     def slide(self, n_first: int, n_last: int) -> None:
-        """Keep that many tokens at each end, as if there had been none between them."""
+        """Keep that many tokens at each end, as if there had been none between them.
+
+        An image that would lose its start goes altogether.
+        """
         self.forget_logits()
         n_first = min(n_first, len(self))
-        kept = [*range(n_first), *range(max(n_first, len(self) - n_last), len(self))]
+        resume = max(n_first, len(self) - n_last)
+        n_real = self.n_real_before(resume)
+        if resume > n_first and (span := cut_by(self.row.images, n_real)):
+            resume += span.end - n_real
+        kept = [*range(n_first), *range(resume, len(self))]
         real = self._real_indices(kept)
         self._rows.renumber(self.row, real)
         self._select(kept, real)
 
-    def _append(self, ids: Iterable[int], visible: list[int]) -> None:
+    def _append(self, ids: list[int], visible: list[int], images: Images = ()) -> None:
         self.forget_logits()
         # A later rewind is likely to go to either end of a turn. A single token counts as no turn,
         # or a caller who appends a reply token by token would push out the useful points.
         is_turn = len(visible) > 1
         if is_turn:
             self.row.add_resume_point(len(self.row.tokens) - 1)
-        self.row.tokens.extend(ids)
+        self._rows.extend(self.row, ids, images)
         if is_turn:
             self.row.add_resume_point(len(self.row.tokens) - 1)
         self.tokens.extend(visible)

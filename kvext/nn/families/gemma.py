@@ -41,6 +41,7 @@ GEMMA4_UNIFIED_DEFAULTS: dict[str, Any] = GEMMA4_DEFAULTS | {
     "sliding_window": 1024,
     "max_position_embeddings": 262144,
 }
+_BIDIRECTIONAL = "use_bidirectional_attention"
 _LOCAL = "sliding_attention"
 _GLOBAL = "full_attention"
 _GEMMA4_ROPES = {_GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
@@ -78,9 +79,8 @@ def _mlp(config: Settings) -> Mlp:
 
 def _base(config: Settings, read_rope: Callable[[Settings, int], rope.Rope]) -> Architecture:
     """Return a model whose layers are all local, with the keys that all generations share."""
-    key = "use_bidirectional_attention"
-    if key in config and config.values[key] not in (False, "vision"):
-        raise config.error(f"{key} is set, but kvext's attention is causal")
+    if config.values.get(_BIDIRECTIONAL, False) not in (False, "vision"):
+        raise config.error(f"{_BIDIRECTIONAL} is set, but kvext's attention is causal")
     window = sliding_window(config, 4096)
     # A null key counts as absent here, as for the rest of this family.
     no_nulls = Settings(config.values, config.origin)
@@ -140,6 +140,7 @@ def gemma2(config: Settings) -> Architecture:
 def gemma3(config: Settings) -> Architecture:
     config = config.with_defaults(**GEMMA3_DEFAULTS)
     base = _base_with_two_ropes(config)
+    base = replace(base, base_attention=replace(base.base_attention, sees_whole_images=True))
     global_rope = _rope(config, base.base_attention.head_dim, is_local=False)
     return _with_layers(config, base, global_rope, config.size("sliding_window_pattern", 6))
 
@@ -170,12 +171,18 @@ def _gemma4_attentions(config: Settings, base: Attention, n_layers: int) -> list
     n_with_kv = n_layers - config.size("num_kv_shared_layers", 0, low=0, high=n_layers)
     ropes = {(base.head_dim, True): base.rope}  # by head size, and whether the layer is local
     last_with_kv: dict[bool, int] = {}  # by whether the layer is local
+    has_bidirectional_images = config.values.get(_BIDIRECTIONAL) == "vision"
     attentions: list[Attention] = []
     for index, is_local in enumerate(are_local):
         n_kv_heads, head_dim = _gemma4_kv_shape(config, base, index, is_local)
         rule = AttentionRule(1.0, base.rule.window if is_local else 0)
         attention = replace(
-            base, n_kv_heads=n_kv_heads, head_dim=head_dim, rule=rule, has_value_norm=True
+            base,
+            n_kv_heads=n_kv_heads,
+            head_dim=head_dim,
+            rule=rule,
+            has_value_norm=True,
+            sees_whole_images=has_bidirectional_images and is_local,
         )
         if (head_dim, is_local) not in ropes:
             ropes[head_dim, is_local] = _rope(config, head_dim, is_local)
@@ -221,4 +228,5 @@ def gemma4(config: Settings) -> Architecture:
 
 
 def gemma4_unified(config: Settings) -> Architecture:
+    config = config.with_defaults(use_bidirectional_attention="vision")
     return gemma4(config.with_defaults(**GEMMA4_UNIFIED_DEFAULTS))

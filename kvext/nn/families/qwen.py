@@ -73,8 +73,15 @@ def qwen3_moe(config: Settings) -> Architecture:
 
 
 def _qwen3_5_rope(config: Settings, head_dim: int) -> rope.Rope:
-    """Read its multimodal rope as a plain one: for text, its three kinds of position are equal."""
+    """Read its multimodal rope as a plain one: for text, a position's three parts are equal."""
     return rope.read_rope(config, head_dim, share=0.25)
+
+
+def _grid_pairs(config: Settings) -> tuple[int, int]:
+    settings = rope.rope_settings(config).with_defaults(mrope_section=[11, 11, 10])
+    sections = settings.items("mrope_section", 3)
+    _, by_row, by_column = (sections.size(key, low=0) for key in sections.values)
+    return by_row, by_column
 
 
 def _qwen3_5(config: Settings, feed_forward: FeedForward, n_kv_heads: int) -> Architecture:
@@ -97,6 +104,7 @@ def _qwen3_5(config: Settings, feed_forward: FeedForward, n_kv_heads: int) -> Ar
         base,
         layers=tuple(Layer(attention if does else delta_rule, feed_forward) for does in attends),
         hub_names=_QWEN3_5_NAMES,
+        grid_pairs=_grid_pairs(config),
         biased=biases(config, "attention_bias"),
     )
 

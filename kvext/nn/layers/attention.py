@@ -51,6 +51,7 @@ class Attention:
     has_gate: bool = False  # each query head is followed by as many gates for its result
     kv_source: int | None = None  # the earlier layer whose K/V it reads, if it keeps none
     query_scale: QueryScale | None = None
+    sees_whole_images: bool = False  # whether an image's token also sees that image's later ones
 
     def __post_init__(self) -> None:
         check_head_dim(self.head_dim)
@@ -116,6 +117,8 @@ class Attention:
     def run(self, context: LayerContext, out: Tensor, x: Tensor) -> None:
         heads = self.store_kv(context, x)
         indices, pages = self._pages(context)
+        if indices.kv_ends is not None and not self.sees_whole_images:
+            indices = replace(indices, kv_ends=None)
         rule = self.rule
         if self.has_sinks:
             rule = rule._replace(sinks=context.weights.vectors["sinks"])
