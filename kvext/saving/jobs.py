@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvext.runtime.logits import RowLogits
+from kvext.saving.images import ImageReader, ImageWriter, placeholder_indices
 from kvext.saving.pages import PageReader, PageWriter
 from kvext.saving.state_file import Streamed
 from kvext.saving.stored import StoredTensors
@@ -24,11 +25,12 @@ _BEAM_STOPS = {"": None, "eos": "eos", "length": "length"}
 
 
 class Writer:
-    """Collects what is saved of a search. Pages and embeddings that are shared are stored once."""
+    """Collects what is saved of a search. What its rows share is stored once."""
 
     def __init__(self, search: Search) -> None:
         self._search = search
         self._pages = PageWriter(search.core.runtime)
+        self._images = ImageWriter(search.core.runtime.architecture)
         self._arrays: dict[str, NDArray[Any]] = {}
         self._embeddings: dict[int, tuple[int, Any]] = {}  # by id: its stored id, and its vector
 
@@ -39,6 +41,7 @@ class Writer:
         if self._embeddings:
             vectors = [vector for _, vector in self._embeddings.values()]
             self._arrays["embeddings"] = np.stack(vectors)
+        self._arrays |= self._images.arrays()
         if search.given_logits is not None:
             self._arrays["given_logits"] = search.given_logits
         tensors = {
@@ -46,7 +49,7 @@ class Writer:
             for name, values in self._arrays.items()
         }
         values = {"rows": rows, "paused_by": search.stream_stop or ""}
-        return values, tensors | self._pages.tensors()
+        return values | self._images.values(), tensors | self._pages.tensors()
 
     def _job(self, index: int, job: Job) -> dict[str, Any]:
         values: dict[str, Any] = {"next_token": job.next_token, "has_shown_end": job.has_shown_end}
@@ -68,6 +71,7 @@ class Writer:
         sequence.drop_draft()
         row = sequence.row
         tokens = np.array(sequence.tokens)
+        tokens[placeholder_indices(sequence)] = 0  # A negative one would name an embedding.
         tokens[tokens == EMBEDDING] = [
             self._stored_id(row.tokens[index], vector) for index, vector in row.embeddings.items()
         ]
@@ -76,6 +80,7 @@ class Writer:
             "padding": sequence.padding,
             "positions": row.positions(0, len(row.tokens)),
             **self._pages.tables(row),
+            **self._images.parts(sequence),
             "trail": sequence.history,
             "trail_indices": sequence.history_indices,
         }
@@ -114,6 +119,7 @@ class Reader:
         self._rows = runtime.rows
         self._vocab_size = runtime.architecture.vocab_size
         self._pages = PageReader(runtime, stored)
+        self._images = ImageReader(runtime.architecture, state, stored)
         vectors = stored.floats("embeddings", None, runtime.architecture.hidden_size)
         self._vectors = [] if vectors is None else list(vectors)
         self._embedding_ids = runtime.rows.embedding_ids(len(self._vectors))
@@ -152,6 +158,7 @@ class Reader:
     def _sequence(self, name: str, values: Settings) -> Sequence:
         sequence = Sequence(self._rows)
         self._read_tokens(name, sequence)
+        self._images.restore(name, sequence)
         self._read_history(name, sequence, values)
         row = sequence.row
         row.adapter = self._search.options.adapter

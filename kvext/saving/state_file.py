@@ -21,8 +21,9 @@ from kvext.errors import InputError
 from kvext.settings import parse_object
 
 _FORMAT = "kvext-state"
-_VERSION = "3"
-_READABLE_VERSIONS = ("1", "2", "3")
+_VERSION = "4"
+_VERSION_WITHOUT_IMAGES = "3"  # so that earlier releases can read such a file
+_READABLE_VERSIONS = ("1", "2", "3", "4")
 _PIECE_BYTES = 1 << 20
 _TYPES = {
     "F32": torch.float32,
@@ -61,6 +62,7 @@ class Streamed(NamedTuple):
 
 def write(file: BinaryIO, state: dict[str, Any], tensors: Mapping[str, Streamed]) -> None:
     text = json.dumps(state)
+    version = _VERSION if "images" in state else _VERSION_WITHOUT_IMAGES
     type_names = {dtype: name for name, dtype in _TYPES.items()}
     entries = {}
     offset = 0
@@ -73,7 +75,7 @@ def write(file: BinaryIO, state: dict[str, Any], tensors: Mapping[str, Streamed]
         offset += tensor.n_bytes
 
     def header(checksum: str) -> bytes:
-        metadata = {"format": _FORMAT, "version": _VERSION, "state": text, "checksum": checksum}
+        metadata = {"format": _FORMAT, "version": version, "state": text, "checksum": checksum}
         data = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
         data += b" " * (-len(data) % 8)
         return len(data).to_bytes(8, "little") + data

@@ -179,7 +179,7 @@ def test_another_model_or_precision_is_refused(checkpoint, path, tmp_path):
         (lambda data: data.replace(b"8192", b"8191"), "its checksum does not match"),
         (lambda data: data[:-100], "damaged, cut short"),
         (lambda data: b"", "damaged, cut short"),
-        (lambda data: data.replace(b'"version":"3"', b'"version":"4"'), "version '4'.* upgrade"),
+        (lambda data: data.replace(b'"version":"3"', b'"version":"5"'), "version '5'.* upgrade"),
         (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "no saved kvext generator"),
     ],
 )
