@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeVar
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvext.adapters import Adapters
 from kvext.arguments import with_guidance, with_speculation
-from kvext.cache.images import Images, check_images
+from kvext.cache.images import CAUSAL, Images, check_images
 from kvext.checks import (
     INT32_MAX,
     checked_choice,
@@ -80,6 +81,12 @@ class Generator:
             )
         if not np.isfinite(vectors).all():
             raise InputError("rows holds NaN or infinity, but must be finite")
+        if self.core.runtime.rows.image_rule != CAUSAL:
+            warnings.warn(
+                "append_embeddings treats its rows as text, which in this model gives wrong "
+                "logits for an image's rows: give an image to set_inputs instead",
+                stacklevel=2,
+            )
         _edit(self, lambda search: search.append_embeddings(vectors, row), row)
 
     def generate_next_token(self) -> None:

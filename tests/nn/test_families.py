@@ -102,6 +102,7 @@ def test_each_family_stays_close_in_16_bits_and_when_quantised(name, each_device
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4", "granite", "qwen3_5"])
+@pytest.mark.filterwarnings("ignore:append_embeddings treats its rows as text")
 @torch.no_grad()
 def test_appended_embeddings_mean_what_inputs_embeds_does(name, each_device):
     checkpoint, tokens = tiny(name), torch.tensor([[PAD] * 3 + random_tokens(5)])
