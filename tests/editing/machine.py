@@ -68,6 +68,9 @@ class Edits(RuleBasedStateMachine):
             return row.logits(self.checkpoint.reference)
         return torch.from_numpy(self.checkpoint.logits(row.tokens))
 
+    def shown(self, row):
+        return row.tokens
+
     def attempt(self, call, fault):
         """A call that fails is made again, unless it was as good as done."""
         before = self.subjects[-1].visible()
@@ -185,7 +188,7 @@ class Edits(RuleBasedStateMachine):
     @invariant()
     def all_hold_their_tokens(self):
         for subject in self.subjects:
-            assert subject.visible() == [row.tokens for row in subject.rows]
+            assert subject.visible() == list(map(self.shown, subject.rows))
         assert_pool_is_sound(self.model)
 
     def teardown(self):
@@ -195,7 +198,7 @@ class Edits(RuleBasedStateMachine):
             self.subjects.pop()
 
 
-def edit_at_random(device, n_examples=40, checkpoint=None, compacts=False):
+def edit_at_random(device, n_examples=40, checkpoint=None, compacts=False, machine=Edits):
     """Another checkpoint is compacted only if asked, and has next to no margin behind windows."""
     compacts = compacts or checkpoint is None
     checkpoint = checkpoint or tiny("phi3_narrow")
@@ -211,7 +214,7 @@ def edit_at_random(device, n_examples=40, checkpoint=None, compacts=False):
         report_multiple_bugs=False,
     )
     run_state_machine_as_test(
-        lambda: Edits(checkpoint, model, draft_model, compacts), settings=quick
+        lambda: machine(checkpoint, model, draft_model, compacts), settings=quick
     )
     gc.collect()
     assert model.cache_stats().used_bytes == draft_model.cache_stats().used_bytes == 0
