@@ -79,7 +79,7 @@ def _mlp(config: Settings) -> Mlp:
 
 def _base(config: Settings, read_rope: Callable[[Settings, int], rope.Rope]) -> Architecture:
     """Return a model whose layers are all local, with the keys that all generations share."""
-    if config.values.get(_BIDIRECTIONAL, False) not in (False, "vision"):
+    if _BIDIRECTIONAL in config and config.values[_BIDIRECTIONAL] not in (False, "vision"):
         raise config.error(f"{_BIDIRECTIONAL} is set, but kvext's attention is causal")
     window = sliding_window(config, 4096)
     # A null key counts as absent here, as for the rest of this family.
