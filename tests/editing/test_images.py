@@ -166,6 +166,18 @@ def test_a_rewind_into_an_image_is_a_fresh_pass_over_what_is_left(name):
 
 
 @each_kind
+def test_a_slide_keeps_the_start_of_an_image_but_never_its_end_alone(name):
+    checkpoint = seeing(name)
+    tokens = question(CAT, 2) + question(DOG)
+    options = {"context_overflow": "slide", "max_length": 100, "keep_first": 20}
+    generator = started(checkpoint.load(), tokens, **options)
+    generator.append_tokens(random_tokens(10))
+    kept = tokens[:20] + tokens[-6:] + random_tokens(10)
+    assert generator.get_sequence(0).tolist() == visible(kept)
+    assert_exact(checkpoint, generator, kept)
+
+
+@each_kind
 def test_the_same_image_is_not_computed_again_and_another_never_matches(name):
     checkpoint = seeing(name)
     model = checkpoint.load()
