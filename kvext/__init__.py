@@ -7,6 +7,7 @@ public. Everything else is private.
 from kvext import ops
 from kvext.adapters import Adapters
 from kvext.config import Config
+from kvext.decoding import TokenizerStream
 from kvext.engine.events import (
     EngineCapabilities,
     EngineErrorCode,
@@ -19,7 +20,6 @@ from kvext.engine.public import Engine, EngineEventBuffer, Request, RequestOptio
 from kvext.errors import CacheFullError
 from kvext.genai import (
     Audios,
-    Images,
     disable_telemetry_events,
     enable_telemetry_events,
     get_current_gpu_device_id,
@@ -39,12 +39,13 @@ from kvext.integrations.editing import gather_kv_cache, trim_kv_cache
 from kvext.integrations.generation import generate, sample
 from kvext.integrations.paged_cache import PagedCache, PagedLayer
 from kvext.model import Model
+from kvext.multimodal import Images, MultiModalProcessor, NamedTensors
 from kvext.params import GeneratorParams
 from kvext.scheduling.chat_calls import ChatReply
 from kvext.scheduling.chat_streams import AsyncChatStream, ChatStream
 from kvext.tensor import Tensor
 from kvext.text.reply_parser import ToolCall
-from kvext.tokenizer import Tokenizer, TokenizerStream
+from kvext.tokenizer import Tokenizer
 from kvext.version import __version__ as __version__
 
 __all__ = [
@@ -66,6 +67,8 @@ __all__ = [
     "GeneratorParams",
     "Images",
     "Model",
+    "MultiModalProcessor",
+    "NamedTensors",
     "PagedCache",
     "PagedLayer",
     "Request",

@@ -12,6 +12,7 @@ from kvext.checks import checked_type
 from kvext.errors import InputError, shown
 from kvext.loading.adapters import has_adapter, read_adapter
 from kvext.loading.description import Description, read_checkpoint, read_texts
+from kvext.loading.encoder_tensors import EncoderTensors
 from kvext.loading.fingerprint import Fingerprinter
 from kvext.loading.generation_config import check_implemented
 from kvext.loading.source import Source
@@ -27,12 +28,13 @@ from kvext.settings import Settings
 from kvext.text.chat import Chat
 from kvext.text.codec import Codec
 from kvext.text.grammar import Grammar, compile_grammar
+from kvext.vision.vision import Vision
 
 _GRAMMARS_KEPT = 64
 
 
 class ModelCore:
-    """Assembles a checkpoint's weights, runtime, vocabulary, adapters and default options."""
+    """Assembles a checkpoint's weights, runtime, vocabulary, vision, adapters and defaults."""
 
     def __init__(
         self,
@@ -80,6 +82,9 @@ class ModelCore:
         self._cache_types = CacheTypes(arch, weights, self._backend, cache_dtype == "int8")
         decoder = Decoder(arch, weights, self._backend, self._cache_types.chosen)
         self.runtime = Runtime(decoder, max_cache_bytes, prefix_cache)
+        # Image encoders overflow in float16, so their only half precision is bfloat16.
+        is_bfloat16 = self._backend.activation_dtype == torch.bfloat16
+        self.vision = Vision(description, device, torch.bfloat16 if is_bfloat16 else torch.float32)
 
         self._grammars: dict[tuple[str, str, bool], Grammar] = {}
         # For each kvext.Adapters of this model: its adapters, by name.
@@ -92,9 +97,12 @@ class ModelCore:
 
     def read_adapter(self, source: Source) -> Adapter:
         base = functools.cache(lambda: read_checkpoint(self.description).tensors)
+        encoder = None
+        if self.vision.takes_images:
+            encoder = functools.cache(lambda: EncoderTensors(self.description.source))
 
         def read() -> Adapter:
-            adapter = read_adapter(source, self.runtime.architecture, self._backend, base)
+            adapter = read_adapter(source, self.runtime.architecture, self._backend, base, encoder)
             self._cache_types.check(adapter, source.name)
             return adapter
 

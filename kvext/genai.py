@@ -93,9 +93,5 @@ class _Missing(type):
     open = open_bytes = __call__
 
 
-class Images(metaclass=_Missing):
-    """Stands in for onnxruntime-genai's images, which kvext cannot take."""
-
-
 class Audios(metaclass=_Missing):
     """Stands in for onnxruntime-genai's audio, which kvext cannot take."""

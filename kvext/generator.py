@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvext.adapters import Adapters
 from kvext.arguments import with_guidance, with_speculation
-from kvext.cache.images import CAUSAL, Images, check_images
+from kvext.cache.images import CAUSAL, Images, Span, check_images
 from kvext.checks import (
     INT32_MAX,
     checked_choice,
@@ -25,6 +25,7 @@ from kvext.checks import (
 )
 from kvext.errors import InputError, TerminatedError, shown
 from kvext.model import Model, core_of
+from kvext.multimodal import NamedTensors, encoded_images
 from kvext.params import GeneratorParams, options_for
 from kvext.saving import atomic_file, generators
 from kvext.search.padding import Padded
@@ -33,6 +34,7 @@ from kvext.settings import Settings
 from kvext.text.reply import Reply
 from kvext.text.reply_scanner import Part
 from kvext.text.stop_strings import checked_stop
+from kvext.vision.vision import RequestImages
 
 T = TypeVar("T")
 G = TypeVar("G", bound="Generator")
@@ -88,6 +90,14 @@ class Generator:
                 stacklevel=2,
             )
         _edit(self, lambda search: search.append_embeddings(vectors, row), row)
+
+    def set_inputs(self, inputs: NamedTensors, row: int | None = None) -> None:
+        """Add a prompt that the model's processor has made, with its images, and run the model."""
+        images = encoded_images(self.core, _open(self).options, inputs)
+        if images:
+            append_with_images(self, inputs["input_ids"], images, row)
+        else:
+            self.append_tokens(inputs["input_ids"], row)
 
     def generate_next_token(self) -> None:
         """Give each row one more token. An end-of-sequence token ends its row, and is not kept."""
@@ -196,7 +206,20 @@ class Generator:
     def set_active_adapter(self, adapters: Adapters | None, name: str | None) -> None:
         """Run all tokens, earlier ones too, with that adapter. The name None is the base model."""
         adapter = self.core.adapter(adapters, name)
-        _edit(self, lambda search: search.set_options(replace(search.options, adapter=adapter)))
+
+        def change(search: Search) -> None:
+            for_images = {
+                each.encoder_fingerprint if each else ""
+                for each in (adapter, search.options.adapter)
+            }
+            if len(for_images) > 1 and _spans(search):
+                raise InputError(
+                    f"cannot switch to the adapter {shown(name)}: it would encode this generator's "
+                    f"images differently, so rewind to before them first"
+                )
+            search.set_options(replace(search.options, adapter=adapter))
+
+        _edit(self, change)
 
     def set_runtime_option(self, key: str, value: str) -> None:
         """Cancel from any thread with ("terminate_session", "1"), or resume with "0"."""
@@ -277,6 +300,22 @@ def stream_parts(generator: Generator, reply: Reply) -> Iterator[list[Part]]:
         parts = reply.take_parts()
         if parts:
             yield parts
+
+
+def image_reader(generator: Generator) -> RequestImages:
+    """Return what encodes a chat's images for this generator, with its adapter."""
+    options = _open(generator).options
+    return RequestImages(generator.core.vision, options.adapter, options.salt)
+
+
+def images_in(generator: Generator) -> list[Span]:
+    """Return the spans of all the images that the generator holds."""
+    return _call(generator, _spans)
+
+
+def _spans(search: Search) -> list[Span]:
+    sequences = [each for job in search.jobs for each in (*job.live_sequences(), *job.results())]
+    return [span for sequence in dict.fromkeys(sequences) for span in sequence.row.images]
 
 
 def set_speculation(generator: Generator, changes: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from kvext.arguments import batch_options
 from kvext.checks import as_array, checked_flag, checked_int, checked_items, checked_type
 from kvext.config import Config, config_for, device_of
 from kvext.core import ModelCore
+from kvext.multimodal import MultiModalProcessor
 from kvext.ops import devices
 from kvext.runtime.device_check import usable_device
 from kvext.runtime.runtime import CacheStats
@@ -84,7 +85,8 @@ class Model:
     @property
     def type(self) -> str:
         """The model's family, such as "llama"."""
-        return self.core.family
+        # onnxruntime-genai's scripts test for this spelling to decide how they tag an image.
+        return "phi3v" if self.core.family == "phi3_v" else self.core.family
 
     @property
     def device_type(self) -> str:
@@ -105,8 +107,13 @@ class Model:
         return self.core.runtime.stats()
 
     def release_cache(self) -> None:
-        """Hand back to the system every page that no generator holds."""
+        """Hand back to the system every page that no generator holds, and the encoded images."""
         self.core.runtime.release_cache()
+        self.core.vision.release_cache()
+
+    def create_multimodal_processor(self) -> MultiModalProcessor:
+        """Return what turns a prompt and its images into inputs for `Generator.set_inputs`."""
+        return MultiModalProcessor(self.core)
 
     def chat(
         self,

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sized
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,39 +12,23 @@ from kvext.checks import (
     INT32_MAX,
     as_array,
     checked_flag,
-    checked_ids,
     checked_items,
-    checked_row_of_ids,
     checked_text,
     checked_type,
 )
 from kvext.config import Config, config_for
+from kvext.decoding import TokenizerCore, TokenizerStream
 from kvext.errors import InputError, shown
 from kvext.loading.description import read_texts
 from kvext.model import Model, core_of
 from kvext.scheduling.chat_calls import as_messages
-from kvext.search.sequence import EMBEDDING
 from kvext.settings import parse_object
 from kvext.tensor import Tensor
 from kvext.text.chat_template import ChatTemplate
-from kvext.text.codec import Codec
 from kvext.text.flat_tools import flattened_for
 from kvext.text.messages import Message, is_list_of_dicts, without_nulls
-from kvext.text.stream import TextStream
 
 _FLAG_VALUES = {"true": True, "1": True, "false": False, "0": False}
-
-
-@dataclass
-class TokenizerCore:
-    """Holds the state that a tokenizer shares with its streams, so they see its latest options."""
-
-    codec: Codec
-    vocab_size: int
-    flags: dict[str, bool]  # "add_special_tokens" and "skip_special_tokens"
-
-    def decode(self, ids: list[int]) -> str:
-        return self.codec.decode(ids, self.flags["skip_special_tokens"])
 
 
 class Tokenizer:
@@ -67,8 +50,7 @@ class Tokenizer:
             texts = read_texts(description)
         # A model's head may have more ids than its tokenizer. Those decode to nothing.
         vocab_size = max(texts.codec.size, description.model.size("vocab_size", 1))
-        flags = {"add_special_tokens": False, "skip_special_tokens": True}
-        self.core = TokenizerCore(texts.codec, vocab_size, flags)
+        self.core = TokenizerCore(texts.codec, vocab_size)
         self._chat = texts.chat
         self._ids = description.token_ids
         self._template_variables: dict[str, Any] = {}
@@ -168,15 +150,14 @@ class Tokenizer:
 
     def decode(self, tokens: Any) -> str:
         """Return the tokens' text, by default without special tokens."""
-        ids = checked_row_of_ids("tokens", tokens, self.core.vocab_size, lowest=EMBEDDING)
-        return self.core.decode([token for token in ids if token != EMBEDDING])
+        return self.core.decode_given(tokens)
 
     def to_token_id(self, token: str) -> int:
         """Return the id of the token with this spelling, or -1 if there is none."""
         found = self.core.codec.token_id(checked_text("token", token))
         return -1 if found is None else found
 
-    def create_stream(self) -> "TokenizerStream":
+    def create_stream(self) -> TokenizerStream:
         """Return a stream that decodes one token at a time."""
         return TokenizerStream(self)
 
@@ -237,29 +218,6 @@ class Tokenizer:
         if template is None:
             raise InputError("this model has no chat template: pass template_str")
         return template
-
-
-class TokenizerStream:
-    """Decodes tokens one at a time, as they are generated.
-
-    The pieces join to the text of all the tokens. Only a final U+FFFD is held back, because it
-    looks like an unfinished character.
-    """
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        checked_type("tokenizer", tokenizer, Tokenizer, "a kvext.Tokenizer")
-        self._vocab_size = tokenizer.core.vocab_size
-        self._stream = TextStream(tokenizer.core.decode)
-
-    def decode(self, token: Any) -> str:
-        """Return the text that this token completes.
-
-        That is empty for a special token, and for one that ends in the middle of a character.
-        """
-        ids = checked_ids("token", token, self._vocab_size)
-        if ids.size != 1:
-            raise InputError(f"token holds {ids.size} ids, but a stream takes one at a time")
-        return self._stream.add(ids.item())
 
 
 def _continued_field(continue_final_message: bool | str) -> str:

@@ -4,7 +4,7 @@ import pytest
 
 # They are kvext's extras, the line editor of its chat, and the clients and peers of its tests.
 MAY_BE_MISSING = (
-    *("gguf", "llguidance", "ray", "prompt_toolkit"),
+    *("gguf", "llguidance", "ray", "prompt_toolkit", "PIL"),
     *("jsonschema", "prometheus_client", "pydantic", "sse_starlette", "starlette", "uvicorn"),
     *("openai", "onnxruntime_genai"),
 )

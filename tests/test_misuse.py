@@ -10,7 +10,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import AsyncIterable, Iterator
-from functools import partial
+from functools import cache, partial, wraps
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +27,7 @@ from kvext.options import SEARCH_OPTIONS
 from tests.adapters import tiny_adapter
 from tests.checkpoints import VOCAB, new_generator, talker
 from tests.editing.faults import assert_pool_is_sound
+from tests.vision.models import file_of, picture, with_vision
 
 NAN = float("nan")
 ODD_VALUES = {
@@ -170,6 +171,10 @@ VALID = {
     "generate(top_k)": {"0"} | INT64,
     "generate(eos_token_id)": {"None", "set"} | IDS | NO_IDS,
     "trim_kv_cache(n_trim)": {"-1", "0"},
+    "MultiModalProcessor.__call__(prompt)": TEXT | {"empty text"},
+    "MultiModalProcessor.__call__(images)": {"None"},
+    "MultiModalProcessor.__call__(audios)": {"None"},
+    "MultiModalProcessor.decode(tokens)": IDS | NO_IDS | {"-1", "[-1]"},
     "PagedCache(dtype)": {"None"},
     "PagedCache(device)": {"None"},
     "decode_attention(window)": {"None"},
@@ -243,6 +248,19 @@ def saved(generator):
     return hashlib.sha256(Path("probe").read_bytes()).hexdigest()
 
 
+@cache
+def with_images():
+    """Return a model that takes images, and the path of one."""
+    own = with_vision("llava")
+    (path := own.folder / "picture.png").write_bytes(file_of(picture()))
+    return own.load(), path
+
+
+def by_keyword(function):
+    """Return a function of `*values` as one that takes a single value under any keyword."""
+    return wraps(function)(lambda **named: function(*named.values()))
+
+
 def calls(w):
     """Return each public function and good values for all of its arguments, by its name."""
     g, t, p, x = w.generator, w.tokenizer, w.params, torch.ones(1, 2, 1, 8)
@@ -254,7 +272,17 @@ def calls(w):
     chat = {"messages": "a", "tools": None, "tool_choice": "auto", "schema": None}
     chat |= {"max_new_tokens": 1, "stop": "x", "adapter": (w.adapters, "a")}
     for_prompt = {"parallel_tool_calls": True, "reasoning_effort": None, "chat_template_kwargs": {}}
+    seeing, image = with_images()
+    processor = seeing.create_multimodal_processor()
+    inputs = kvext.NamedTensors()
+    inputs["input_ids"] = [[5]]
     found = [
+        (by_keyword(kvext.Images.open), {"paths": image}),
+        (by_keyword(kvext.Images.open_bytes), {"files": image.read_bytes()}),
+        (kvext.MultiModalProcessor, {"model": seeing.core}),
+        (processor.__call__, {"prompt": "a", "images": None, "audios": None}),
+        (processor.decode, {"tokens": [5]}),
+        (g.set_inputs, {"inputs": inputs, "row": 0}),
         *[(getattr(w.model, name), chat) for name in CHATS[1:]],
         (w.model.chat, chat | for_prompt),
         (

@@ -139,7 +139,7 @@ def test_an_images_rows_survive_rewinds_and_the_switch(each_device, tmp_path):
             expected = checkpoint.reference(inputs_embeds=inputs[None], use_cache=False).logits
         assert_close(generator.get_logits(), expected[:, -1:].numpy())
 
-    assert (model.type, generator.token_count()) == ("phi3_v", 26)
+    assert (model.type, generator.token_count()) == ("phi3v", 26)
     check()
     generator.append_tokens(random_tokens(T - 27))
     generate(generator, 3)

@@ -21,9 +21,12 @@ from kvext.text.reply_parser import ParsedReply
 
 _HELP = (
     "/undo takes back the last exchange, /retry answers again, /clear starts afresh, "
+    "/image FILE adds an image to your next message, "
     "/save FILE and /load FILE keep a chat, /quit leaves"
 )
-_FILE_COMMAND = re.compile(r"""/(?P<verb>save|load)\s+(?P<quote>["']?)(?P<path>.+)(?P=quote)""")
+_FILE_COMMAND = re.compile(
+    r"""/(?P<verb>image|save|load)\s+(?P<quote>["']?)(?P<path>.+)(?P=quote)"""
+)
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a bad byte
 
 
@@ -58,16 +61,23 @@ def run(flags: Namespace) -> int:
 def _handle_line(conversation: Conversation, line: str, max_new_tokens: int) -> None:
     history = conversation.history
     file_command = _FILE_COMMAND.fullmatch(line)
-    if line in ("/undo", "/retry") and not history:
+    if line == "/undo" and conversation.next_images:
+        conversation.next_images.pop()
+        report("(image removed)")
+    elif line in ("/undo", "/retry") and not history:
         report(f"there is nothing to {line[1:]}")
     elif line == "/undo":
         del history[-2:]
         report("(undone)")
     elif line == "/clear":
         history.clear()
+        conversation.next_images.clear()
         report("(cleared)")
     elif line == "/retry":
         _answer(conversation, history[:-1], max_new_tokens)
+    elif file_command and file_command["verb"] == "image":
+        conversation.add_image(file_command["path"])
+        report("(image added to your next message)")
     elif file_command and file_command["verb"] == "save":
         conversation.save(file_command["path"])
         report("(saved)")
@@ -79,7 +89,9 @@ def _handle_line(conversation: Conversation, line: str, max_new_tokens: int) -> 
     elif _UNDECODED_BYTE.search(line):
         raise InputError(f"the line is not {sys.stdin.encoding} text")
     elif line:
-        _answer(conversation, [*history, {"role": "user", "content": line}], max_new_tokens)
+        _answer(conversation, [*history, conversation.next_message(line)], max_new_tokens)
+        if conversation.history is not history:
+            conversation.next_images.clear()
 
 
 def _answer(conversation: Conversation, messages: list[Message], max_new_tokens: int) -> None:

@@ -1,6 +1,9 @@
 """The state of `kvext chat`: its messages, and a generator that is kept in step with them."""
 
+import itertools
+import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +15,25 @@ from kvext.checks import INT32_MAX
 from kvext.cli import progress, replies
 from kvext.cli.flags import new_generator
 from kvext.errors import InputError
-from kvext.generator import load_with_notes, save_with_notes, set_speculation
+from kvext.generator import (
+    image_reader,
+    images_in,
+    load_with_notes,
+    save_with_notes,
+    set_speculation,
+)
 from kvext.model import Model, core_of
 from kvext.saving import state_file
 from kvext.text.chat import ChatPrompt
+from kvext.text.chat_images import GivenImage, ImageMarks
 from kvext.text.messages import Message, checked_messages
 from kvext.text.reply import Reply
+from kvext.vision.pictures import Picture
 
 # To find where the context last slid to, this many cached tokens are searched for in the prompt.
 _N_TOKENS_TO_MATCH = 32
+# The messages are saved in a safetensors header, which cannot be read if it is over 100 MB.
+_MOST_SAVED_BYTES = 90_000_000
 
 
 class Conversation:
@@ -33,6 +46,7 @@ class Conversation:
             raise InputError("this model has no chat template: use `kvext generate`")
         self._system = system
         self.history: list[Message] = []
+        self.next_images: list[dict[str, Any]] = []  # as parts of the user's next message
         self._adapters: Adapters | None = None
         self._speculation: dict[str, Any] = {}
 
@@ -60,11 +74,25 @@ class Conversation:
         set_speculation(self._generator, options)
         self._speculation = options
 
+    def add_image(self, path: str) -> None:
+        """Keep a copy of a file for the next message, so that a saved chat needs no other file."""
+        self._core.vision.syntax  # noqa: B018  (This raises now if the model takes no images.)
+        picture = Picture(GivenImage(f"{path:.200}", Path(path)))
+        # Encoding it now shows any fault at once, and not with each message that would carry it.
+        image_reader(self._generator).read(
+            [GivenImage(picture.name, picture.content)], self.max_length
+        )
+        self.next_images.append({"type": "image_url", "image_url": {"url": picture.data_url()}})
+
+    def next_message(self, text: str) -> Message:
+        parts = [*self.next_images, {"type": "text", "text": text}]
+        return {"role": "user", "content": parts if self.next_images else text}
+
     def prompt(self, messages: list[Message], max_new_tokens: int) -> ChatPrompt:
         """Return the prompt for the messages, without its oldest tokens if it is too long."""
         # The conversation may outgrow the context, but its last message must fit.
-        n_last = len(self._whole_prompt(messages[-1:], self.max_length).tokens)
-        prompt = self._whole_prompt(messages)
+        n_last = len(self._whole_prompt(self._system, messages[-1:], self.max_length).tokens)
+        prompt = self._whole_prompt(self._system, messages)
         if len(prompt.tokens) + max_new_tokens >= self.max_length:
             prompt = self._with_system_first(prompt, messages)
         if len(prompt.tokens) < self.max_length:
@@ -73,7 +101,10 @@ class Conversation:
             raise InputError(
                 f"the prompt has {n_last} tokens, but the context holds {self.max_length}"
             )
-        return replace(prompt, tokens=self._slid(prompt.tokens, n_last))
+        # The opening may merge with the first message, so it may reach that message's first image.
+        first_image = prompt.images[0][0] if prompt.images else INT32_MAX
+        first = prompt.tokens[: min(self._options.keep_first, first_image)]
+        return _joined(first, prompt, self._start_of_tail(prompt.tokens, n_last))
 
     def new_reply(self, prompt: ChatPrompt, max_new_tokens: int) -> Reply:
         return Reply(self._model.core.codec, prompt.tokens, max_new_tokens, (), prompt)
@@ -81,15 +112,29 @@ class Conversation:
     def print_reply(self, prompt: ChatPrompt, reply: Reply) -> None:
         """Rewind to where the generator and the prompt differ, append the rest, and answer."""
         n_kept = common_prefix(self._generator.get_sequence(0).tolist(), prompt.tokens)
+        # Two images of one size have the same ids, so their contents are compared too.
+        held = [(span.start, span.size, span.image.digest) for span in images_in(self._generator)]
+        wanted = [(start, len(image.vectors), image.digest) for start, image in prompt.images]
+        for one, other in itertools.zip_longest(held, wanted, fillvalue=(INT32_MAX, 0, b"")):
+            if one != other:
+                n_kept = min(n_kept, one[0], other[0])
         self._generator.rewind_to(n_kept)
         if n_kept < len(prompt.tokens):
-            progress.prefill(self._generator, prompt.tokens[n_kept:])
+            rest = _joined([], prompt, n_kept)
+            progress.prefill(self._generator, rest.tokens, rest.images)
         replies.print_reply(self._generator, reply)
 
     def save(self, path: str) -> None:
         if state_file.is_another_file(path):
             raise InputError(f"{path} exists and is no saved chat: choose another name")
-        save_with_notes(self._generator, path, {"system": self._system, "history": self.history})
+        notes = {"system": self._system, "history": self.history}
+        n_bytes = len(json.dumps(notes))
+        if n_bytes > _MOST_SAVED_BYTES:
+            raise InputError(
+                f"the messages and their images take {n_bytes} bytes, "
+                f"but a saved chat may have {_MOST_SAVED_BYTES}"
+            )
+        save_with_notes(self._generator, path, notes)
 
     def load(self, path: str) -> None:
         generator, notes = load_with_notes(self._model, path)
@@ -97,8 +142,9 @@ class Conversation:
         options = generator.search.options
         if "history" not in notes or options.n_rows > 1:
             raise InputError(f"{path} holds a generator, but no chat")
-        system = checked_messages(notes.values.get("system"))
-        history = checked_messages(notes.values["history"])
+        system = checked_messages(notes.values.get("system"), ImageMarks())
+        history = notes.values["history"]
+        checked_messages(history, ImageMarks())
         # The file may keep fewer tokens in a slide than its system prompt has.
         keep_first = min(len(self._opening(system)), _most_kept(options.max_length))
         generator.set_search_options(keep_first=keep_first)
@@ -109,8 +155,13 @@ class Conversation:
         self._generator = generator
         self._options = generator.search.options
 
-    def _whole_prompt(self, messages: list[Message], max_length: int = INT32_MAX) -> ChatPrompt:
-        return self._core.chat.prompt(messages, max_length=max_length, default_system=self._system)
+    def _whole_prompt(
+        self, system: list[Message], messages: list[Message], max_length: int = INT32_MAX
+    ) -> ChatPrompt:
+        reader = image_reader(self._generator)
+        return self._core.chat.prompt(
+            messages, max_length=max_length, default_system=system, image_reader=reader
+        )
 
     def _tokens(self, system: list[Message], messages: list[Message]) -> list[int]:
         return self._core.chat.prompt(messages, max_length=INT32_MAX, default_system=system).tokens
@@ -130,11 +181,11 @@ class Conversation:
         # The first message may merge with the opening's last token.
         if common_prefix(opening, prompt.tokens) >= len(opening) - 1:
             return prompt
-        bare = self._tokens([], messages)
-        return replace(prompt, tokens=opening + bare[common_prefix(self._opening([]), bare) :])
+        bare = self._whole_prompt([], messages)
+        return _joined(opening, bare, common_prefix(self._opening([]), bare.tokens))
 
-    def _slid(self, tokens: list[int], n_last: int) -> list[int]:
-        """Return the first `keep_first` tokens, and a tail of the rest that fits in the context.
+    def _start_of_tail(self, tokens: list[int], n_last: int) -> int:
+        """Return where a tail starts that fits in the context after the first `keep_first` tokens.
 
         If it can, the tail starts where the generator's own tail does, so that its K/V is reused.
         `n_last` is the length of a prompt with only the last message, which the tail must hold.
@@ -152,7 +203,17 @@ class Conversation:
             matches = np.flatnonzero((sliding_window_view(searched, cached.size) == cached).all(1))
             if matches.size:
                 start = earliest_start + int(matches[0])
-        return tokens[:keep_first] + tokens[start:]
+        return start
+
+
+def _joined(first: list[int], prompt: ChatPrompt, start: int) -> ChatPrompt:
+    """Return those tokens and the prompt from `start` on. An image that this would cut goes."""
+    for index, image in prompt.images:
+        if index < start:
+            start = max(start, index + len(image.vectors))
+    shift = len(first) - start
+    images = tuple((index + shift, image) for index, image in prompt.images if index >= start)
+    return replace(prompt, tokens=first + prompt.tokens[start:], images=images)
 
 
 def _most_kept(max_length: int) -> int:

@@ -55,6 +55,9 @@ def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     prompt = add("prompt", help="follows any piped text; - is only that text; none with --input")
     prompt.required = False  # with nargs="?", argparse would lose a prompt that follows a flag
+    add(
+        "--image", action="append", default=[], metavar="FILE", help="to ask about; may be repeated"
+    )
     add("--raw", action="store_true", help="continue the text: no chat template")
     add("--stop", action="append", default=[], metavar="TEXT", help="ends a reply; may be repeated")
     add("--json-schema", metavar="FILE", help="hold each reply to this schema")
@@ -132,7 +135,7 @@ def new_parser() -> argparse.ArgumentParser:
     _add_model_arguments(generate, temperature=0)
     _add_speculation_arguments(generate)
     _add_prompt_arguments(generate)
-    chat = command("chat", "chat, with /undo, /retry, /clear, /save and /load")
+    chat = command("chat", "chat, with /undo, /retry, /clear, /image, /save and /load")
     _add_model_arguments(chat, temperature=0.7)
     _add_speculation_arguments(chat)
     chat.add_argument("--adapter", metavar="PATH", help="a LoRA folder")

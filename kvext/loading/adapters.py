@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kvext.errors import InputError
+from kvext.loading.encoder_tensors import EncoderTensors, encoder_name
 from kvext.loading.source import Source
 from kvext.nn.adapter import EMBEDDING, HEAD, Adapter, LowRank, MatrixId, Up
 from kvext.nn.architecture import Architecture, Tensors
@@ -35,6 +36,7 @@ _TENSOR = re.compile(
     r"(?:lora_(?:embedding_)?(?P<half>[AB])(?:\.weight)?|(?:base_layer\.)?weight)"
 )
 _MULTIMODAL = re.compile(r"^(model\.(language|text)_model|language_model\.model)\.")
+_AUDIO = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")  # which no input ever reaches
 
 
 class _Target(NamedTuple):
@@ -101,36 +103,62 @@ def has_adapter(source: Source) -> bool:
 
 
 def read_adapter(
-    source: Source, arch: Architecture, backend: Backend, base: Callable[[], Tensors]
+    source: Source,
+    arch: Architecture,
+    backend: Backend,
+    base: Callable[[], Tensors],
+    encoder: Callable[[], EncoderTensors] | None,
 ) -> Adapter:
     """Read the adapter in `source`, and check it against the model.
 
     `base` opens the model's own tensors, for an adapter that holds copies of some of them.
+    `encoder` opens those of its image encoder, if it has one.
     """
     config = _checked_config(source)
     targets = _targets(arch)
     digest = hashlib.sha256()
     updates: dict[MatrixId, list[_Update]] = defaultdict(list)
+    encoder_digest = hashlib.sha256()
+    encoder_parts = {}
     for module, pair in sorted(_pairs(source, base).items()):
+        if _AUDIO.match(module):
+            continue
         target = targets.get(_MULTIMODAL.sub("model.", module))
-        if target is None:
+        in_encoder = encoder_name(f"{module}.weight") or ""
+        if target:
+            n_own = target.outputs.stop - target.outputs.start
+            n_inputs = target.n_inputs
+        elif in_encoder and encoder and _is_linear(encoder(), in_encoder):
+            n_own, n_inputs = encoder()[in_encoder].shape
+        else:
             raise InputError(
                 f"{source.name} adapts {module:.200}, which kvext cannot adapt in this model"
             )
-        n_own = target.outputs.stop - target.outputs.start
         a, b = (pair.get(half, torch.empty(0)).float() for half in "AB")
-        if not len(a) or (a.shape, b.shape) != ((len(a), target.n_inputs), (n_own, len(a))):
+        if not len(a) or (a.shape, b.shape) != ((len(a), n_inputs), (n_own, len(a))):
             raise InputError(
                 f"{source.name} is not for this model: {module} has shapes {list(a.shape)} and "
-                f"{list(b.shape)}, but must have [rank, {target.n_inputs}] and [{n_own}, rank]"
+                f"{list(b.shape)}, but must have [rank, {n_inputs}] and [{n_own}, rank]"
             )
         scale = _scale(config, module, len(a))
-        updates[target.matrix_id].append(_Update(a, b * scale, target))
-        digest.update(f"{module} {scale:.6g}".encode() + a.numpy().tobytes() + b.numpy().tobytes())
-    if not updates:
+        content = f"{module} {scale:.6g}".encode() + a.numpy().tobytes() + b.numpy().tobytes()
+        digest.update(content)
+        if target:
+            updates[target.matrix_id].append(_Update(a, b * scale, target))
+        else:
+            encoder_parts[in_encoder] = a.clone(), b * scale  # `a` may be a view of the file.
+            encoder_digest.update(content)
+    if not (updates or encoder_parts):
         raise InputError(f"{_WEIGHTS} in {source.name} holds no LoRA weights")
     parts = {matrix_id: _low_rank(arch, backend, own) for matrix_id, own in updates.items()}
-    return Adapter(parts, digest.hexdigest())
+    encoder_fingerprint = encoder_digest.hexdigest() if encoder_parts else ""
+    return Adapter(parts, digest.hexdigest(), encoder_parts, encoder_fingerprint)
+
+
+def _is_linear(tensors: EncoderTensors, name: str) -> bool:
+    """Return whether an encoder's weight is a linear layer's, not a convolution's or a table."""
+    is_table = name.endswith(("position_embedding.weight", "pos_embed.weight", "wte.weight"))
+    return name in tensors and not is_table and tensors[name].ndim == 2
 
 
 def _low_rank(arch: Architecture, backend: Backend, updates: list[_Update]) -> LowRank:

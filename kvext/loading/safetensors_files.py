@@ -1,5 +1,6 @@
 """Reads tensors from a checkpoint's safetensors files, sharded or not."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ class SafetensorsFiles:
 
     def __contains__(self, name: object) -> bool:
         return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
 
     def __getitem__(self, name: str) -> Tensor:
         # Each tensor has its own mapping, so that the file's pages leave memory along with it.

@@ -18,6 +18,7 @@ from kvext.loading.tokenizer_config import TokenizerConfig
 from kvext.settings import LARGEST_SIZE, Settings
 from kvext.text.chat import Chat
 from kvext.text.codec import Codec, JsonCodec
+from kvext.text.image_syntax import SYNTAXES
 from kvext.text.tiktoken_codec import TiktokenCodec
 
 _VOCABULARY = "tokenizer.json"
@@ -64,7 +65,11 @@ class FolderTexts:
     @functools.cached_property
     def chat(self) -> Chat:
         codec, config = self._vocabulary
-        return Chat(codec, self._templates(), config.template_variables())
+        syntax = SYNTAXES.get(self._config.text("model_type", "")) if self._config else None
+        # The processor of a model with images adds its tokenizer's BOS, if the template has none.
+        added = codec.encode("", add_special=True)[:1] if syntax else []
+        bos = codec.decode(added, skip_special=False)
+        return Chat(codec, self._templates(), config.template_variables(), bos, syntax)
 
     @functools.cached_property
     def _vocabulary(self) -> tuple[Codec, TokenizerConfig]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -54,6 +54,9 @@ class Adapter:
 
     parts: dict[MatrixId, LowRank]
     fingerprint: str  # a hash of everything that decides its results
+    # A and B, already scaled and on the host, by the name of the image encoder's weight.
+    encoder_parts: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    encoder_fingerprint: str = ""  # a hash of those alone, or empty if there are none
 
 
 class AdapterRun(NamedTuple):

@@ -141,7 +141,7 @@ def _job(
     if not core.chat.templates:
         raise InputError('this model has no chat template: give a "prompt"')
     chat, options = chat_prompt(core, options, messages, default_system=system, **chat_arguments)
-    return new_job(core, options, chat.tokens, index, chat)
+    return new_job(core, options, chat.tokens, index, chat, images=chat.images)
 
 
 def _result(job: Job) -> Result | Exception:

@@ -21,6 +21,7 @@ from kvext.search.sequence import Sequence
 from kvext.text.chat import ChatPrompt
 from kvext.text.lengths import TextTooLongError, check_characters, encoded_within
 from kvext.text.reply import Reply
+from kvext.vision.vision import RequestImages
 
 # What a prompt that is given as messages may say about them, under OpenAI's names.
 CHAT_ARGUMENTS = (
@@ -56,6 +57,7 @@ def chat_prompt(
     """Return a conversation's prompt, and the options for its reply.
 
     The arguments are those of `Chat.prompt`. One that is None counts as absent.
+    Any images are encoded here, on the caller's thread.
     """
     grammar = options.grammar
     schema = json.loads(grammar.text) if grammar and grammar.kind == "json_schema" else None
@@ -64,6 +66,7 @@ def chat_prompt(
         max_length=options.max_length,
         is_guided=grammar is not None,
         schema=schema if isinstance(schema, dict) else None,
+        image_reader=RequestImages(core.vision, options.adapter, options.salt),
         **{name: value for name, value in arguments.items() if value is not None},
     )
     if prompt.grammar is None:

@@ -171,6 +171,7 @@ class Stepper:
                 sample,
                 submission.chat,
                 submission.scores_prompts,
+                submission.chat.images if submission.chat else (),
             )
             self._replies[job] = submission, index
             jobs.append(job)

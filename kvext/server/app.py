@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
 
-import anyio
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -19,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvext.errors import CacheFullError, InputError
 from kvext.server.admission import Admission
 from kvext.server.answering import Answering, JsonAnswer
+from kvext.server.body_reading import BodyReader
 from kvext.server.chats import ChatCompletion
 from kvext.server.completions import Completion
 from kvext.server.exchange import Exchange, Json
@@ -30,8 +30,6 @@ from kvext.server.request_log import logged
 from kvext.server.responses import ResponseExchange
 from kvext.server.service import Client, Service
 
-MOST_BODY_BYTES = 4 << 20
-_LARGE_BODY_BYTES = 256 << 10
 _EXCHANGES = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
@@ -53,10 +51,7 @@ class Api:
         self._metrics = metrics
         self._guards = guards
         self._created = int(time.time())
-        # Encoding takes 100 times a text's size, so large bodies are read one at a time. They have
-        # their own thread, so that small ones need not wait for them.
-        self._large_readers = anyio.CapacityLimiter(1)
-        self._small_readers = anyio.CapacityLimiter(16)
+        self._bodies = BodyReader(service.core.vision.takes_images)
 
     def app(self) -> ASGIApp:
         routes = [
@@ -153,30 +148,12 @@ class Api:
         return answer
 
     async def _read(self, reader: Reader[T], request: Request) -> T:
-        """Receive the body, and check and encode it on another thread, while streams go on."""
-        _check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
-        async for part in request.stream():
-            body += part
-            _check_size(len(body))  # A chunked body declares no length.
-
-        def read() -> T:
-            try:
-                return reader(self._service, request.state.client, bytes(body))
-            except RecursionError:
-                raise InputError("the body is nested too deeply") from None
-
-        is_large = len(body) > _LARGE_BODY_BYTES
-        readers = self._large_readers if is_large else self._small_readers
-        return await anyio.to_thread.run_sync(read, limiter=readers)
+        return await self._bodies.read(
+            request, partial(reader, self._service, request.state.client)
+        )
 
 
 def _is_anthropic(request: Request) -> bool:
     return (
         request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
     )
-
-
-def _check_size(n_bytes: int) -> None:
-    if n_bytes > MOST_BODY_BYTES:
-        raise Refusal(413, f"the body is over the limit of {MOST_BODY_BYTES} bytes")

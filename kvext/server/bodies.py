@@ -26,10 +26,26 @@ TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 class TextPart(History):
-    """One part of a message's content."""
+    """One part of a message's content that is text."""
 
     type: Literal["text"]
     text: str
+
+
+class ImageUrl(History):
+    """An image, which `Chat.prompt` takes only as a data: URL. Its `detail` has no effect."""
+
+    url: str
+
+
+class ImagePart(History):
+    """One part of a message's content that is an image."""
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+_Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 
 class CalledFunction(History):
@@ -53,7 +69,7 @@ class Message(History):
     unsupported = "audio", "function_call", "images", "partial", "prefix"
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[TextPart], string_as_part("text")] | None = None
+    content: Annotated[Items[_Part], string_as_part("text")] | None = None
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None

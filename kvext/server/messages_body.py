@@ -22,7 +22,7 @@ from kvext.server.fields import (
     Tools,
     string_as_part,
 )
-from kvext.server.turns import Turns
+from kvext.server.turns import Part, Turns, image_part, text_part
 from kvext.text.messages import Message
 
 # Claude Code starts its system prompt with a line that labels the request. The label differs each
@@ -36,8 +36,29 @@ class TextBlock(History):
     type: Literal["text"]
     text: str
 
+    def as_part(self) -> Part:
+        return text_part(self.text)
+
+
+class ImageSource(History):
+    """An image's file. Its own header decides how it is read, and not its `media_type`."""
+
+    type: Literal["base64"]
+    data: str
+
+
+class ImageBlock(History):
+    """A block that holds an image."""
+
+    type: Literal["image"]
+    source: ImageSource
+
+    def as_part(self) -> Part:
+        return image_part(f"data:;base64,{self.source.data}")
+
 
 Text = Annotated[Items[TextBlock], string_as_part("text")]
+_ResultBlock = Annotated[TextBlock | ImageBlock, Field(discriminator="type")]
 
 
 class ThinkingBlock(History):
@@ -61,11 +82,19 @@ class ToolResultBlock(History):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = []
+    content: Annotated[Items[_ResultBlock], string_as_part("text")] = []
     is_error: bool = False
 
+    def as_parts(self) -> list[Part]:
+        parts = [block.as_part() for block in self.content]
+        if not self.is_error:
+            return parts
+        if parts and "text" in parts[0]:
+            return [text_part(f"Error: {parts[0]['text']}"), *parts[1:]]
+        return [text_part("Error: "), *parts]
 
-Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+
+Block = TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
 _ROLE_OF_BLOCK = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
 
 
@@ -160,7 +189,7 @@ class CountBody(Body):
         turns = Turns()
         system = _BILLING_LABEL.sub("", "\n".join(block.text for block in self.system))
         if system:
-            turns.add_text("system", system)
+            turns.add_content("system", [text_part(system)])
         # Neighbouring entries of one role count as one turn.
         for role, entries in itertools.groupby(self.messages, key=lambda turn: turn.role):
             _add_turn(turns, role, [block for entry in entries for block in entry.content])
@@ -175,21 +204,20 @@ class MessagesBody(CountBody):
 
 
 def _add_turn(turns: Turns, role: str, blocks: list[Block]) -> None:
-    texts = []
+    parts = []
     for block in blocks:
         if _ROLE_OF_BLOCK.get(block.type, role) != role:
             raise InputError(
                 f"messages holds a {block.type} block with the role {role}, "
                 f"but its role must be {_ROLE_OF_BLOCK[block.type]}"
             )
-        if isinstance(block, TextBlock):
-            texts.append(block.text)
+        if isinstance(block, TextBlock | ImageBlock):
+            parts.append(block.as_part())
         elif isinstance(block, ThinkingBlock):
             turns.add_reasoning(block.thinking)
         elif isinstance(block, ToolUseBlock):
             turns.add_call(block.id, block.name, block.input)
         else:
-            result = "\n".join(part.text for part in block.content)
-            turns.add_result(block.tool_use_id, f"Error: {result}" if block.is_error else result)
-    if texts or not blocks:
-        turns.add_text(role, "\n".join(texts))
+            turns.add_result(block.tool_use_id, block.as_parts())
+    if parts or not blocks:
+        turns.add_content(role, parts)

@@ -12,7 +12,7 @@ from kvext.server.exchange import Event, Exchange, Json
 from kvext.server.refusals import Refusal
 from kvext.server.responses_body import NamedTool, ResponsesBody, as_messages
 from kvext.server.service import Client, Service
-from kvext.server.turns import Turns
+from kvext.server.turns import Turns, text_part
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
@@ -113,14 +113,14 @@ class ResponseExchange(Exchange):
 
     def _reply_messages(self) -> list[dict[str, Any]]:
         turns = Turns()
-        turns.add_text("assistant", "")
+        turns.add_content("assistant", [])
         for block in self._blocks:
             if block.kind == "call":
                 turns.add_call(block.first.call_id, block.first.text, block.text)
             elif block.kind == "reasoning":
                 turns.add_reasoning(block.text)
             else:
-                turns.add_text("assistant", block.text)
+                turns.add_content("assistant", [text_part(block.text)])
         return turns.messages
 
     def _start(self, block: Block) -> Iterator[Event]:

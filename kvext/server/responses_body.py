@@ -18,7 +18,7 @@ from kvext.server.fields import (
     at_most_entries,
     string_as_part,
 )
-from kvext.server.turns import Turns
+from kvext.server.turns import Part, Turns, image_part, text_part
 from kvext.text.messages import Message
 
 
@@ -28,8 +28,25 @@ class TextPart(History):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
+    def as_part(self) -> Part:
+        return text_part(self.text)
+
+
+class ImagePart(History):
+    """An image, which `Chat.prompt` takes only as a data: URL. Its `detail` has no effect."""
+
+    unsupported = ("file_id",)
+
+    type: Literal["input_image"]
+    image_url: str
+
+    def as_part(self) -> Part:
+        return image_part(self.image_url)
+
 
 Text = Annotated[Items[TextPart], string_as_part("input_text")]
+_Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+Content = Annotated[Items[_Part], string_as_part("input_text")]
 
 
 def _joined(parts: list[TextPart]) -> str:
@@ -41,7 +58,7 @@ class MessageItem(History):
 
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Content
 
 
 class ReasoningItem(History):
@@ -66,7 +83,7 @@ class CallOutputItem(History):
 
     type: Literal["function_call_output"]
     call_id: str
-    output: Text
+    output: Content
 
 
 def _with_type(item: Any) -> Any:
@@ -91,9 +108,9 @@ def as_messages(items: list[Item]) -> list[Message]:
         elif isinstance(item, CallItem):
             turns.add_call(item.call_id, item.name, item.arguments)
         elif isinstance(item, CallOutputItem):
-            turns.add_result(item.call_id, _joined(item.output))
+            turns.add_result(item.call_id, [part.as_part() for part in item.output])
         else:
-            turns.add_text(item.role, _joined(item.content))
+            turns.add_content(item.role, [part.as_part() for part in item.content])
     return turns.messages
 
 

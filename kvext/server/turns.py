@@ -2,7 +2,19 @@
 
 from typing import Any
 
+from kvext.errors import InputError
 from kvext.text.messages import Message
+
+Part = dict[str, Any]  # as in OpenAI's chat completions
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Part:
+    """Return an image in the one form that can never name a path, and is JSON."""
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 class Turns:
@@ -11,11 +23,13 @@ class Turns:
     def __init__(self) -> None:
         self.messages: list[Message] = []
 
-    def add_text(self, role: str, text: str) -> None:
-        if role == "assistant":
-            self._extend_reply("content", text)
+    def add_content(self, role: str, parts: list[Part]) -> None:
+        if role != "assistant":
+            self.messages.append({"role": role, "content": parts})
+        elif all("text" in part for part in parts):
+            self._extend_reply("content", "\n".join(part["text"] for part in parts))
         else:
-            self.messages.append({"role": role, "content": text})
+            raise InputError("only a user's or a tool's message can hold an image")
 
     def add_reasoning(self, text: str) -> None:
         self._extend_reply("reasoning_content", text)
@@ -25,8 +39,8 @@ class Turns:
         call = {"id": call_id, "type": "function", "function": function}
         self._reply().setdefault("tool_calls", []).append(call)
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+    def add_result(self, call_id: str, parts: list[Part]) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
 
     def _reply(self) -> Message:
         if not self.messages or self.messages[-1]["role"] != "assistant":

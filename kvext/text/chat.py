@@ -8,14 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvext.cache.images import Images
 from kvext.checks import checked_flag
 from kvext.errors import InputError
 from kvext.text import reply_grammars, reply_readers, roles, template_variables, tool_prompts
 from kvext.text.chat_format import ChatFormat
+from kvext.text.chat_images import GivenImage, ImageMarks, ImageReader, encoded_with_images
 from kvext.text.chat_template import ChatTemplate
 from kvext.text.codec import Codec
 from kvext.text.escaping import ControlTokenEscaper
 from kvext.text.guided_schemas import Schema
+from kvext.text.image_syntax import ImageSyntax
 from kvext.text.lengths import check_characters, encoded_within
 from kvext.text.messages import Message, checked_messages, with_one_system_message
 from kvext.text.reply_parser import ReplyParser
@@ -27,6 +30,7 @@ class ChatPrompt:
     """Holds a conversation's prompt, and what is needed to generate and parse its reply."""
 
     tokens: list[int]
+    images: Images  # the spans of vectors that stand in place of some of those tokens
     visible_special_tokens: frozenset[str]  # decoding must keep these, for the parser to see
     # If the reply needs a grammar of the chat's own, this writes it for llguidance's vocabulary.
     grammar: Callable[[Any], str] | None
@@ -43,6 +47,7 @@ class Chat:
         templates: Mapping[str, str],
         named_tokens: Mapping[str, Any],
         bos: str = "",
+        image_syntax: ImageSyntax | None = None,
     ) -> None:
         """Take the templates' sources by name, and variables for them such as `bos_token`.
 
@@ -56,6 +61,7 @@ class Chat:
             if source
         }
         self._codec = codec
+        self._image_syntax = image_syntax
 
     def template(self, has_tools: bool) -> ChatTemplate | None:
         """Return the template for a conversation with or without tools, if the model has one."""
@@ -77,6 +83,7 @@ class Chat:
         chat_template_kwargs: Mapping[str, Any] = {},
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        image_reader: ImageReader | None = None,
     ) -> ChatPrompt:
         """Check a conversation, and return its prompt. Most arguments are as in OpenAI's API.
 
@@ -87,7 +94,8 @@ class Chat:
         it is encoded, so the caller must still check the number of tokens. `default_system` goes
         before a conversation that starts with no system message. `is_guided` says that the caller
         has a grammar for the reply's content, and `schema` is given if that is a JSON schema. If
-        the result has a `grammar`, that replaces the caller's.
+        the result has a `grammar`, that replaces the caller's. `image_reader` encodes any images,
+        once all else has been checked.
         """
         toolbox = Toolbox(tools, tool_choice)
         checked_flag("parallel_tool_calls", parallel_tool_calls)
@@ -111,8 +119,9 @@ class Chat:
         if is_guided and schema is None and not toolbox.forces_call and (may_choose or may_reason):
             raise InputError("only a JSON schema can guide a reply that may call tools or reason")
 
+        marks = ImageMarks()
         try:
-            messages = _conversation(chat_format, messages, default_system)
+            messages = _conversation(chat_format, messages, default_system, marks)
             size = len(str(messages)) + len(str(toolbox.definitions)) + len(str(given))
             check_characters("the conversation", size, max_length)
             messages = escaper.escape_messages(messages)
@@ -123,6 +132,16 @@ class Chat:
         begun = _begun_reply(messages[-1], is_constrained) if continue_final_message else None
         messages = tool_prompts.fit_to_template(chat_format, messages, definitions)
         messages = roles.fit_system_messages(chat_format, messages, bool(definitions))
+        images: list[GivenImage] = []
+        if marks.images:
+            if image_reader is None:
+                raise InputError(
+                    f"{marks.images[0].name} is an image, which ids alone cannot hold: "
+                    f"use Model.chat, or the model's processor"
+                )
+            syntax = image_reader.syntax
+            takes_parts = chat_format.writes_image_tag(syntax.tag)
+            messages, images = marks.for_template(messages, syntax, takes_parts)
         template = chat_format.template
         if begun is None:
             text = template.render(messages, definitions or None, variables, add_generation_prompt)
@@ -159,8 +178,18 @@ class Chat:
                     may_reason=may_reason,
                     starts_in_reasoning=in_reasoning,
                 ).grammar
+        encode = functools.partial(
+            encoded_within, "the conversation", escaper.encode, n_tokens=max_length
+        )
+        if image_reader and images:
+            tokens, spans = encoded_with_images(
+                self._codec, encode, text, images, image_reader, max_length
+            )
+        else:
+            tokens, spans = encode(text), ()
         return ChatPrompt(
-            tokens=encoded_within("the conversation", escaper.encode, text, max_length),
+            tokens=tokens,
+            images=spans,
             visible_special_tokens=visible,
             grammar=grammar,
             new_parser=functools.partial(ReplyParser, reader, parallel_tool_calls),
@@ -177,17 +206,20 @@ class Chat:
 
     @functools.cached_property
     def _escapers(self) -> dict[str, ControlTokenEscaper]:
+        for_images = self._image_syntax.spellings if self._image_syntax else frozenset()
         return {
-            name: ControlTokenEscaper(self._codec, each.turn_tokens(), each.markup_tokens())
+            name: ControlTokenEscaper(
+                self._codec, each.turn_tokens() | for_images, each.markup_tokens() | for_images
+            )
             for name, each in self._formats.items()
         }
 
 
 def _conversation(
-    chat_format: ChatFormat, given: Any, default_system: Sequence[Message]
+    chat_format: ChatFormat, given: Any, default_system: Sequence[Message], marks: ImageMarks
 ) -> list[Message]:
     """Check the messages, and return them normalised."""
-    messages = checked_messages(given)
+    messages = checked_messages(given, marks)
     if not messages:
         raise InputError("messages is empty")
     roles.check_roles(chat_format, messages)

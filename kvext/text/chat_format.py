@@ -65,6 +65,7 @@ class ChatFormat:
         self.renders_results = uses_own_form and probes.shows_result(follows_call=True)
         self.renders_results_without_calls = probes.shows_result(follows_call=False)
         self.renders_system_messages = functools.cache(probes.shows_system_messages)
+        self.writes_image_tag = functools.cache(probes.writes_image_tag)
 
         # Decoding drops special tokens, but the reply's parser must see these.
         self._reasoning_tags = [self.reasoning_start, self.reasoning_end]

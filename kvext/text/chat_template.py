@@ -42,6 +42,8 @@ class ChatTemplate:
         if self.needs_parts:
             messages = [
                 message | {"content": [{"type": "text", "text": message["content"]}]}
+                if isinstance(message["content"], str)
+                else message
                 for message in messages
             ]
         context = {

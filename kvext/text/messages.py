@@ -6,6 +6,7 @@ from typing import Any
 
 from kvext.errors import InputError
 from kvext.settings import Settings, parse_object
+from kvext.text.chat_images import IMAGE_PARTS, ImageMarks
 
 Message = dict[str, Any]
 
@@ -19,12 +20,13 @@ _ROLES = {
 USUAL_ROLES = tuple(dict.fromkeys(_ROLES.values()))
 
 
-def checked_messages(messages: Any) -> list[Message]:
+def checked_messages(messages: Any, marks: ImageMarks) -> list[Message]:
     """Return normalised copies of the messages.
 
     In each copy the content is one string, a tool call's arguments are a dict, and no value is
     None. The usual roles are lower-cased, and "developer" becomes "system". Any other role or key
-    is passed on, because some templates have their own.
+    is passed on, because some templates have their own. Images go into `marks`, and each leaves its
+    mark in the content.
     """
     if not is_list_of_dicts(messages):
         raise InputError(
@@ -32,7 +34,7 @@ def checked_messages(messages: Any) -> list[Message]:
             f"each with a role and a content"
         )
     return [
-        _checked_message(Settings(message, f"messages.{index}"))
+        _checked_message(Settings(message, f"messages.{index}"), marks)
         for index, message in enumerate(messages)
     ]
 
@@ -65,12 +67,12 @@ def is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
 
 
-def _checked_message(given: Settings) -> Message:
+def _checked_message(given: Settings, marks: ImageMarks) -> Message:
     role = given.text("role")
     role = _ROLES.get(role.strip().lower(), role)
     if "content" not in given and role != "assistant":
         raise InputError(f"{given.origin}.content is missing")
-    message = given.values | {"role": role, "content": _content_text(given)}
+    message = given.values | {"role": role, "content": _content_text(given, role, marks)}
 
     # Clients have two names for this. gpt-oss's template has a third, but not beside any content.
     reasoning = given.text("reasoning_content", "") or given.text("reasoning", "")
@@ -88,16 +90,24 @@ def _checked_message(given: Settings) -> Message:
     return message
 
 
-def _content_text(message: Settings) -> str:
-    """Return the content, which is a string or a list of text parts, as one string."""
+def _content_text(message: Settings, role: str, marks: ImageMarks) -> str:
+    """Return the content, which is a string or a list of parts, as one string."""
     if not isinstance(message.values.get("content"), list):
         return message.text("content", "")
-    texts = []
+    pieces = []
+    follows_text = False
     for part in message.items("content").sections():
-        if part.text("type") != "text":
-            raise part.error(f"type is {part.text('type')!r:.40}, but must be 'text'")
-        texts.append(part.text("text"))
-    return "\n".join(texts)
+        kind = part.text("type")
+        if kind == "text":
+            pieces.append("\n" + part.text("text") if follows_text else part.text("text"))
+        elif kind not in IMAGE_PARTS:
+            raise part.error(f"type is {kind!r:.40}, but must be 'text', 'image' or 'image_url'")
+        elif role in ("user", "tool"):
+            pieces.append(marks.add(part))
+        else:
+            raise part.error("only a user's or a tool's message can hold an image")
+        follows_text = kind == "text"
+    return "".join(pieces)
 
 
 def _checked_call(call: Settings) -> dict[str, Any]:

@@ -67,6 +67,12 @@ class Probes:
         before, _, after = text.partition(_QUESTION)
         return before, after
 
+    def writes_image_tag(self, tag: str) -> bool:
+        """Return whether the template writes that tag for an image part, and keeps the text."""
+        parts = [{"type": "image"}, {"type": "text", "text": _QUESTION}]
+        text = self._render([_USER | {"content": parts}])
+        return text.count(tag) == 1 and _QUESTION in text
+
     def shows_tools(self) -> bool:
         """Return whether the template puts the definitions of tools in the prompt."""
         return str(_FUNCTION["name"]) in self._render([_USER], _TOOLS)

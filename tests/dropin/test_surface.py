@@ -94,12 +94,10 @@ def test_another_provider_is_refused_by_name(config):
     assert og.Model(config, device="cpu").device_type == "CPU"
 
 
-@pytest.mark.parametrize("name", ["Images", "Audios"])
-def test_what_kvext_lacks_can_be_named_but_not_used(name):
-    missing = getattr(og, name)
-    assert (missing | None).__args__[0] is missing
-    for use in (missing, missing.open):
-        with pytest.raises(RuntimeError, match=f"kvext lacks onnxruntime-genai's {name}"):
+def test_audio_can_be_named_but_not_used():
+    assert (og.Audios | None).__args__[0] is og.Audios
+    for use in (og.Audios, og.Audios.open):
+        with pytest.raises(RuntimeError, match="kvext lacks onnxruntime-genai's Audios"):
             use("argument")
 
 

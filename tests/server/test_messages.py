@@ -163,7 +163,7 @@ def test_errors_and_models_have_anthropics_shape(server, monkeypatch):
     ("fields", "message"),
     [
         ({"max_tokens": None}, "max_tokens is missing"),
-        ({"messages": [user([{"type": "image", "source": {}}])]}, "'image'"),
+        ({"messages": [user([{"type": "document", "source": {}}])]}, "'document'"),
         ({"messages": [user([{"type": "thinking", "thinking": "a"}])]}, "must be assistant"),
         ({"messages": [user("a" * 9000)]}, "prompt is too long"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0.type is 'bash_20250124'"),
