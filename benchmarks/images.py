@@ -1,6 +1,7 @@
 """Two questions about one image, each sent as a whole new chat, beside transformers."""
 
 import argparse
+import contextlib
 import io
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -55,12 +56,11 @@ class Kvext:
         """Return a stream's longest waits, as another chat's image is encoded and prefilled."""
         self.model.release_cache()
         chat = messages(file, "What is this?")
-        # `stream_chat` encodes the image, and the first piece of its stream follows the prefill.
-        with (
-            ThreadPoolExecutor(1) as pool,
-            self.model.stream_chat("Count.", min_length=8192) as text,
-        ):
+        stream = self.model.stream_chat("Count from 1 to 5000.", min_length=8192)
+        with ThreadPoolExecutor(1) as pool, contextlib.closing(stream):
+            text = iter(stream)
             next(text)
+            # `stream_chat` encodes the image, and reading its stream then prefills it.
             encoding = pool.submit(self.model.stream_chat, chat, max_new_tokens=1)
             while_encoding = _longest_gap(text, encoding)
             return while_encoding, _longest_gap(text, pool.submit(list, encoding.result()))
