@@ -22,9 +22,9 @@ def prompt_with(monkeypatch):
     prefill = progress.prefill
     prompts = []
 
-    def recorded(generator, tokens):
+    def recorded(generator, tokens, images):
         prompts.append(tokens)
-        prefill(generator, tokens)
+        prefill(generator, tokens, images)
 
     def prompt_with(descriptor):
         with open(descriptor, closefd=False) as stream:
