@@ -151,7 +151,7 @@ def test_closing_a_schema_never_forbids_a_key_that_it_asks_for(schema, allows_bo
         ({"batch_size": 2}, "cannot set batch_size"),
         ({"logprobs": 2}, "cannot set logprobs"),
         ({"num_beams": 2}, "num_beams is 2"),
-        ({"max_tokens": 2}, "max_tokens is not a search option"),
+        ({"max_tokens": 2}, "max_tokens is not an option: did you mean max_new_tokens"),
         ({"schema": {}, "guidance": ("regex", "a")}, "either schema or guidance"),
         ({"max_length": 5}, "max_length, which is 5"),
         ({"tool_choice": "required"}, "there are no tools"),
