@@ -19,6 +19,7 @@ from kvext.search.randomness import RandomStream
 from kvext.search.scoring import Scoring
 from kvext.search.sequence import Sequence
 from kvext.text.chat import ChatPrompt
+from kvext.text.chat_images import ImageReader
 from kvext.text.lengths import TextTooLongError, check_characters, encoded_within
 from kvext.text.reply import Reply
 from kvext.vision.vision import RequestImages
@@ -52,12 +53,17 @@ def ids_of(core: ModelCore, name: str, given: Any, starts_text: bool = True) -> 
 
 
 def chat_prompt(
-    core: ModelCore, options: Options, messages: Any, **arguments: Any
+    core: ModelCore,
+    options: Options,
+    messages: Any,
+    image_reader: ImageReader | None = None,
+    /,
+    **arguments: Any,
 ) -> tuple[ChatPrompt, Options]:
     """Return a conversation's prompt, and the options for its reply.
 
     The arguments are those of `Chat.prompt`. One that is None counts as absent.
-    Any images are encoded here, on the caller's thread.
+    Without an `image_reader`, any images are encoded here, on the caller's thread.
     """
     grammar = options.grammar
     schema = json.loads(grammar.text) if grammar and grammar.kind == "json_schema" else None
@@ -66,7 +72,7 @@ def chat_prompt(
         max_length=options.max_length,
         is_guided=grammar is not None,
         schema=schema if isinstance(schema, dict) else None,
-        image_reader=RequestImages(core.vision, options.adapter, options.salt),
+        image_reader=image_reader or RequestImages(core.vision, options.adapter, options.salt),
         **{name: value for name, value in arguments.items() if value is not None},
     )
     if prompt.grammar is None:

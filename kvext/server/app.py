@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
@@ -26,6 +28,7 @@ from kvext.server.guards import Guards
 from kvext.server.messages import MessageExchange, count_tokens
 from kvext.server.metrics import Metrics
 from kvext.server.refusals import Refusal
+from kvext.server.request_images import ImageProgress
 from kvext.server.request_log import logged
 from kvext.server.responses import ResponseExchange
 from kvext.server.service import Client, Service
@@ -136,21 +139,24 @@ class Api:
 
     async def _count_tokens(self, request: Request) -> Response:
         with self._admission.places():
-            return JsonAnswer(await self._read(count_tokens, request))
+            async with self._reading(count_tokens, request) as count:
+                return JsonAnswer(count)
 
     async def _generate(self, reader: Reader[Exchange], request: Request) -> ASGIApp:
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             with self._admission.places() as submit:
-                exchange = request.state.exchange = await self._read(reader, request)
-                response = await Answering(exchange, self._metrics).response(submit, receive)
-                await response(scope, receive, send)
+                async with self._reading(reader, request) as exchange:
+                    request.state.exchange = exchange
+                    response = await Answering(exchange, self._metrics).response(submit, receive)
+                    await response(scope, receive, send)
 
         return answer
 
-    async def _read(self, reader: Reader[T], request: Request) -> T:
-        return await self._bodies.read(
-            request, partial(reader, self._service, request.state.client)
-        )
+    def _reading(self, reader: Reader[T], request: Request) -> AbstractAsyncContextManager[T]:
+        def read(images: ImageProgress, body: bytes) -> T:
+            return reader(replace(self._service, images=images), request.state.client, body)
+
+        return self._bodies.reading(request, read)
 
 
 def _is_anthropic(request: Request) -> bool:

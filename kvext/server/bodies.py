@@ -37,6 +37,9 @@ class ImageUrl(History):
 
     url: str
 
+    def n_image_bytes(self) -> int:
+        return len(self.url)
+
 
 class ImagePart(History):
     """One part of a message's content that is an image."""

@@ -1,6 +1,7 @@
 """Parses a request's JSON body into typed fields, in bounded time and memory."""
 
 import re
+import string
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -11,10 +12,12 @@ from kvext.server.refusals import Refusal
 from kvext.settings import parse_object
 from kvext.text.toolbox import TOOL_NAME
 
+MOST_BODY_BYTES = 4 << 20  # not counting its images
 MOST_NODES = 100_000  # how many objects, lists and keys a body may have in all
 MOST_MESSAGES = 10_000
 _MOST_BIASES = 4096
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_BASE64_CHARACTERS = (string.ascii_letters + string.digits + "+/=").encode()
 
 T = TypeVar("T")
 # Without `fail_fast`, pydantic builds an error for each bad item, which can take gigabytes.
@@ -69,12 +72,27 @@ class Fields(BaseModel):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         """Parse a request's body, or raise a Refusal that names the field at fault."""
+        if len(body) > MOST_BODY_BYTES:
+            # Parsing stops all other threads, so what cannot be an image is measured before it.
+            _check_size(len(body.translate(None, _BASE64_CHARACTERS)))
+            _check_size(len(_JSON_STRING.sub(b"", body)))
         _check_nodes(body)
         values = parse_object(body, "the body")
         try:
-            return cls.model_validate(values)
+            parsed = cls.model_validate(values)
         except ValidationError as error:
             raise _refusal(values, error) from None
+        if len(body) > MOST_BODY_BYTES:
+            _check_size(len(body) - parsed.n_image_bytes())
+        return parsed
+
+    def n_image_bytes(self) -> int:
+        """Return the size of the images' files in this object and in those that it holds."""
+        total = 0
+        for _, value in self:
+            items = value if isinstance(value, list) else [value]
+            total += sum(item.n_image_bytes() for item in items if isinstance(item, Fields))
+        return total
 
 
 class History(Fields):
@@ -128,6 +146,13 @@ class Body(Fields):
     safety_identifier: Hint = None
     service_tier: Hint = None
     user: Hint = None
+
+
+def _check_size(n_bytes: int) -> None:
+    if n_bytes > MOST_BODY_BYTES:
+        raise Refusal(
+            413, f"without its images, the body is over the limit of {MOST_BODY_BYTES} bytes"
+        )
 
 
 def _check_nodes(body: bytes) -> None:

@@ -46,6 +46,9 @@ class ImageSource(History):
     type: Literal["base64"]
     data: str
 
+    def n_image_bytes(self) -> int:
+        return len(self.data)
+
 
 class ImageBlock(History):
     """A block that holds an image."""

@@ -40,6 +40,9 @@ class ImagePart(History):
     type: Literal["input_image"]
     image_url: str
 
+    def n_image_bytes(self) -> int:
+        return len(self.image_url)
+
     def as_part(self) -> Part:
         return image_part(self.image_url)
 

@@ -14,6 +14,7 @@ from kvext.options import Options
 from kvext.scheduling.prompts import chat_prompt
 from kvext.server.fields import Body, Schema
 from kvext.server.refusals import Refusal
+from kvext.server.request_images import ImageProgress, ServedImages
 from kvext.server.response_store import ResponseStore
 from kvext.text.chat import ChatPrompt
 from kvext.text.messages import Message
@@ -52,6 +53,7 @@ class Service:
     default_system: Sequence[Message]
     max_new_tokens: int | None  # for a request that sets no limit
     most_replies: int  # how many replies may be running or waiting
+    images: ImageProgress | None = None  # Each request gets a copy of the service with its own.
 
     def name(self, asked: str | None) -> str:
         """Return the name of the model that a request asks for, or refuse an unknown one."""
@@ -90,8 +92,9 @@ class Service:
         """Return a conversation's prompt and its reply's options, as `Chat.prompt` makes them."""
         if not self.core.chat.templates:
             raise InputError("this model has no chat template: use /v1/completions")
+        reader = ServedImages(self.core.vision, options, self.images) if self.images else None
         prompt, options = chat_prompt(
-            self.core, options, messages, default_system=self.default_system, **arguments
+            self.core, options, messages, reader, default_system=self.default_system, **arguments
         )
         return prompt, _checked_ending(options)
 

@@ -13,7 +13,7 @@ def text_part(text: str) -> Part:
 
 
 def image_part(url: str) -> Part:
-    """Return an image in the one form that can never name a path, and is JSON."""
+    """Return an image as an `image_url` part, which unlike an `image` part cannot name a path."""
     return {"type": "image_url", "image_url": {"url": url}}
 
 

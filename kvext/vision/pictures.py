@@ -1,4 +1,4 @@
-"""Opens an image as people save it, checks its size, and decodes it to what they see."""
+"""Opens an image file, checks its size, and decodes it to the picture that a viewer would show."""
 
 import base64
 import contextlib
@@ -20,6 +20,10 @@ MOST_PIXELS = 64_000_000
 MOST_FILE_BYTES = 64 << 20
 # A processor that scales the short side up would need gigabytes for a longer strip.
 MOST_ASPECT_RATIO = 200
+# A JPEG's decoder goes over all the pixels for each scan. Cameras and editors write 1 to 15.
+MOST_JPEG_SCANS = 1000
+_JPEG_START = b"\xff\xd8"
+_JPEG_SCAN = b"\xff\xda"
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF"  # Some of Pillow's other readers start programs.
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
@@ -118,15 +122,18 @@ def _file_bytes(given: GivenImage) -> bytes:
         raise TypeError(f"{name} must be a path, bytes or a PIL image, not {type(value).__name__}")
     if len(content) > MOST_FILE_BYTES:
         raise InputError(f"{name} is over the limit of {MOST_FILE_BYTES} bytes")
+    if content.startswith(_JPEG_START) and content.count(_JPEG_SCAN) > MOST_JPEG_SCANS:
+        raise InputError(f"{name} is over the limit of {MOST_JPEG_SCANS} scans in a JPEG")
     return content
 
 
 def _from_data_url(name: str, url: str) -> bytes:
     head = _DATA_URL.match(url)
     if not head:
-        raise InputError(f"{name} is {url!r:.40}, but must start as data:image/png;base64, does")
+        raise InputError(f"{name} is {url!r:.40}, but must start like 'data:image/png;base64,'")
     try:
         # Some encoders break their output into lines.
-        return base64.b64decode("".join(url[head.end() :].splitlines()), validate=True)
+        digits = url[head.end() :].encode("ascii").translate(None, b"\r\n")
+        return base64.b64decode(digits, validate=True)
     except ValueError as error:
         raise InputError(f"{name} is not valid base64: {error}") from None

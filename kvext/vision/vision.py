@@ -1,9 +1,9 @@
-"""A model's way from images to vectors: an encoder that loads at the first image, and a cache."""
+"""Turns a model's images into vectors. It loads the encoder at the first image, and has a cache."""
 
 import contextlib
 import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from kvext.vision.encoder import Encoder
 
 MOST_CACHED_BYTES = 512 << 20  # of vectors
-# A tenant's salt, the fingerprint of an adapter's part in the encoder, and the content's hash.
+# A tenant's salt, the adapter's `encoder_fingerprint`, and the hash of the image's content.
 _Key = tuple[bytes, str, bytes]
 
 
@@ -42,8 +42,8 @@ class Vision:
         self._device = device
         self._dtype = dtype
         self._encoder: Encoder | None = None
-        # This is held to load, to decode and to encode, so that one image at a time takes memory.
-        # The cache is changed only under it, but read without it, so that a hit waits for nothing.
+        # Loading, decoding and encoding hold this lock, so that one image at a time takes memory.
+        # So does adding to the cache. A lookup does not, so that a cached image waits for nothing.
         self._lock = forking.new_lock()
         self._cache: OrderedDict[_Key, EncodedImage] = OrderedDict()
         self._n_cached_bytes = 0
@@ -78,12 +78,24 @@ class Vision:
         An image that would take the total over `max_length` tokens is refused before it is encoded.
         A caller that has the pictures' pixels already gives them as `known_pixels`.
         """
-        images = []
+        turns = self.encode_in_turns(pictures, max_length, adapter, salt, known_pixels)
+        return [image for image in turns if image is not None]
+
+    def encode_in_turns(
+        self,
+        pictures: Sequence[Picture],
+        max_length: int,
+        adapter: Adapter | None,
+        salt: bytes,
+        known_pixels: Sequence[Pixels] = (),
+    ) -> Iterator[EncodedImage | None]:
+        """Yield what `encode` returns, and also None just before each wait for the encoder."""
         n_tokens = 0
         for index, picture in enumerate(pictures):
             key = salt, adapter.encoder_fingerprint if adapter else "", picture.digest()
             image = self._cached(key)
             if image is None:
+                yield None
                 with self._lock:
                     image = self._cached(key)  # Another thread may have just encoded it.
                     if image is None:
@@ -93,8 +105,7 @@ class Vision:
                         self._keep(key, image)
             n_tokens += sum(image.layout.sizes)
             _check_fits(picture, n_tokens, max_length)
-            images.append(image)
-        return images
+            yield image
 
     def release_cache(self) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ import pytest
 
 from kvext.cli.main import main
 from kvext.scheduling.scheduler import Scheduler
-from kvext.server.body_reading import MOST_BODY_BYTES
+from kvext.server.fields import MOST_BODY_BYTES
 from tests.checkpoints import PAGE_BYTES, talker
 from tests.server.serving import raw_request, refusal, sending, served, user
 

@@ -102,7 +102,7 @@ def test_a_path_and_a_data_url_give_the_same(tmp_path):
         ("no such file.png", "cannot read the image no such file.png: No such file"),
         (".", "cannot read the image"),
         ("https://example.invalid/a.png", "kvext fetches nothing"),
-        ("data:image/png,abc", "must start as data:image/png;base64,"),
+        ("data:image/png,abc", "must start like 'data:image/png;base64,'"),
         ("data:image/png;base64,a?é=", "not valid base64"),
         (Image.new("RGB", (0, 0)), "has 0 by 0 pixels"),
         (Image.new("F", (2, 2)), "the mode F"),
@@ -123,6 +123,7 @@ def test_the_limits_hold_before_anything_is_decoded(monkeypatch):
         ([with_size(60000, 60000)], "over the limit of 64000000 pixels"),
         ([with_size(1, 201)], "one side may be at most 200 times the other"),
         ([good] * (MOST_IMAGES + 1), "there are 65 images, but the limit is 64"),
+        ([file_of(SEEN, "JPEG") + b"\xff\xda" * 1000], "over the limit of 1000 scans"),
         ([], "no image is given"),
     ]:
         with pytest.raises(RuntimeError, match=message):
