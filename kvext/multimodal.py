@@ -56,7 +56,7 @@ class Images:
 
 @dataclass(frozen=True)
 class _Processed:
-    """What a processor knows of the images behind the tensors that it made."""
+    """Records the tensors that a processor made, and the images from which it made them."""
 
     core: ModelCore
     tensors: dict[str, Tensor]

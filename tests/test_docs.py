@@ -80,7 +80,6 @@ def test_the_rope_example_crosses_both_ways_exactly(capsys):
     ("name", "promised"),
     [
         ("best_of_n", "40 tokens computed for 8 prompts of 40"),
-        pytest.param("ask_about_an_image", "shape? Red", marks=pytest.mark.slow),
         ("score_choices", "answer: honey and wax."),
         ("speculate", "equal text: True"),
         ("ternary_model", "equal tokens: True"),

@@ -10,8 +10,8 @@ from kvext.cache.step import Grid, Step
 def end_of_run(row: Row, start: int, end: int) -> int:
     """Return where a run of the row's tokens from `start` should end, if it has room up to `end`.
 
-    Tokens that see each other must run together. So the run stops before such an image or, if it
-    has nothing else to do, takes all of it.
+    Tokens that see each other must run together. So the run stops before such an image. If it
+    starts at the image, it takes all of it instead.
     """
     span = cut_by(row.images, end)
     if span is None or not span.rule.is_bidirectional:

@@ -78,7 +78,7 @@ class Conversation:
         """Keep a copy of a file for the next message, so that a saved chat needs no other file."""
         self._core.vision.syntax  # noqa: B018  (This raises now if the model takes no images.)
         picture = Picture(GivenImage(f"{path:.200}", Path(path)))
-        # Encoding it now shows any fault at once, and not with each message that would carry it.
+        # Encoding it now reports a bad image here. Otherwise every later message would fail.
         image_reader(self._generator).read(
             [GivenImage(picture.name, picture.content)], self.max_length
         )
@@ -101,7 +101,7 @@ class Conversation:
             raise InputError(
                 f"the prompt has {n_last} tokens, but the context holds {self.max_length}"
             )
-        # The opening may merge with the first message, so it may reach that message's first image.
+        # `keep_first` may reach into the first message, and must not keep a part of an image.
         first_image = prompt.images[0][0] if prompt.images else INT32_MAX
         first = prompt.tokens[: min(self._options.keep_first, first_image)]
         return _joined(first, prompt, self._start_of_tail(prompt.tokens, n_last))
@@ -207,7 +207,7 @@ class Conversation:
 
 
 def _joined(first: list[int], prompt: ChatPrompt, start: int) -> ChatPrompt:
-    """Return those tokens and the prompt from `start` on. An image that this would cut goes."""
+    """Return `first`, and then the prompt from `start` on, without any image that `start` cuts."""
     for index, image in prompt.images:
         if index < start:
             start = max(start, index + len(image.vectors))

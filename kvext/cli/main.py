@@ -55,9 +55,7 @@ def _add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     prompt = add("prompt", help="follows any piped text; - is only that text; none with --input")
     prompt.required = False  # with nargs="?", argparse would lose a prompt that follows a flag
-    add(
-        "--image", action="append", default=[], metavar="FILE", help="to ask about; may be repeated"
-    )
+    add("--image", action="append", default=[], metavar="FILE", help="an image; may be repeated")
     add("--raw", action="store_true", help="continue the text: no chat template")
     add("--stop", action="append", default=[], metavar="TEXT", help="ends a reply; may be repeated")
     add("--json-schema", metavar="FILE", help="hold each reply to this schema")

@@ -35,7 +35,7 @@ class ImageSyntax:
     """A family's spellings for images. A prompt's tags stand for its images, in their order."""
 
     tag: str  # what a chat template writes for an image
-    token: str  # whose id stands for each of the image's vectors
+    token: str  # the token whose id stands for each of the image's vectors
     opening: str = ""  # what a chat template writes before the tag
     closing: str = ""  # and what it writes after it
     frames: tuple[str, ...] = ()  # the other tokens that an image brings with it

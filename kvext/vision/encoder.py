@@ -105,7 +105,7 @@ def _load(module: Any, stored: EncoderTensors, device: torch.device, dtype: torc
     """Give a module that was built on the meta device its weights, and move it to the device."""
     wanted = module.state_dict()
     # Tables such as rope's frequencies are in no checkpoint. transformers computes them when it
-    # initialises a model, and that costs nothing for the weights, which have no memory yet.
+    # initialises a model. That also initialises the weights, at no cost on the meta device.
     for name, buffer in list(module.named_buffers()):
         if name not in wanted:
             _set(module, name, torch.empty_like(buffer, device="cpu"))

@@ -14,8 +14,8 @@ from kvext.settings import Settings
 from kvext.text.image_syntax import ImageLayout
 from kvext.vision.pixels import Pixels
 
-# These keys of a config could make transformers fetch code, or change torch's default dtype for
-# every thread. Without the last, no audio encoder is built.
+# These keys of a config could make transformers fetch code, change torch's default dtype for every
+# thread, or build an audio encoder.
 _IGNORED_KEYS = (
     *("auto_map", "attn_implementation", "_attn_implementation", "quantization_config"),
     *("dtype", "torch_dtype", "audio_config"),
@@ -24,7 +24,7 @@ _GEMMA3_IMAGE = "\n\n<start_of_image><image_soft_token><end_of_image>\n\n"
 
 
 class Family(Protocol):
-    """One family's way from an image to its vectors."""
+    """Turns an image into vectors, as one family of models does."""
 
     module: nn.Module  # all that has weights, under the names that they have in the checkpoint
 
@@ -83,7 +83,7 @@ class SmolVlm(_FromTransformers):
         return Pixels({"pixel_values": tiles}, layout)
 
     def vectors(self, tensors: dict[str, Tensor]) -> Tensor:
-        # One tile at a time takes a small part of the memory, and stays in the processor's caches.
+        # One tile at a time takes a small part of the memory, and stays in the CPU's caches.
         tiles = tensors["pixel_values"].split(1)
         return torch.cat([self.features(pixel_values=tile[None]) for tile in tiles])
 

@@ -103,7 +103,7 @@ class _Embedding(nn.Module):
     def _in_rows(self, patches: Tensor, n_rows: int, n_columns: int) -> Tensor:
         """Turn [n_tiles, n_patches, width] into the whole grid's tokens, row by row."""
         squares = patches.reshape(n_rows, n_columns, _SIDE, 2, _SIDE, 2, -1)
-        # The tile's row and the token's, the tile's column and the token's, and then the square.
+        # The new axes are: tile row, token row, tile column, token column, and the token's square.
         grid = squares.permute(0, 2, 1, 4, 3, 5, 6).reshape(n_rows * _SIDE, n_columns * _SIDE, -1)
         separators = self.sub_GN[0].expand(len(grid), 1, -1)
         return torch.cat([grid, separators], dim=1).flatten(0, 1)

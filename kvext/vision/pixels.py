@@ -1,4 +1,4 @@
-"""An image on its way into the encoder, and the settings that say how it gets there."""
+"""An image that is ready for the encoder, and the image processor's settings."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ PROCESSOR_FILES = _WHOLE_PROCESSOR, _IMAGE_PROCESSOR
 class Pixels(NamedTuple):
     """Holds one image, scaled and cut as the model's encoder takes it."""
 
-    # By their names in the model's own processor. Several images' join along the first axis.
+    # The keys are those of the model's own processor. Several images join along the first axis.
     tensors: dict[str, Tensor]
     layout: ImageLayout
     grid: tuple[int, int] | None = None  # the rows and columns of its tokens, for Qwen3.5

@@ -203,7 +203,7 @@ def test_each_stage_collects_its_tests_on_a_bare_machine(bare, stage):
     printed = bare([*command[command.index(sys.executable) :], "--collect-only"])
     assert re.search(r"[1-9]\d*(/\d+)? tests collected", printed)
     if stage == "rest":
-        for package in "gguf", "openai", "prompt_toolkit":
+        for package in "gguf", "openai", "PIL", "prompt_toolkit":
             assert f"needs {package}, which is not installed" in printed
 
 

@@ -185,7 +185,7 @@ def _whole_processor(kind, folder, image_processor):
     )
 
 
-def _as_in_generation(reference):
+def as_in_generation(reference):
     """Give Gemma 4 without a tower the pixels and the masks that it gets in `generate`.
 
     Its own processor, which needs torchvision, puts each square of 2 by 2 patches into one. In
@@ -234,7 +234,7 @@ def with_vision(kind):
     folder = new_folder()
     reference.save_pretrained(folder)
     if kind == "gemma4_unified":
-        reference.forward = _as_in_generation(reference)
+        reference.forward = as_in_generation(reference)
     write_vocabulary(folder, _SPELLINGS[kind])
     (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("TAG", TAGS[kind]))
     if kind.startswith("gemma4"):  # Newer folders have this form.

@@ -13,9 +13,17 @@ import torch
 import kvext
 from kvext.loading.safetensors_files import SafetensorsFiles
 from kvext.text.image_syntax import SYNTAXES
-from kvext.vision.encoder import FAMILIES
+from kvext.vision.encoder import FAMILIES, Encoder
 from tests.checkpoints import NO_EOS, assert_close, generate, mean_kl, new_generator
-from tests.vision.models import TAGS, VisionModel, asking, images_of, picture, with_vision
+from tests.vision.models import (
+    TAGS,
+    VisionModel,
+    as_in_generation,
+    asking,
+    images_of,
+    picture,
+    with_vision,
+)
 
 PICTURES = [picture(50, 30), picture(24, 60, seed=1)]
 
@@ -66,6 +74,25 @@ def test_a_later_turn_adds_an_image(kind):
     assert_close(generator.get_logits()[0, 0], own.logits(f"<s>{own.tag}abc{own.tag}d", PICTURES))
 
 
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_5"])
+def test_the_processors_images_are_scored_forked_and_saved_without_the_encoder(
+    kind, tmp_path, monkeypatch
+):
+    own = with_vision(kind)
+    model = own.load()
+    generator = check(own, model, text := f"<s>{own.tag}a{own.tag}b")
+    monkeypatch.delattr(Encoder, "vectors")
+    before, after = own.logits(text, PICTURES), own.logits(f"{text}c", PICTURES)
+    token = 3 + ord("c")
+    assert_close(generator.score([[token]]), [torch.tensor(before).log_softmax(0)[token]])
+    generator.save(tmp_path / "state")
+    for other in generator.fork(), kvext.Generator.load(own.load(), tmp_path / "state"):
+        other.append_tokens([token])
+        assert_close(other.get_logits()[0, 0], after)
+        other.rewind_to(generator.token_count())
+        assert_close(other.get_logits()[0, 0], before)
+
+
 def test_gemma3s_pan_and_scan_adds_its_crops(tmp_path):
     own = copy.copy(with_vision("gemma3"))
     own.folder = shutil.copytree(own.folder, tmp_path / "model")
@@ -100,9 +127,10 @@ def check_roughly(own, model):
     assert right < wrong / 20
 
 
-def test_quantised_weights_take_images(each_device):
-    own = with_vision("qwen3_5_moe")
-    check_roughly(own, own.load(each_device, dtype="auto", quantize="int8"))
+@pytest.mark.parametrize(("kind", "quantize"), [("qwen3_5_moe", "int8"), ("llava", "int4")])
+def test_quantised_weights_take_images(kind, quantize, each_device):
+    own = with_vision(kind)
+    check_roughly(own, own.load(each_device, dtype="auto", quantize=quantize))
 
 
 @pytest.mark.slow
@@ -141,7 +169,8 @@ def test_only_the_encoders_tensors_are_read_and_only_at_the_first_image(monkeypa
 @pytest.mark.slow
 def test_text_alone_imports_neither_transformers_nor_pillow():
     script = (
-        "import sys, kvext; kvext.Model(sys.argv[1], device='cpu').chat('a', max_new_tokens=1); "
+        "import sys, kvext.cli.main, kvext.server.running; "
+        "kvext.Model(sys.argv[1], device='cpu').chat('a', max_new_tokens=1); "
         "assert not {'transformers', 'PIL'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, with_vision("llava").folder], check=True)
@@ -152,7 +181,11 @@ def adapted(kind, targets, folder):
 
     own = with_vision(kind)
     config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets)
-    reference = peft.get_peft_model(copy.deepcopy(own.reference), config).eval()
+    base = copy.deepcopy(own.reference)
+    if kind == "gemma4_unified":  # The copy's wrapper would still call the original model.
+        del base.forward
+        base.forward = as_in_generation(base)
+    reference = peft.get_peft_model(base, config).eval()
     with torch.no_grad():
         for name, parameter in reference.named_parameters():
             if "lora_" in name:
@@ -169,6 +202,8 @@ def adapted(kind, targets, folder):
         ("llava", ["linear_1"]),  # which is in the projector alone
         ("gemma3", "all-linear"),
         ("gemma4", r".*\.(q_proj|v_proj)\.linear|.*language_model.*\.(q|o)_proj"),
+        ("gemma4", None),  # peft's default, which leaves the encoder alone
+        ("gemma4_unified", "all-linear"),
         ("qwen3_5", "all-linear"),
     ],
 )
@@ -177,11 +212,20 @@ def test_an_adapter_applies_to_the_encoder_too(kind, targets, tmp_path):
     model = own.load()
     adapters = kvext.Adapters(model)
     adapters.load(tmp_path, "tuned")
-    assert model.core.adapter(adapters, "tuned").encoder_parts
+    assert model.core.adapter(adapters, "tuned").encoder_parts or targets is None
     check(with_vision(kind), model)
     check(own, model, adapter=(adapters, "tuned"))
     model.release_cache()
     check(with_vision(kind), model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer"), [("gemma4", "per_layer_input_gate"), ("qwen3_5_moe", "shared_expert_gate")]
+)
+def test_all_linear_is_refused_where_the_docs_say(kind, layer, tmp_path):
+    own = adapted(kind, "all-linear", tmp_path)
+    with pytest.raises(ValueError, match=f"adapts .*{layer}, which kvext cannot adapt"):
+        kvext.Adapters(own.load()).load(tmp_path, "tuned")
 
 
 def test_an_adapter_that_would_change_held_images_is_refused(tmp_path):

@@ -3,6 +3,8 @@
 import asyncio
 import io
 import json
+import re
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
+from PIL import Image, ImageDraw
 
 import kvext
 from kvext.cli.conversation import Conversation
@@ -21,6 +24,8 @@ from tests.checkpoints import NO_EOS, assert_close, new_generator, talker
 from tests.vision.models import TAGS, asking, data_url, file_of, images_of, picture, with_vision
 
 ONE, OTHER = picture(), picture(seed=1)
+ROOT = Path(__file__).parents[2]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHORT = {"max_new_tokens": 4, **NO_EOS}
 
 
@@ -266,17 +271,47 @@ def test_a_long_terminal_chat_drops_whole_images():
     assert 0 < len(prompt.images) < 4
 
 
+@pytest.fixture
+def in_smolvlms_place(own, monkeypatch):
+    """A small model, which a script gets for SmolVLM's name. The real one takes seconds a tile."""
+    model = own.load()
+    monkeypatch.setattr(kvext, "Model", {SMOLVLM: model}.__getitem__)
+    return model
+
+
+def test_the_scripts_in_the_docs_run(own, in_smolvlms_place, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    ONE.save("cat.jpg")
+    page = (ROOT / "docs" / "images.md").read_text()
+    chat, with_generator = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(chat, names)
+    seen = [Image.open("cat.jpg")]
+    assert names["reply"].tokens[:2] == own.greedy("<s>user:<image>What is this?</s><s>", seen, 2)
+    assert capsys.readouterr().out == names["reply"].text + "\n"
+    exec(with_generator, names)
+    n_prompt = len(own.inputs(names["prompt"], [ONE]).input_ids[0])
+    tokens = names["generator"].get_sequence(0)[n_prompt:].tolist()
+    assert tokens[:2] == own.greedy(names["prompt"], seen, 2)
+    assert capsys.readouterr().out.strip()
+
+
+def test_the_examples_second_question_reuses_the_image(in_smolvlms_place, encoded, capsys):
+    runpy.run_path(str(ROOT / "examples" / "ask_about_an_image.py"))
+    first, second = map(int, re.findall(r"\((\d+) tokens were cached", capsys.readouterr().out))
+    assert (first, len(encoded)) == (0, 1)
+    assert second >= 16
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 def test_real_smolvlm_answers_as_transformers_does(tmp_path):
     from huggingface_hub import hf_hub_download
-    from PIL import Image, ImageDraw
 
-    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     for file in *files, "generation_config.json", "chat_template.json", "processor_config.json":
-        (tmp_path / file).symlink_to(hf_hub_download(name, file))
-    settings = Path(hf_hub_download(name, "preprocessor_config.json"))
+        (tmp_path / file).symlink_to(hf_hub_download(SMOLVLM, file))
+    settings = Path(hf_hub_download(SMOLVLM, "preprocessor_config.json"))
     image = Image.new("RGB", (600, 400), "white")
     ImageDraw.Draw(image).ellipse((150, 50, 450, 350), fill="red")
     messages = asking(file_of(image), "What colour is the circle?")
