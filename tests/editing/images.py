@@ -85,7 +85,7 @@ def all_logits(checkpoint, tokens):
     elif getattr(config, "use_bidirectional_attention", None) == "vision":
         more["attention_mask"] = _masks(modeling_gemma4, config, embeddings, blocks)
     if getattr(config, "hidden_size_per_layer_input", 0):
-        more["per_layer_inputs"] = model.get_per_layer_inputs(ids)
+        more["per_layer_inputs"] = model.get_per_layer_inputs(ids, None)
     if config.model_type.startswith("qwen3_5"):
         more["position_ids"] = _positions(tokens)
     return reference(inputs_embeds=embeddings, use_cache=False, **more).logits[0].numpy()

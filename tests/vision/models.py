@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -219,6 +220,9 @@ def as_in_generation(reference):
 
 @functools.cache
 def with_vision(kind):
+    if kind in ("idefics3", "smolvlm", "gemma4", "gemma4_unified"):
+        # In releases older than the extra `vision` allows, these processors need torchvision.
+        pytest.importorskip("transformers", minversion="5.27")
     name, more, image_processor = _recipe(kind)
     text = tiny(name).reference.config.to_dict()
     if kind == "gemma3":  # whose multimodal class ignores the cap
