@@ -6,7 +6,7 @@ import pytest
 MAY_BE_MISSING = (
     *("gguf", "llguidance", "ray", "prompt_toolkit", "PIL"),
     *("jsonschema", "prometheus_client", "pydantic", "sse_starlette", "starlette", "uvicorn"),
-    *("openai", "onnxruntime_genai"),
+    *("anthropic", "openai", "onnxruntime_genai"),
 )
 
 

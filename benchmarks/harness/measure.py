@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from kvext.ops import native, queues
 from kvext.system.memory import reserve
@@ -79,8 +77,10 @@ def hardware(device: str = "cpu") -> str:
     return f"{processor}, {native.instruction_set}, {torch.get_num_threads()} threads"
 
 
-def new_plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
+def new_plot(x_label: str, y_label: str) -> tuple[Any, Any]:
     """Against a length that doubles."""
+    from matplotlib.figure import Figure  # Most benchmarks plot nothing, and run without it.
+
     figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
     axes = figure.subplots()
     axes.set_xscale("log", base=2)
