@@ -168,7 +168,7 @@ class Options:
             raise InputError(f"num_beams is {self.num_beams}, but only one beam can slide")
         if self.max_length < 2:
             raise InputError("max_length is 1, but must be at least 2 to slide")
-        most = (self.max_length - 1) // 2
+        most = most_keep_first(self.max_length)
         if self.keep_first > most:
             raise InputError(
                 f"keep_first is {self.keep_first}, but a slide must leave room: "
@@ -180,6 +180,11 @@ class Options:
 SEARCH_OPTIONS = {
     each.name: each.type for each in takewhile(lambda each: each.name != "grammar", fields(Options))
 }
+
+
+def most_keep_first(max_length: int) -> int:
+    """Return the largest `keep_first` that leaves a slide enough room."""
+    return (max_length - 1) // 2
 
 
 def _checked(name: str, value: Any) -> Any:

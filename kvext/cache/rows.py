@@ -113,7 +113,7 @@ class Rows:
         return [-1 - next(self._embedding_numbers) % INT32_MAX for _ in range(count)]
 
     def extend(self, row: Row, tokens: Sequence[int], images: Images) -> None:
-        """Append tokens, of which the images take the places of some."""
+        """Append tokens. Each image replaces the placeholder tokens from its start index on."""
         ids = array("i", tokens)
         spans = []
         for start, image in images:
@@ -122,7 +122,7 @@ class Rows:
             spans.append(Span(len(row.tokens) + start, size, image, self.image_rule))
         row.images += tuple(spans)
         row.tokens.extend(ids)
-        if spans:  # Another question about the same images would find this in the index.
+        if spans:  # A later question about the same images is likely to resume from here.
             row.add_resume_point(spans[-1].end // self.page_size * self.page_size)
 
     def truncate(self, row: Row, length: int) -> None:

@@ -28,7 +28,7 @@ class RowSavepoint:
         self.backup: Row | None = None
 
     def n_unchanged(self) -> int:
-        """Return how many of leading tokens still have their saved ids, images and positions."""
+        """Return how many leading tokens still have their saved ids, images and positions."""
         count = min(self.n_tokens, first_difference(self.images, self.row.images))
         if self.row.tokens is not self.tokens:
             count = min(count, common_prefix(self.row.tokens, self.tokens))

@@ -23,6 +23,7 @@ from kvext.generator import (
     set_speculation,
 )
 from kvext.model import Model, core_of
+from kvext.options import most_keep_first
 from kvext.saving import state_file
 from kvext.text.chat import ChatPrompt
 from kvext.text.chat_images import GivenImage, ImageMarks
@@ -52,7 +53,7 @@ class Conversation:
 
         max_length = self._core.with_search_options(self._core.defaults, options).max_length
         n_system = len(self._opening(system))
-        if n_system > _most_kept(max_length):
+        if n_system > most_keep_first(max_length):
             raise InputError(
                 f"the system prompt has {n_system} tokens, but must take less than half of the "
                 f"context of {max_length}, so that a long chat can keep it: give a shorter "
@@ -107,7 +108,7 @@ class Conversation:
         return _joined(first, prompt, self._start_of_tail(prompt.tokens, n_last))
 
     def new_reply(self, prompt: ChatPrompt, max_new_tokens: int) -> Reply:
-        return Reply(self._model.core.codec, prompt.tokens, max_new_tokens, (), prompt)
+        return Reply(self._core.codec, prompt.tokens, max_new_tokens, (), prompt)
 
     def print_reply(self, prompt: ChatPrompt, reply: Reply) -> None:
         """Rewind to where the generator and the prompt differ, append the rest, and answer."""
@@ -146,7 +147,7 @@ class Conversation:
         history = notes.values["history"]
         checked_messages(history, ImageMarks())
         # The file may keep fewer tokens in a slide than its system prompt has.
-        keep_first = min(len(self._opening(system)), _most_kept(options.max_length))
+        keep_first = min(len(self._opening(system)), most_keep_first(options.max_length))
         generator.set_search_options(keep_first=keep_first)
         # Speculation changes no text, so this run's applies in place of the file's.
         set_speculation(generator, {"ngram_size": 0} | self._speculation)
@@ -214,8 +215,3 @@ def _joined(first: list[int], prompt: ChatPrompt, start: int) -> ChatPrompt:
     shift = len(first) - start
     images = tuple((index + shift, image) for index, image in prompt.images if index >= start)
     return replace(prompt, tokens=first + prompt.tokens[start:], images=images)
-
-
-def _most_kept(max_length: int) -> int:
-    """Return the largest `keep_first` that leaves a slide enough room."""
-    return (max_length - 1) // 2

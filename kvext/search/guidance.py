@@ -71,14 +71,15 @@ class Guide:
             )
         return mask
 
-    def without_forced_call(self, mask: Mask, logits: RowLogits) -> Mask:
+    def without_unwanted_call(self, mask: Mask, logits: RowLogits) -> Mask:
         """Return the mask without the start of a tool call, if the model wants something else.
 
-        A model that wants to answer in prose gives almost no weight to either a call or JSON. If
-        that residue decided, it would often call its tools again for ever.
+        A model that wants to answer in prose gives almost no probability to either a call or JSON.
+        If the larger of those two tiny values decided, the model would often repeat its last call.
         """
         starts = list(self.grammar.call_starts)
-        if not mask[starts].any() or mask[int(logits.stored.argmax())]:
+        may_call = bool(starts) and mask[starts].any()
+        if not may_call or mask[int(logits.stored.argmax())]:
             return mask
         others = mask.copy()
         others[starts] = False

@@ -163,7 +163,7 @@ class Job(Record):
         eos = self.core.token_ids.eos
         rules = self.core.token_rules
         if self.guide and allowed is not None:
-            allowed = self.guide.without_forced_call(allowed, logits)
+            allowed = self.guide.without_unwanted_call(allowed, logits)
         sampling = self.options.sampling
         if self.beams:
             sequence, total = self.beams.live[index]

@@ -129,7 +129,7 @@ class Sequence(Record):
         self.history.append(token)
 
     def append(self, tokens: list[int], images: Images = ()) -> None:
-        """Append tokens. The model gets the images in place of some, which stay visible."""
+        """Append tokens. The model gets the images, but the user still sees their placeholders."""
         if tokens:
             self._append(tokens, tokens, images)
 

@@ -40,7 +40,8 @@ _EXCHANGES = {
     "/v1/messages": MessageExchange,
 }
 T = TypeVar("T")
-Reader = Callable[[Service, Client, bytes], T]  # It checks a request's body, and encodes it.
+# A reader checks a request's body, and encodes its prompt.
+Reader = Callable[[Service, Client, bytes], T]
 
 
 class Api:
@@ -71,7 +72,8 @@ class Api:
             routes=routes, exception_handlers=dict.fromkeys(errors, self._refuse)
         )
 
-        # From the inside out. A browser sends no key with its preflight, so CORS comes before that.
+        # A request meets these wrappers in reverse order: the check of its site, CORS, and then the
+        # check of its key. CORS must come before the key, which a browser's preflight lacks.
         app = self._guarded(app, self._identify)
         app = CORSMiddleware(
             app,
@@ -123,13 +125,15 @@ class Api:
                 created = datetime.fromtimestamp(self._created, UTC).isoformat()
                 own = {"display_name": name, "created_at": created, "lifecycle": "active"}
                 return {"id": name, "type": "model", **own, "max_input_tokens": length}
-            lengths = {"max_model_len": length, "context_length": length}  # Clients read either.
             return {
                 "id": name,
                 "object": "model",
                 "created": self._created,
                 "owned_by": "kvext",
-            } | lengths
+                # OpenAI's API has no field for the context's length. Clients look for these two.
+                "max_model_len": length,
+                "context_length": length,
+            }
 
         name = request.path_params.get("name")
         if name:

@@ -14,13 +14,12 @@ from kvext.server.fields import (
     History,
     Items,
     Limit,
-    Schema,
     StopStrings,
     ToolName,
     Tools,
     string_as_part,
 )
-from kvext.text.guided_schemas import for_guidance
+from kvext.text.guided_schemas import Schema, for_guidance
 
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 

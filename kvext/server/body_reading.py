@@ -23,7 +23,8 @@ class BodyReader:
 
     def __init__(self, takes_images: bool) -> None:
         self._most_bytes = MOST_BYTES_WITH_IMAGES if takes_images else MOST_BODY_BYTES
-        self._held_bytes: dict[ImageProgress, int] = {}  # by request, for the HTTP thread alone
+        # Each request has its own ImageProgress, which is its key here.
+        self._held_bytes: dict[ImageProgress, int] = {}
         # Encoding takes 100 times a text's size, so large bodies are read one at a time. They have
         # their own thread, so that small ones need not wait for them.
         self._large_readers = anyio.CapacityLimiter(1)

@@ -26,7 +26,6 @@ Tools = Annotated[Items[T], Field(max_length=128)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Limit = Annotated[Count, Field(ge=1)]
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
-Schema = dict[str, Any]
 Hint = Any  # a field that only hints or labels, so that any value gives the same answer
 
 

@@ -16,13 +16,13 @@ from kvext.server.fields import (
     History,
     Items,
     Limit,
-    Schema,
     StopStrings,
     ToolName,
     Tools,
     string_as_part,
 )
 from kvext.server.turns import Part, Turns, image_part, text_part
+from kvext.text.guided_schemas import Schema
 from kvext.text.messages import Message
 
 # Claude Code starts its system prompt with a line that labels the request. The label differs each

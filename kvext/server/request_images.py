@@ -1,6 +1,7 @@
-"""A request's images, which are encoded one at a time between two readings of its body.
+"""Encodes a request's images without making a thread that reads bodies wait for the encoder.
 
-So no thread that reads bodies ever waits for the encoder.
+The first reading of a body stops at an image that is not in the cache. The request's images are
+then encoded one at a time, and the body is read again.
 """
 
 from collections.abc import Iterator, Sequence

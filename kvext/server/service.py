@@ -12,11 +12,12 @@ from kvext.core import ModelCore
 from kvext.errors import InputError, shown
 from kvext.options import Options
 from kvext.scheduling.prompts import chat_prompt
-from kvext.server.fields import Body, Schema
+from kvext.server.fields import Body
 from kvext.server.refusals import Refusal
 from kvext.server.request_images import ImageProgress, ServedImages
 from kvext.server.response_store import ResponseStore
 from kvext.text.chat import ChatPrompt
+from kvext.text.guided_schemas import Schema
 from kvext.text.messages import Message
 
 # The fields of a body that are search options of the same name.

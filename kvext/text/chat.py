@@ -154,7 +154,7 @@ class Chat:
         if begun is not None:
             reader = reply_readers.for_begun_reply(chat_format, toolbox, begun)
         elif is_constrained and not (may_choose or may_reason):
-            # The prompt takes all that comes before the call's or the content's first character.
+            # The reply can be only one thing, so any tags before its JSON go into the prompt.
             visible = frozenset()
             if toolbox.forces_call:
                 text += chat_format.forced_call_prefill(text)

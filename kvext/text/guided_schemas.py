@@ -17,8 +17,8 @@ MOST_PATTERN_LENGTH = 1024
 _ONE_SCHEMA = "items", "additionalProperties"
 _LISTS_OF_SCHEMAS = "prefixItems", "allOf", "anyOf", "oneOf"
 _SCHEMAS_BY_NAME = "properties", "$defs", "definitions"
-_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
-# An object with one of these has said something about other keys itself.
+COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
+# A schema with one of these keywords already has a rule for the keys that it does not list.
 _ON_OTHER_KEYS = {
     "additionalProperties",
     "unevaluatedProperties",
@@ -95,22 +95,24 @@ def check_size(name: str, schemas: Any) -> None:
 def _mapped(
     schema: Any,
     change: Callable[[Schema], Schema],
-    is_left: Callable[[Schema], bool] = lambda schema: False,
+    is_skipped: Callable[[Schema], bool] = lambda schema: False,
 ) -> Any:
     """Return a copy in which the schema, and each one inside it, has been changed.
 
-    A schema for which `is_left` holds stays as it is, with all that is inside it.
+    A schema for which `is_skipped` holds stays as it is, with all that is inside it.
     """
-    if not isinstance(schema, dict) or is_left(schema):
+    if not isinstance(schema, dict) or is_skipped(schema):
         return schema
     result = dict(schema)
     for keyword, value in schema.items():
         if keyword in _ONE_SCHEMA:
-            result[keyword] = _mapped(value, change, is_left)
+            result[keyword] = _mapped(value, change, is_skipped)
         elif keyword in _LISTS_OF_SCHEMAS and isinstance(value, list):
-            result[keyword] = [_mapped(each, change, is_left) for each in value]
+            result[keyword] = [_mapped(each, change, is_skipped) for each in value]
         elif keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            result[keyword] = {name: _mapped(each, change, is_left) for name, each in value.items()}
+            result[keyword] = {
+                name: _mapped(each, change, is_skipped) for name, each in value.items()
+            }
     return change(result)
 
 
@@ -136,14 +138,13 @@ def _without_look_around(schema: Schema) -> Schema:
 def _with_closed_objects(schema: Schema) -> Schema:
     """Forbid unlisted keys, except where an object's keys are listed in several places.
 
-    There, each place would forbid the keys of the others.
+    In such an object, as under `allOf`, each place would forbid the keys that the others list.
     """
     combined = []
 
     def is_combined(part: Schema) -> bool:
-        n_places = len(_COMBINING & part.keys()) + bool(
-            part.get("properties") or part.get("required")
-        )
+        lists_own_keys = bool(part.get("properties") or part.get("required"))
+        n_places = len(COMBINING_KEYWORDS & part.keys()) + lists_own_keys
         all_of = part.get("allOf")
         if n_places > 1 or (isinstance(all_of, list) and len(all_of) > 1):
             combined.append(part)

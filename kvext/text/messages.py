@@ -74,7 +74,8 @@ def _checked_message(given: Settings, marks: ImageMarks) -> Message:
         raise InputError(f"{given.origin}.content is missing")
     message = given.values | {"role": role, "content": _content_text(given, role, marks)}
 
-    # Clients have two names for this. gpt-oss's template has a third, but not beside any content.
+    # Clients have two names for a message's reasoning. gpt-oss's template calls it "thinking", and
+    # refuses that key in a message that also has content.
     reasoning = given.text("reasoning_content", "") or given.text("reasoning", "")
     if reasoning:
         message["reasoning_content"] = reasoning

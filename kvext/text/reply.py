@@ -78,10 +78,6 @@ class Reply(Record):
         self._n_taken = len(self.parts)
         return parts
 
-    def take_text(self) -> str:
-        """Return the content among the new parts."""
-        return "".join(part.text for part in self.take_parts() if part.kind == "content")
-
     def _add_text(self, text: str, is_last: bool) -> None:
         """Parse the text. Stop strings apply only to the content."""
         for part in self._parser.add(text, is_last) if self._parser else [Part("content", text)]:

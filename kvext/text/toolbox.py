@@ -10,11 +10,10 @@ from kvext.errors import InputError, import_extra, shown
 from kvext.settings import Settings
 from kvext.text.call_forms import CallForm
 from kvext.text.call_syntax import Call
-from kvext.text.guided_schemas import Schema, check_size, for_guidance
+from kvext.text.guided_schemas import COMBINING_KEYWORDS, Schema, check_size, for_guidance
 from kvext.text.messages import is_list_of_dicts
 
 TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"  # No form of call needs to escape these characters.
-_COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 class Toolbox:
@@ -119,7 +118,7 @@ def _schema(function: Settings) -> dict[str, Any]:
 
 def _without_unlisted_properties(schema: dict[str, Any]) -> dict[str, Any]:
     """Let a tool that lists no parameters take no arguments. Other such objects stay free."""
-    if schema.get("required") or _COMBINING_KEYWORDS & schema.keys():
+    if schema.get("required") or COMBINING_KEYWORDS & schema.keys():
         return schema
     return {"additionalProperties": False} | schema
 

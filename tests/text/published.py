@@ -146,7 +146,7 @@ class Published:
         for token in self.codec.encode(reply):
             decoded.add(token)
         decoded.finish()
-        text = decoded.take_text()
+        text = ParsedReply(decoded.parts).content
 
         draw = random.Random(0)
         outcomes = []

@@ -58,7 +58,7 @@ _QWEN3_5 = replace(
 )
 _GEMMA2_27B_LAYERS = 46
 _GEMMA3_27B_LAYERS = 62
-_WINDOW = "attention.sliding_window"
+WINDOW_KEY = "attention.sliding_window"
 _PATTERN = "attention.sliding_window_pattern"
 _LOCAL_THETA = "rope.freq_base_swa"
 _LOGIT_CAP = "final_logit_softcapping"
@@ -113,7 +113,7 @@ def _query_scalar(config: Config, n_layers_of_27b: int) -> int:
 def _gemma2(own: Settings, config: Config, tensors: Container[str]) -> Config:
     return {
         "query_pre_attn_scalar": _query_scalar(config, _GEMMA2_27B_LAYERS),
-        "sliding_window": own.size(_WINDOW, 4096),
+        "sliding_window": own.size(WINDOW_KEY, 4096),
         "layer_types": _layer_types(own, 2),
         "attn_logit_softcapping": own.number(_SCORE_CAP, 50.0, low=0),
         "final_logit_softcapping": own.number(_LOGIT_CAP, 30.0, low=0),
@@ -121,7 +121,7 @@ def _gemma2(own: Settings, config: Config, tensors: Container[str]) -> Config:
 
 
 def _gemma3(own: Settings, config: Config, tensors: Container[str]) -> Config:
-    window = own.size(_WINDOW, 0, low=0)
+    window = own.size(WINDOW_KEY, 0, low=0)
     return _gemma_keys(own, config) | {
         "query_pre_attn_scalar": _query_scalar(config, _GEMMA3_27B_LAYERS),
         "sliding_window": window or None,
@@ -153,7 +153,7 @@ def _gemma4(own: Settings, config: Config, tensors: Container[str]) -> Config:
     pad_id = own.size("tokenizer.ggml.padding_token_id", 0, low=0, high=2**32)
     return _gemma_keys(own, config) | {
         "head_dim": local_dim,
-        "sliding_window": own.size(_WINDOW),
+        "sliding_window": own.size(WINDOW_KEY),
         "layer_types": types,
         "per_layer_config": {
             str(index): {"head_dim": head_dims[kind], "num_key_value_heads": kv_counts[index]}
@@ -170,7 +170,7 @@ def _gemma4(own: Settings, config: Config, tensors: Container[str]) -> Config:
 def _gpt_oss(own: Settings, config: Config, tensors: Container[str]) -> Config:
     return {
         "intermediate_size": first_size(own, "expert_feed_forward_length"),
-        "sliding_window": own.size(_WINDOW),
+        "sliding_window": own.size(WINDOW_KEY),
         "layer_types": _layer_types(own, 2),
         "rope_parameters": config["rope_parameters"] | {"truncate": False},
     }
@@ -231,7 +231,7 @@ class Family(NamedTuple):
 
 
 _GRANITE_KEYS = "attention.scale", "embedding_scale", "residual_scale", "logit_scale"
-_GEMMA3_KEYS = _WINDOW, _PATTERN, _LOCAL_THETA, _LOGIT_CAP
+_GEMMA3_KEYS = WINDOW_KEY, _PATTERN, _LOCAL_THETA, _LOGIT_CAP
 _GEMMA4_KEYS = (
     *_GEMMA3_KEYS,
     "attention.key_length_swa",
@@ -261,10 +261,10 @@ GGUF_FAMILIES = {
     ),
     "smollm3": _LIKE_LLAMA._replace(name="smollm3"),
     "granite": _LIKE_LLAMA._replace(name="granite", keys=_granite, applied=_GRANITE_KEYS),
-    "gemma2": Family("gemma2", LLAMA, _gemma2, (_WINDOW, _PATTERN, _SCORE_CAP, _LOGIT_CAP)),
+    "gemma2": Family("gemma2", LLAMA, _gemma2, (WINDOW_KEY, _PATTERN, _SCORE_CAP, _LOGIT_CAP)),
     "gemma3": Family("gemma3_text", LLAMA, _gemma3, _GEMMA3_KEYS),
     "gemma4": Family("gemma4_text", LLAMA, _gemma4, _GEMMA4_KEYS),
-    "gpt-oss": Family("gpt_oss", _GPT_OSS, _gpt_oss, (_WINDOW, _PATTERN)),
+    "gpt-oss": Family("gpt_oss", _GPT_OSS, _gpt_oss, (WINDOW_KEY, _PATTERN)),
     "lfm2": Family("lfm2", _LFM2, _lfm2, has_window_everywhere=True),
     "qwen2": Family("qwen2", LLAMA),
     "qwen3": Family("qwen3", LLAMA),

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvext.checks import ceil_div
 from kvext.loading.gguf import keys, rewrites
-from kvext.loading.gguf.families import FUSED_EXPERT_UP, GGUF_FAMILIES, LLAMA, Family
+from kvext.loading.gguf.families import FUSED_EXPERT_UP, GGUF_FAMILIES, LLAMA, WINDOW_KEY, Family
 from kvext.loading.gguf.header import Header
 from kvext.loading.gguf.tensors import GgufTensors
 from kvext.loading.source import Source
@@ -24,7 +24,6 @@ from kvext.settings import Settings
 _DIVISORS = "rope_freqs"
 _SHORT = "rope_factors_short"
 _LONG = "rope_factors_long"
-_WINDOW = "attention.sliding_window"
 _ROPE_TYPES = ("none", "longrope", "linear", "yarn")
 
 
@@ -72,7 +71,7 @@ def read_gguf(source: Source, header: Header) -> Checkpoint:
 def _architecture(
     settings: Settings, known: Family, tensors: GgufTensors, n_ids: int
 ) -> Architecture:
-    applied = (*known.applied, _WINDOW) if known.has_window_everywhere else known.applied
+    applied = (*known.applied, WINDOW_KEY) if known.has_window_everywhere else known.applied
     keys.refuse_unapplied(settings, applied)
     config = _config(settings, tensors, known) | {"vocab_size": n_ids}
     config |= known.keys(settings, config, tensors)
@@ -82,7 +81,7 @@ def _architecture(
         divisors = Settings({_DIVISORS: _floats(tensors, _DIVISORS)}, settings.origin)
         arch = _with_divided_rope(arch, divisors)
     if known.has_window_everywhere:
-        window = settings.size(_WINDOW, 0, low=0)
+        window = settings.size(WINDOW_KEY, 0, low=0)
         arch = arch.with_attention(lambda _, attention: attention.with_window(window))
     return arch
 
