@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kvext import joint_calls
 from kvext.adapters import Adapters
 from kvext.arguments import with_guidance, with_speculation
 from kvext.cache.images import CAUSAL, Images, Span, check_images
@@ -28,8 +29,9 @@ from kvext.model import Model, core_of
 from kvext.multimodal import NamedTensors, encoded_images
 from kvext.params import GeneratorParams, options_for
 from kvext.saving import atomic_file, generators
+from kvext.search import joint
 from kvext.search.padding import Padded
-from kvext.search.search import Search
+from kvext.search.search import Extension, Search
 from kvext.settings import Settings
 from kvext.text.reply import Reply
 from kvext.text.reply_scanner import Part
@@ -61,7 +63,7 @@ class Generator:
         size = self.core.vocab_size
         if checked_flag("padded", padded) or row is not None:
             ids = checked_ids("tokens", tokens, size)
-            _edit(self, lambda search: search.append_padded(ids, row), row)
+            _append(self, lambda search: search.extend_padded(ids, row), row)
             return
         n_rows = _open(self).options.batch_size
         given = itertools.islice(checked_items("tokens", tokens, "a list of rows"), n_rows + 1)
@@ -71,7 +73,7 @@ class Generator:
                 f"tokens is {shown(tokens)}, but must hold a list of ids for each of the "
                 f"{n_rows} rows, and at least one id"
             )
-        _edit(self, lambda search: search.append([Padded([], each, []) for each in rows], None))
+        _append(self, lambda search: search.extend([Padded([], each, []) for each in rows], None))
 
     def append_embeddings(self, rows: Any, row: int | None = None) -> None:
         """Add [n, hidden_size] vectors in place of tokens' embeddings. Each shows as the id -1."""
@@ -89,7 +91,7 @@ class Generator:
                 "logits for an image's rows: give an image to set_inputs instead",
                 stacklevel=2,
             )
-        _edit(self, lambda search: search.append_embeddings(vectors, row), row)
+        _append(self, lambda search: search.extend_with_embeddings(vectors, row), row)
 
     def set_inputs(self, inputs: NamedTensors, row: int | None = None) -> None:
         """Add a prompt that the model's processor has made, with its images, and run the model."""
@@ -101,7 +103,7 @@ class Generator:
 
     def generate_next_token(self) -> None:
         """Give each row one more token. An end-of-sequence token ends its row, and is not kept."""
-        _edit(self, Search.step)
+        joint_calls.edit([self], joint.step)
 
     def rewind_to(self, length: int, row: int | None = None) -> None:
         """Keep the first `length` tokens and release the pages behind them."""
@@ -253,7 +255,7 @@ class Generator:
             self.search = make()
             return old
 
-        old = self.core.runtime.transactions.run(swap, owner=self)
+        old = self.core.runtime.transactions.run(swap, owners=[self])
         if old:
             old.discard()
 
@@ -267,7 +269,7 @@ def append_with_images(
     if not ids:
         raise InputError("tokens is empty, but must hold at least one id")
     check_images(images, ids, runtime.architecture.hidden_size, runtime.rows.image_rule)
-    _edit(generator, lambda search: search.append_with_images(ids, images, row), row)
+    _append(generator, lambda search: search.extend_with_images(ids, images, row), row)
 
 
 def _texts(generator: Generator, reply: Reply) -> Iterator[str]:
@@ -281,7 +283,7 @@ def stream_parts(generator: Generator, reply: Reply) -> Iterator[list[Part]]:
     def advance(search: Search) -> bool:
         """Take one step, and return whether the stream goes on."""
         if not search.has_finished():
-            search.step()
+            joint.step([search])
             if search.stop_reason(0) != "eos":
                 reply.add(search.next_tokens().item())
         if not (search.has_finished() or reply.stop_reason):
@@ -349,18 +351,20 @@ def _around(kind: type[G], search: Search) -> G:
 
 def _call(generator: Generator, work: Callable[[Search], T]) -> T:
     """Call `work` on the generator's search, in a transaction."""
-    return generator.core.runtime.transactions.run(lambda: work(_open(generator)), owner=generator)
+    transactions = generator.core.runtime.transactions
+    return transactions.run(lambda: work(_open(generator)), owners=[generator])
 
 
 def _edit(generator: Generator, work: Callable[[Search], T], row: int | None = None) -> T:
     """Act as `_call`, but put back that row, or all rows, if `work` raises."""
+    return joint_calls.edit([generator], lambda searches: work(searches[0]), row)
 
-    def tracked() -> T:
-        search = _open(generator)
-        search.track(row)
-        return work(search)
 
-    return generator.core.runtime.transactions.run(tracked, owner=generator)
+def _append(
+    generator: Generator, extend: Callable[[Search], list[Extension]], row: int | None = None
+) -> None:
+    """Have `extend` add tokens to that row or to all rows, and run the model on them."""
+    joint_calls.edit([generator], lambda searches: joint.append(searches, extend), row)
 
 
 def _open(generator: Generator) -> Search:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvext import joint_calls
 from kvext.arguments import batch_options
 from kvext.checks import as_array, checked_flag, checked_int, checked_items, checked_type
 from kvext.config import Config, config_for, device_of
@@ -110,6 +111,22 @@ class Model:
         """Hand back to the system every page that no generator holds, and the encoded images."""
         self.core.runtime.release_cache()
         self.core.vision.release_cache()
+
+    def generate_next_tokens(self, generators: Iterable[joint_calls.SearchHolder]) -> None:
+        """Act as `generate_next_token` on each of this model's generators, in one forward pass.
+
+        If it raises, none of them has changed.
+        """
+        joint_calls.generate_next_tokens(self.core, generators)
+
+    def append_tokens(
+        self, generators: Iterable[joint_calls.SearchHolder], tokens: Iterable[Any]
+    ) -> None:
+        """Act as `generators[i].append_tokens(tokens[i])` for each i, and run them together.
+
+        If it raises, none of them has changed.
+        """
+        joint_calls.append_tokens(self.core, generators, tokens)
 
     def create_multimodal_processor(self) -> MultiModalProcessor:
         """Return what turns a prompt and its images into inputs for `Generator.set_inputs`."""

@@ -100,6 +100,8 @@ VALID = {
     **{key: {"0"} for key in ["min_p", "top_k", "top_p"]},
     "row": {"None", "0"},
     "tokens": IDS,
+    "Model.append_tokens(tokens)": set(),
+    "Model.generate_next_tokens(generators)": {"[]"},
     "keep_index": {"[]"},
     "stop": STOP_STRINGS,
     "data": TEXT - {"JSON array"},  # as a regular expression
@@ -360,6 +362,8 @@ def calls(w):
         (kvext.Generator, {"model": w.model, "params": p}),
         (g.append_tokens, {"tokens": [5], "row": 0, "padded": True}),
         (g.append_embeddings, {"rows": np.ones((1, 48)), "row": 0}),
+        (w.model.generate_next_tokens, {"generators": [g]}),
+        (w.model.append_tokens, {"generators": [g], "tokens": [[5]]}),
         (g.rewind_to, {"length": 2, "row": 0}),
         (g.stream, {"max_new_tokens": 1, "stop": "x"}),
         (g.score, {"tokens": [5], "row": 0}),

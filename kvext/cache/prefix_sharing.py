@@ -38,7 +38,8 @@ def find_shared_prefixes(
         return {}
     by_sharing_key: dict[bytes, dict[Row, int]] = {}
     for row in _related_rows(first_wanted, lagging, size):
-        by_sharing_key.setdefault(row.sharing_key, {})[row] = first_wanted[row]
+        if not row.is_loaded:  # A file's K/V must not reach the rows of other generators.
+            by_sharing_key.setdefault(row.sharing_key, {})[row] = first_wanted[row]
     found: dict[Row, SharedPrefix] = {}
     for rows in by_sharing_key.values():
         found |= _choose_sources(geometry, rows, lagging)

@@ -253,4 +253,4 @@ class Engine:
 
 
 def _transact(state: EngineState, work: Callable[[], T]) -> T:
-    return state.core.runtime.transactions.run(work, owner=state)
+    return state.core.runtime.transactions.run(work, owners=[state])

@@ -42,7 +42,7 @@ class Chunking(NamedTuple):
     """Says how the tokens of one call are split into forward passes."""
 
     size: int = 0  # the most tokens in a pass; 0 is the back end's own limit
-    before_pass: Callable[[], None] = lambda: None  # It may raise, to cancel the call.
+    before_pass: Callable[[], object] = lambda: None  # It may raise, to cancel the call.
     stops_after_one: bool = False
 
 

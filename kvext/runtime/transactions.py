@@ -9,7 +9,7 @@ here with `try` and assignments. A context manager written in Python could be cu
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -28,8 +28,8 @@ _PAUSE = 0.001  # seconds for which a long call lets go of the lock
 class _Transaction:
     """Holds what is needed to take back one call."""
 
-    def __init__(self, owner: object, thread: int) -> None:
-        self.owner = owner
+    def __init__(self, owners: Sequence[object], thread: int) -> None:
+        self.owners = owners
         self.thread = thread
         self.log: UndoLog = []
         self.needs_recount = True
@@ -53,11 +53,11 @@ class Transactions:
         current = self._current
         return current is not None and current.thread == threading.get_ident()
 
-    def run(self, work: Callable[[], T], owner: object = None) -> T:
+    def run(self, work: Callable[[], T], owners: Sequence[object] = ()) -> T:
         """Call `work` with the model locked, and with torch in inference mode.
 
         If it raises, put back the records that it passed to `track`.
-        Other threads get in between a long call's steps, but none with the same `owner`.
+        Other threads get in between a long call's steps, but none that shares one of its `owners`.
         A call from inside a transaction becomes a part of that transaction.
         """
         if self.is_inside:
@@ -67,9 +67,9 @@ class Transactions:
             self._waiting_threads.add(thread)
             with self.lock:
                 self._waiting_threads.discard(thread)
-                while self._unfinished and self._is_paused(owner):
+                while self._unfinished and self._is_paused(owners):
                     self._pause()
-                transaction = _Transaction(owner, thread)
+                transaction = _Transaction(owners, thread)
                 # torch.inference_mode() wraps this in Python, where Ctrl-C could leave it on.
                 with torch._C._InferenceMode(True):
                     return self._backend.in_order(lambda: self._run_locked(work, transaction))
@@ -147,10 +147,11 @@ class Transactions:
             transaction.log = []  # The error's traceback keeps the transaction alive.
             self._unfinished.remove(transaction)
 
-    def _is_paused(self, owner: object) -> bool:
-        return owner is not None and any(
-            each.owner is owner and each.paused_in == os.getpid() for each in self._unfinished
-        )
+    def _is_paused(self, owners: Sequence[object]) -> bool:
+        """Return whether a call on one of these owners is letting other threads in."""
+        paused = [each for each in self._unfinished if each.paused_in == os.getpid()]
+        busy = {id(owner) for each in paused for owner in each.owners}
+        return not busy.isdisjoint(map(id, owners))
 
     def _pause(self) -> None:
         """Let go of the lock for a moment. It is held again afterwards, even after Ctrl-C."""

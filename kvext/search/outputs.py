@@ -44,14 +44,23 @@ def prefill(runtime: Runtime, sequences: list[Sequence], chunking: Chunking) -> 
     distinct: dict[object, Sequence] = {}
     sources = {}
     for sequence in sequences:
-        row = sequence.row
-        key = sequence if row.gaps else (row.tokens.tobytes(), *(span.key for span in row.images))
-        sources[sequence] = distinct.setdefault(key, sequence)
+        sources[sequence] = distinct.setdefault(_identity(sequence), sequence)
     compute_logits(runtime, distinct.values(), chunking)
     for sequence, source in sources.items():
         if sequence is not source:
             runtime.rows.share_prefix(sequence.row, source.row, source.row.n_cached)
             sequence.logits = source.logits
+
+
+def _identity(sequence: Sequence) -> object:
+    """Return a key that two sequences have in common only if their K/V will be the same."""
+    row = sequence.row
+    if row.gaps:
+        return sequence
+    # K/V from a file is trusted only by the rows that hold those very pages.
+    loaded_pages = row.pages.tobytes() if row.is_loaded else None
+    images = tuple(span.key for span in row.images)
+    return row.tokens.tobytes(), sequence.n_real, images, id(row.adapter), row.salt, loaded_pages
 
 
 def compute_prefix(runtime: Runtime, sequence: Sequence, length: int, chunking: Chunking) -> None:

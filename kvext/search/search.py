@@ -1,12 +1,11 @@
 """The state of a generator: a job for each row, their edits, and the padding between them."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvext.cache.allocation import make_room
 from kvext.cache.images import CAUSAL, Images
 from kvext.cache.row import common_prefix
 from kvext.checks import checked_ascending, checked_int
@@ -21,7 +20,7 @@ from kvext.search.job import Job
 from kvext.search.padding import Padded, split_padding
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
-from kvext.search.step import next_logits, step
+from kvext.search.step import next_logits
 
 
 class Termination:
@@ -37,10 +36,19 @@ class Termination:
             )
 
 
+class Extension(NamedTuple):
+    """Holds a sequence that has gained tokens on which the model has yet to run."""
+
+    job: Job  # It goes on from that sequence if the append succeeds.
+    sequence: Sequence
+    n_tokens: int  # padding included
+
+
 class Search(Record):
     """Steps a generator's rows together, and pads them to one length.
 
     Every method runs in a transaction. Those that change rows expect `track` to have been called.
+    A step and an append each have two halves here, and `joint.py` runs the model between them.
     """
 
     def __init__(self, core: ModelCore, options: Options) -> None:
@@ -162,13 +170,13 @@ class Search(Record):
                     job.next_token = None
                 job.note_if_full()
 
-    def append_padded(self, tokens: NDArray[np.int32], row: int | None) -> None:
+    def extend_padded(self, tokens: NDArray[np.int32], row: int | None) -> list[Extension]:
         is_first = not any(job.sequence.n_real for job in self._selected(row))
         n_prompts = self.options.batch_size if row is None else 1
-        self.append(split_padding(tokens, n_prompts, self.core.token_ids, is_first), row)
+        return self.extend(split_padding(tokens, n_prompts, self.core.token_ids, is_first), row)
 
-    def append(self, prompts: list[Padded], row: int | None) -> None:
-        """Append each prompt's tokens to all the rows that are samples of that prompt."""
+    def extend(self, prompts: list[Padded], row: int | None) -> list[Extension]:
+        """Add each prompt's tokens to all the rows that are samples of that prompt."""
         jobs = self._selected(row)
         parts = {}
         for index, job in enumerate(jobs):
@@ -184,9 +192,11 @@ class Search(Record):
             sequence.append(tokens)
             sequence.pad(after)
 
-        self._append({job: sum(map(len, part)) for job, part in parts.items()}, extend)
+        return self._extend({job: sum(map(len, part)) for job, part in parts.items()}, extend)
 
-    def append_with_images(self, tokens: list[int], images: Images, row: int | None) -> None:
+    def extend_with_images(
+        self, tokens: list[int], images: Images, row: int | None
+    ) -> list[Extension]:
         if self.options.batch_size > 1:
             self._only(row, "a prompt with images")
 
@@ -194,14 +204,23 @@ class Search(Record):
             self._note_new_turn(sequence, tokens)
             sequence.append(tokens, images)
 
-        self._append(dict.fromkeys(self._selected(row), len(tokens)), extend)
+        return self._extend(dict.fromkeys(self._selected(row), len(tokens)), extend)
 
-    def append_embeddings(self, vectors: NDArray[np.float32], row: int | None) -> None:
+    def extend_with_embeddings(
+        self, vectors: NDArray[np.float32], row: int | None
+    ) -> list[Extension]:
         if self.options.batch_size > 1:
             self._only(row, "append_embeddings")
         by_id = dict(zip(self._runtime.rows.embedding_ids(len(vectors)), vectors, strict=True))
         counts = dict.fromkeys(self._selected(row), len(vectors))
-        self._append(counts, lambda _, sequence: sequence.append_embeddings(by_id))
+        return self._extend(counts, lambda _, sequence: sequence.append_embeddings(by_id))
+
+    def end_append(self, extensions: list[Extension]) -> None:
+        """Go on from the extended sequences, now that the model has run on them."""
+        self._note_change()
+        for job, sequence, n_tokens in extensions:
+            sequence.last_pass = range(len(sequence) - n_tokens, len(sequence))
+            job.restart(sequence)
 
     def truncate(self, length: int, row: int | None) -> None:
         length = checked_int("length", length)
@@ -233,27 +252,32 @@ class Search(Record):
         self._note_change()
         job.restart(sequence)
 
-    def step(self) -> None:
+    def begin_step(self) -> list[Job]:
+        """Return the jobs that are to get a token."""
         self.termination.check()
         self._require_tokens("generate")
         live = [job for job in self.jobs if self._can_grow(job)]
         if not live:
             self._refuse_unless_ended()
+        return live
+
+    def given_rows(self) -> dict[Sequence, RowLogits]:
+        """Return each live sequence's part of the logits that `set_logits` has given."""
+        assert self.given_logits is not None
+        # In reverse, so that a sequence that stands for several beams takes its first row.
+        rows = map(RowLogits, self.given_logits[::-1])
+        return dict(zip(self._all_beams()[::-1], rows, strict=True))
+
+    def end_step(self, live: list[Job], grown: set[Job]) -> None:
+        """Finish a step of the jobs `live`. `grown` has all searches' jobs that gained a token."""
+        if not live:
             return
-        given = None
-        if self.given_logits is not None:
-            # In reverse, so that a sequence that stands for several beams takes its first row.
-            rows = map(RowLogits, self.given_logits[::-1])
-            given = dict(zip(self._all_beams()[::-1], rows, strict=True))
-        grown = set()
-        for job, token, _ in step(self._runtime, live, self._chunking(), given):
+        for job in live:
             if job.error:
                 raise InputError(*job.error.args)
-            if token is not None:
-                grown.add(job)
         self._note_change()
-        if len(grown) < len(self.jobs):
-            self._pad_ended_rows(set(live), grown)
+        if not grown.issuperset(self.jobs):
+            self._pad_ended_rows(set(live), grown.intersection(live))
 
     def _can_grow(self, job: Job) -> bool:
         options = self.options
@@ -290,32 +314,19 @@ class Search(Record):
             first = next(i for i, token in enumerate(tokens) if token in grammar.special_ids)
             sequence.grammar_starts += (len(sequence.history) + first + 1,)
 
-    def _append(self, counts: dict[Job, int], extend: Callable[[Job, Sequence], None]) -> None:
-        """Have `extend` add that many tokens to each job's best sequence, and run the model."""
+    def _extend(
+        self, counts: dict[Job, int], extend: Callable[[Job, Sequence], None]
+    ) -> list[Extension]:
+        """Have `extend` add that many tokens to each job's best sequence."""
         self.termination.check()
         for job, count in counts.items():
             self._check_room(job.results()[0], count)
-        edited = {}
+        extensions = []
         for job, count in counts.items():
-            edited[job] = self._with_room(self._sequence_to_edit(job), count)
-            extend(job, edited[job])
-        # Other beams, and the original of a slid sequence, give up their pages only once it is
-        # known that the append then fits.
-        replaced = [
-            other.row
-            for job, sequence in edited.items()
-            for other in job.live_sequences()
-            if other is not sequence
-        ]
-        if replaced:
-            make_room(self._runtime.rows, [sequence.row for sequence in edited.values()], replaced)
-        with_tokens = [sequence for sequence in edited.values() if sequence.n_real]
-        outputs.prefill(self._runtime, with_tokens, self._chunking())
-        self._runtime.wait()  # so that an error on the device is raised by this call
-        self._note_change()
-        for job, sequence in edited.items():
-            sequence.last_pass = range(len(sequence) - counts[job], len(sequence))
-            job.restart(sequence)
+            sequence = self._with_room(self._sequence_to_edit(job), count)
+            extend(job, sequence)
+            extensions.append(Extension(job, sequence, count))
+        return extensions
 
     def _sequence_to_edit(self, job: Job, length: int = 0) -> Sequence:
         """Return the job's best sequence of at least that length, or else its best of all."""

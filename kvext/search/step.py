@@ -47,7 +47,8 @@ def step(
     # Masks wait for the logits, so that they overlap a GPU's work and are not computed for each
     # chunk of a prompt. Only a grammar that may force a token, and so save a pass, goes first.
     allowed = _masks(job for job in jobs if _skips_forced(job))
-    logits = dict(given_logits or _forced_logits(allowed))
+    logits = _forced_logits(allowed)
+    logits.update(given_logits or ())
     logits |= next_logits(runtime, jobs, chunking, skipped=logits)
     ready = [job for job in jobs if job.sequence in logits]
     allowed |= _masks(job for job in ready if not _skips_forced(job))

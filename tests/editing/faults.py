@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+import kvext
 from kvext.cache.pool import held
 from kvext.cache.row import FREED
 
@@ -68,6 +69,30 @@ def fails(call, stage, error, model=None):
     finally:
         sys.unraisablehook = hook
     return False
+
+
+@contextlib.contextmanager
+def full_pool(model):
+    """Take all the pool's spare pages for a while, and pass over the refusal that may follow."""
+    runtime = model.core.runtime
+    pool = runtime.rows.pool
+    capacity = pool.capacity
+    pool.capacity = pool.n_pages
+    filler = runtime.rows.new()
+
+    def fill():
+        runtime.rows.collect()
+        n_pages = (pool.n_pages - pool.n_used) // runtime.rows.n_groups
+        filler.pages.extend(pool.take(n_pages * runtime.rows.n_groups))
+        filler.n_cached = n_pages * runtime.rows.page_size
+
+    runtime.transactions.run(fill)
+    try:
+        with contextlib.suppress(kvext.CacheFullError):
+            yield
+    finally:
+        runtime.discard([filler])
+        pool.capacity = capacity
 
 
 def assert_pool_is_sound(model):

@@ -31,7 +31,7 @@ from tests.checkpoints import (
     tiny,
 )
 from tests.checkpoints import THRESHOLD as T
-from tests.editing.faults import ERRORS, assert_pool_is_sound, fails
+from tests.editing.faults import ERRORS, assert_pool_is_sound, fails, full_pool
 from tests.editing.oracle import OracleRow
 
 MAX_LENGTH, KEEP_FIRST = 70, 3
@@ -119,11 +119,47 @@ class Edits(RuleBasedStateMachine):
     def generate(self, count, fault):
         for step in range(count if all(row.kept for row in self.rows) else 0):
             self.attempt(self.generator.generate_next_token, fault if step == count - 1 else None)
-            for row, token in zip(self.rows, self.generator.get_next_tokens(), strict=True):
-                logits = self.expected(row).numpy()
-                best = np.delete(logits, EOS).max()
-                np.testing.assert_allclose(logits[token], best, rtol=0, atol=TOLERANCE)
-                self.extend(row, [int(token)])
+            self.follow_step(self.subjects[-1])
+
+    def follow_step(self, subject):
+        for row, token in zip(subject.rows, subject.generator.get_next_tokens(), strict=True):
+            logits = self.expected(row).numpy()
+            best = np.delete(logits, EOS).max()
+            np.testing.assert_allclose(logits[token], best, rtol=0, atol=TOLERANCE)
+            self.extend(row, [int(token)])
+
+    def attempt_jointly(self, call, subjects, fault, fills_pool):
+        """A joint call that fails has changed all its generators, or none."""
+        before = [subject.visible() for subject in subjects]
+        generators = [subject.generator for subject in subjects]
+        if fills_pool:
+            with full_pool(self.model):
+                call(generators)
+        elif fault and not any(row.is_compacted for each in subjects for row in each.rows):
+            fails(partial(call, generators), *fault)
+        if [subject.visible() for subject in subjects] == before:
+            assert_pool_is_sound(self.model)
+            call(generators)
+
+    @rule(fault=FAULTS, fills_pool=st.booleans())
+    def generate_jointly(self, fault, fills_pool):
+        subjects = [each for each in self.subjects if all(row.kept for row in each.rows)]
+        self.attempt_jointly(self.model.generate_next_tokens, subjects, fault, fills_pool)
+        for subject in subjects:
+            self.follow_step(subject)
+
+    @rule(count=st.sampled_from([1, 7, 20]), seed=SEEDS, fault=FAULTS, fills_pool=st.booleans())
+    def append_jointly(self, count, seed, fault, fills_pool):
+        tokens = [
+            [random_tokens(count, seed * index), random_tokens(count, seed)]
+            for index in range(len(self.subjects))
+        ]
+        call = partial(self.model.append_tokens, tokens=tokens)
+        self.attempt_jointly(call, self.subjects, fault, fills_pool)
+        for subject, lists in zip(self.subjects, tokens, strict=True):
+            for row, own in zip(subject.rows, lists, strict=True):
+                self.extend(row, own)
+                row.run()
 
     @rule(row=ROWS, length=st.sampled_from([0, 1, 16, 32, T - 1, T, T + 1]), fault=FAULTS)
     def rewind(self, row, length, fault):

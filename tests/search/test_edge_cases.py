@@ -65,13 +65,13 @@ def test_unpadded_rows_are_taken_literally_at_any_lengths(each_device):
 def test_a_stop_string_may_spell_a_special_token(stop, text, n_taken, monkeypatch):
     model = talker().load()
     generator = new_generator(model, [5])
-    step, script = Search.step, iter(kvext.Tokenizer(model).encode("ab<s>cd"))
+    step, script = Search.begin_step, iter(kvext.Tokenizer(model).encode("ab<s>cd"))
 
     def scripted(search):
         search.set_logits(np.eye(VOCAB, dtype=np.float32)[next(script)])
-        step(search)
+        return step(search)
 
-    monkeypatch.setattr(Search, "step", scripted)
+    monkeypatch.setattr(Search, "begin_step", scripted)
     shown = "".join(generator.stream(5, stop))
     assert (shown, generator.token_count() - 1) == (text, n_taken)
 
