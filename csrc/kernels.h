@@ -53,17 +53,64 @@ struct KeySpan {
   int begin, end;
 };
 
+KVEXT_BOTH inline int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
+// The keys of its span that one query sees. A hidden key takes up no position, so a node of a tree
+// and its ancestors stand at the positions of their depths, wherever their slots are.
+struct KeyMask {
+  const uint32_t* words;  // bit j is for key `first + j`; a key past the last word is hidden
+  int n_words, first;
+  int position = 0;  // the query's own
+  int begin = 0;     // the first key in its window
+
+  KVEXT_BOTH bool sees(int key) const {
+    if (key < begin || key < first) return key >= begin;
+    const unsigned bit = key - first;
+    return int(bit / 32) < n_words && words[bit / 32] >> bit % 32 & 1;
+  }
+
+  // Returns the number of keys before this one that the bits do not hide.
+  KVEXT_BOTH int position_of(int key) const {
+    if (key <= first) return key;
+    int count = first;
+    for (int word = 0, left = key - first; word < n_words && left > 0; ++word, left -= 32) {
+      count += count_bits(left < 32 ? words[word] & ((1u << left) - 1) : words[word]);
+    }
+    return count;
+  }
+
+  // Returns the first key whose position is at least `wanted`. The key `last` is such a one.
+  KVEXT_BOTH int key_at(int wanted, int last) const {
+    if (wanted <= first) return wanted;
+    for (int low = wanted; low < last;) {
+      const int middle = low + (last - low) / 2;
+      position_of(middle) < wanted ? low = middle + 1 : last = middle;
+    }
+    return last;
+  }
+};
+
 // Attention of each query token over a range of one row's keys.
 struct Attention {
   Pool pool;
   Heads q, out;
   float* lse;  // [n_tokens, n_heads], or null
   const int32_t* page_table;
-  const int32_t* kv_lens;
+  const int32_t* kv_lens;    // a token's own key is the last of these
+  const int32_t* kv_ends;    // null means that no token sees past its own key
   const int32_t* kv_starts;  // null means that all start at key 0
   const int32_t* rows;       // null means that token i is in row i
+  // [n_tokens, n_seen_words], or null: a bit for each key from the token's `seen_starts` on
+  const uint32_t* seen;
+  const int32_t* seen_starts;
   int64_t table_stride;
-  int n_tokens, n_heads, n_rows, table_width;
+  int n_tokens, n_heads, n_rows, table_width, n_seen_words;
   int window;  // 0 means no sliding window
   float scale;
   float score_cap;  // unless it is 0, a scaled score s becomes score_cap * tanh(s / score_cap)
@@ -74,13 +121,30 @@ struct Attention {
   KVEXT_BOTH int group() const { return n_heads / pool.n_kv_heads; }
   KVEXT_BOTH int64_t capacity() const { return int64_t{table_width} * pool.page_size; }
 
+  // A masked token's span starts where the window of its first masked key does. So all the nodes of
+  // a tree start at one key, and can be multiplied together. `mask` has the exact start.
   KVEXT_BOTH KeySpan span(int token) const {
     const int row = rows ? rows[token] : token;
-    const int end = kv_lens[token];
-    if (row < 0 || row >= n_rows || end < 0 || end > capacity()) return {nullptr, 0, 0};
+    int length = kv_lens[token];
+    const int end = kv_ends ? kv_ends[token] : length;
+    if (seen && seen_starts[token] < length) {
+      length = seen_starts[token] < 0 ? -1 : seen_starts[token] + 1;
+    }
+    if (row < 0 || row >= n_rows || length < 0 || kv_lens[token] > end || end > capacity()) {
+      return {nullptr, 0, 0};
+    }
     int begin = kv_starts && kv_starts[token] > 0 ? kv_starts[token] : 0;
-    if (window > 0 && end - window > begin) begin = end - window;
+    if (window > 0 && length - window > begin) begin = length - window;
     return {page_table + row * table_stride, begin < end ? begin : end, end};
+  }
+
+  // This is only for a token whose span has keys, in a step that has `seen`.
+  KVEXT_BOTH KeyMask mask(int token) const {
+    KeyMask mask{seen + int64_t{token} * n_seen_words, n_seen_words, seen_starts[token]};
+    const int own = kv_lens[token] - 1;
+    mask.position = mask.position_of(own);
+    if (window > 0) mask.begin = mask.key_at(mask.position + 1 - window, own);
+    return mask;
   }
 };
 

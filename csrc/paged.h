@@ -65,9 +65,9 @@ struct Pool {
   Dtype dtype;
   int n_layers, n_pages, n_kv_heads, page_size, head_dim;
   // With int8 pages, a value is its code times a float scale, of which each token has one for each
-  // head. The scales are [n_pages, n_kv_heads, page_size], and have the same page stride as K.
+  // head. The scales are [n_pages, n_kv_heads, page_size], with the last axis contiguous.
   char *k_scales = nullptr, *v_scales = nullptr;
-  int64_t scales_head_stride = 0;
+  int64_t scales_page_stride = 0, scales_head_stride = 0;
 
   KVEXT_BOTH int64_t n_slots() const { return int64_t{n_pages} * page_size; }
   KVEXT_BOTH int head_bytes() const { return head_dim * size_of(dtype); }
@@ -81,7 +81,7 @@ struct Pool {
   }
 
   KVEXT_BOTH int64_t scale_offset(int64_t page, int64_t head, int64_t offset) const {
-    return page * k.page_stride + head * scales_head_stride + offset * int{sizeof(float)};
+    return page * scales_page_stride + head * scales_head_stride + offset * int{sizeof(float)};
   }
 
   KVEXT_BOTH float* scale_at(bool is_v, int64_t byte_offset) const {

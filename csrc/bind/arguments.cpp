@@ -46,13 +46,21 @@ Pool scaled_pool_of(Target target, py::handle k_pages, py::handle v_pages, Use u
     scales->typed({Dtype::kFloat32});
     scales->shaped({pool.n_pages, pool.n_kv_heads, pool.page_size, 1},
                    "[n_pages, n_kv_heads, page_size, 1]");
-    if ((pool.n_pages > 1 && scales->byte_stride(0) != pool.k.page_stride) ||
-        scales->strides[1] != k_scales.strides[1] ||
-        (pool.page_size > 1 && scales->strides[2] != 1)) {
-      refuse(std::string(scales->name) + " must lie in the same block of pages as its codes");
+    if (pool.page_size > 1 && scales->strides[2] != 1) {
+      refuse(std::string(scales->name) + " has a stride of " + std::to_string(scales->strides[2]) +
+             " along page_size, but must have 1");
+    }
+    if (use != Use::kRead) scales->writable();
+  }
+  for (int axis : {0, 1}) {
+    if (k_scales.size(axis) > 1 && v_scales.strides[axis] != k_scales.strides[axis]) {
+      refuse("v_scales has a stride of " + std::to_string(v_scales.strides[axis]) + " on axis " +
+             std::to_string(axis) + ", but must have the " +
+             std::to_string(k_scales.strides[axis]) + " of k_scales");
     }
   }
   pool.k_scales = k_scales.data, pool.v_scales = v_scales.data;
+  pool.scales_page_stride = k_scales.byte_stride(0);
   pool.scales_head_stride = k_scales.byte_stride(1);
   return pool;
 }
@@ -141,7 +149,21 @@ Attention attention(Target target, py::handle result, py::handle lse, py::handle
   const auto per_token = [&](py::handle tensor, const char* name) {
     return indices(target, tensor, name, a.n_tokens, "[n_rows]").as<int32_t>();
   };
-  a.kv_lens = per_token(kv_lens, "kv_lens");
+  // If the tokens are no causal chain, the lengths come as (kv_lens, kv_ends, seen, seen_starts).
+  using Four = std::array<py::object, 4>;
+  const auto [lengths, ends, seen, seen_starts] =
+      py::isinstance<py::tuple>(kv_lens)
+          ? kv_lens.cast<Four>()
+          : Four{py::reinterpret_borrow<py::object>(kv_lens), py::none(), py::none(), py::none()};
+  a.kv_lens = per_token(lengths, "kv_lens");
+  a.kv_ends = ends.is_none() ? nullptr : per_token(ends, "kv_ends");
+  if (!seen.is_none()) {
+    const Tensor words(seen, "seen", target);
+    words.typed({Dtype::kInt32}).shaped({a.n_tokens, kAny}, "[n_tokens, n_words]").contiguous();
+    if (words.size(1) == 0) refuse("seen has 0 words for each token, but must have at least 1");
+    a.seen = words.as<uint32_t>(), a.n_seen_words = words.size(1);
+    a.seen_starts = per_token(seen_starts, "seen_starts");
+  }
   a.kv_starts = kv_starts.is_none() ? nullptr : per_token(kv_starts, "kv_starts");
   a.rows = rows.is_none() ? nullptr : per_token(rows, "rows");
   a.sinks = floats_or_null(target, sinks, "sinks", {a.n_heads}, "[n_heads]");

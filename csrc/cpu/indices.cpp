@@ -53,6 +53,9 @@ void check_indices(const Compact& c) {
 void check_indices(const Attention& a) {
   for (int token = 0; token < a.n_tokens; ++token) {
     const KeySpan span = a.span(token);
+    if (a.seen && a.seen_starts[token] < 0) {
+      bind::refuse(entry("seen_starts", token, a.seen_starts[token]) + ", but must be at least 0");
+    }
     if (!span.pages) {
       bind::refuse(entry("kv_lens", token, a.kv_lens[token]) + ", but must be from 0 to the " +
                    to_string(a.capacity()) + " tokens that a row of page_table holds");
@@ -60,7 +63,8 @@ void check_indices(const Attention& a) {
     if (span.begin == span.end) continue;
     for (int i = span.begin / a.pool.page_size; i <= (span.end - 1) / a.pool.page_size; ++i) {
       if (a.pool.has_page(span.pages[i])) continue;
-      bind::refuse("page_table[" + to_string(token) + ", " + to_string(i) + "] is " +
+      const int row = a.rows ? a.rows[token] : token;
+      bind::refuse("page_table[" + to_string(row) + ", " + to_string(i) + "] is " +
                    to_string(span.pages[i]) + ", but the pool has " + to_string(a.pool.n_pages) +
                    " pages");
     }

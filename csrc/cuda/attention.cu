@@ -125,7 +125,8 @@ __global__ void merge_splits(Attention a, States states) {
 // Returns the most splits of any row that the table has room for. That need not be the longest row:
 // a row that is just short enough to get the next smaller split size can have more.
 int most_splits(const Attention& a) {
-  const int64_t limit = a.window > 0 ? a.window : std::numeric_limits<int>::max();
+  const bool spans_a_window = a.window > 0 && !a.kv_ends && !a.seen;
+  const int64_t limit = spans_a_window ? a.window : std::numeric_limits<int>::max();
   const int64_t n_keys = std::min(a.capacity(), limit);
   const int shift = split_shift(n_keys);
   return std::max(count_splits(n_keys), shift > split_shift(0) ? 1 << (shift - 4) : 1);
@@ -144,6 +145,8 @@ Attention part_of(Attention a, int64_t first, int n_tokens) {
   a.q.data = a.q.at<char>(first), a.out.data = a.out.at<char>(first), a.kv_lens += first;
   if (a.lse) a.lse += first * a.n_heads;
   if (a.kv_starts) a.kv_starts += first;
+  if (a.kv_ends) a.kv_ends += first;
+  if (a.seen) a.seen += first * a.n_seen_words, a.seen_starts += first;
   if (a.rows) {
     a.rows += first;
   } else {
@@ -156,8 +159,9 @@ Attention part_of(Attention a, int64_t first, int n_tokens) {
 // Returns whether the two have the same splits.
 bool have_the_same_rows(const Attention& a, const Attention& b) {
   const auto rows = [](const Attention& x) {
-    return std::tie(x.page_table, x.kv_lens, x.kv_starts, x.rows, x.table_stride, x.n_tokens,
-                    x.n_rows, x.table_width, x.window, x.pool.page_size);
+    return std::tie(x.page_table, x.kv_lens, x.kv_starts, x.kv_ends, x.seen_starts, x.rows,
+                    x.table_stride, x.n_tokens, x.n_rows, x.table_width, x.window,
+                    x.pool.page_size);
   };
   return rows(a) == rows(b);
 }
@@ -181,7 +185,8 @@ void find_list(Plan& plan, SplitAttention& a, int n_together) {
 }
 
 void add_part(Plan& plan, const Attention& part) {
-  const bool is_fast = plan.fast.attention && fits_tensor_cores(part);
+  // The tensor-core kernel has no registers to spare for a mask.
+  const bool is_fast = plan.fast.attention && !part.seen && fits_tensor_cores(part);
   const int n_queries = is_fast ? kTensorCoreQueries : kPlainQueries;
   SplitAttention a{part};
   a.states = {nullptr, most_splits(a), a.pool.head_dim};

@@ -112,9 +112,11 @@ struct Task {
 // BlockSparsity's rule for one query, with its divisions done before the loop over the keys.
 class SparseQuery {
  public:
-  __device__ SparseQuery(const SplitAttention& a, int token, int head) {
+  // `n_hidden` is how many of the keys before the query its mask hides.
+  __device__ SparseQuery(const SplitAttention& a, int token, int head, int n_hidden = 0) {
     if (!a.sparsity.block_size) return;
-    first_local_ = a.sparse_block.quotient(a.kv_lens[token] - 1) - a.sparsity.local_blocks + 1;
+    const int position = a.kv_lens[token] - 1 - n_hidden;
+    first_local_ = a.sparse_block.quotient(position) - a.sparsity.local_blocks + 1;
     // The head step is already under the stride. Adding it repeatedly cannot overflow, whereas
     // multiplying it could.
     int64_t shift = 0;

@@ -1,4 +1,4 @@
-// Splits of attention without tensor cores, for any type and head size.
+// Splits of attention without tensor cores, for any type, head size and mask.
 // Bound by memory for small query groups, and by arithmetic for large ones.
 #include "cuda/attention.cuh"
 
@@ -10,6 +10,9 @@ static_assert(kQueries == kWarps, "a warp takes one query's softmax");
 constexpr int kLoads = 4;        // keys that a team has in flight
 constexpr int kChunkKeys = 256;  // a block locates this many keys, then reads them
 constexpr int kBlocksPerMultiprocessor = 3;
+
+// Stands for a hidden key's weight. Zero would not do, because the key's value may be NaN.
+constexpr float kHidden = -kInfinity;
 
 // Where each key of a chunk is, in bytes from the start of K and of V. Negative if it is past the
 // split's end or its page is outside the pool.
@@ -67,7 +70,7 @@ __device__ void load_heads(Eight<T> (&to)[kLoads], const Pool& pool, const char*
 
 // Computes the piece of the result that starts at element `own` of the head. Its scores need all
 // the pieces of K.
-template <class T>
+template <class T, bool kIsMasked>
 __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task, int own) {
   const Pool& pool = a.pool;
   const Split& split = task.split;
@@ -76,7 +79,8 @@ __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int shift = team_shift(pool.head_dim), n_lanes = 1 << shift, n_teams = kThreads >> shift;
   const int team = threadIdx.x >> shift, element = (threadIdx.x & (n_lanes - 1)) * 8;
-  const SparseQuery sparse(a, split.token, task.first_head + warp);
+  const int n_hidden = kIsMasked ? a.kv_lens[split.token] - 1 - a.mask(split.token).position : 0;
+  const SparseQuery sparse(a, split.token, task.first_head + warp, n_hidden);
   float sums[kQueries][8] = {}, top = kLowest, total = 0;
   Eight<T> heads[kLoads];
   for (int chunk = 0; chunk < split.n_keys; chunk += kChunkKeys) {
@@ -130,11 +134,17 @@ __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task
     if (warp < n_queries) {
       float* scores = shared.weights[warp];
       const float old_top = top;
+      const KeyMask mask = kIsMasked ? a.mask(task.token_of(a, warp)) : KeyMask{};
 #pragma unroll 1
       for (int key = lane; key < n_keys; key += kWarpSize) {
         scores[key] *= scale_of<T>(a, task, false, chunk + key);
         if (a.score_cap) scores[key] = a.capped(scores[key]);
-        if (!sparse.sees(a, split.begin + chunk + key)) scores[key] = -kInfinity;
+        int position = split.begin + chunk + key;
+        if constexpr (kIsMasked) {
+          if (!mask.sees(position)) scores[key] = kHidden;
+          if (a.sparsity.block_size) position = mask.position_of(position);
+        }
+        if (!sparse.sees(a, position)) scores[key] = -kInfinity;
         top = fmaxf(top, scores[key]);
       }
       top = lane_max(top);
@@ -142,6 +152,7 @@ __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task
       total *= rescale;
 #pragma unroll 1
       for (int key = lane; key < n_keys; key += kWarpSize) {
+        if (kIsMasked && scores[key] == kHidden) continue;
         total += scores[key] = expf(scores[key] - top);
         scores[key] *= scale_of<T>(a, task, true, chunk + key);
       }
@@ -164,6 +175,7 @@ __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task
         for (int r = 0; r < kQueries; ++r) {
           if (r >= n_queries || key >= n_keys) continue;
           const float weight = shared.weights[r][key];
+          if (kIsMasked && weight == kHidden) continue;
 #pragma unroll
           for (int i = 0; i < 8; ++i) sums[r][i] += weight * heads[j][i];
         }
@@ -193,14 +205,16 @@ __device__ void attend_piece(const SplitAttention& a, const Task<kQueries>& task
   }
 }
 
-template <class T>
+template <class T, bool kIsMasked>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     attend_plainly(SplitAttention a) {
 #pragma unroll 1
   for (int index = blockIdx.x; index < a.n_tasks(); index += gridDim.x) {
     const Task<kQueries> task(a, index);
 #pragma unroll 1
-    for (int own = 0; own < a.pool.head_dim; own += kPiece) attend_piece<T>(a, task, own);
+    for (int own = 0; own < a.pool.head_dim; own += kPiece) {
+      attend_piece<T, kIsMasked>(a, task, own);
+    }
   }
 }
 
@@ -209,8 +223,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 void add_plain_splits(Plan& plan, const SplitAttention& a) {
   const int64_t n_resident = resident_blocks(plan.device, sizeof(Shared), kBlocksPerMultiprocessor);
   const Grid grid{std::min(a.most_tasks, n_resident), sizeof(Shared)};
-  if (a.pool.dtype == Dtype::kInt8) return add_launch(plan, grid, attend_plainly<int8_t>, a);
-  with_type(a.pool.dtype, [&](auto t) { add_launch(plan, grid, attend_plainly<decltype(t)>, a); });
+  const auto add = [&](auto t) {
+    using T = decltype(t);
+    if (a.seen) return add_launch(plan, grid, attend_plainly<T, true>, a);
+    add_launch(plan, grid, attend_plainly<T, false>, a);
+  };
+  if (a.pool.dtype == Dtype::kInt8) return add(int8_t{});
+  with_type(a.pool.dtype, add);
 }
 
 }  // namespace kvext::cuda

@@ -5,6 +5,8 @@ from torch import Tensor, dtype
 
 _Records: TypeAlias = tuple[Tensor, tuple[int, int, dtype, bool, bool]]
 _Pages: TypeAlias = Tensor | tuple[Tensor, Tensor]  # or int8 codes, and their scales
+# Each token's kv_lens, alone or with its kv_ends, seen and seen_starts, as `StepIndices` has them.
+_Keys: TypeAlias = Tensor | tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 _States: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
 _Weights: TypeAlias = Tensor | tuple[_Records, _Records, Tensor | None]
 
@@ -40,7 +42,7 @@ class Kernels:
         k_pages: _Pages,
         v_pages: _Pages,
         page_table: Tensor,
-        kv_lens: Tensor,
+        kv_lens: _Keys,
         kv_starts: Tensor | None,
         rows: Tensor | None,
         scale: float | None,
@@ -56,7 +58,7 @@ class Kernels:
         k_pages: _Pages,
         v_pages: _Pages,
         page_table: Tensor,
-        kv_lens: Tensor,
+        kv_lens: _Keys,
         rows: Tensor | None,
         scale: float,
         window: int,

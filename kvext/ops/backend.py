@@ -70,12 +70,18 @@ class StepIndices:
     # [n_tokens]: how many of its row's keys each token sees, if some see past themselves. None sees
     # past its segment. A window still counts back from the token, whose place `kv_lens` gives.
     kv_ends: Tensor | None = None
+    # [n_tokens, n_words] and [n_tokens]: token t sees key `seen_starts[t] + j` only if bit j of
+    # `seen[t]` is set, and the words reach its last key. A token with no mask starts past its keys.
+    # A hidden key takes up no position, so a window and block sparsity count a tree by its depths.
+    seen: Tensor | None = None
+    seen_starts: Tensor | None = None
 
     def of_tokens(self, index: Tensor | slice) -> "StepIndices":
         """Return the indices of only those tokens."""
         slots, rows, kv_lens = (x[index] for x in (self.slots, self.rows, self.kv_lens))
-        kv_ends = None if self.kv_ends is None else self.kv_ends[index]
-        return StepIndices(slots, rows, kv_lens, self.page_table, kv_ends=kv_ends)
+        optional = self.kv_ends, self.seen, self.seen_starts
+        kv_ends, seen, seen_starts = (None if x is None else x[index] for x in optional)
+        return StepIndices(slots, rows, kv_lens, self.page_table, (), kv_ends, seen, seen_starts)
 
 
 class Matrix(NamedTuple):
@@ -187,16 +193,10 @@ def attend_in_pages(
     """Run the attention kernel, which reads K and V directly from their pages."""
     scale, window, sparsity, sinks, cap = rule
     table = step.page_table
+    keys = step.kv_lens, step.kv_ends, step.seen, step.seen_starts
     if cap:
-        queue.capped_attention(out, q, *pages, table, step.kv_lens, step.rows, scale, window, cap)
-        return
-    starts = None
-    ends = step.kv_lens
-    if step.kv_ends is not None:
-        # The kernel would count a window back from the last key, so give it the first key instead.
-        starts = (step.kv_lens - window).clamp_(min=0) if window else None
-        ends = step.kv_ends
-        window = 0
-    queue.attention(
-        out, None, q, *pages, table, ends, starts, step.rows, scale, window, sparsity, sinks
-    )
+        queue.capped_attention(out, q, *pages, table, keys, step.rows, scale, window, cap)
+    else:
+        queue.attention(
+            out, None, q, *pages, table, keys, None, step.rows, scale, window, sparsity, sinks
+        )

@@ -96,6 +96,12 @@ def _attend(side: Side, q: Tensor, k: Tensor | Int8Pages, v: Tensor | Int8Pages)
     return out
 
 
+def _int8_pages(side: Side, head_dim: int) -> list[Int8Pages]:
+    codes = side.stored(2, 1, 1, 150, head_dim).mul(20).to(torch.int8)
+    scales = side.stored(2, 1, 1, 150, 1).abs() / 20
+    return list(map(Int8Pages, codes, scales))
+
+
 def attention(side: Side) -> Results:
     for head_dim in (64, 96, 128, 256):
         for dtype in _TYPES:
@@ -103,9 +109,25 @@ def attention(side: Side) -> Results:
             yield _attend(side, side.activations(2, 5, head_dim, dtype=dtype), k, v)
         q = side.stored(2, 5, head_dim)
         yield _attend(side, q, *side.stored(2, 1, 1, 150, head_dim, dtype=torch.float16))
-        codes = side.stored(2, 1, 1, 150, head_dim).mul(20).to(torch.int8)
-        scales = side.stored(2, 1, 1, 150, 1).abs() / 20
-        yield _attend(side, q, *map(Int8Pages, codes, scales))
+        yield _attend(side, q, *_int8_pages(side, head_dim))
+
+
+def masked_attention(side: Side) -> Results:
+    """Attend with the last two nodes of a tree of 40, whose windows reach past its root."""
+    table = side.ints(0, 0)[:, None]
+    seen = side.ints(0x10101011, 0x41, 0x01010103, 0x82).view(2, 2)
+    keys = side.ints(149, 150), None, seen, side.ints(110, 110)
+    for dtype in (*_TYPES, torch.int8):
+        k: Tensor | Int8Pages
+        v: Tensor | Int8Pages
+        if dtype == torch.int8:
+            k, v = _int8_pages(side, 64)
+        else:
+            k, v = side.stored(2, 1, 1, 150, 64, dtype=dtype)
+        q = side.stored(2, 2, 64)
+        out = torch.full_like(q, torch.nan)
+        side.queue.attention(out, None, q, k, v, table, keys, None, None, None, 12, None, None)
+        yield out
 
 
 def linear(side: Side) -> Results:

@@ -15,6 +15,7 @@ from kvext.ops.dense import MOST_DECODE_TOKENS
 from kvext.ops.native import Kernels
 
 _LARGEST_MASK = 1 << 28  # bytes
+_WORD_BITS = 32
 
 
 def is_prefill(segment: Segment) -> bool:
@@ -35,17 +36,23 @@ def attend(
     share one kernel call, which reads the pages in place.
     """
     mask_bytes = _mask_bytes(q.shape[1], rule)
+    if step.seen is not None:
+        mask_bytes += 4 * torch.int64.itemsize  # Each query has its own positions for the keys.
     runs = itertools.groupby(enumerate(step.segments), lambda item: is_prefill(item[1]))
     for uses_sdpa, run in runs:
         if uses_sdpa:
             for row, segment in run:
                 for piece in _pieces(segment, mask_bytes):
                     part = slice(piece.first, piece.first + piece.size)
-                    ends = None if step.kv_ends is None else step.kv_ends[part]
-                    keys = _keys(piece, rule, piece.kv_len if ends is None else segment.kv_len)
-                    seen = _mask(q, piece, keys, ends, rule)
-                    table = step.page_table[row]
-                    out[part] = _attend_gathered(q[part], pages, table, keys, seen, rule)
+                    own = step.of_tokens(part)
+                    end = piece.kv_len if step.kv_ends is None else segment.kv_len
+                    keys = _keys(piece, own, rule, end)
+                    seen = _mask(q, piece, keys, own, rule)
+                    k, v = _gathered(pages, step.page_table[row], keys, q.dtype)
+                    if step.seen is None or seen is None:
+                        out[part] = _attend_gathered(q[part], k, v, seen, rule)
+                    else:
+                        out[part] = _attend_selecting(q[part], k, v, seen, rule)
         else:
             segments = [segment for _, segment in run]
             part = slice(segments[0].first, segments[-1].first + segments[-1].size)
@@ -67,32 +74,47 @@ def _pieces(segment: Segment, mask_bytes: int) -> Iterator[Segment]:
         yield Segment(segment.first + start, end - start, segment.kv_len - segment.size + end)
 
 
-def _keys(segment: Segment, rule: AttentionRule, end: int) -> range:
+def _keys(segment: Segment, tokens: StepIndices, rule: AttentionRule, end: int) -> range:
     """Return the keys up to `end`, less those that lie before every query's window."""
     first_query = segment.kv_len - segment.size
+    if tokens.seen is not None:  # Each hidden key lets a window reach one key further back.
+        first_query -= tokens.seen.shape[1] * _WORD_BITS
     return range(max(0, first_query + 1 - rule.window) if rule.window else 0, end)
 
 
-def _attend_gathered(
-    q: Tensor,
-    pages: LayerPages,
-    table: Tensor,
-    keys: range,
-    seen: Tensor | None,
-    rule: AttentionRule,
-) -> Tensor:
+def _gathered(
+    pages: LayerPages, table: Tensor, keys: range, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Return a row's K and V as [n_kv_heads, n_keys, head_dim]. Int8 is converted to `dtype`."""
     k_pages = pages[0]
-    page_size = (k_pages.codes if isinstance(k_pages, Int8Pages) else k_pages).shape[2]
+    n_pages, _, page_size, _ = (k_pages.codes if isinstance(k_pages, Int8Pages) else k_pages).shape
     first_page, start = divmod(keys.start, page_size)
-    used = table[first_page : ceil_div(keys.stop, page_size)]
+    # With a mask, the first keys may lie before every window, in pages that the row has given up.
+    used = table[first_page : ceil_div(keys.stop, page_size)].clamp(0, n_pages - 1)
 
     def gathered(layer: Tensor | Int8Pages) -> Tensor:
         if isinstance(layer, Int8Pages):
-            return (gathered(layer.codes) * gathered(layer.scales)).to(q.dtype)
+            return (gathered(layer.codes) * gathered(layer.scales)).to(dtype)
         whole = layer.transpose(0, 1)[:, used].flatten(1, 2)
         return whole.narrow(1, start, len(keys))
 
-    k, v = map(gathered, pages)
+    return gathered(pages[0]), gathered(pages[1])
+
+
+def _attend_selecting(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, rule: AttentionRule) -> Tensor:
+    """Attend so that a key or value that is not finite reaches only the queries that see it.
+
+    SDPA hides a key by adding to its score and by multiplying its value, and NaN survives both.
+    """
+    is_faulty = ~(k.isfinite() & v.isfinite()).all(2).all(0)
+    k, v = (x.masked_fill(is_faulty[:, None], 0) for x in (k, v))
+    sees_a_fault = (seen[0] & is_faulty).any(2).T
+    return _attend_gathered(q, k, v, seen, rule).masked_fill(sees_a_fault[..., None], torch.nan)
+
+
+def _attend_gathered(
+    q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, rule: AttentionRule
+) -> Tensor:
     if rule.score_cap:
         return _attend_capped(q, k, v, seen, rule)
     head_dim = q.shape[2]
@@ -134,21 +156,29 @@ def _attend_capped(
 
 
 def _mask(
-    q: Tensor, segment: Segment, gathered: range, ends: Tensor | None, rule: AttentionRule
+    q: Tensor, segment: Segment, gathered: range, tokens: StepIndices, rule: AttentionRule
 ) -> Tensor | None:
     """Return which keys each query sees, as [1, 1 or n_heads, n_queries, n_keys].
 
-    `ends` is the queries' part of `kv_ends`. Return None if a plain causal mask would be the same.
+    `tokens` has the queries' own indices. Return None if a plain causal mask would be the same.
     """
     sparsity = rule.sparsity
     is_windowed = 0 < rule.window < segment.kv_len
     if sparsity and segment.kv_len <= sparsity.block_size * sparsity.local_blocks:
         sparsity = None
-    if not is_windowed and not sparsity and ends is None:
+    if not is_windowed and not sparsity and tokens.kv_ends is None and tokens.seen is None:
         return None
     keys = torch.arange(gathered.start, gathered.stop, device=q.device)
-    queries = keys[: segment.kv_len - gathered.start][-segment.size :, None]
-    seen = keys <= queries if ends is None else keys < ends[:, None]
+    queries = tokens.kv_lens[:, None].long() - 1
+    seen = keys <= queries if tokens.kv_ends is None else keys < tokens.kv_ends[:, None]
+    if tokens.seen is not None and tokens.seen_starts is not None:
+        bit = keys - tokens.seen_starts[:, None]
+        words = tokens.seen.gather(1, (bit // _WORD_BITS).clamp(0, tokens.seen.shape[1] - 1))
+        is_hidden = (bit >= 0) & ((words >> bit % _WORD_BITS) & 1 == 0)
+        seen &= ~is_hidden
+        # From here on, these are positions, of which a hidden key takes up none.
+        keys = keys - is_hidden.cumsum(1) + is_hidden
+        queries = keys.gather(1, queries - gathered.start)
     if is_windowed:
         seen &= keys > queries - rule.window
     if sparsity:

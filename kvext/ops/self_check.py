@@ -20,6 +20,7 @@ _MOST_ERROR = 0.02  # as a fraction of the largest value; it allows several roun
 _Case = Callable[[Side], Results]
 _PLAIN_CASES: dict[str, _Case] = {
     "plain attention kernel": check_cases.attention,
+    "masked attention kernel": check_cases.masked_attention,
     "plain linear kernel": check_cases.linear,
     "plain decode step": check_cases.recorded_step,
     "writing of pages": check_cases.page_writes,

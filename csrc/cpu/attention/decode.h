@@ -109,8 +109,10 @@ void attend_split(const Attention& a, const Tile& tile, int kv_head, int begin, 
     const bool has_next = left > kBlockKeys;
     if (has_next) next->locate(a.pool, tile.pages, kv_head, block->first + kBlockKeys, end);
     block->read_scales(a.pool, tile.pages, kv_head);
-    const bool all_seen =
-        (tile.tokens || tile.n_tokens == 1) && block->size == kBlockKeys && !a.sparsity.block_size;
+    const bool is_masked = tile.is_masked(block->first, block->size);
+    if (is_masked) block->move_faults_to_keys(dim);
+    const bool all_seen = (tile.tokens || tile.n_tokens == 1) && block->size == kBlockKeys &&
+                          !a.sparsity.block_size && !is_masked;
     for (int first = 0; first < n_queries; first += kQueriesAtOnce) {
       with_count<kQueriesAtOnce>(n_queries - first, [&](auto n) {
         alignas(64) float scores[n * kBlockKeys];

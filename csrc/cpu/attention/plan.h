@@ -102,6 +102,11 @@ class Plan {
         first = shares.size() - 1;
       }
     }
+    for (int index = 0; a.seen && tile.begin < tile.end && index < tile.n_tokens; ++index) {
+      const KeyMask mask = a.mask(tile.token(index));
+      tile.clear_begin = std::max(tile.clear_begin, mask.begin);
+      tile.clear_end = std::min(tile.clear_end, mask.first);
+    }
     tile.first_task = n_tasks, tile.first_state = n_states;
     n_tasks += int64_t{a.pool.n_kv_heads} * std::max(tile.n_splits, 1);
     n_states += int64_t{tile.n_splits} * tile.n_tokens * a.n_heads;

@@ -46,6 +46,8 @@ void attend_tile(const Attention& a, const Tile& tile, int kv_head, int begin, i
   for (int64_t from = begin; from < end; from += kBlockKeys) {
     const int size = block.size;
     block.read_scales(a.pool, tile.pages, kv_head);
+    const bool is_masked = tile.is_masked(from, size);
+    if (is_masked) block.move_faults_to_keys(dim);
     products.take(block);
     const bool has_next = from + kBlockKeys < end;
     if (has_next) block.locate(a.pool, tile.pages, kv_head, from + kBlockKeys, end);
@@ -67,7 +69,8 @@ void attend_tile(const Attention& a, const Tile& tile, int kv_head, int begin, i
         for (int key = 0; a.score_cap && key < n_keys; ++key) {
           cap_scores(a, &scores[key][0], n * kLanes);
         }
-        if (latest.begin > from || earliest.end < from + n_keys || a.sparsity.block_size) {
+        if (latest.begin > from || earliest.end < from + n_keys || a.sparsity.block_size ||
+            is_masked) {
           for (int i = 0; i < count; ++i) {
             mask(a, query(first + i), from, n_keys, &scores[0][i], sizeof(Strip) / sizeof(float));
           }

@@ -1,6 +1,7 @@
 // What attention's decode and prefill loops share: a tile of queries, and a block of keys.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "cpu/simd/simd.h"
@@ -18,13 +19,18 @@ struct Tile {
   const int32_t* pages;  // null after a bad row, length or page, and the result is then NaN
   int first_token, n_tokens;
   int begin, end;
-  // If several rows share the keys, this lists their tokens, each of which sees every key. If it is
-  // null, the tokens are consecutive.
+  // If several rows share the keys, this lists their tokens, each of whose spans has every key. If
+  // it is null, the tokens are consecutive.
   const int* tokens = nullptr;
   // 0 means that the tile covers all its tokens' keys, and writes their results with no merge.
   int n_splits = 0;
   int64_t first_task = 0, first_state = 0;
+  // No token's KeyMask hides any of the keys [clear_begin, clear_end).
+  int clear_begin = 0, clear_end = std::numeric_limits<int>::max();
 
+  bool is_masked(int first_key, int n_keys) const {
+    return first_key < clear_begin || first_key + n_keys > clear_end;
+  }
   int token(int index) const { return tokens ? tokens[index] : first_token + index; }
 };
 
@@ -76,6 +82,13 @@ inline void store_result(const Attention& a, Query query, const float* values, f
   }
 }
 
+// Returns the bytes of the widest head, all set to `byte`.
+constexpr auto filled(uint8_t byte) {
+  std::array<uint8_t, kMaxHeadDim * sizeof(float)> bytes{};
+  for (uint8_t& each : bytes) each = byte;
+  return bytes;
+}
+
 // Up to kBlockKeys keys from `first` on. Entries past `size` repeat the last key, so that loops
 // need no tail and never read an unused slot.
 template <class T>
@@ -117,6 +130,25 @@ struct KeyBlock {
     for (int i = size; kIsScaled && i < kBlockKeys; ++i) k_scales[i] = v_scales[i] = 0;
   }
 
+  // A hidden key's weight of zero would not cancel a value that is not finite. So such a value is
+  // replaced by zeros, and its key by NaN, which reaches only the queries that see it.
+  __attribute__((noinline)) void move_faults_to_keys(int head_dim) {
+    // All ones are NaN in each floating-point type.
+    alignas(64) static constexpr auto kNans = filled(0xff), kZeros = filled(0);
+    for (int key = 0; key < kBlockKeys; ++key) {
+      if constexpr (kIsScaled) {
+        if (std::isfinite(v_scales[key])) continue;
+        k_scales[key] = std::numeric_limits<float>::quiet_NaN(), v_scales[key] = 0;
+      } else {
+        Vec zeros{};
+        for (int i = 0; i < head_dim; i += kLanes) zeros += load(v[key] + i, head_dim - i) * 0.0f;
+        if (sum(zeros) == 0) continue;
+        k[key] = reinterpret_cast<const T*>(kNans.data());
+        v[key] = reinterpret_cast<const T*>(kZeros.data());
+      }
+    }
+  }
+
   int first, size;
   const T *k[kBlockKeys], *v[kBlockKeys];
   float k_scales[kBlockKeys], v_scales[kBlockKeys];
@@ -141,10 +173,23 @@ inline void mask(const Attention& a, Query query, int first_key, int n_keys, flo
   const KeySpan span = a.span(query.token);
   hide(0, span.begin - first_key);
   hide(std::min(n_keys, span.end - first_key), kBlockKeys);
+  const int end = std::min(first_key + n_keys, span.end);
+  int position = a.kv_lens[query.token] - 1, first_masked = end;
+  if (a.seen) {
+    const KeyMask seen = a.mask(query.token);
+    position = seen.position, first_masked = std::min(seen.first, end);
+    hide(0, int64_t{seen.begin} - first_key);
+    for (int key = std::max(first_key, first_masked); key < end; ++key) {
+      const bool is_seen =
+          seen.sees(key) &&
+          (!a.sparsity.block_size || a.sparsity.sees(query.head, position, seen.position_of(key)));
+      if (!is_seen) scores[(key - first_key) * stride] = -kInfinity;
+    }
+  }
   if (const int size = a.sparsity.block_size) {
-    for (int64_t key = first_key / size * size; key < first_key + n_keys; key += size) {
-      if (!a.sparsity.sees(query.head, span.end - 1, key)) {
-        hide(key - first_key, key - first_key + size);
+    for (int64_t key = first_key / size * size; key < first_masked; key += size) {
+      if (!a.sparsity.sees(query.head, position, key)) {
+        hide(key - first_key, std::min<int64_t>(key + size, first_masked) - first_key);
       }
     }
   }
