@@ -1,10 +1,14 @@
 """The prefix index, which finds computed pages by the tokens that lead up to them."""
 
+import itertools
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kvext.cache.geometry import Geometry
 from kvext.cache.row import FREED, Row
+
+_MOST_SEEN = 1 << 16  # keys that are remembered without their pages
 
 
 class Match(NamedTuple):
@@ -31,6 +35,9 @@ class PrefixIndex:
         self._geometry = geometry
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}  # the inverse of `_pages`
+        # In a model whose layers all have windows: the keys of the pages that were last computed,
+        # indexed or not. Nothing else would show where a later prompt leaves an earlier one.
+        self._seen: OrderedDict[bytes, None] = OrderedDict()
 
     def __contains__(self, page: object) -> bool:
         return page in self._keys
@@ -57,7 +64,7 @@ class PrefixIndex:
         """Index the row's new full pages.
 
         Pages that a window frees before the prefill ends are left out, or else the pool would grow
-        to keep them.
+        to keep them. The window before each of the row's resume points is the exception.
         """
         geometry = self._geometry
         if row.n_cached < (row.n_published + 1) * geometry.page_size:  # as after most decode steps
@@ -69,7 +76,22 @@ class PrefixIndex:
         for group in range(geometry.n_groups):
             first = max(row.n_published, geometry.first_kept(row, group, len(row.tokens)))
             self._add_pages(row, group, range(first, end))
+        if geometry.windowed_groups:
+            self._publish_behind_windows(row, range(row.n_published, end))
         row.n_published = end
+
+    def _publish_behind_windows(self, row: Row, new: range) -> None:
+        """Index those new pages that a resume point needs, and note that all were computed."""
+        geometry = self._geometry
+        for point, group in itertools.product(row.resume_points, geometry.windowed_groups):
+            n_pages = point // geometry.page_size
+            # A prompt that ends at that page runs its last token again.
+            first = geometry.first_attended(group, n_pages * geometry.page_size - 1)
+            self._add_pages(row, group, range(max(first, new.start), min(n_pages, new.stop)))
+        if not geometry.full_groups:
+            self._seen.update((row.digests[index] + row.sharing_key, None) for index in new)
+            while len(self._seen) > _MOST_SEEN:
+                self._seen.popitem(last=False)
 
     def publish_windows(self, row: Row) -> None:
         """Index the windows at the end of a published prefix that the row has just taken over.
@@ -122,9 +144,10 @@ class PrefixIndex:
             common &= run_starts[group].keys()
         if geometry.snapshot_pages:
             common &= self._resumable_with_snapshot(row, lengths, first_wanted)
-            if lengths and lengths[-1] not in common and lengths[-1] * size <= first_wanted:
-                # Prompts diverge here, so a snapshot here is likely to serve the next one.
-                row.add_resume_point(lengths[-1] * size)
+        n_shared = self._n_pages_seen(row, lengths)
+        if n_shared not in common and n_shared * size <= first_wanted:
+            # Prompts diverge here, so a window or a snapshot here is likely to serve the next one.
+            row.add_resume_point(n_shared * size)
         if not common:
             return None
         best = max(common)
@@ -133,6 +156,17 @@ class PrefixIndex:
         for group, starts in run_starts.items():
             first_kept[group] = max(starts[best], geometry.first_kept(row, group, start))
         return self._match(row, best, first_kept)
+
+    def _n_pages_seen(self, row: Row, lengths: range) -> int:
+        """Return the greatest of the lengths that an earlier row has computed, or else 0.
+
+        Each group with full attention has all the pages of `lengths`.
+        """
+        sharing_key = row.sharing_key
+        for length in reversed(lengths):
+            if self._geometry.full_groups or row.digests[length - 1] + sharing_key in self._seen:
+                return length
+        return 0
 
     def _resumable_with_full_attention(self, row: Row, group: int, lengths: range) -> range:
         """Return the lengths up to which the group has every page."""

@@ -161,3 +161,18 @@ def test_groups_waste_little_and_hold_each_layer_once(n_full, n_windowed):
         assert {layers[index].window for index in group.layers} == {group.window}
     assert sum(page_bytes for group in groups if not group.window) == n_full * layers[0].n_bytes
     assert page_bytes * len(groups) <= 1.1 * len(layers) * layers[0].n_bytes
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral"])
+def test_a_system_prompt_before_long_questions_is_reused_by_the_third_request(each_device, name):
+    """Gemma has layers with full attention beside its windows, and Mistral has none."""
+    checkpoint = mistral() if name == "mistral" else tiny(name)
+    model = checkpoint.load(each_device)
+    costs = []
+    for seed in range(1, 5):
+        generator = new_generator(model)
+        prompt = TOKENS[:1200] + random_tokens(600, seed)
+        costs.append(cost(model, functools.partial(generator.append_tokens, prompt)))
+    assert costs == [1800, 1800, 600, 600]
+    checkpoint.assert_exact(generator)
+    assert_pool_is_sound(model)
