@@ -49,16 +49,13 @@ class PageWriter:
         self._runtime.rows.swap_in(row)
         tables = {f"pages.{window}": self._page_table(row, window) for window in self._groups}
         if self._runtime.rows.snapshot_pages:
-            # Keep the last two snapshots, since a row that has lost its logits runs its last token
-            # again. Also keep the one at the row's latest resume point.
-            last_two = sorted(row.snapshots)[-2:]
-            at_resume_point = row.snapshots.keys() & row.resume_points[-1:]
-            lengths = sorted({*last_two, *at_resume_point})
+            lengths = sorted(row.snapshots)
             numbers = self._snapshot_numbers
             tables["checkpoints"] = [
                 numbers.setdefault(tuple(row.snapshots[length]), len(numbers)) for length in lengths
             ]
             tables["checkpoint_lengths"] = lengths
+            tables["resume_points"] = list(row.resume_points)
         return tables
 
     def _page_table(self, row: Row, window: int) -> list[int]:
@@ -179,6 +176,11 @@ class PageReader:
                 self._snapshots[number] = self._stored.tensor(key, (torch.float32,), n_cells, CELL)
                 if length:
                     snapshots[length] = number
+            resume_points = list(snapshots)  # Earlier releases saved no others.
+            if (key := f"{name}.resume_points") in self._stored:
+                resume_points = self._stored.ints(key, None, 0, INT32_MAX).tolist()
+            for index in resume_points:
+                row.add_resume_point(min(index, len(row.tokens)))
         self._rows.append(_SavedRow(row, n_cached, tables, snapshots))
 
     def restore(self) -> None:
@@ -188,10 +190,7 @@ class PageReader:
         needed = sorted({(group, at) for table in tables for group, at in table if at != FREED})
         rows.collect()
         kv_pages = dict(zip(needed, rows.pool.take(len(needed)), strict=True))
-        snapshot_pages = {number: rows.pool.take(rows.snapshot_pages) for number in self._snapshots}
-        for number, snapshot in self._snapshots.items():
-            for piece, contents in snapshot.pieces():
-                self._runtime.storage.write_cells(snapshot_pages[number], piece, contents)
+        snapshot_pages = self._restore_snapshots()
         for kv in self._kv:
             self._copy_kv(kv, kv_pages)
         for saved, table in zip(self._rows, tables, strict=True):
@@ -201,10 +200,31 @@ class PageReader:
             row.is_loaded = saved.n_cached > 0
             rows.pool.share(row.pages)
             for length, number in saved.snapshots.items():
-                rows.pool.share(snapshot_pages[number])
-                row.snapshots[length] = snapshot_pages[number]
-                row.add_resume_point(length)
+                if number in snapshot_pages:
+                    rows.pool.share(snapshot_pages[number])
+                    row.snapshots[length] = snapshot_pages[number]
         rows.pool.release(itertools.chain(kv_pages.values(), *snapshot_pages.values()))
+
+    def _restore_snapshots(self) -> dict[int, list[int]]:
+        """Copy snapshots into the pool, and return their pages by their numbers in the file.
+
+        A row needs only its furthest one. The spares are taken as far as there is room, starting
+        with those that are nearest to a row's end.
+        """
+        rows = self._runtime.rows
+        ranked = sorted(
+            (rank, saved.snapshots[length])
+            for saved in self._rows
+            for rank, length in enumerate(sorted(saved.snapshots, reverse=True))
+        )
+        pages: dict[int, list[int]] = {}
+        for rank, number in ranked:
+            if number in pages or (rank and not rows.pool.has_room(rows.snapshot_pages)):
+                continue
+            pages[number] = rows.pool.take(rows.snapshot_pages)
+            for piece, contents in self._snapshots[number].pieces():
+                self._runtime.storage.write_cells(pages[number], piece, contents)
+        return pages
 
     def _wanted_pages(self, saved: _SavedRow) -> list[tuple[int, int]]:
         """Return a layer group and a page of the file for each entry of the row's page table.

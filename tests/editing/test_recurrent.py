@@ -139,3 +139,36 @@ def test_a_loaded_state_goes_on_without_a_prefill(checkpoint, each_device, tmp_p
 def test_compacting_is_refused_by_name(checkpoint):
     with pytest.raises(ValueError, match=r"cannot compact: .* recurrent state"):
         new_generator(checkpoint.load(), TOKENS[:9]).compact([0, 5])
+
+
+def test_a_rewind_after_a_save_costs_what_it_would_have_without(checkpoint, each_device, tmp_path):
+    load = functools.partial(checkpoint.load, each_device, prefix_cache=False)
+    generator = new_generator(model := load(), TOKENS[:530], **NO_EOS)
+    generator.append_tokens(TOKENS[530:600])
+    generator.save(path := tmp_path / "state")
+    loaded = kvext.Generator.load(other := load(), path)
+
+    def costs(model, generator):
+        found = []
+        for n_generated in 0, 20:  # Snapshots that would not have lasted are gone by then.
+            generate(generator, n_generated)
+            for length in 597, 590, 531, 300:
+                (twin := generator.fork()).rewind_to(length)
+                found.append(cost(model, twin.get_logits))
+        checkpoint.assert_exact(twin)
+        return found
+
+    expected = costs(model, generator)
+    assert expected[0] == 5
+    assert costs(other, loaded) == expected
+    assert_pool_is_sound(other)
+
+
+def test_a_saved_state_loads_into_a_pool_with_no_room_for_its_spare_snapshots(checkpoint, tmp_path):
+    new_generator(model := checkpoint.load(), TOKENS[:1100]).save(path := tmp_path / "state")
+    page, state = sizes(model)
+    tight = checkpoint.load(max_cache_bytes=70 * page + 2 * state)
+    loaded = kvext.Generator.load(tight, path)
+    assert cost(tight, lambda: loaded.append_tokens([5])) == 1
+    checkpoint.assert_exact(loaded)
+    assert_pool_is_sound(tight)
