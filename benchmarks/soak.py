@@ -10,6 +10,7 @@ import psutil
 import kvext
 from benchmarks.harness.measure import hardware, print_table
 from benchmarks.harness.workload import SMOL_135M
+from kvext.system import allowance
 
 
 def cycle(model: kvext.Model, random: np.random.Generator, path: Path) -> None:
@@ -32,8 +33,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL_135M)
     parser.add_argument("--cycles", type=int, default=2000)
+    parser.add_argument(
+        "--available",
+        type=float,
+        default=4e8,
+        help="bytes of memory that the pool is told it has. With all of a large machine's, "
+        "the run would end before idle pages had filled their share",
+    )
     options = parser.parse_args()
     model, random, rows = kvext.Model(options.model), np.random.default_rng(0), []
+    allowance.available = lambda: int(options.available) - model.cache_stats().reserved_bytes
     with tempfile.TemporaryDirectory() as folder:
         for count in range(1, options.cycles + 1):
             cycle(model, random, Path(folder, "state"))

@@ -27,7 +27,6 @@ from kvext.system import console
 if TYPE_CHECKING:
     from kvext.server.running import Server
 
-_IDLE_TOKENS = 32768  # how many tokens of finished conversations stay cached for their next turns
 _OPENAI_DEFAULTS: dict[str, Any] = {
     "top_k": 0,
     "top_p": 1,
@@ -101,7 +100,6 @@ def new_server(flags: Namespace, listener: socket.socket) -> "Server":
     for name, path in paths.items():
         adapters.load(path, name)
         models[name] = with_arguments(core, defaults, {"adapter": (adapters, name)})
-    core.runtime.keep_idle(_IDLE_TOKENS)
     service = Service(core, models, system_messages(flags), flags.max_new_tokens, most_replies)
     server = Server(service, listener, guards)
     url_host = f"[{host}]" if ":" in host else host

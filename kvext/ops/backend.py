@@ -161,6 +161,9 @@ class Backend(Protocol):
     def room_for_pages(self, asked_bytes: int | None) -> Room:
         """Return the most memory that the block can ever take, once the weights are loaded."""
 
+    def available_bytes(self) -> int:
+        """Return how much of the device's memory nobody is using at the moment."""
+
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         """Return a block of `n_pages` to `most_pages` pages that starts with those of `block`."""
 

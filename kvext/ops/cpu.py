@@ -159,6 +159,9 @@ class CpuBackend:
         self._room = min(rooms)
         return self._room
 
+    def available_bytes(self) -> int:
+        return allowance.available()
+
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         """Extend the block in place.
 

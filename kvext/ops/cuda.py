@@ -211,6 +211,9 @@ class CudaBackend:
         total = torch.cuda.mem_get_info(self.device)[1]
         return Room(max(total - self.weight_bytes, 0), f"{self.device}'s memory")
 
+    def available_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def grow_block(self, block: Tensor, n_pages: int, most_pages: int) -> Tensor:
         # Try to double the block. If memory is too short for that, grow it by an eighth.
         sizes = [max(n_pages, 2 * len(block)), max(n_pages, len(block) * 9 // 8)]

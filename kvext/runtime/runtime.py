@@ -1,5 +1,6 @@
 """One model's decoder, pages and planner: rows in, logits out."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
@@ -22,11 +23,10 @@ from kvext.runtime.transactions import Transactions
 # `fill` takes about this many steps, so that one step's results are small beside the whole.
 _FILL_STEPS = 12
 _SHORTEST_FILL_STEP = 16  # tokens
-# Without a cap, the pool grows to keep pages that no row holds only up to the lesser of these two.
-_MOST_IDLE_TOKENS = 4096
-_MOST_IDLE_BYTES = 256 << 20
-_MOST_IDLE_SNAPSHOTS = 16  # in addition, in a recurrent model
-_TOKENS_PER_IDLE_SNAPSHOT = 256
+# Without a cap, the pool grows to keep pages that no row holds only up to this share of the memory
+# that is available to it. That is measured again each time the pool has handed out so many bytes.
+_IDLE_SHARE = 0.25
+_BYTES_BETWEEN_MEASUREMENTS = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ class Runtime:
         shape = decoder.backend.most_replayed_tokens, arch.vocab_size
         self._replay_logits = torch.empty(shape, dtype=torch.float32, device=decoder.backend.device)
         self._computed_tokens = 0
+        # The pool's count of pages taken at which the available memory is next measured.
+        self._next_measurement = 0 if most_bytes is None else math.inf
         self.transactions = Transactions(self.rows, decoder.backend)
 
     def _pool(self, most_bytes: int | None) -> PagePool:
@@ -88,19 +90,22 @@ class Runtime:
             return PagePool(storage, capacity, capacity, limit)
         if backend.is_host and capacity:
             storage.grow(1)  # Take the address space now, so that the next model sees what is left.
-        n_idle = min(
-            _MOST_IDLE_TOKENS // PAGE_SIZE * len(storage.groups),
-            _MOST_IDLE_BYTES // storage.page_bytes,
-        )
-        n_idle += _MOST_IDLE_SNAPSHOTS * storage.snapshot_pages
-        return PagePool(storage, capacity, n_idle, limit)
+        return PagePool(storage, capacity, int(capacity * _IDLE_SHARE), limit)
 
-    def keep_idle(self, n_tokens: int) -> None:
-        """Let the pool keep that many tokens for reuse, within a quarter of its capacity."""
+    def _limit_idle_pages(self) -> None:
+        """Set how many idle pages the pool may grow to keep, from the memory that is available now.
+
+        Several models or processes on one machine thus each leave room for the others.
+        """
         pool = self.rows.pool
-        n_snapshots = n_tokens // _TOKENS_PER_IDLE_SNAPSHOT
-        n_pages = self.rows.geometry.entries_for(n_tokens) + n_snapshots * self.rows.snapshot_pages
-        pool.most_idle = max(pool.most_idle, min(n_pages, pool.capacity // 4))
+        page_bytes = self.storage.page_bytes
+        n_pages = self._n_pages_held() + self._decoder.backend.available_bytes() // page_bytes
+        pool.most_idle = int(min(n_pages, pool.capacity) * _IDLE_SHARE)
+        self._next_measurement = pool.n_taken + _BYTES_BETWEEN_MEASUREMENTS // page_bytes
+
+    def _n_pages_held(self) -> int:
+        """Return how many pages take memory. On the host, one takes none until it is first used."""
+        return self.rows.pool.n_pages if self._decoder.backend.is_host else len(self.storage.block)
 
     def __reduce__(self) -> NoReturn:
         # A copy would write to every page of the block, which is as large as the machine's memory.
@@ -134,7 +139,7 @@ class Runtime:
         self.rows.collect()
         pool = self.rows.pool
         page_bytes = self.storage.page_bytes
-        n_held = pool.n_pages if self._decoder.backend.is_host else len(self.storage.block)
+        n_held = self._n_pages_held()
         return CacheStats(pool.n_used * page_bytes, n_held * page_bytes, self._computed_tokens)
 
     def logits(self, wanted: Mapping[Row, int], chunking: Chunking) -> dict[Row, list[RowLogits]]:
@@ -182,6 +187,8 @@ class Runtime:
         the index of its row in `wanted`. After a CacheFullError, the caller may try again.
         """
         n_pages_taken = self.rows.pool.n_taken
+        if n_pages_taken >= self._next_measurement:
+            self._limit_idle_pages()
         steps = self._planner.steps(
             wanted,
             self.chunk_size(chunking.size),

@@ -1,6 +1,7 @@
 """Prefix reuse, eviction and the cap."""
 
 import gc
+import sys
 
 import numpy as np
 import psutil
@@ -70,11 +71,55 @@ def test_the_least_recently_used_pages_are_evicted_first(checkpoint):
     assert [cost(model, tokens, checkpoint) for tokens in order] == [48, 48, 1, 48, 1, 32]
 
 
-def test_unused_pages_are_bounded_without_a_cap(checkpoint):
+def test_idle_pages_take_a_quarter_of_what_is_available_at_the_time(checkpoint, monkeypatch):
+    monkeypatch.setattr("kvext.runtime.runtime._BYTES_BETWEEN_MEASUREMENTS", 32 * PAGE_BYTES)
     model = checkpoint.load()
-    for seed in range(20):
-        cost(model, random_tokens(512, seed))
-    assert model.cache_stats().reserved_bytes <= (4096 + 512) // 16 * PAGE_BYTES
+    seeds = iter(range(100))
+    for n_available in 256, 512:  # Another program has ended in between.
+        monkeypatch.setattr(
+            allowance,
+            "available",
+            lambda n=n_available: n * PAGE_BYTES - model.cache_stats().reserved_bytes,
+        )
+        for _ in range(16):
+            cost(model, random_tokens(256, next(seeds)))
+        n_pages = model.cache_stats().reserved_bytes // PAGE_BYTES
+        assert n_available // 4 <= n_pages <= n_available // 4 + 16
+
+
+@pytest.mark.skipif(not pretend.IS_NEEDED, reason="it sets the pretend device's memory")
+def test_idle_pages_take_a_quarter_of_a_gpus_free_memory(checkpoint, cuda, monkeypatch):
+    model = checkpoint.load(cuda)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (32 * PAGE_BYTES, memory.total))
+    prompts = [random_tokens(64, seed) for seed in range(8)]
+    assert [cost(model, tokens) for tokens in prompts] == [64] * 8
+    assert [cost(model, prompts[index]) for index in (7, 6, 0)] == [1, 1, 64]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no cgroups")
+@pytest.mark.parametrize(
+    ("line", "folder", "file", "key"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon"),
+        ("4:memory:/gone", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_available_memory_is_what_a_container_has_left(
+    tmp_path, monkeypatch, line, folder, file, key
+):
+    (tmp_path / "cgroup").write_text(f"{line}\n")
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / file).write_text("5000\n")
+    (tmp_path / folder / "memory.stat").write_text(f"file 3000\n{key} 1500\n{key}_thp 7\n")
+    monkeypatch.setattr(allowance, "_PROCESS", tmp_path)
+    monkeypatch.setattr(allowance, "_CGROUPS", tmp_path)
+    assert allowance.available() == 3500
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS gives no such figure")
+def test_available_memory_is_what_psutil_finds_outside_a_container(tmp_path, monkeypatch):
+    monkeypatch.setattr(allowance, "_PROCESS", tmp_path)
+    assert allowance.available() == pytest.approx(psutil.virtual_memory().available, rel=0.05)
 
 
 def test_a_full_pool_names_the_sizes_and_leaves_every_generator_usable(checkpoint, each_device):
@@ -230,3 +275,11 @@ def test_a_pool_at_the_ceiling_of_memory_evicts_without_asking_for_more_each_tim
     # It asks again once there is nothing left to evict.
     cost(model, random_tokens(12 * 16, 9), checkpoint)
     assert_pool_is_sound(model)
+
+
+def test_four_documents_that_are_asked_about_in_turn_are_all_reused(checkpoint):
+    model = checkpoint.load()
+    documents = [random_tokens(3008, seed) for seed in range(4)]
+    for question in [5], [6]:
+        list(model.generate_many([each + question for each in documents], 1, batch_size=1))
+    assert model.cache_stats().computed_tokens == 4 * 3008 + 8
