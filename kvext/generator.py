@@ -164,6 +164,13 @@ class Generator:
         hidden = checked_choice("name", name, ("logits", "hidden_states")) != "logits"
         return _call(self, lambda search: search.last_pass_outputs(hidden))
 
+    def get_attention(self, n_queries: int = 1, row: int | None = None) -> NDArray[np.float32]:
+        """Return the mean weights that the row's last `n_queries` tokens put on each of its tokens.
+
+        The shape is [n_attention_layers, n_heads, length], with zeros for padding.
+        """
+        return _call(self, lambda search: search.attention(n_queries, row))
+
     def get_sequence(self, index: int) -> NDArray[np.int32]:
         """Return a copy of a sequence. Each prompt has `num_return_sequences`, best beam first."""
         return _call(self, lambda search: search.sequence(index))

@@ -34,13 +34,13 @@ def calls(cuda, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "masked"), [("llama3", [False, False]), ("mistral", [False, True])]
+    ("name", "masked"), [("llama3", [False] * 3), ("mistral", [False, False, True])]
 )
 def test_a_prefill_has_a_mask_only_once_a_window_hides_a_key(calls, name, masked):
     checkpoint, tokens = tiny(name, torch.float16), random_tokens(60)
     generator = new_generator(checkpoint.load("cuda", "auto"), tokens[:21])
     generator.append_tokens(tokens[21:])
-    # Of the two layers, only the first attends with all the tokens.
+    # Of the two layers, only the first attends with all the tokens of the longer append.
     assert calls == [(False, has_mask, not has_mask) for has_mask in masked]
     assert mean_kl([checkpoint.logits(tokens)], generator.get_logits()[0]) < 1e-4
 

@@ -80,9 +80,11 @@ def test_the_rope_example_crosses_both_ways_exactly(capsys):
     ("name", "promised"),
     [
         ("best_of_n", "40 tokens computed for 8 prompts of 40"),
+        ("evict_by_attention", "attention diverges less: True"),
         ("score_choices", "answer: honey and wax."),
         ("speculate", "equal text: True"),
         ("ternary_model", "equal tokens: True"),
+        ("tree_search", "one pass over the path agrees: True"),
         ("verify_draft", "accepted 4 of 6; equal tokens: True"),
     ],
 )

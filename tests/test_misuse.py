@@ -372,6 +372,7 @@ def calls(w):
         (g.load, {"model": w.model, "path": "state"}),
         (g.set_logits, {"logits": np.zeros(VOCAB)}),
         (g.get_output, {"name": "logits"}),
+        (g.get_attention, {"n_queries": 1, "row": 0}),
         (g.get_sequence, {"index": 0}),
         (g.token_count, {"row": 0}),
         (g.stop_reason, {"row": 0}),

@@ -189,6 +189,7 @@ class Planner:
         step.rows += [len(step.segments)] * count
         step.kv_lens += range(start + 1, end + 1)
         step.segments.append(Segment(offset, count, end))
+        step.segment_rows.append(row)
         step.page_tables.append(row.pages)
         if row.embeddings:
             for index in row.embeddings.keys() & range(start, end):

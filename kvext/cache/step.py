@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvext.cache.row import Row
+
 
 class Segment(NamedTuple):
     """One row's consecutive tokens within a step."""
@@ -37,6 +39,7 @@ class Step:
     slots: list[list[int]] = field(default_factory=list)
     # These lists have one entry for each row.
     segments: list[Segment] = field(default_factory=list)
+    segment_rows: list[Row] = field(default_factory=list)
     page_tables: list["array[int]"] = field(default_factory=list)  # the rows' own, not copies
     # In a recurrent model: the pages of each snapshot that the step reads or writes.
     snapshots: list[Sequence[int]] = field(default_factory=list)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvext.nn.activations import Activations
-from kvext.nn.adapter import EMBEDDING, HEAD, AdapterRun
+from kvext.nn.adapter import EMBEDDING, HEAD, Adapter, AdapterRun, adapter_runs
 from kvext.nn.architecture import Architecture
 from kvext.nn.layers.context import LayerContext, StepCache
 from kvext.nn.specs import StateCache
@@ -157,6 +157,15 @@ class Decoder:
     ) -> None:
         """Project hidden [n, hidden_size] to float32 out [n, vocab_size], for `finish_logits`."""
         activations.multiply(queue, out, hidden, self.weights.head, HEAD, runs)
+
+    def logits_of(self, hidden: Tensor, adapter: Adapter | None) -> Tensor:
+        """Return the finished logits for final states that an earlier pass has left."""
+        runs = adapter_runs([adapter] * len(hidden))
+        unused = hidden.new_empty(len(hidden), dtype=torch.int32)  # for the ids and the positions
+        activations = Activations(self.backend, hidden.shape[1], unused, unused, {}, runs)
+        logits = hidden.new_empty(len(hidden), self.architecture.vocab_size, dtype=torch.float32)
+        self.head(self.backend.queue(), activations, logits, hidden, runs)
+        return self.finish_logits(logits)
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         """Scale and cap the head's result in place, rule out the unused ids, and return it."""

@@ -42,13 +42,15 @@ def attend(
     for uses_sdpa, run in runs:
         if uses_sdpa:
             for row, segment in run:
-                for piece in _pieces(segment, mask_bytes):
+                # The masks must stay small, however long the row is.
+                n_fitting = max(1, _LARGEST_MASK // (mask_bytes * segment.kv_len))
+                for piece in pieces(segment, n_fitting):
                     part = slice(piece.first, piece.first + piece.size)
                     own = step.of_tokens(part)
                     end = piece.kv_len if step.kv_ends is None else segment.kv_len
-                    keys = _keys(piece, own, rule, end)
-                    seen = _mask(q, piece, keys, own, rule)
-                    k, v = _gathered(pages, step.page_table[row], keys, q.dtype)
+                    keys = keys_in_reach(piece, own, rule, end)
+                    seen = mask(q, piece, keys, own, rule)
+                    k, v = (gathered(each, step.page_table[row], keys, q.dtype) for each in pages)
                     if step.seen is None or seen is None:
                         out[part] = _attend_gathered(q[part], k, v, seen, rule)
                     else:
@@ -66,15 +68,14 @@ def _mask_bytes(n_heads: int, rule: AttentionRule) -> int:
     return n_heads if rule.sparsity else 1  # Block sparsity differs for each head.
 
 
-def _pieces(segment: Segment, mask_bytes: int) -> Iterator[Segment]:
-    """Cut a segment into runs of queries whose masks stay small, however long the row is."""
-    most = max(1, _LARGEST_MASK // (mask_bytes * segment.kv_len))
+def pieces(segment: Segment, most: int) -> Iterator[Segment]:
+    """Cut a segment into runs of up to `most` queries."""
     for start in range(0, segment.size, most):
         end = min(start + most, segment.size)
         yield Segment(segment.first + start, end - start, segment.kv_len - segment.size + end)
 
 
-def _keys(segment: Segment, tokens: StepIndices, rule: AttentionRule, end: int) -> range:
+def keys_in_reach(segment: Segment, tokens: StepIndices, rule: AttentionRule, end: int) -> range:
     """Return the keys up to `end`, less those that lie before every query's window."""
     first_query = segment.kv_len - segment.size
     if tokens.seen is not None:  # Each hidden key lets a window reach one key further back.
@@ -82,23 +83,16 @@ def _keys(segment: Segment, tokens: StepIndices, rule: AttentionRule, end: int) 
     return range(max(0, first_query + 1 - rule.window) if rule.window else 0, end)
 
 
-def _gathered(
-    pages: LayerPages, table: Tensor, keys: range, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Return a row's K and V as [n_kv_heads, n_keys, head_dim]. Int8 is converted to `dtype`."""
-    k_pages = pages[0]
-    n_pages, _, page_size, _ = (k_pages.codes if isinstance(k_pages, Int8Pages) else k_pages).shape
+def gathered(layer: Tensor | Int8Pages, table: Tensor, keys: range, dtype: torch.dtype) -> Tensor:
+    """Return a row's K or V as [n_kv_heads, n_keys, head_dim]. Int8 is converted to `dtype`."""
+    if isinstance(layer, Int8Pages):
+        codes, scales = (gathered(part, table, keys, dtype) for part in layer)
+        return (codes * scales).to(dtype)
+    n_pages, _, page_size, _ = layer.shape
     first_page, start = divmod(keys.start, page_size)
     # With a mask, the first keys may lie before every window, in pages that the row has given up.
     used = table[first_page : ceil_div(keys.stop, page_size)].clamp(0, n_pages - 1)
-
-    def gathered(layer: Tensor | Int8Pages) -> Tensor:
-        if isinstance(layer, Int8Pages):
-            return (gathered(layer.codes) * gathered(layer.scales)).to(dtype)
-        whole = layer.transpose(0, 1)[:, used].flatten(1, 2)
-        return whole.narrow(1, start, len(keys))
-
-    return gathered(pages[0]), gathered(pages[1])
+    return layer.transpose(0, 1)[:, used].flatten(1, 2).narrow(1, start, len(keys))
 
 
 def _attend_selecting(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, rule: AttentionRule) -> Tensor:
@@ -155,8 +149,8 @@ def _attend_capped(
     return result.view(n_heads, n_queries, head_dim).transpose(0, 1)
 
 
-def _mask(
-    q: Tensor, segment: Segment, gathered: range, tokens: StepIndices, rule: AttentionRule
+def mask(
+    q: Tensor, segment: Segment, reach: range, tokens: StepIndices, rule: AttentionRule
 ) -> Tensor | None:
     """Return which keys each query sees, as [1, 1 or n_heads, n_queries, n_keys].
 
@@ -168,7 +162,7 @@ def _mask(
         sparsity = None
     if not is_windowed and not sparsity and tokens.kv_ends is None and tokens.seen is None:
         return None
-    keys = torch.arange(gathered.start, gathered.stop, device=q.device)
+    keys = torch.arange(reach.start, reach.stop, device=q.device)
     queries = tokens.kv_lens[:, None].long() - 1
     seen = keys <= queries if tokens.kv_ends is None else keys < tokens.kv_ends[:, None]
     if tokens.seen is not None and tokens.seen_starts is not None:
@@ -178,7 +172,7 @@ def _mask(
         seen &= ~is_hidden
         # From here on, these are positions, of which a hidden key takes up none.
         keys = keys - is_hidden.cumsum(1) + is_hidden
-        queries = keys.gather(1, queries - gathered.start)
+        queries = keys.gather(1, queries - reach.start)
     if is_windowed:
         seen &= keys > queries - rule.window
     if sparsity:

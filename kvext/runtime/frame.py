@@ -16,6 +16,7 @@ from kvext.nn.rope import rotate_in_grid
 from kvext.ops.backend import States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
+from kvext.runtime.observer import Observer
 from kvext.runtime.storage import PageStorage
 
 _NARROWEST_TABLE = 64
@@ -119,21 +120,23 @@ class Frame:
             runs = tuple(run._replace(mask=mask) for run, mask in zip(runs, masks, strict=True))
         self._activations = decoder.activations(tokens, positions, rotations, runs)
 
-    def run(self, step: Step, storage: PageStorage) -> Tensor | None:
+    def run(self, step: Step, storage: PageStorage, observer: Observer) -> Tensor | None:
         """Run the step, and return any logits that it wants: float32 [n_wanted, vocab_size]."""
         decoder = self._decoder
         backend = decoder.backend
         self._load(step)
         n_tokens = len(step.tokens)
         n_wanted = len(step.logit_index)
-        is_few = n_wanted < n_tokens and n_wanted <= _MOST_SELECTED
+        is_few = n_wanted < n_tokens and n_wanted <= _MOST_SELECTED and not any(observer)
         stops_early = is_few and not self._is_replayed and decoder.last_kv_layer is not None
         if self._is_replayed:
             backend.replay(self._recording(storage))
         else:
             which = LayerRange.UP_TO_LAST_KV if stops_early else LayerRange.ALL
-            cache = self._cache(storage, self._groups)
+            cache = self._cache(storage, self._groups)._replace(on_queries=observer.on_queries)
             decoder.layers(backend.queue(), self._activations, cache, which)
+        if observer.on_states:
+            observer.on_states(self._activations.normed)
 
         if not n_wanted:
             return None

@@ -17,6 +17,7 @@ from kvext.nn.decoder import Decoder
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.layout import PAGE_SIZE, LayerCache
 from kvext.runtime.logits import Logits, RowLogits, split_rows
+from kvext.runtime.observer import UNOBSERVED, Observer
 from kvext.runtime.storage import PageStorage
 from kvext.runtime.transactions import Transactions
 
@@ -39,11 +40,12 @@ class CacheStats:
 
 
 class Chunking(NamedTuple):
-    """Says how the tokens of one call are split into forward passes."""
+    """Says how the tokens of one call are split into forward passes, and who sees those."""
 
     size: int = 0  # the most tokens in a pass; 0 is the back end's own limit
     before_pass: Callable[[], object] = lambda: None  # It may raise, to cancel the call.
     stops_after_one: bool = False
+    observer_of: Callable[[Step], Observer] | None = None
 
 
 class Runtime:
@@ -199,13 +201,18 @@ class Runtime:
             for step in steps:
                 chunking.before_pass()
                 step.wants_hidden = hidden
-                results = self._run(step)
+                observer = chunking.observer_of(step) if chunking.observer_of else UNOBSERVED
+                results = self._run(step, observer)
                 if results is not None:
                     on_results(step.logit_targets, results)
         except CacheFullError:
             if n_pages_taken != self.rows.pool.n_taken:
                 self.rows.repair()  # Give back what the refused step had already reserved.
             raise
+
+    def logits_of(self, states: torch.Tensor, row: Row) -> torch.Tensor:
+        """Return the logits for the final normed states of some of the row's tokens."""
+        return self._decoder.logits_of(states, row.adapter)
 
     def chunk_size(self, asked: int) -> int:
         """Return the most tokens in a pass. 0 asks for the back end's own limit."""
@@ -216,13 +223,16 @@ class Runtime:
         """Wait until the device has computed all that was asked for, which `logits` does not."""
         self._decoder.backend.wait()
 
-    def _run(self, step: Step) -> torch.Tensor | None:
+    def _run(self, step: Step, observer: Observer) -> torch.Tensor | None:
         if self._n_pages_recorded != len(self.storage.block):
             self._frames.clear()  # The pages have moved, and the recordings point at the old ones.
             self._n_pages_recorded = len(self.storage.block)
         backend = self._decoder.backend
         # A recording is causal, so it cannot serve tokens that see later ones.
-        size = None if step.image_ends else backend.replay_size(step.segments)
+        # Nor can it stop at each layer for an observer.
+        size = (
+            None if step.image_ends or observer.on_queries else backend.replay_size(step.segments)
+        )
         replayed = size is not None
         # On a GPU, running each adapter on every token costs less than recording each arrangement.
         masks_adapters = replayed and not backend.is_host
@@ -230,7 +240,7 @@ class Runtime:
         frame = self._frames.pop(shape, None) if replayed else None
         shared_logits = self._replay_logits if replayed else None
         frame = frame or Frame(self._decoder, shape, self.storage, shared_logits)
-        logits = frame.run(step, self.storage)
+        logits = frame.run(step, self.storage, observer)
         if replayed:
             self._frames[shape] = frame
             if len(self._frames) > backend.most_recordings:

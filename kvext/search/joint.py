@@ -43,11 +43,15 @@ def append(searches: Sequence[Search], extend: Callable[[Search], list[Extension
     ]
     if replaced:
         make_room(runtime.rows, [each.sequence.row for each in extensions], replaced)
-    with_tokens = [each.sequence for each in extensions if each.sequence.n_real]
-    outputs.prefill(runtime, with_tokens, _chunking(searches))
+    n_appended = {
+        sequence: sequence.n_real - sequence.n_real_before(len(sequence) - n_tokens)
+        for _, sequence, n_tokens in extensions
+        if sequence.n_real
+    }
+    states = outputs.prefill(runtime, n_appended, _chunking(searches))
     runtime.wait()  # so that an error on the device is raised by this call
     for search, own in zip(searches, by_search, strict=True):
-        search.end_append(own)
+        search.end_append(own, states)
 
 
 def _chunking(searches: Sequence[Search]) -> Chunking:

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvext.cache.row import Row
 from kvext.checks import INT32_MAX
 from kvext.errors import CacheFullError
 from kvext.runtime.logits import Logits
 from kvext.runtime.runtime import Chunking, Runtime
+from kvext.search.kept_states import MOST_KEPT, StateCollector
 from kvext.search.scoring import Scoring, check_scorable, logprobs_of, score_more
 from kvext.search.sequence import Sequence
 
@@ -39,17 +41,30 @@ def compute_logits(runtime: Runtime, sequences: Collection[Sequence], chunking: 
             sequence.set_logits(logits[0])
 
 
-def prefill(runtime: Runtime, sequences: list[Sequence], chunking: Chunking) -> None:
-    """Act as `compute_logits`, but run equal sequences as one, and let them share all pages."""
+def prefill(
+    runtime: Runtime, n_appended: dict[Sequence, int], chunking: Chunking
+) -> dict[Sequence, torch.Tensor]:
+    """Act as `compute_logits`, but run equal sequences as one, and let them share all pages.
+
+    `n_appended` has the sequences, each with its number of new real tokens. Return the final states
+    of the last tokens of those that have gained only a few.
+    """
     distinct: dict[object, Sequence] = {}
     sources = {}
-    for sequence in sequences:
-        sources[sequence] = distinct.setdefault(_identity(sequence), sequence)
-    compute_logits(runtime, distinct.values(), chunking)
+    n_to_keep: dict[Row, int] = {}
+    for sequence, count in n_appended.items():
+        source = sources[sequence] = distinct.setdefault(_identity(sequence), sequence)
+        has_draft = len(source.row.tokens) > source.n_real
+        if count <= MOST_KEPT and not has_draft:
+            n_to_keep[source.row] = max(count, n_to_keep.get(source.row, 0))
+    collector = StateCollector(n_to_keep)
+    compute_logits(runtime, distinct.values(), chunking._replace(observer_of=collector.observer))
     for sequence, source in sources.items():
         if sequence is not source:
             runtime.rows.share_prefix(sequence.row, source.row, source.row.n_cached)
             sequence.logits = source.logits
+    found = collector.found
+    return {each: found[source.row] for each, source in sources.items() if source.row in found}
 
 
 def _identity(sequence: Sequence) -> object:
@@ -129,7 +144,14 @@ def last_pass_outputs(
     places = {}
     for sequence, span in spans.items():
         real = [i for i, index in enumerate(span) if not sequence.is_padding(index)]
-        if real:
+        if not real:
+            continue
+        kept = sequence.kept_states
+        states = kept and kept.last(len(real), sequence.last_pass, sequence.row)
+        if states is not None:
+            values = states.float() if hidden else runtime.logits_of(states, sequence.row)
+            outputs[sequence][real] = values.cpu().numpy()
+        else:
             # Run the sequence as it then stood, since that may have been in another regime.
             then = sequence.fork()
             then.truncate(span.stop)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from kvext.cache.images import CAUSAL, Images
 from kvext.cache.row import common_prefix
@@ -16,7 +17,9 @@ from kvext.record import Record
 from kvext.runtime.logits import Logits, RowLogits
 from kvext.runtime.runtime import Chunking
 from kvext.search import outputs
+from kvext.search.attention import mean_attention
 from kvext.search.job import Job
+from kvext.search.kept_states import KeptStates
 from kvext.search.padding import Padded, split_padding
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
@@ -114,6 +117,12 @@ class Search(Record):
             return self.given_logits.copy()
         found = next_logits(self._runtime, self.jobs, self._chunking(), skipped={})
         return np.stack([found[sequence].values for sequence in self._all_beams()])
+
+    def attention(self, n_queries: object, row: int | None) -> NDArray[np.float32]:
+        job = self._only(row, "get_attention")
+        self._require_tokens("read the attention", [job])
+        count = checked_int("n_queries", n_queries, 1, job.results()[0].n_real)
+        return mean_attention(self._runtime, self._sequence_to_edit(job), count, self._chunking())
 
     def last_pass_outputs(self, hidden: bool) -> Logits:
         self._require_tokens("read the logits")
@@ -215,11 +224,14 @@ class Search(Record):
         counts = dict.fromkeys(self._selected(row), len(vectors))
         return self._extend(counts, lambda _, sequence: sequence.append_embeddings(by_id))
 
-    def end_append(self, extensions: list[Extension]) -> None:
+    def end_append(self, extensions: list[Extension], states: dict[Sequence, Tensor]) -> None:
         """Go on from the extended sequences, now that the model has run on them."""
         self._note_change()
         for job, sequence, n_tokens in extensions:
             sequence.last_pass = range(len(sequence) - n_tokens, len(sequence))
+            if sequence in states:
+                kept = KeptStates.of(states[sequence], sequence.last_pass, sequence.row)
+                sequence.kept_states = kept
             job.restart(sequence)
 
     def truncate(self, length: int, row: int | None) -> None:

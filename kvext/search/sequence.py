@@ -9,6 +9,7 @@ from kvext.cache.images import Images, cut_by
 from kvext.cache.rows import Rows
 from kvext.record import Record, UndoLog
 from kvext.runtime.logits import RowLogits
+from kvext.search.kept_states import KeptStates
 from kvext.search.ngrams import NgramIndex
 from kvext.search.token_counts import TokenCounts
 
@@ -46,6 +47,7 @@ class Sequence(Record):
         self.ngram_indexes: dict[int, NgramIndex] = {}  # by the size of their n-grams
         self.seen_counts: TokenCounts | None = None
         self.generated_counts: TokenCounts | None = None
+        self.kept_states: KeptStates | None = None  # from the last append, if it was short
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -122,6 +122,8 @@ class Attention:
         rule = self.rule
         if self.has_sinks:
             rule = rule._replace(sinks=context.weights.vectors["sinks"])
+        if context.cache.on_queries:
+            context.cache.on_queries(context.layer_index, heads.q, pages, indices, rule)
         mixed = context.activations.buffer("mixed", self.n_heads * self.head_dim)
         by_head = mixed.view(heads.q.shape)
         context.backend.attention(context.queue, by_head, heads.q, pages, indices, rule)

@@ -1,14 +1,17 @@
 """What a layer is given when it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from kvext.nn.activations import Activations
 from kvext.nn.weights import LayerWeights
-from kvext.ops.backend import Backend, LayerPages, States, StepIndices
+from kvext.ops.backend import AttentionRule, Backend, LayerPages, States, StepIndices
 from kvext.ops.native import Kernels
+
+# It gets a layer's index, its rotated queries [n_tokens, n_heads, head_dim], and what they see.
+OnQueries = Callable[[int, Tensor, LayerPages, StepIndices, AttentionRule], None]
 
 
 class StepCache(NamedTuple):
@@ -17,6 +20,7 @@ class StepCache(NamedTuple):
     groups: Sequence[StepIndices]  # for each layer group
     pages: Mapping[int, tuple[int, LayerPages]]  # a layer's group, and its K and V, if it keeps any
     states: States
+    on_queries: OnQueries | None = None  # only with a queue that runs each kernel at once
 
 
 class LayerContext(NamedTuple):
