@@ -1,14 +1,19 @@
 """A loaded model as the rest of kvext sees it. `kvext.Model` is the public front of one."""
 
 import functools
+import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
 from kvext.checks import checked_type
+from kvext.disk.disk_cache import DiskCache
+from kvext.disk.folder import Folder
+from kvext.disk.identity import model_identity
 from kvext.errors import InputError, shown
 from kvext.loading.adapters import has_adapter, read_adapter
 from kvext.loading.description import Description, read_checkpoint, read_texts
@@ -45,13 +50,16 @@ class ModelCore:
         max_cache_bytes: int | None,
         prefix_cache: bool,
         cache_dtype: str,
+        folder: Folder | None,
     ) -> None:
         check_implemented(description.generation)
         # The small files are fetched first, so a cache that has the weights has them too.
         self.texts = read_texts(description)
         # As in transformers, an adapter beside the weights applies unless another is named.
         is_adapted = isinstance(description.config, Settings) and has_adapter(description.source)
-        checkpoint = read_checkpoint(description)
+        opened: dict[Path, os.stat_result] = {}
+        source = description.source.recording(opened)
+        checkpoint = read_checkpoint(replace(description, source=source))
         arch = checkpoint.architecture
         self.description = description
         self.device = device
@@ -82,6 +90,12 @@ class ModelCore:
         self._cache_types = CacheTypes(arch, weights, self._backend, cache_dtype == "int8")
         decoder = Decoder(arch, weights, self._backend, self._cache_types.chosen)
         self.runtime = Runtime(decoder, max_cache_bytes, prefix_cache)
+        self.disk: DiskCache | None = None
+        if folder:
+            folder.open()
+            settings = arch, checkpoint.names, self.fingerprint, self.precision
+            identity = model_identity(folder, opened, device, settings)
+            self.disk = DiskCache(self.runtime, folder, identity)
         # Image encoders overflow in float16, so their only half precision is bfloat16.
         is_bfloat16 = self._backend.activation_dtype == torch.bfloat16
         self.vision = Vision(description, device, torch.bfloat16 if is_bfloat16 else torch.float32)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from kvext.arguments import batch_options
 from kvext.checks import as_array, checked_flag, checked_int, checked_items, checked_type
 from kvext.config import Config, config_for, device_of
 from kvext.core import ModelCore
+from kvext.disk.folder import checked_folder
 from kvext.multimodal import MultiModalProcessor
 from kvext.ops import devices
 from kvext.runtime.device_check import usable_device
@@ -45,6 +47,8 @@ class Model:
     cache_dtype  "auto", or "int8" for K/V of about half the size
 
     `max_cache_bytes` caps the pool. With `prefix_cache`, pages once computed are used again.
+    With `cache_dir`, they are also kept on disk, for other processes and later runs. They take up
+    to `max_disk_bytes` there, or by default a tenth of the free space.
     A hub id may go on to a folder or a file, and `revision` is its branch, tag or commit.
     """
 
@@ -59,10 +63,13 @@ class Model:
         *,
         revision: str | None = None,
         cache_dtype: str = "auto",
+        cache_dir: str | os.PathLike[str] | None = None,
+        max_disk_bytes: int | None = None,
     ) -> None:
         if max_cache_bytes is not None:
             max_cache_bytes = checked_int("max_cache_bytes", max_cache_bytes, 1, sys.maxsize)
         prefix_cache = checked_flag("prefix_cache", prefix_cache)
+        folder = checked_folder(cache_dir, max_disk_bytes, prefix_cache)
         checked_type("device", device, str | torch.device, "a string")
         devices.check_quantize(quantize)
         devices.check_cache_dtype(cache_dtype)
@@ -80,6 +87,7 @@ class Model:
             max_cache_bytes,
             prefix_cache,
             cache_dtype,
+            folder,
         )
         self._background = Background(self.core)
 
@@ -104,11 +112,18 @@ class Model:
         return self.core.context_length
 
     def cache_stats(self) -> CacheStats:
-        """Return the pool's `used_bytes` and `reserved_bytes`, and the `computed_tokens` so far."""
-        return self.core.runtime.stats()
+        """Return `used_bytes`, `reserved_bytes`, `computed_tokens` and `disk_bytes`."""
+        stats = self.core.runtime.stats()
+        return replace(stats, disk_bytes=self.core.disk.n_bytes()) if self.core.disk else stats
+
+    def flush_cache(self) -> None:
+        """Return once all the pages that are due to be written to `cache_dir` are there."""
+        if self.core.disk:
+            self.core.disk.flush()
 
     def release_cache(self) -> None:
         """Hand back to the system every page that no generator holds, and the encoded images."""
+        self.flush_cache()
         self.core.runtime.release_cache()
         self.core.vision.release_cache()
 

@@ -91,3 +91,12 @@ def test_the_rope_example_crosses_both_ways_exactly(capsys):
 def test_the_examples_check_themselves(name, promised, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert promised in capsys.readouterr().out
+
+
+def test_the_documents_example_computes_a_document_only_once(capsys, monkeypatch, tmp_path):
+    (tmp_path / "ada.txt").write_text("The lighthouse keeper is called Ada. " * 10)
+    for question in "Who keeps the lighthouse?", "What does Ada keep?":
+        monkeypatch.setattr(sys, "argv", ["", str(tmp_path), question, f"--cache-dir={tmp_path}"])
+        runpy.run_path(str(ROOT / "examples" / "ask_about_documents.py"))["model"].flush_cache()
+    first, second = map(int, re.findall(r"(\d+) tokens cached", capsys.readouterr().out))
+    assert (first, second >= 96) == (0, True)

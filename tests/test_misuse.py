@@ -9,6 +9,7 @@ import copy
 import hashlib
 import inspect
 import json
+import shutil
 from collections.abc import AsyncIterable, Iterator
 from functools import cache, partial, wraps
 from pathlib import Path
@@ -98,6 +99,8 @@ VALID = {
     **{key: {"0"} for key in ["chunk_size", "keep_first", "min_length", "no_repeat_ngram_size"]},
     **{key: {"0"} for key in ["index", "length", "max_new_tokens", "ngram_size"]},
     **{key: {"0"} for key in ["min_p", "top_k", "top_p"]},
+    "cache_dir": {"None", "text", "JSON array", "path"},
+    "max_disk_bytes": {"None"},
     "row": {"None", "0"},
     "tokens": IDS,
     "Model.append_tokens(tokens)": set(),
@@ -305,6 +308,8 @@ def calls(w):
                 "prefix_cache": True,
                 "revision": None,
                 "cache_dtype": "auto",
+                "cache_dir": None,
+                "max_disk_bytes": None,
             },
         ),
         (
@@ -496,6 +501,8 @@ def test_every_value_that_is_listed_as_valid_is_accepted():
                 run(function, good | change)
             except Exception as error:
                 faults.append(f"{name}({described}): {error!r:.150}")
+            if change.get("cache_dir"):  # `save` later uses the same names
+                shutil.rmtree(change["cache_dir"])
     assert not faults, "\n".join(faults)
 
 

@@ -12,6 +12,7 @@ from kvext.adapters import Adapters
 from kvext.arguments import ONE_REPLY
 from kvext.checks import checked_int, checked_path
 from kvext.config import Config
+from kvext.disk.folder import checked_folder
 from kvext.errors import InputError
 from kvext.generator import Generator
 from kvext.model import Model
@@ -29,6 +30,7 @@ def load_model(flags: Namespace) -> Model:
         checked_int("--max-new-tokens", flags.max_new_tokens, low=1)
     if flags.max_cache_bytes is not None:
         checked_int("--max-cache-bytes", flags.max_cache_bytes, 1, sys.maxsize)
+    checked_folder(flags.cache_dir, flags.max_disk_bytes, names=("--cache-dir", "--max-disk-bytes"))
     if flags.device != "auto":
         usable_device(flags.device)  # refuse a bad device before anything is downloaded
     if flags.threads is None:
@@ -42,6 +44,8 @@ def load_model(flags: Namespace) -> Model:
         flags.quantize,
         flags.max_cache_bytes,
         cache_dtype=flags.cache_dtype,
+        cache_dir=flags.cache_dir,
+        max_disk_bytes=flags.max_disk_bytes,
     )
 
 
@@ -53,7 +57,14 @@ def speculative_options(flags: Namespace, model: Model) -> dict[str, Any]:
         return {}
     try:
         config = _config(flags.draft_model, None, flags.threads)
-        draft = Model(config, model.core.device, flags.dtype, max_cache_bytes=flags.max_cache_bytes)
+        draft = Model(
+            config,
+            model.core.device,
+            flags.dtype,
+            max_cache_bytes=flags.max_cache_bytes,
+            cache_dir=flags.cache_dir,
+            max_disk_bytes=flags.max_disk_bytes,
+        )
     except InputError as error:
         raise InputError(f"--draft-model: {error}") from error
     return {"draft_model": draft}

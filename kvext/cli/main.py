@@ -42,6 +42,8 @@ def _add_model_arguments(
     add("--threads", type=int, metavar="N", help="on the CPU (default: its cores, or their quota)")
     add("--cache-dtype", default="auto", choices=["auto", "int8"], help="int8: half the K/V")
     add("--max-cache-bytes", type=int, metavar="N", help="for K/V (default: what memory allows)")
+    add("--cache-dir", metavar="FOLDER", help="keep K/V there, for later runs (default: nowhere)")
+    add("--max-disk-bytes", type=int, metavar="N", help="there (default: a tenth of what is free)")
 
 
 def _add_speculation_arguments(parser: argparse.ArgumentParser) -> None:

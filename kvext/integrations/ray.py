@@ -9,6 +9,7 @@ import torch
 from kvext.adapters import Adapters
 from kvext.arguments import DEFAULT_BATCH_SIZE, batch_options, check_limit_name, check_one_beam
 from kvext.checks import INT32_MAX, checked_choice, checked_int, checked_type
+from kvext.disk.folder import checked_folder
 from kvext.errors import InputError, import_extra
 from kvext.model import Model
 from kvext.ops import devices
@@ -46,6 +47,8 @@ def generate_dataset(
     max_cache_bytes: int | None = None,
     revision: str | None = None,
     cache_dtype: str = "auto",
+    cache_dir: str | os.PathLike[str] | None = None,
+    max_disk_bytes: int | None = None,
     **search_options: Any,
 ) -> Any:
     """Return the dataset with the added columns `tokens`, `text`, `stop_reason` and `error`.
@@ -65,6 +68,8 @@ def generate_dataset(
     devices.check_quantize(quantize)
     devices.check_cache_dtype(cache_dtype)
     devices.is_reference_precision(dtype)
+    folder = checked_folder(cache_dir, max_disk_bytes)
+    disk = {"cache_dir": folder.path.parent, "max_disk_bytes": max_disk_bytes} if folder else {}
     n_threads = checked_int("n_threads", n_threads, low=1)
     n_actors = None if n_actors is None else checked_int("n_actors", n_actors, low=1)
     arguments = {
@@ -85,7 +90,7 @@ def generate_dataset(
         _Actor,
         fn_constructor_args=(
             (model_source, device, dtype, quantize, max_cache_bytes),
-            {"revision": revision, "cache_dtype": cache_dtype},
+            {"revision": revision, "cache_dtype": cache_dtype, **disk},
             n_threads,
             {name: _absolute(path) for name, path in (adapters or {}).items()},
         ),
@@ -151,6 +156,7 @@ class _Actor:
         core = self._model.core
         numbered = zip(indices, prompts, strict=True)
         results = list(results_in_order(core, batch_options(core, arguments), numbered))
+        self._model.flush_cache()  # Ray kills its actors, so they have no normal exit.
         fields = list(map(result_fields, results))
         added = {
             name: _arrow.array([each.get(name) for each in fields], kind)

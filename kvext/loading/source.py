@@ -36,6 +36,7 @@ class Source:
         self.name = os.fspath(source)
         self.gguf: str | None = None  # the file's name, if the source is one GGUF file
         self._kept: dict[str, bytes | InputError | None] = {}  # see `keeping`
+        self._opened: dict[Path, os.stat_result] | None = None  # see `recording`
         self._place: Path | hub.Folder
         path = Path(os.path.expanduser(source))
         if os.path.isfile(path):
@@ -86,10 +87,11 @@ class Source:
         if not self.has(name):
             raise self._missing(name)
         if isinstance(self._place, hub.Folder):
-            return self._place.file(name)
-        path = self._place / name
-        if not path.exists():
+            path = self._place.file(name)
+        elif not (path := self._place / name).exists():
             raise InputError(f"{self.described(name)} is a link to nothing: fetch it again")
+        if self._opened is not None and path not in self._opened:
+            self._opened[path] = path.stat()
         return path
 
     def data_file(self, name: str, named_by: str) -> Path:
@@ -117,6 +119,12 @@ class Source:
         kept: Self = copy.copy(self)
         kept._kept = {name: self._contents(name) for name in names}
         return kept
+
+    def recording(self, opened: dict[Path, os.stat_result]) -> Self:
+        """Return a copy that adds to `opened` each file that it gives out, as it first finds it."""
+        recorder: Self = copy.copy(self)
+        recorder._opened = opened
+        return recorder
 
     def text(self, name: str) -> str:
         return read_text(self._bytes(name), self.described(name))

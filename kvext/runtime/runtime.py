@@ -37,6 +37,7 @@ class CacheStats:
     used_bytes: int  # pages that live generators hold
     reserved_bytes: int  # all that the pool holds
     computed_tokens: int  # tokens run through the model since it was loaded
+    disk_bytes: int = 0  # all that the cache in `cache_dir` holds, of any model and process
 
 
 class Chunking(NamedTuple):

@@ -1,4 +1,4 @@
-"""Opens a file so that it can be moved or removed while open, and replaces a file in one step."""
+"""Opens a file so that it can be moved while open, replaces one, and keeps a folder private."""
 
 import os
 import sys
@@ -39,6 +39,9 @@ if sys.platform == "win32":
                     raise PermissionError(errno.EACCES, cause) from error
                 time.sleep(0.02)
 
+    def check_private_folder(path: Path) -> None:
+        """Do nothing: on Windows, a folder gets its access list when it is made."""
+
 else:
     from functools import partial
 
@@ -49,3 +52,11 @@ else:
     def replace(source: Path, target: Path) -> None:
         """Move `source` over `target`. Whoever has the target open still reads the old file."""
         os.replace(source, target)
+
+    def check_private_folder(path: Path) -> None:
+        """Take from others any access to the folder. Raise an OSError if it is not this user's."""
+        status = path.stat()
+        if status.st_uid != os.geteuid():
+            raise PermissionError("it belongs to another user")
+        if status.st_mode & 0o077:
+            path.chmod(status.st_mode & 0o700)

@@ -234,11 +234,11 @@ class Edits(RuleBasedStateMachine):
             self.subjects.pop()
 
 
-def edit_at_random(device, n_examples=40, checkpoint=None, compacts=False, machine=Edits):
+def edit_at_random(device, n_examples=40, checkpoint=None, compacts=False, machine=Edits, **more):
     """Another checkpoint is compacted only if asked, and has next to no margin behind windows."""
     compacts = compacts or checkpoint is None
     checkpoint = checkpoint or tiny("phi3_narrow")
-    model, draft_model = (checkpoint.load(device) for _ in range(2))
+    model, draft_model = (checkpoint.load(device, **more) for _ in range(2))
     model.core.runtime.rows.geometry.margin = 2
     quick = settings(
         max_examples=n_examples,
