@@ -32,6 +32,7 @@ from kvext.saving import atomic_file, generators
 from kvext.search import joint
 from kvext.search.padding import Padded
 from kvext.search.search import Extension, Search
+from kvext.search.trees import checked_parents
 from kvext.settings import Settings
 from kvext.text.reply import Reply
 from kvext.text.reply_scanner import Part
@@ -149,6 +150,18 @@ class Generator:
     def get_logits(self) -> NDArray[np.float32]:
         """Return the raw logits that follow each row's last token: [n_rows, 1, vocab_size]."""
         return _call(self, Search.logits)[:, None]
+
+    def get_tree_logits(
+        self, tokens: Any, parents: Any, *, row: int | None = None
+    ) -> NDArray[np.float32]:
+        """Return the raw logits that follow each node of a tree of drafts: [n_nodes, vocab_size].
+
+        `parents[i]` is the index of an earlier node, or -1 for the row's last token. The row keeps
+        the nodes' K/V, so that appends and steps that go along a branch do not compute it again.
+        """
+        ids = checked_row_of_ids("tokens", tokens, self.core.vocab_size)
+        checked = checked_parents(parents, len(ids))
+        return _edit(self, lambda search: search.tree_logits(ids, checked, row), row)
 
     def set_logits(self, logits: Any) -> None:
         """Have the next step sample from these logits. Any edit discards them."""

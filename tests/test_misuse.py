@@ -151,6 +151,8 @@ VALID = {
     "Generator.set_active_adapter(name)": {"None"},
     "Generator.stream(max_new_tokens)": {"None", "0"},
     "Generator.stop_reason(row)": {"0"},
+    "Generator.get_tree_logits(tokens)": {"0"},  # one id, as there is one parent
+    "Generator.get_tree_logits(parents)": {"[-1]"},
     "Generator.score(tokens)": IDS | NO_IDS,
     "Generator.save(path)": {"text", "JSON array", "path"},
     "Tokenizer.update_options(skip_special_tokens)": {"True"},
@@ -372,6 +374,7 @@ def calls(w):
         (g.rewind_to, {"length": 2, "row": 0}),
         (g.stream, {"max_new_tokens": 1, "stop": "x"}),
         (g.score, {"tokens": [5], "row": 0}),
+        (g.get_tree_logits, {"tokens": [5], "parents": [-1], "row": 0}),
         (g.compact, {"keep_index": [0, 2], "row": 0}),
         (g.save, {"path": "saved"}),
         (g.load, {"model": w.model, "path": "state"}),

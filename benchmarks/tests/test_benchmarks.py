@@ -1,11 +1,13 @@
 """The microbenchmarks run, at a size too small to mean anything."""
 
 import json
+import time
 
 import pytest
 import torch
 
 import kvext
+from benchmarks import trees
 from benchmarks.micro.__main__ import main
 from benchmarks.peers.engines import Genai
 from benchmarks.quantized_files import bytes_of_a_step
@@ -44,6 +46,11 @@ def test_a_step_counts_each_matrix_in_whole_panels_and_no_embedding(name):
     matrices = [m for m in tiny(name).reference.modules() if isinstance(m, torch.nn.Linear)]
     n_weights = sum(-(-m.out_features // 32) * 32 * m.in_features for m in matrices)
     assert bytes_of_a_step(Genai(kvext, kvext.Model(tiny(name).folder, "cpu"))) == 4 * n_weights
+
+
+def test_a_tree_and_a_chain_are_timed_on_equal_work():
+    lines = trees.compare(tiny("llama").load(), list(range(3, 43)), 1, time.perf_counter)
+    assert [n_computed for *_, n_computed in lines] == ["16", "16", "0"]
 
 
 def test_results_before_a_failure_are_kept(monkeypatch, tmp_path, capsys):

@@ -49,14 +49,19 @@ def attach(rows: Rows, row: Row, match: Match) -> None:
 def reserve(rows: Rows, row: Row, length: int) -> None:
     """Give the row its own slots to write, from its last cached token up to `length`."""
     if row.n_cached % rows.page_size:
-        end = rows.geometry.entries_for(row.n_cached)
-        for entry in range(end - rows.n_groups, end):
-            page = row.pages[entry]
-            if not rows.pool.is_private(page):
-                row.pages[entry] = rows.swap.with_room(partial(rows.pool.writable, page), 0, [page])
+        make_writable(rows, row, range(row.n_cached, row.n_cached + 1))
     n_missing = rows.geometry.entries_for(length) - len(row.pages)
     if n_missing > 0:
         row.pages.extend(rows.swap.take(n_missing))
+
+
+def make_writable(rows: Rows, row: Row, indices: range) -> None:
+    """Copy the pages that hold the slots of those tokens, unless they are the row's alone."""
+    first = indices.start // rows.page_size * rows.n_groups
+    for entry in range(first, rows.geometry.entries_for(indices.stop)):
+        page = row.pages[entry]
+        if not rows.pool.is_private(page):
+            row.pages[entry] = rows.swap.with_room(partial(rows.pool.writable, page), 0, [page])
 
 
 def free_before_windows(rows: Rows, row: Row, start: int) -> None:

@@ -48,7 +48,7 @@ class Geometry:
         """
         if not self.windows[group] or row.gaps:
             return 0
-        return self.first_attended(group, min(start, len(row.tokens) - self.margin - 1))
+        return self.first_attended(group, min(start, row.n_before_tree - self.margin - 1))
 
     def n_freed(self, row: Row, group: int) -> int:
         """Return how many of a windowed group's pages are freed. They are always its first ones."""

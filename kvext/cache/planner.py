@@ -7,7 +7,7 @@ from kvext.cache.prefix_sharing import SharedPrefix, find_shared_prefixes
 from kvext.cache.row import Row
 from kvext.cache.rows import Rows
 from kvext.cache.snapshots import Run
-from kvext.cache.step import Segment, Step
+from kvext.cache.step import Ancestry, Segment, Step
 from kvext.errors import CacheFullError
 
 
@@ -63,7 +63,7 @@ class Planner:
                 if row.images:
                     end = image_steps.end_of_run(row, start, end)
                 self._add(step, row, start, end)
-                draft_start = len(row.tokens) - wanted[row] + 1
+                draft_start = min(len(row.tokens) - wanted[row] + 1, row.n_before_tree)
                 runs[row] = Run(start, end, [*shared_lengths.get(row, ()), draft_start])
                 n_logits = max(end - first, 0)
                 step.logit_index += range(len(step.tokens) - n_logits, len(step.tokens))
@@ -196,6 +196,11 @@ class Planner:
                 step.embeddings[offset + index - start] = row.embeddings[index]
         if row.images:
             image_steps.add_images(step, row, start, end)
+        if row.tree and not row.tree.is_chain:
+            first_node = row.n_before_tree
+            for index in range(max(start, first_node), end):
+                seen = row.tree.seen[index - first_node]
+                step.ancestries[offset + index - start] = Ancestry(first_node, seen)
 
     def _commit(
         self, row: Row, end: int, new_snapshots: Mapping[int, Sequence[int]] | None

@@ -93,7 +93,7 @@ def _usable_prefix(
 ) -> SharedPrefix:
     """Return the part of two rows' common prefix from which `row` can resume. It may be empty."""
     n_tokens = _n_common(geometry.page_size, row, source)
-    n_tokens = min(n_tokens, source.n_before_gaps, row.n_before_gaps)
+    n_tokens = min(n_tokens, source.n_shareable, row.n_shareable)
     if geometry.snapshot_pages:  # a snapshot is of no use to the tokens before it
         n_tokens = min(n_tokens, first_wanted)
     # Take it straight from the row that computes it, before that row's window has moved on.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvext.cache.images import Spans, cut_by, overlapping, selected
+from kvext.cache.tree import Tree
 
 FREED = -1  # an entry of a page table that has no page
 _MOST_RESUME_POINTS = 4
@@ -29,8 +30,8 @@ class Holdings(NamedTuple):
 class Row:
     """A sequence of tokens, and a record of how much K/V has been computed for them.
 
-    Anyone may extend `tokens`. All other changes to them go through `Rows`, which also drops the
-    K/V that no longer applies.
+    Anyone may extend `tokens` while the row has no tree. All other changes to them go through
+    `Rows` or `tree_edits`, which also drop the K/V that no longer applies.
     """
 
     def __init__(self) -> None:
@@ -40,6 +41,7 @@ class Row:
         self.images: Spans = ()  # Their tokens are all IMAGE, so only these tell images apart.
         # For each place where a compaction dropped tokens: the next token's index and position.
         self.gaps: tuple[tuple[int, int], ...] = ()
+        self.tree: Tree | None = None  # a draft, whose nodes are the last of `tokens`
         self.adapter: Any = None  # the row runs with it, and all its K/V was computed with it
         self.salt = b""  # It keeps one tenant's pages from being found by another.
 
@@ -73,8 +75,15 @@ class Row:
 
     @property
     def extent(self) -> int:
-        """The position of the next token."""
+        """The position of the next token, which in a tree follows the longest branch."""
+        if self.tree:
+            return self.position(self.n_before_tree) + self.tree.height
         return self.position(len(self.tokens))
+
+    @property
+    def n_before_tree(self) -> int:
+        """How many of its tokens are not drafts."""
+        return len(self.tokens) - len(self.tree) if self.tree else len(self.tokens)
 
     @property
     def n_before_gaps(self) -> int:
@@ -82,12 +91,19 @@ class Row:
         return self.gaps[0][0] if self.gaps else len(self.tokens)
 
     @property
+    def n_shareable(self) -> int:
+        """How many leading tokens have the position of their index, and saw all before them."""
+        if self.tree and not self.tree.is_chain:
+            return min(self.n_before_gaps, self.n_before_tree)
+        return self.n_before_gaps
+
+    @property
     def n_indexable(self) -> int:
         """How many leading tokens have K/V that depends on their ids and images alone."""
         if self.is_loaded:
             return 0
         first_embedding = next(iter(self.embeddings), len(self.tokens))
-        return min(self.n_before_gaps, first_embedding)
+        return min(self.n_shareable, first_embedding)
 
     @property
     def sharing_key(self) -> bytes:
@@ -124,6 +140,8 @@ class Row:
         return span.start if span and span.rule.is_bidirectional else length
 
     def position(self, index: int) -> int:
+        if self.tree and index > (start := self.n_before_tree):
+            index = start + self.tree.depths[index - start]
         if not self.gaps:
             return index
         n_passed = bisect.bisect_right(self.gaps, index, key=lambda gap: gap[0])
@@ -132,7 +150,7 @@ class Row:
 
     def positions(self, start: int, end: int) -> Sequence[int]:
         indices = range(start, end)
-        return list(map(self.position, indices)) if self.gaps else indices
+        return list(map(self.position, indices)) if self.gaps or self.tree else indices
 
     def set_positions(self, positions: Sequence[int]) -> None:
         pairs = zip([-1, *positions], positions, strict=False)

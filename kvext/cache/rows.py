@@ -72,6 +72,7 @@ class Rows:
         twin.embeddings = row.embeddings
         twin.images = row.images
         twin.gaps = row.gaps
+        twin.tree = row.tree
         twin.adapter = row.adapter
         twin.salt = row.salt
         twin.resume_points = row.resume_points
@@ -128,7 +129,9 @@ class Rows:
     def truncate(self, row: Row, length: int) -> None:
         """Keep the first `length` tokens, and the K/V of those that saw no later one."""
         self.uncache(row, row.n_independent(length))
+        tree = row.tree and row.tree.select(range(length - row.n_before_tree))
         row.tokens = row.tokens[:length]
+        row.tree = tree or None
         row.images = row.images and truncated(row.images, length)
         row.gaps = tuple(gap for gap in row.gaps if gap[0] < length)
         row.resume_points = tuple(index for index in row.resume_points if index < length)
@@ -235,6 +238,7 @@ class Rows:
         self.set_adapter(row, savepoint.adapter)
         del savepoint.tokens[savepoint.n_tokens :]
         row.tokens = savepoint.tokens
+        row.tree = savepoint.tree
         row.embeddings = savepoint.embeddings
         row.images = savepoint.images
         row.gaps = savepoint.gaps

@@ -21,10 +21,12 @@ class RowSavepoint:
         self.embeddings = row.embeddings
         self.images = row.images
         self.gaps = row.gaps
+        self.tree = row.tree
+        self.n_before_tree = row.n_before_tree
         self.adapter = row.adapter
         self.resume_points = row.resume_points
         self.n_reused = row.n_reused
-        self.n_cached = row.n_cached
+        self.n_cached = min(row.n_cached, self.n_before_tree)  # A draft needs no backup.
         self.backup: Row | None = None
 
     def n_unchanged(self) -> int:
@@ -32,5 +34,7 @@ class RowSavepoint:
         count = min(self.n_tokens, first_difference(self.images, self.row.images))
         if self.row.tokens is not self.tokens:
             count = min(count, common_prefix(self.row.tokens, self.tokens))
+        if self.row.tree is not self.tree:
+            count = min(count, self.n_before_tree, self.row.n_before_tree)
         moved = [index for index, _ in set(self.gaps) ^ set(self.row.gaps)]
         return min([count, *moved])

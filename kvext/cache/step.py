@@ -24,6 +24,13 @@ class Grid(NamedTuple):
     n_columns: int
 
 
+class Ancestry(NamedTuple):
+    """Which keys a tree's node sees: all before the tree, and then its ancestors and itself."""
+
+    start: int  # the index in its row of the tree's first node
+    seen: int  # Bit j is set if it sees the key at `start + j`.
+
+
 @dataclass
 class Step:
     """The tokens of one forward pass, where their K/V lies, and which logits to return."""
@@ -58,3 +65,5 @@ class Step:
     image_ends: dict[int, int] = field(default_factory=dict)
     # A grid's tokens all have its start in `positions`. Their rows and columns count from there.
     grids: list[Grid] = field(default_factory=list)
+    # For each node of a tree that is no chain, by its index in the step.
+    ancestries: dict[int, Ancestry] = field(default_factory=dict)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvext.cache.step import Step
+from kvext.checks import INT32_MAX, ceil_div
 from kvext.nn.adapter import AdapterRun, adapter_runs
 from kvext.nn.decoder import Decoder, LayerRange
 from kvext.nn.layers.context import StepCache
@@ -24,6 +25,7 @@ _NARROWEST_TABLE = 64
 # stored their K/V. The wanted ones then attend one at a time, which pays only if they are few.
 _MOST_SELECTED = 16
 _N_TOKEN_FIELDS = 4  # each token's id, position, row and number of keys
+_WORD_BITS = 32
 
 
 class Shape(NamedTuple):
@@ -33,6 +35,7 @@ class Shape(NamedTuple):
     n_rows: int
     table_width: int  # a power of two, so that a growing row rarely needs a new frame
     n_snapshots: int  # a power of two as well, or 0
+    n_seen_words: int  # of a token's mask: a power of two too, or 0 if the step has no tree
     wants_all_logits: bool
     runs: tuple[AdapterRun, ...]
     masks_adapters: bool  # whether each run spans the step, with a mask that is one of its inputs
@@ -55,7 +58,13 @@ class Shape(NamedTuple):
             runs = adapter_runs(step.adapters)
         n_snapshots = _power_of_two(max(len(step.snapshots), 4 * n_rows)) if step.sources else 0
         width = _power_of_two(n_pages)
-        return cls(n_tokens, n_rows, width, n_snapshots, wants_all_logits, runs, masks_adapters)
+        n_words = 0
+        if step.ancestries:
+            n_bits = max(each.seen for each in step.ancestries.values()).bit_length()
+            n_words = _power_of_two(ceil_div(n_bits, _WORD_BITS))
+        return cls(
+            n_tokens, n_rows, width, n_snapshots, n_words, wants_all_logits, runs, masks_adapters
+        )
 
 
 def _power_of_two(least: int) -> int:
@@ -92,6 +101,8 @@ class Frame:
             "segments": (shape.n_rows, 3),
             "targets": (shape.n_tokens,),
             "masks": (len(self._masked), shape.n_tokens),
+            "seen": (shape.n_tokens, shape.n_seen_words),
+            "seen_starts": (shape.n_tokens if shape.n_seen_words else 0,),
         }
         rotation_shapes = [(shape.n_tokens, 2, rope.n_pairs) for rope in self._ropes]
         sizes = list(map(math.prod, [*shapes.values(), *rotation_shapes]))
@@ -113,6 +124,10 @@ class Frame:
             StepIndices(own_slots, rows, kv_lens, table)
             for own_slots, table in zip(slots, inputs["page_tables"], strict=True)
         ]
+        if shape.n_seen_words:
+            for group in self._groups:
+                group.seen = inputs["seen"]
+                group.seen_starts = inputs["seen_starts"]
         self._state_indices = inputs["snapshots"], inputs["segments"], inputs["targets"]
         runs = shape.runs
         if self._masked:
@@ -199,6 +214,8 @@ class Frame:
             self._load_grids(step)
         if step.image_ends:
             self._load_image_ends(step)
+        if step.ancestries:
+            self._load_ancestries(step)
         for index, adapter in enumerate(self._masked):
             self._inputs["masks"][index, :n_tokens] = [own is adapter for own in step.adapters]
         if step.sources:
@@ -221,6 +238,15 @@ class Frame:
         kv_ends = uploaded(on_host, self._decoder.backend.device)
         for group in self._groups:
             group.kv_ends = kv_ends
+
+    def _load_ancestries(self, step: Step) -> None:
+        """Give each node of a tree its mask. Any other token's mask starts after all its keys."""
+        seen = self._inputs["seen"]
+        starts = self._inputs["seen_starts"]
+        starts[:] = INT32_MAX
+        for index, ancestry in step.ancestries.items():
+            starts[index] = ancestry.start
+            seen[index] = np.frombuffer(ancestry.seen.to_bytes(seen[index].nbytes, "little"), "<i4")
 
     def _load_snapshots(self, step: Step) -> None:
         for table, pages in zip(self._inputs["snapshots"], step.snapshots, strict=False):

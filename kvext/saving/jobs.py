@@ -68,7 +68,8 @@ class Writer:
         return values | {"random": job.random.state(), "sequences": sequences}
 
     def _sequence(self, name: str, sequence: Sequence) -> dict[str, Any]:
-        sequence.drop_draft()
+        if sequence.row.tree:
+            sequence = sequence.fork()  # A fork has no draft, and the sequence keeps its own.
         row = sequence.row
         tokens = np.array(sequence.tokens)
         tokens[placeholder_indices(sequence)] = 0  # A negative one would name an embedding.

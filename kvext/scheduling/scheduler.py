@@ -91,7 +91,7 @@ class Scheduler(Record):
         self.runtime.discard(row for job in jobs for row in job.rows())
         for job in jobs:
             job.sequence.logits = None
-            job.sequence.draft_logits = {}
+            job.sequence.draft = None
 
     def step(self) -> list[Outcome]:
         """Run one forward pass, and remove the jobs that have ended.

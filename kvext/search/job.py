@@ -4,6 +4,7 @@ from typing import Self
 
 from kvext.cache.images import Images
 from kvext.cache.row import Row
+from kvext.cache.tree import Tree
 from kvext.core import ModelCore
 from kvext.options import Options
 from kvext.record import Record, UndoLog
@@ -55,10 +56,9 @@ class Job(Record):
         )
         self.speculator = Speculator(core.runtime, options)
         for sequence in self.all_sequences():
-            sequence.drop_draft()
             sequence.row.salt = options.salt
             if sequence.row.adapter is not options.adapter:
-                sequence.logits = None
+                sequence.forget_logits()
                 core.runtime.rows.set_adapter(sequence.row, options.adapter)
 
     @property
@@ -112,7 +112,7 @@ class Job(Record):
             )
             twin.set_beams(Beams(live, finished, self.beams.stop_reason))
         else:
-            twin.sequence = self.sequence.fork()
+            twin.sequence = self.sequence.fork(keeps_draft=True)
         twin.set_options(self.options)
         return twin
 
@@ -145,7 +145,7 @@ class Job(Record):
 
     def speculate(self, sequence: Sequence) -> None:
         """Take a sequence's missing logits from its last draft, or else give it a new draft."""
-        logits = sequence.draft_logits.get(sequence.n_real)
+        logits = sequence.logits_from_draft()
         if logits is not None:
             sequence.set_logits(logits)
             self.n_accepted += 1
@@ -153,7 +153,7 @@ class Job(Record):
             return
         sequence.drop_draft()
         if self.proposed or self.options.speculates:
-            sequence.row.tokens.extend(self.speculator.draft(sequence, self.proposed))
+            sequence.set_tree(Tree.chain(self.speculator.draft(sequence, self.proposed)))
             self.proposed = []
 
     def sampling_input(

@@ -11,6 +11,7 @@ from kvext.checks import INT32_MAX
 from kvext.errors import CacheFullError
 from kvext.runtime.logits import Logits
 from kvext.runtime.runtime import Chunking, Runtime
+from kvext.search.draft_logits import DraftLogits
 from kvext.search.kept_states import MOST_KEPT, StateCollector
 from kvext.search.scoring import Scoring, check_scorable, logprobs_of, score_more
 from kvext.search.sequence import Sequence
@@ -21,6 +22,9 @@ def compute_logits(runtime: Runtime, sequences: Collection[Sequence], chunking: 
 
     If the chunking stops after one pass, only the sequences that the pass reaches get any.
     """
+    for sequence in sequences:
+        if sequence.logits is None and (drafted := sequence.logits_from_draft()):
+            sequence.set_logits(drafted)
     lacking = [sequence for sequence in sequences if sequence.logits is None]
     if not lacking:
         return
@@ -28,15 +32,16 @@ def compute_logits(runtime: Runtime, sequences: Collection[Sequence], chunking: 
     try:
         found = runtime.logits(wanted, chunking)
     except CacheFullError:
-        if all(len(each.row.tokens) == each.n_real for each in sequences):
+        if not any(each.row.tree or each.draft for each in sequences):
             raise
         for sequence in sequences:  # Without the drafts, the tokens may still fit.
             sequence.drop_draft()
         found = runtime.logits(dict.fromkeys(wanted, 1), chunking)
     for sequence in lacking:
         logits = found[sequence.row]
-        if len(logits) > 1:
-            sequence.draft_logits = dict(enumerate(logits, sequence.n_real))
+        if logits and sequence.row.tree:
+            nodes = [DraftLogits(each, {}) for each in logits[1:]]
+            sequence.draft = DraftLogits.of(logits[0], sequence.row.tree, nodes)
         if logits:
             sequence.set_logits(logits[0])
 
@@ -54,8 +59,7 @@ def prefill(
     n_to_keep: dict[Row, int] = {}
     for sequence, count in n_appended.items():
         source = sources[sequence] = distinct.setdefault(_identity(sequence), sequence)
-        has_draft = len(source.row.tokens) > source.n_real
-        if count <= MOST_KEPT and not has_draft:
+        if count <= MOST_KEPT and not source.row.tree:
             n_to_keep[source.row] = max(count, n_to_keep.get(source.row, 0))
     collector = StateCollector(n_to_keep)
     compute_logits(runtime, distinct.values(), chunking._replace(observer_of=collector.observer))
@@ -70,7 +74,7 @@ def prefill(
 def _identity(sequence: Sequence) -> object:
     """Return a key that two sequences have in common only if their K/V will be the same."""
     row = sequence.row
-    if row.gaps:
+    if row.gaps or row.tree or sequence.draft:
         return sequence
     # K/V from a file is trusted only by the rows that hold those very pages.
     loaded_pages = row.pages.tobytes() if row.is_loaded else None

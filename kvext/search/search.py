@@ -24,6 +24,7 @@ from kvext.search.padding import Padded, split_padding
 from kvext.search.randomness import RandomStream
 from kvext.search.sequence import Sequence
 from kvext.search.step import next_logits
+from kvext.search.trees import tree_logits
 
 
 class Termination:
@@ -132,6 +133,12 @@ class Search(Record):
         job = self._only(row, "score")
         self._require_tokens("score", [job])
         return outputs.scores(self._runtime, [(job.results()[0], tokens)], self._chunking())[0]
+
+    def tree_logits(self, tokens: list[int], parents: list[int], row: int | None) -> Logits:
+        job = self._only(row, "get_tree_logits")
+        self._require_tokens("verify a tree", [job])
+        sequence = self._sequence_to_edit(job)
+        return tree_logits(self._runtime, sequence, tokens, parents, self._chunking())
 
     def set_logits(self, logits: Logits) -> None:
         self._require_tokens("set the logits")
@@ -347,7 +354,8 @@ class Search(Record):
         live = job.sequence.row
         if sequence.row.n_cached == 0 and sequence.row is not live:
             # A finished beam keeps no K/V, but has most of its tokens in common with a live one.
-            n_shared = min(live.n_cached, common_prefix(live.tokens, sequence.row.tokens))
+            n_common = common_prefix(live.tokens, sequence.row.tokens)
+            n_shared = min(live.n_cached, live.n_before_tree, sequence.n_real, n_common)
             self._runtime.rows.share_prefix(sequence.row, live, n_shared)
         return sequence
 

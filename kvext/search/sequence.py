@@ -5,10 +5,13 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, Self
 
+from kvext.cache import tree_edits
 from kvext.cache.images import Images, cut_by
 from kvext.cache.rows import Rows
+from kvext.cache.tree import Tree
 from kvext.record import Record, UndoLog
 from kvext.runtime.logits import RowLogits
+from kvext.search.draft_logits import DraftLogits
 from kvext.search.kept_states import KeptStates
 from kvext.search.ngrams import NgramIndex
 from kvext.search.token_counts import TokenCounts
@@ -21,7 +24,7 @@ class Sequence(Record):
     """Holds a row's visible tokens, padding included, and how each came about.
 
     The *real* tokens are those that are not padding. `row` holds them for the model. After them
-    it may hold a draft: guessed tokens whose K/V and logits were computed ahead of need.
+    it may hold a draft: a tree of guessed tokens, whose K/V and logits were computed ahead of need.
     """
 
     growing = "tokens", "padding", "history", "history_indices"
@@ -42,8 +45,7 @@ class Sequence(Record):
         self.is_full = False  # whether generation has reached max_length
         # The rest follows from the tokens, and is kept only to save time.
         self.logits: RowLogits | None = None  # those that follow the last real token
-        # The logits of the last pass with a draft, by the number of tokens that they follow.
-        self.draft_logits: dict[int, RowLogits] = {}
+        self.draft: DraftLogits | None = None  # from the last real token on
         self.ngram_indexes: dict[int, NgramIndex] = {}  # by the size of their n-grams
         self.seen_counts: TokenCounts | None = None
         self.generated_counts: TokenCounts | None = None
@@ -89,10 +91,11 @@ class Sequence(Record):
         self.ngram_indexes = self.ngram_indexes | {size: index}
         return index
 
-    def fork(self) -> Self:
+    def fork(self, keeps_draft: bool = False) -> Self:
         twin = self.copy()
         twin.row = self._rows.fork(self.row)
-        twin.drop_draft()
+        if not keeps_draft:
+            twin.drop_draft()
         return twin
 
     def log_undo(self, log: UndoLog) -> None:
@@ -105,9 +108,29 @@ class Sequence(Record):
         self.last_pass = range(index, index + 1)
         self.logits = logits
 
+    def logits_from_draft(self) -> RowLogits | None:
+        """Return the logits that follow the last real token, if a draft has computed them.
+
+        If the draft has led across the rope threshold, also take over its K/V in the long regime.
+        """
+        if self.draft is None:
+            return None
+        long_row = self.draft.long_row
+        if long_row and long_row.regime != self.row.regime:
+            rows = self._rows
+            source = rows.fork(long_row)
+            tree_edits.follow(rows, source, self.row.tokens[source.n_before_tree : self.n_real])
+            self.set_tree(source.tree or Tree.chain([]))
+            rows.share_prefix(self.row, source, source.n_cached)
+        return self.draft.logits
+
+    def set_tree(self, tree: Tree) -> None:
+        """Put a draft's tokens on the row, for the next pass to compute."""
+        tree_edits.set_tree(self._rows, self.row, tree)
+
     def drop_draft(self) -> None:
-        self.draft_logits = {}
-        if len(self.row.tokens) > self.n_real:
+        self.draft = None
+        if self.row.tree:
             self._rows.truncate(self.row, self.n_real)
 
     def pause(self) -> None:
@@ -122,9 +145,7 @@ class Sequence(Record):
     def add_generated(self, token: int) -> None:
         """Add a sampled token. If the draft had guessed it, the row has it already."""
         self.logits = None
-        n_real = self.n_real
-        if token not in self.row.tokens[n_real : n_real + 1]:
-            self.drop_draft()
+        if not self._follow_draft([token]):
             self.row.tokens.append(token)
         self.tokens.append(token)
         self.history_indices.append(len(self.history))
@@ -191,19 +212,27 @@ class Sequence(Record):
         self._select(kept, real)
 
     def _append(self, ids: list[int], visible: list[int], images: Images = ()) -> None:
-        self.forget_logits()
+        self.logits = None
+        if images:
+            self.drop_draft()
+        n_before = self.n_real
+        n_drafted = self._follow_draft(ids)
+        if n_drafted < len(ids):
+            self._rows.extend(self.row, ids[n_drafted:], images)
         # A later rewind is likely to go to either end of a turn. A single token counts as no turn,
         # or a caller who appends a reply token by token would push out the useful points.
-        is_turn = len(visible) > 1
-        if is_turn:
-            self.row.add_resume_point(len(self.row.tokens) - 1)
-        self._rows.extend(self.row, ids, images)
-        if is_turn:
-            self.row.add_resume_point(len(self.row.tokens) - 1)
+        if len(ids) > 1:
+            self.row.add_resume_point(n_before - 1)
+            self.row.add_resume_point(n_before + len(ids) - 1)
         self.tokens.extend(visible)
         self.history_indices.extend(range(len(self.history), len(self.history) + len(visible)))
         self.history.extend([APPENDED] * len(visible))
         self._reopen()
+
+    def _follow_draft(self, tokens: list[int]) -> int:
+        """Go along the draft with new tokens, and return how many of them the row now has."""
+        self.draft = self.draft and self.draft.after(tokens)
+        return tree_edits.follow(self._rows, self.row, tokens) if self.row.tree else 0
 
     def _reopen(self) -> None:
         self.ended_by = None

@@ -33,6 +33,7 @@ from tests.checkpoints import (
 from tests.checkpoints import THRESHOLD as T
 from tests.editing.faults import ERRORS, assert_pool_is_sound, fails, full_pool
 from tests.editing.oracle import OracleRow
+from tests.editing.trees import path_to, random_tree
 
 MAX_LENGTH, KEEP_FIRST = 70, 3
 ROWS, SEEDS = st.integers(0, 1), st.integers(0, 2)
@@ -54,6 +55,7 @@ class Edits(RuleBasedStateMachine):
         self.checkpoint, self.model, self.compacts = checkpoint, model, compacts
         self.speculations = [{}, {"ngram_size": 1}, {"draft_model": draft_model}]
         self.subjects = []  # the last is the one that is edited
+        self.untaken = 0, []  # a row, and the rest of a branch of the last tree on it
 
     @property
     def generator(self):
@@ -185,6 +187,42 @@ class Edits(RuleBasedStateMachine):
             expected.append(self.expected(oracle).log_softmax(0)[token])
             oracle.extend([token])
         assert_close(self.generator.score(tokens, row=row), expected)
+
+    @rule(row=ROWS, size=st.sampled_from([1, 6, 30]), seed=SEEDS, fault=FAULTS, fills=st.booleans())
+    def verify_tree(self, row, size, seed, fault, fills):
+        if not (oracle := self.rows[row]).kept:
+            return
+        tokens, parents = random_tree(size, seed)
+        # One branch starts with the row's best token, so that a step goes along the tree too.
+        tokens[-1] = int(self.expected(oracle).index_fill(0, torch.tensor(EOS), -1e9).argmax())
+        parents[-1] = -1
+        found = []
+        verify = partial(self.generator.get_tree_logits, tokens, parents, row=row)
+        if fills:
+            with full_pool(self.model):
+                found.append(verify())
+        else:
+            self.attempt(lambda: found.append(verify()), fault)
+        logits = found[-1] if found else verify()
+        for node in {size // 2, max(size - 2, 0)}:
+            branch = oracle.copy()
+            branch.extend(path_to(node, tokens, parents))
+            assert_close(logits[node], self.expected(branch).numpy())
+        self.untaken = row, path_to(max(size - 2, 0), tokens, parents)
+
+    @precondition(lambda self: self.untaken[1])
+    @rule(
+        count=st.sampled_from([1, 2, 30]), leaves=st.booleans(), fault=FAULTS, fills=st.booleans()
+    )
+    def append_along_tree(self, count, leaves, fault, fills):
+        row, path = self.untaken
+        self.untaken = row, path[count:]
+        tokens = path[:count] + [7] * leaves
+        append = partial(self.generator.append_tokens, tokens, row=row)
+        self.attempt_jointly(lambda _: append(), self.subjects[-1:], fault, fills)
+        self.extend(self.rows[row], tokens)
+        self.rows[row].run()
+        self.read(None)
 
     @rule(fault=FAULTS)
     def read(self, fault):

@@ -30,9 +30,9 @@ def passes(monkeypatch):
     """Each forward pass's runtime and token count."""
     seen, run = [], Runtime._run
 
-    def counted(self, step):
+    def counted(self, step, *more):
         seen.append((self, len(step.tokens)))
-        return run(self, step)
+        return run(self, step, *more)
 
     monkeypatch.setattr(Runtime, "_run", counted)
     return lambda model: [size for runtime, size in seen if runtime is model.core.runtime]
