@@ -94,6 +94,7 @@ CHATS = "chat", "stream_chat", "achat", "astream_chat"
 VALID = {
     **{key: {"None"} for key in ["adapter", "draft_model", "guidance", "revision", "quantize"]},
     **{key: {"None"} for key in ["options", "turn_options", "kv_starts"]},
+    **{key: {"None"} for key in ["mask", "sinks", "k_scales", "v_scales"]},
     **{key: {"True"} for key in ["do_sample", "early_stopping", "past_present_share_buffer"]},
     **{key: {"True"} for key in ["enable_ff_tokens", "padded", "prefix_cache", "return_lse"]},
     **{key: {"0"} for key in ["chunk_size", "keep_first", "min_length", "no_repeat_ngram_size"]},
@@ -185,6 +186,7 @@ VALID = {
     "PagedCache(dtype)": {"None"},
     "PagedCache(device)": {"None"},
     "decode_attention(window)": {"None"},
+    "paged_attention(window)": {"None"},
     "register_execution_provider_library(path)": ANY_STRING,  # nothing is loaded
     "set_log_options(enabled)": {"True"} | ANY_STRING,  # there is no log
     "set_log_callback(callback)": {"None", "function"},
@@ -283,6 +285,9 @@ def calls(w):
     processor = seeing.create_multimodal_processor()
     inputs = kvext.NamedTensors()
     inputs["input_ids"] = [[5]]
+    no_scales = {"k_scales": None, "v_scales": None}
+    attention = {"q": x[:, :, 0], **pages, "page_table": one[None], "kv_lens": one, **no_scales}
+    attention |= {"kv_starts": None, "scale": 1.0, "window": 2, "sinks": None, "return_lse": False}
     found = [
         (by_keyword(kvext.Images.open), {"paths": image}),
         (by_keyword(kvext.Images.open_bytes), {"files": image.read_bytes()}),
@@ -415,13 +420,10 @@ def calls(w):
         ),
         (w.cache[0].update, {"k": x, "v": x}),
         (w.cache[0].attend, {"q": x, "k": x, "v": x, "scale": 1.0}),
-        (ops.append, pages | {"k": x[:, :, 0], "v": x[:, :, 0], "slots": one}),
-        (ops.compact, pages | {"src_slots": one, "dst_slots": one + 1}),
-        (
-            ops.decode_attention,
-            {"q": x[:, :, 0], **pages, "page_table": one[None], "kv_lens": one, "kv_starts": None}
-            | {"scale": 1.0, "window": 2, "return_lse": False},
-        ),
+        (ops.append, pages | no_scales | {"k": x[:, :, 0], "v": x[:, :, 0], "slots": one}),
+        (ops.compact, pages | no_scales | {"src_slots": one, "dst_slots": one + 1}),
+        (ops.decode_attention, attention),
+        (ops.paged_attention, attention | {"q_starts": torch.tensor([0, 1]), "mask": None}),
         (kvext.register_execution_provider_library, {"provider": "cpu", "path": "a"}),
         (kvext.unregister_execution_provider_library, {"provider": "cpu"}),
         (kvext.set_log_options, {"enabled": True}),

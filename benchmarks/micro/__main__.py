@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.harness import measure
-from benchmarks.micro import attention, copies, linear, report, step
+from benchmarks.micro import attention, copies, linear, queries, report, step
 from benchmarks.micro.harness import Harness, Result
 from benchmarks.micro.pool import Pool, Shape
 from tests.random_models import LLAMA3_8B, PHI3_MINI, QWEN3_30B_A3B
@@ -31,6 +31,8 @@ class Size(NamedTuple):
     rounds: int
     cache_bytes: int = 512 << 20
     steps: step.Sizes = step.FULL
+    query_context: int = 1000
+    query_counts: Sequence[int] = (8, 64, 512)
 
 
 SIZES = {
@@ -61,11 +63,13 @@ SIZES = {
         1,
         1 << 20,
         step.Sizes(context=64, row_counts=[3, 9], prefill=80),
+        query_context=40,
+        query_counts=[4],
     ),
 }
 
 
-WORKS = ("attention", "copies", "linear", "step", "flex")
+WORKS = ("attention", "copies", "queries", "linear", "step", "flex")
 
 
 def _results(harness: Harness, options: argparse.Namespace) -> Iterator[Result]:
@@ -89,6 +93,8 @@ def _results(harness: Harness, options: argparse.Namespace) -> Iterator[Result]:
             if "attention" in works and shape.batch > 1:
                 yield from attention.measure_shared(harness, pool, size.groups)
             del pool
+    if "queries" in works:
+        yield from queries.measure(harness, size.query_context, size.query_counts)
     for n_outputs, n_inputs in size.matrices if "linear" in works else ():
         yield from linear.measure(harness, n_outputs, n_inputs, size.token_counts)
     if "step" in works and not options.kernels_only:

@@ -18,7 +18,7 @@ from tests.checkpoints import tiny
 def test_they_check_time_and_report_every_contender(each_device, tmp_path):
     main(["--device", each_device, "--size", "tiny", "--output", str(tmp_path)])
     results = json.loads((tmp_path / "micro.json").read_text())["results"]
-    assert len({result["work"] for result in results}) == 14
+    assert len({result["work"] for result in results}) == 15
     for result in results:
         assert not result["failures"]
         assert len(result["microseconds"]) >= 2 or result["work"] == "decode step, 9 rows"
@@ -63,8 +63,8 @@ def test_results_before_a_failure_are_kept(monkeypatch, tmp_path, capsys):
     assert "| append |" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("kernel", ["append", "compact", "decode_attention"])
+@pytest.mark.parametrize("kernel", ["append", "compact", "decode_attention", "paged_attention"])
 def test_a_wrong_result_is_never_timed(kernel, monkeypatch, tmp_path):
-    monkeypatch.setattr(ops, kernel, lambda first, *_: first)
+    monkeypatch.setattr(ops, kernel, lambda first, *_, **_options: first)
     with pytest.raises(AssertionError):
         main(["--device", "cpu", "--size", "tiny", "--kernels-only", "--output", str(tmp_path)])

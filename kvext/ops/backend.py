@@ -16,6 +16,7 @@ from kvext.system.allowance import Room
 T = TypeVar("T")
 
 CELL = 16  # Recurrent state is stored in cells of this many floats.
+SEEN_BITS = 32  # in each word of `StepIndices.seen`
 
 
 class BlockSparsity(NamedTuple):

@@ -10,12 +10,18 @@ from torch.nn.functional import pad
 from kvext.cache.step import Segment
 from kvext.checks import ceil_div
 from kvext.ops import cublas, sdpa
-from kvext.ops.backend import AttentionRule, Int8Pages, LayerPages, StepIndices, attend_in_pages
+from kvext.ops.backend import (
+    SEEN_BITS,
+    AttentionRule,
+    Int8Pages,
+    LayerPages,
+    StepIndices,
+    attend_in_pages,
+)
 from kvext.ops.dense import MOST_DECODE_TOKENS
 from kvext.ops.native import Kernels
 
 _LARGEST_MASK = 1 << 28  # bytes
-_WORD_BITS = 32
 
 
 def is_prefill(segment: Segment) -> bool:
@@ -79,7 +85,7 @@ def keys_in_reach(segment: Segment, tokens: StepIndices, rule: AttentionRule, en
     """Return the keys up to `end`, less those that lie before every query's window."""
     first_query = segment.kv_len - segment.size
     if tokens.seen is not None:  # Each hidden key lets a window reach one key further back.
-        first_query -= tokens.seen.shape[1] * _WORD_BITS
+        first_query -= tokens.seen.shape[1] * SEEN_BITS
     return range(max(0, first_query + 1 - rule.window) if rule.window else 0, end)
 
 
@@ -167,8 +173,8 @@ def mask(
     seen = keys <= queries if tokens.kv_ends is None else keys < tokens.kv_ends[:, None]
     if tokens.seen is not None and tokens.seen_starts is not None:
         bit = keys - tokens.seen_starts[:, None]
-        words = tokens.seen.gather(1, (bit // _WORD_BITS).clamp(0, tokens.seen.shape[1] - 1))
-        is_hidden = (bit >= 0) & ((words >> bit % _WORD_BITS) & 1 == 0)
+        words = tokens.seen.gather(1, (bit // SEEN_BITS).clamp(0, tokens.seen.shape[1] - 1))
+        is_hidden = (bit >= 0) & ((words >> bit % SEEN_BITS) & 1 == 0)
         seen &= ~is_hidden
         # From here on, these are positions, of which a hidden key takes up none.
         keys = keys - is_hidden.cumsum(1) + is_hidden

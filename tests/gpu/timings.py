@@ -13,7 +13,7 @@ _OPTIONS = {
     "many-rows": "--size many-rows",
     "qwen3-30b-a3b": "--work step --model qwen3-30b-a3b",
     "linear": "--work linear",
-    "attention": "--work attention",
+    "attention": "--work attention queries",
     "copies": "--work copies",
     "phi3-mini": "--work step --model phi3-mini",
     "flex": "--work flex",

@@ -33,7 +33,7 @@ def call(op, arguments):
 FAULTS = {
     "rank": (lambda t: t[None, None], ValueError, "has shape"),
     "type": (
-        lambda t: t.double() if t.is_floating_point() else t.long(),
+        lambda t: t.double() if t.is_floating_point() else t.short(),
         TypeError,
         "must be torch",
     ),
