@@ -21,6 +21,8 @@ struct RopeAppend {
   Heads q;
   const float* rotation;  // [n_tokens, 2, n_pairs]: cosines, then sines
   int n_heads, n_pairs;
+  // Null, or one flag. It is set to 1 if the pages are float16 and a value is beyond their range.
+  int32_t* overflowed = nullptr;
 };
 
 // Moves K and V between slots.

@@ -22,6 +22,7 @@ using std::uint64_t;
 using std::uint8_t;
 
 constexpr int kMaxHeadDim = 512;
+constexpr float kLargestHalf = 65504;  // float16's largest finite value
 
 enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt32, kInt8 };
 

@@ -117,6 +117,14 @@ RopeAppend rope_append(Target target, py::handle k_pages, py::handle v_pages, py
   return {append, q.heads(), rotation.contiguous().as<float>(), q.size(1), rotation.size(2)};
 }
 
+RopeAppend checked_rope_append(Target target, py::handle k_pages, py::handle v_pages, py::handle q,
+                               py::handle k, py::handle v, py::handle slots, py::handle rotation,
+                               py::handle overflowed) {
+  RopeAppend r = rope_append(target, k_pages, v_pages, q, k, v, slots, rotation);
+  r.overflowed = indices(target, overflowed, "overflowed", 1, "[1]").as<int32_t>();
+  return r;
+}
+
 Compact compact(Target target, py::handle k_pages, py::handle v_pages, py::handle src_slots,
                 py::handle dst_slots) {
   const Pool pool = pool_of(target, k_pages, v_pages, Use::kWriteLayers);

@@ -28,6 +28,9 @@ Append append(Target, py::handle k_pages, py::handle v_pages, py::handle k, py::
               py::handle slots);
 RopeAppend rope_append(Target, py::handle k_pages, py::handle v_pages, py::handle q, py::handle k,
                        py::handle v, py::handle slots, py::handle rotation);
+RopeAppend checked_rope_append(Target, py::handle k_pages, py::handle v_pages, py::handle q,
+                               py::handle k, py::handle v, py::handle slots, py::handle rotation,
+                               py::handle overflowed);
 Compact compact(Target, py::handle k_pages, py::handle v_pages, py::handle src_slots,
                 py::handle dst_slots);
 Attention attention(Target, py::handle out, py::handle lse, py::handle q, py::handle k_pages,

@@ -51,6 +51,7 @@ py::class_<Queue<Device>> def_queue(py::module_& module) {
   queue.def("replay", [](Queue<Device>& self, Where where) { self.device.run(where); });
   def_kernel(queue, "append", append);
   def_kernel(queue, "rope_append", rope_append);
+  def_kernel(queue, "checked_rope_append", checked_rope_append);
   def_kernel(queue, "compact", compact);
   def_kernel(queue, "attention", attention);
   def_kernel(queue, "capped_attention", capped_attention);

@@ -2,6 +2,7 @@
 // rotated k in their slots, converted to the pool's type. Element i is rotated together with
 // element i + n_pairs, and the elements from 2 * n_pairs on are not rotated.
 //   slots  [n_tokens]; a slot outside the pool is skipped, but its q is still rotated
+// A value beyond float16's range is clamped, and reported in `overflowed`.
 // Bound by memory.
 #include "cpu/simd/simd.h"
 
@@ -38,6 +39,15 @@ void store_head(const Pool& pool, bool is_v, int slot, int head, const float* fr
   }
 }
 
+// Returns, for each lane, the greatest of `tops` and of the magnitudes of a head's elements.
+Vec with_magnitudes(Vec tops, const float* head, int n) {
+  for (int i = 0; i < n; i += kLanes) {
+    const Vec x = load(head + i, n - i);
+    tops = max(tops, max(x, -x));
+  }
+  return tops;
+}
+
 template <class T>
 void rope_append(const RopeAppend& r, int64_t token) {
   const Pool& pool = r.append.pool;
@@ -47,12 +57,21 @@ void rope_append(const RopeAppend& r, int64_t token) {
   }
   const int slot = r.append.slots[token];
   if (!pool.has_slot(slot)) return;
+  Vec tops{};
   for (int head = 0; head < pool.n_kv_heads; ++head) {
+    const float* v = r.append.v.at<float>(token, head);
     float k[kMaxHeadDim];
     convert(k, r.append.k.at<float>(token, head), pool.head_dim);
     rotate(k, rotation, r.n_pairs);
     store_head<T>(pool, false, slot, head, k);
-    store_head<T>(pool, true, slot, head, r.append.v.at<float>(token, head));
+    store_head<T>(pool, true, slot, head, v);
+    if constexpr (std::is_same_v<T, Half>) {
+      tops = with_magnitudes(with_magnitudes(tops, k, pool.head_dim), v, pool.head_dim);
+    }
+  }
+  // Several threads may set the flag at once.
+  if (r.overflowed && largest(tops) > kLargestHalf) {
+    __atomic_store_n(r.overflowed, 1, __ATOMIC_RELAXED);
   }
 }
 

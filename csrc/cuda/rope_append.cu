@@ -3,6 +3,8 @@
 // n_pairs, and the elements from 2 * n_pairs on are not rotated. With fused norms, each head of q
 // and k is first normalised in place.
 //   slots  [n_tokens]; a slot outside the pool is skipped, but its q is still rotated
+// A value beyond float16's range is clamped, and reported in `overflowed`. So is such an element of
+// q, because attention on a GPU may round the queries to the keys' type.
 // Bound by memory: a warp takes one head, and each lane up to four or eight pairs of its elements.
 #include "cuda/norm.cuh"
 
@@ -90,6 +92,14 @@ __device__ void rotate_and_store(const FusedRopeAppend& r) {
     if (i / 2 * kWarpSize + lane >= r.n_pairs) continue;
     const float cos = cos_sin[i], sin = cos_sin[i + 1], rotated = x[i] * cos - x[i + 1] * sin;
     x[i + 1] = x[i + 1] * cos + x[i] * sin, x[i] = rotated;
+  }
+
+  if constexpr (std::is_same_v<T, __half>) {
+    float top = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) top = fmaxf(top, fmaxf(fabsf(x[i]), fabsf(values[i])));
+    const bool is_used = is_q || a.pool.has_slot(slot);
+    if (top > kLargestHalf && is_used && r.overflowed) *r.overflowed = 1;
   }
 
   if (is_q) {

@@ -33,6 +33,18 @@ class Kernels:
         rotation: Tensor,
         /,
     ) -> None: ...
+    def checked_rope_append(
+        self,
+        k_pages: _Pages,
+        v_pages: _Pages,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        slots: Tensor,
+        rotation: Tensor,
+        overflowed: Tensor,
+        /,
+    ) -> None: ...
     def compact(self, k_pages: Tensor, v_pages: Tensor, src: Tensor, dst: Tensor, /) -> None: ...
     def attention(
         self,

@@ -140,3 +140,40 @@ def test_float32_weights_are_narrowed_only_if_nothing_is_lost(dtype):
     assert backend.matrix(weight, None).weights.dtype == dtype
     weight[599, 7] = 1 + 2**-20
     assert torch.equal(looked_up(backend.matrix(weight, None), [599, 0], 8), weight[[599, 0]])
+
+
+@pytest.mark.parametrize("part", ["k", "v"])
+@pytest.mark.parametrize(
+    ("value", "slot", "dtype", "expected"),
+    [
+        (65504, 1, torch.float16, 0),
+        (65536, 1, torch.float16, 1),
+        (-torch.inf, 1, torch.float16, 1),
+        (1e6, -1, torch.float16, 0),
+        (1e6, 1, torch.float32, 0),
+    ],
+    ids=str,
+)
+def test_rope_append_reports_a_value_that_it_clamps(device, part, value, slot, dtype, expected):
+    heads = {name: torch.randn(2, 2, 40) for name in "qkv"}
+    heads[part][1, 0, 39] = value
+    pages = torch.zeros(2, 1, 2, 2, 40, dtype=dtype, device=device)
+    overflowed = ints([0], device)
+    queues.queue(pages.device).checked_rope_append(
+        *pages,
+        *(each.to(device) for each in heads.values()),
+        ints([0, slot], device),
+        torch.empty(2, 2, 0, device=device),
+        overflowed,
+    )
+    assert overflowed.tolist() == [expected]
+
+
+def test_rope_append_reports_a_key_that_only_its_rotation_takes_out_of_range(device):
+    q, k, v = (torch.full((1, 1, 8), value, device=device) for value in (1.0, 60000.0, 1.0))
+    pages = torch.zeros(2, 1, 1, 1, 8, dtype=torch.float16, device=device)
+    rotation = torch.full((1, 2, 4), 0.5**0.5, device=device)
+    overflowed = ints([0], device)
+    queue = queues.queue(pages.device)
+    queue.checked_rope_append(*pages, q, k, v, ints([0], device), rotation, overflowed)
+    assert overflowed.tolist() == [1]
