@@ -27,6 +27,7 @@ from kvext.nn.cache_types import CacheTypes
 from kvext.nn.decoder import Decoder
 from kvext.ops import devices
 from kvext.options import Options
+from kvext.runtime.layout import row_sizes
 from kvext.runtime.runtime import Runtime
 from kvext.sampling.token_rules import TokenRules
 from kvext.settings import Settings
@@ -87,9 +88,12 @@ class ModelCore:
             self.precision["quantize"] = quantize
         if cache_dtype != "auto":
             self.precision["cache_dtype"] = cache_dtype
-        self._cache_types = CacheTypes(arch, weights, self._backend, cache_dtype == "int8")
+        self._cache_types = CacheTypes(arch, weights, self._backend)
+        if cache_dtype == "int8":
+            self._cache_types.use_int8(functools.partial(row_sizes, arch))
         decoder = Decoder(arch, weights, self._backend, self._cache_types.chosen)
         self.runtime = Runtime(decoder, max_cache_bytes, prefix_cache)
+        self.runtime.watches_overflow = self._cache_types.may_overflow()
         self.disk: DiskCache | None = None
         if folder:
             folder.open()
@@ -118,6 +122,8 @@ class ModelCore:
         def read() -> Adapter:
             adapter = read_adapter(source, self.runtime.architecture, self._backend, base, encoder)
             self._cache_types.check(adapter, source.name)
+            if self._cache_types.may_overflow(adapter):
+                self.runtime.watches_overflow = True
             return adapter
 
         # Its weights must be allocated and copied on the stream that will read them.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import warnings
 
 import numpy as np
@@ -207,3 +208,48 @@ def test_kv_that_was_saved_too_coarsely_is_computed_again(tmp_path, monkeypatch)
     assert np.array_equal(loaded.get_sequence(0), TOKENS)
     assert mean_kl(checkpoint.logits(TOKENS), loaded.get_logits()) < 1e-4
     assert model.cache_stats().computed_tokens == len(TOKENS)
+
+
+def with_int8_only_in(monkeypatch, layers):
+    holds = cache_types.CacheTypes._holds
+
+    def only_there(self, index, dtype, *more):
+        return (dtype != torch.int8 or index in layers) and holds(self, index, dtype, *more)
+
+    monkeypatch.setattr(cache_types.CacheTypes, "_holds", only_there)
+
+
+@pytest.mark.filterwarnings("ignore:.* int8 cannot hold")
+@pytest.mark.parametrize("name", ["gemma3", "qwen2_windowed", "llama"])
+def test_every_layer_that_takes_int8_saves_memory(name, monkeypatch):
+    def loaded(layers):
+        """Return the layers that take int8, if those could, and the bytes that a row then holds."""
+        with monkeypatch.context() as patch:
+            with_int8_only_in(patch, layers)
+            model = tiny(name).load(dtype="auto", cache_dtype="int8")
+        with new_generator(model, TOKENS[:16]):
+            n_bytes = model.cache_stats().used_bytes
+        return {i for i, dtype in enumerate(types_of(model)) if dtype == torch.int8}, n_bytes
+
+    n_layers = tiny(name).reference.config.num_hidden_layers
+    for flags in itertools.product([False, True], repeat=n_layers):
+        taken, n_bytes = loaded(set(itertools.compress(range(n_layers), flags)))
+        assert all(n_bytes < loaded(taken - {layer})[1] for layer in taken)
+    assert len(taken) == n_layers
+
+
+def test_a_file_with_int8_where_it_saves_nothing_still_loads(tmp_path, monkeypatch):
+    with_int8_only_in(monkeypatch, {0})
+    load = functools.partial(tiny("gemma3").load, dtype="auto", cache_dtype="int8")
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr("kvext.core.row_sizes", lambda _, types: [-len(set(types.values()))])
+        generator = new_generator(model := load(), TOKENS[:40])
+    assert types_of(model)[0] == torch.int8
+    generator.save(path := tmp_path / "state")
+    with pytest.warns(UserWarning, match="in the others it would save no memory"):
+        loaded = kvext.Generator.load(model := load(), path)
+    assert torch.int8 not in types_of(model)
+    for each in generator, loaded:
+        each.append_tokens([5])
+    assert mean_kl(generator.get_logits(), loaded.get_logits()) < 1e-4
+    assert model.cache_stats().computed_tokens == 1

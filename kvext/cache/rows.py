@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from kvext.cache.geometry import MARGIN, Geometry
 from kvext.cache.images import CAUSAL, IMAGE, ImageRule, Images, Span, truncated
-from kvext.cache.pool import PagePool
+from kvext.cache.pool import PagePool, held
 from kvext.cache.prefix_index import PrefixIndex
 from kvext.cache.row import Holdings, Row, alive
 from kvext.cache.savepoint import RowSavepoint
@@ -47,7 +47,7 @@ class Rows:
         self.geometry = Geometry(page_size, windows, margin, snapshot_pages)
         self.index = PrefixIndex(self.geometry)
         pool.keep_indexed(self.index, on_evict=self.index.forget)
-        self.swap = Swap(pool)
+        self.swap = Swap(pool, self.n_groups)
         self._live: dict[weakref.ref[Row], Holdings] = {}
         # Python may collect a row in the middle of any operation, so a dead row is only queued.
         self._dead: deque[weakref.ref[Row]] = deque()
@@ -278,6 +278,23 @@ class Rows:
         for row in self.live():
             self._cut_table(row)
         self.pool.recount(holdings.all_pages() for holdings in self._live.values())
+
+    def irreplaceable(self) -> list[Row]:
+        """Return the rows whose K/V cannot be computed again: compacted ones, and their backups."""
+        if self.snapshot_pages:  # A recurrent model cannot compact.
+            return []
+        return [*(row for row in self.live() if row.gaps), *self.swap.backups()]
+
+    def vacate(self) -> None:
+        """Empty the pool. K/V that cannot be computed again waits in host memory."""
+        self.repair()
+        kept = set(self.irreplaceable())
+        for row in self.live():
+            if row not in kept:
+                self.pause(row)  # This may make a backup.
+        rows = self.irreplaceable()
+        self.swap.swap_out(rows, {page for row in rows for page in held(row.pages)})
+        self.release_unused()
 
     def release_unused(self) -> None:
         """Give back the memory of every page that no row holds."""

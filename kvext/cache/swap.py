@@ -3,6 +3,8 @@
 A savepoint's backup must never be the reason that an edit is refused: compacting, above all, is
 the way out of a full pool. A row that is restored from a backup takes over its swapped pages as
 they are, so an undo needs no room in the pool. They come back when the row is next used.
+
+Compacted rows also wait in host memory while the pool's pages change their layout.
 """
 
 import weakref
@@ -20,8 +22,9 @@ T = TypeVar("T")
 class Swap:
     """Knows which rows are backups, and makes them give way when the pool is full."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool, n_groups: int) -> None:
         self._pool = pool
+        self._n_groups = n_groups
         self._backups: set[weakref.ref[Row]] = set()
 
     def add_backup(self, backup: Row) -> None:
@@ -40,7 +43,7 @@ class Swap:
         try:
             return attempt()
         except CacheFullError:
-            if not self._swap_out(n_wanted, rewritten):
+            if not self._swap_out_backups(n_wanted, rewritten):
                 raise
         return attempt()
 
@@ -53,8 +56,8 @@ class Swap:
         pool = self._pool
         pages = self.take(len(row.swapped))
         page_of = {}
-        for page, contents in zip(pages, row.swapped.values(), strict=True):
-            pool.store.write_page(page, contents)
+        for page, (entry, contents) in zip(pages, row.swapped.items(), strict=True):
+            pool.store.page_in(page, entry % self._n_groups, contents)
             page_of[id(contents)] = page
         for other in live:
             for entry, contents in list(other.swapped.items()):
@@ -64,18 +67,22 @@ class Swap:
                     pool.share([other.pages[entry]])
         pool.release(pages)
 
-    def _swap_out(self, n_wanted: int, rewritten: Collection[int]) -> bool:
+    def swap_out(self, rows: Iterable[Row], pages: Iterable[int]) -> None:
+        """Have the rows hold copies in host memory in place of those pages."""
+        contents = {page: self._pool.store.page_out(page) for page in pages}
+        for row in rows:
+            for entry, page in enumerate(row.pages):
+                if page in contents:
+                    row.swapped[entry] = contents[page]
+                    row.pages[entry] = FREED
+                    self._pool.release([page])
+
+    def _swap_out_backups(self, n_wanted: int, rewritten: Collection[int]) -> bool:
         """Swap out the pages that only backups hold, and return whether there were any."""
         pool = self._pool
         backups = self.backups()
         backed_up = [page for backup in backups for page in backup.pages]
         pages = pool.freed_by([*backed_up, *set(backed_up).intersection(rewritten)])
         pool.require(n_wanted - len(pages))
-        contents = {page: pool.store.read_page(page) for page in pages}
-        for backup in backups:
-            for entry, page in enumerate(backup.pages):
-                if page in contents:
-                    backup.swapped[entry] = contents[page]
-                    backup.pages[entry] = FREED
-                    pool.release([page])
+        self.swap_out(backups, pages)
         return bool(pages)

@@ -75,6 +75,7 @@ def _gather(rows: Rows, row: Row, indices: list[int], first: int) -> int:
 def _could_make_writable(rows: Rows, row: Row, indices: range) -> bool:
     rows.collect()  # so that the pages of rows that are gone do not count as shared
     try:
+        rows.swap_in(row)
         allocation.make_writable(rows, row, indices)
     except CacheFullError:
         return False

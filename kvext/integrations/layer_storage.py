@@ -90,6 +90,9 @@ class LayerStorage:
 
     def append(self, k: Tensor, v: Tensor) -> tuple[RowPages, RowPages]:
         count = k.shape[2]
+        k_dtype, v_dtype = (p.block.dtype for p in self.pages) if self.pages else [self._dtype] * 2
+        _check_range("k", k, k_dtype)
+        _check_range("v", v, v_dtype)
         if not self.pages:
             self.pages = RowPages(k, self._dtype), RowPages(v, self._dtype)
         elif count > 1:
@@ -146,6 +149,21 @@ def _without_tokens(entries: Tensor) -> tuple[int, ...]:
     """Return the tensor's shape without its axis of tokens."""
     batch, heads, _, head_dim = entries.shape
     return batch, heads, head_dim
+
+
+def _check_range(name: str, new: Tensor, dtype: torch.dtype | None) -> None:
+    """Raise if the cache's type is narrower than that of the entries, and cannot hold them."""
+    if dtype is None or dtype == new.dtype or not new.numel():
+        return
+    limit = torch.finfo(dtype).max
+    # Bfloat16 has the range of float32 but for its rounding, which is not worth a wait on a GPU.
+    if limit < torch.finfo(new.dtype).max / 2:
+        largest = float(new.abs().max())
+        if largest > limit:
+            raise InputError(
+                f"{name} has a value of magnitude {largest:g}, but the cache is {dtype}, which "
+                f"holds at most {limit:g}: make the cache with dtype={new.dtype}"
+            )
 
 
 def _check_queries(q: Tensor, k: Tensor) -> None:

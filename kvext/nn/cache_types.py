@@ -3,10 +3,15 @@
 Some models have biases of several hundred in their keys, whose rounding would drown the differences
 between scores. A few fixed inputs go through each layer's matrices to find such layers: random
 signs, and tokens' embeddings, which show any residual channel that is always large.
+
+The estimate can miss a value beyond float16's range. The runtime widens a layer that meets one.
 """
 
+import functools
 import math
+import operator
 import warnings
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +21,7 @@ from torch.nn.functional import rms_norm
 
 from kvext.nn.adapter import Adapter, padded_rank
 from kvext.nn.architecture import Architecture
+from kvext.nn.rope import LONG, SHORT, Rope
 from kvext.nn.weights import Weights
 from kvext.ops.backend import Backend
 
@@ -24,6 +30,8 @@ _N_PROBES = 4  # of each kind
 # the logits move by more than the type moves them in an ordinary model.
 _MOST_NOISE = {torch.float16: 0.004, torch.bfloat16: 0.032, torch.int8: 0.04}
 _ADAPTER_SLACK = 2  # so that an ordinary adapter on a layer near the limit is not reported
+_BOUND_SLACK = 1.5  # Rope can put the length of a pair into one element, and products are rounded.
+_HEAD_NORMS = "q_norm", "k_norm", "v_norm"
 
 
 class _Samples(NamedTuple):
@@ -41,28 +49,94 @@ class _Samples(NamedTuple):
 class CacheTypes:
     """Chooses the narrowest safe type for each layer's K/V. The result is in `chosen`."""
 
-    def __init__(
-        self, arch: Architecture, weights: Weights, backend: Backend, asks_int8: bool
-    ) -> None:
+    def __init__(self, arch: Architecture, weights: Weights, backend: Backend) -> None:
         self._arch = arch
         self._weights = weights
         self._backend = backend
-        choices = [backend.kv_dtype, torch.float32]
-        if asks_int8:
-            choices.insert(0, torch.int8)
-        self.chosen = dict.fromkeys(arch.kv_caches, torch.float32)
-        if choices[0] == torch.float32:
-            return
-        self._probes = self._make_probes()
-        for index in self.chosen:
-            samples = self._samples(index)
-            self.chosen[index] = next(t for t in choices if self._holds(index, t, samples))
-        n_wider = sum(dtype != torch.int8 for dtype in self.chosen.values())
-        if asks_int8 and 2 * n_wider > len(self.chosen):
-            message = (
-                f"{n_wider} of {len(self.chosen)} layers have keys or values that int8 cannot hold"
-            )
+        self.chosen = dict.fromkeys(arch.kv_caches, backend.kv_dtype)
+        if backend.kv_dtype != torch.float32:
+            for index, dtype in self.chosen.items():
+                if not self._holds(index, dtype, self._samples(index)):
+                    self.chosen[index] = torch.float32
+
+    def use_int8(self, sizes_of: Callable[[Mapping[int, torch.dtype]], tuple[int, ...]]) -> None:
+        """Choose int8 for each layer that it can hold, and where it saves memory.
+
+        All pages have one size, so a narrower layer may only leave a gap in its page. `sizes_of`
+        gives the bytes that rows of some lengths take, if the layers have those types.
+        """
+        wider = self.chosen
+        fitting = [index for index in wider if self._holds(index, torch.int8, self._samples(index))]
+        chosen = wider | dict.fromkeys(fitting, torch.int8)
+        for layers in fitting, *([index] for index in fitting):  # all at once, and then each alone
+            without = chosen | {index: wider[index] for index in layers}
+            if all(map(operator.le, sizes_of(without), sizes_of(chosen))):
+                chosen = without
+        self.chosen = chosen
+        n_unfit = len(wider) - len(fitting)
+        message = f"{n_unfit} of {len(wider)} layers have keys or values that int8 cannot hold"
+        if fitting and chosen == wider:
+            warnings.warn(f"{message}, and in the others it would save no memory", stacklevel=2)
+        elif 2 * n_unfit > len(wider):
             warnings.warn(f"{message}, so they keep a wider type", stacklevel=2)
+
+    def may_overflow(self, adapter: Adapter | None = None) -> bool:
+        """Return False only if no input can take a float16 layer's q, k or v out of range.
+
+        On the host it costs nothing to watch for that, so no proof is attempted there.
+        """
+        narrow = {index for index, dtype in self.chosen.items() if dtype == torch.float16}
+        if self._backend.is_host or not narrow:
+            return bool(narrow)
+        layers = [
+            index
+            for index, attention in self._arch.attentions.items()
+            if (index in narrow or attention.kv_source in narrow)
+            and (adapter is None or (index, "qkv") in adapter.parts)
+        ]
+        largest = torch.finfo(torch.float16).max
+        return not all(self._bound(index, adapter) < largest for index in layers)
+
+    @torch.inference_mode()
+    def _bound(self, index: int, adapter: Adapter | None) -> float:
+        """Return a magnitude that no element of the layer's q, k or v can pass.
+
+        Before its gain, a normed vector of n elements has a length of at most sqrt(n). So an output
+        is at most that times the length of its row of weights, plus its value for a zero vector.
+        """
+        attention = self._arch.attentions[index]
+        norms = self._weights.layers[index].norms
+        gain, bias = norms["mixer_norm"].weight, norms["mixer_norm"].bias
+        zero = torch.zeros_like(gain)[None]
+        offsets = self._qkv(index, zero if bias is None else bias[None], adapter)[0]
+        rows = self._qkv(index, gain.diag(), adapter) - self._qkv(index, zero, adapter)
+        bounds = rows.norm(dim=0) * math.sqrt(len(gain)) + offsets.abs()
+        largest = []
+        for key, part in zip(_HEAD_NORMS, bounds.split(attention.qkv_sizes), strict=True):
+            if key in norms:
+                part = norms[key].weight.abs() * math.sqrt(attention.head_dim)
+                part += 0 if (head_bias := norms[key].bias) is None else head_bias.abs()
+            largest.append(part.max())
+        factor = _magnitude(attention.rope, 0)
+        if attention.query_scale:
+            factor *= _magnitude(attention.query_scale, self._arch.context_length - 1)
+        return float(torch.stack(largest).max()) * factor * _BOUND_SLACK
+
+    def _qkv(self, index: int, x: Tensor, adapter: Adapter | None) -> Tensor:
+        """Return the layer's q, k and v for inputs that are already normed, end to end."""
+        attention = self._arch.attentions[index]
+        backend = self._backend
+        queue = backend.queue()
+        qkv = x.new_zeros(len(x), sum(attention.qkv_sizes))
+        out = qkv if attention.kv_source is None else qkv[:, : attention.qkv_sizes[0]]
+        x = x.to(backend.activation_dtype)
+        backend.multiply(queue, out, x, self._weights.layers[index].matrices["qkv"])
+        if adapter:
+            update = adapter.parts[index, "qkv"]
+            low = x.new_empty(len(x), padded_rank(update.rank))[:, : update.rank]
+            backend.multiply(queue, low, x, update.down)
+            update.add_ups(backend, queue, out, low, None)
+        return qkv
 
     def check(self, adapter: Adapter, name: str) -> None:
         """Warn if the adapter's K/V do not fit a layer's type, which can no longer change."""
@@ -79,8 +153,9 @@ class CacheTypes:
                 )
                 return
 
-    def _make_probes(self) -> Tensor:
-        """Return the fixed inputs, [2 * _N_PROBES, hidden_size], each with an RMS of 1."""
+    @functools.cached_property
+    def _probes(self) -> Tensor:
+        """The fixed inputs, [2 * _N_PROBES, hidden_size], each with an RMS of 1."""
         hidden_size = self._arch.hidden_size
         device = self._backend.device
         ids = np.random.default_rng(0).integers(0, self._arch.vocab_size, _N_PROBES)
@@ -94,18 +169,9 @@ class CacheTypes:
     def _samples(self, index: int, adapter: Adapter | None = None) -> _Samples:
         attention = self._arch.attentions[index]
         weights = self._weights.layers[index]
-        backend = self._backend
-        queue = backend.queue()
         norm = weights.norms["mixer_norm"]
         x = self._probes * norm.weight + (0 if norm.bias is None else norm.bias)
-        qkv = x.new_empty(len(x), sum(attention.qkv_sizes))
-        x = x.to(backend.activation_dtype)
-        backend.multiply(queue, qkv, x, weights.matrices["qkv"])
-        if adapter:
-            update = adapter.parts[index, "qkv"]
-            low = x.new_empty(len(x), padded_rank(update.rank))[:, : update.rank]
-            backend.multiply(queue, low, x, update.down)
-            update.add_ups(backend, queue, qkv, low, None)
+        qkv = self._qkv(index, x, adapter)
 
         def normed(key: str, heads: Tensor) -> Tensor:
             if key in weights.norms:
@@ -164,6 +230,14 @@ class CacheTypes:
         # An input that lines up with a row of weights gives sqrt(hidden_size) times the usual size.
         may_overflow = largest * math.sqrt(self._arch.hidden_size) > limits.max
         return not (is_tiny or may_overflow)
+
+
+def _magnitude(rope: Rope, position: int) -> float:
+    """Return the most by which the rope lengthens a vector at that position, and at least 1."""
+    regimes = [SHORT] if rope.threshold is None else [SHORT, LONG]
+    rotation = np.empty((len(regimes), 2, rope.n_pairs), np.float32)
+    rope.rotate(rotation, [position] * len(regimes), regimes)
+    return float(np.hypot(rotation[:, 0], rotation[:, 1]).max(initial=1))
 
 
 def _signs(*shape: int) -> Tensor:

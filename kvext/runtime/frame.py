@@ -192,7 +192,8 @@ class Frame:
         return selected.normed
 
     def _cache(self, storage: PageStorage, groups: list[StepIndices]) -> StepCache:
-        return StepCache(groups, storage.layers, States(storage.cells, *self._state_indices))
+        states = States(storage.cells, *self._state_indices)
+        return StepCache(groups, storage.layers, states, storage.overflow_flags.by_layer)
 
     def _load(self, step: Step) -> None:
         """Copy the step into the input buffers."""

@@ -10,6 +10,7 @@ import torch
 
 from kvext.cache.geometry import MARGIN
 from kvext.checks import ceil_div
+from kvext.nn.architecture import Architecture
 
 PAGE_SIZE = 16
 _MOST_SPLITS = 8  # the most groups that the layers with one window are meant to form
@@ -69,9 +70,8 @@ def grouped(layers: Mapping[int, LayerCache], context_length: int) -> tuple[list
         return groups
 
     def cost(page_bytes: int) -> float:
-        spans = [g.window + MARGIN if g.window else context_length for g in packed(page_bytes)]
-        n_tokens = sum(min(span, context_length) for span in spans)
-        return page_bytes * n_tokens * (1 + _GROUP_COST * len(spans))
+        groups = packed(page_bytes)
+        return page_bytes * _n_slots(groups, context_length) * (1 + _GROUP_COST * len(groups))
 
     # Each candidate is the size of a page that holds an n-th of the layers with one window.
     choices = set()
@@ -80,3 +80,19 @@ def grouped(layers: Mapping[int, LayerCache], context_length: int) -> tuple[list
         choices.add(max(*sizes.values(), sum(sizes[index] for index in in_one_page)))
     best = min(sorted(choices), key=cost)
     return packed(best), best
+
+
+def _n_slots(groups: list[Group], context_length: int) -> int:
+    """Return how many slots a row of full length holds, in all groups."""
+    spans = [group.window + MARGIN if group.window else context_length for group in groups]
+    return sum(min(span, context_length) for span in spans)
+
+
+def row_sizes(arch: Architecture, types: Mapping[int, torch.dtype]) -> tuple[int, int]:
+    """Return the bytes that a row takes if its layers have those types: at one page, and full."""
+    groups, page_bytes = grouped(layer_caches(arch, types), arch.context_length)
+    return page_bytes * len(groups), page_bytes * _n_slots(groups, arch.context_length) // PAGE_SIZE
+
+
+def layer_caches(arch: Architecture, types: Mapping[int, torch.dtype]) -> dict[int, LayerCache]:
+    return {index: LayerCache(*arch.kv_caches[index], dtype) for index, dtype in types.items()}

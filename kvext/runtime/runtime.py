@@ -1,7 +1,8 @@
 """One model's decoder, pages and planner: rows in, logits out."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -14,8 +15,9 @@ from kvext.cache.rows import Rows
 from kvext.cache.step import Step
 from kvext.errors import CacheFullError
 from kvext.nn.decoder import Decoder
+from kvext.runtime import widening
 from kvext.runtime.frame import Frame, Shape
-from kvext.runtime.layout import PAGE_SIZE, LayerCache
+from kvext.runtime.layout import PAGE_SIZE, layer_caches
 from kvext.runtime.logits import Logits, RowLogits, split_rows
 from kvext.runtime.observer import UNOBSERVED, Observer
 from kvext.runtime.storage import PageStorage
@@ -47,6 +49,12 @@ class Chunking(NamedTuple):
     before_pass: Callable[[], object] = lambda: None  # It may raise, to cancel the call.
     stops_after_one: bool = False
     observer_of: Callable[[Step], Observer] | None = None
+    # It is called if the passes start again, after which an observer sees the same tokens again.
+    on_restart: Callable[[], object] = lambda: None
+
+
+class _LayoutChangedError(Exception):
+    """Layers were widened in the middle of a call, so its plan no longer holds."""
 
 
 class Runtime:
@@ -55,10 +63,7 @@ class Runtime:
     def __init__(self, decoder: Decoder, most_bytes: int | None, reuses_prefixes: bool) -> None:
         self.architecture = arch = decoder.architecture
         self._decoder = decoder
-        caches = {
-            index: LayerCache(*arch.kv_caches[index], dtype)
-            for index, dtype in decoder.cache_types.items()
-        }
+        caches = layer_caches(arch, decoder.cache_types)
         self.storage = storage = PageStorage(
             caches, decoder.n_cells, arch.context_length, decoder.backend, most_bytes
         )
@@ -76,6 +81,9 @@ class Runtime:
         shape = decoder.backend.most_replayed_tokens, arch.vocab_size
         self._replay_logits = torch.empty(shape, dtype=torch.float32, device=decoder.backend.device)
         self._computed_tokens = 0
+        # Whether each pass is followed by a look at the overflow flags. On a GPU that is a wait, so
+        # it is turned off where the weights rule an overflow out.
+        self.watches_overflow = True
         # The pool's count of pages taken at which the available memory is next measured.
         self._next_measurement = 0 if most_bytes is None else math.inf
         self.transactions = Transactions(self.rows, decoder.backend)
@@ -135,6 +143,11 @@ class Runtime:
 
         self.transactions.run(release)
 
+    def widen(self, layers: Collection[int]) -> None:
+        """Give those float16 layers float32 K/V from now on. This must run in a transaction."""
+        self._frames.clear()
+        widening.widen(self.rows, self.storage, layers)
+
     def stats(self) -> CacheStats:
         return self.transactions.run(self._stats)
 
@@ -188,7 +201,33 @@ class Runtime:
 
         After each pass, `on_results` gets that pass's logits, [n, vocab_size], and for each of them
         the index of its row in `wanted`. After a CacheFullError, the caller may try again.
+
+        If K/V overflows float16, its layer is widened and the rows are computed again.
         """
+        given: list[int] = []  # the target of each logit that `on_results` has had
+        repeats: Counter[int] | None = None  # of those, how many a new attempt has yet to pass
+
+        def give(targets: list[int], results: torch.Tensor) -> None:
+            if repeats:
+                targets, results = _without_repeats(targets, results, repeats)
+            if targets:
+                given.extend(targets)
+                on_results(targets, results)
+
+        while True:
+            try:
+                return self._attempt(wanted, chunking, give, hidden)
+            except _LayoutChangedError:
+                repeats = Counter(given)
+                chunking.on_restart()
+
+    def _attempt(
+        self,
+        wanted: Mapping[Row, int],
+        chunking: Chunking,
+        on_results: Callable[[list[int], torch.Tensor], None],
+        hidden: bool,
+    ) -> None:
         n_pages_taken = self.rows.pool.n_taken
         if n_pages_taken >= self._next_measurement:
             self._limit_idle_pages()
@@ -196,7 +235,7 @@ class Runtime:
             wanted,
             self.chunk_size(chunking.size),
             chunking.stops_after_one,
-            self.transactions.let_others_in,
+            self._let_others_in,
         )
         try:
             for step in steps:
@@ -204,6 +243,10 @@ class Runtime:
                 step.wants_hidden = hidden
                 observer = chunking.observer_of(step) if chunking.observer_of else UNOBSERVED
                 results = self._run(step, observer)
+                # The planner has not yet counted this step's K/V as cached, nor indexed it.
+                if self.watches_overflow and (layers := self.storage.overflow_flags.take()):
+                    self.widen(layers)
+                    raise _LayoutChangedError
                 if results is not None:
                     on_results(step.logit_targets, results)
         except CacheFullError:
@@ -214,6 +257,12 @@ class Runtime:
     def logits_of(self, states: torch.Tensor, row: Row) -> torch.Tensor:
         """Return the logits for the final normed states of some of the row's tokens."""
         return self._decoder.logits_of(states, row.adapter)
+
+    def _let_others_in(self) -> None:
+        caches = self.storage.caches
+        self.transactions.let_others_in()
+        if self.storage.caches is not caches:
+            raise _LayoutChangedError
 
     def chunk_size(self, asked: int) -> int:
         """Return the most tokens in a pass. 0 asks for the back end's own limit."""
@@ -248,3 +297,17 @@ class Runtime:
                 del self._frames[next(iter(self._frames))]
         self._computed_tokens += len(step.tokens)
         return logits
+
+
+def _without_repeats(
+    targets: list[int], results: torch.Tensor, repeats: Counter[int]
+) -> tuple[list[int], torch.Tensor]:
+    """Leave out each target's first `repeats[target]` results, and count those off."""
+    kept = []
+    for index, target in enumerate(targets):
+        if repeats[target]:
+            repeats[target] -= 1
+        else:
+            kept.append(index)
+    on_device = torch.tensor(kept, dtype=torch.int64, device=results.device)
+    return [targets[index] for index in kept], results[on_device]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,9 +15,33 @@ from kvext.ops.backend import CELL, Backend, Int8Pages, LayerPages
 from kvext.runtime.layout import PAGE_SIZE, LayerCache, grouped
 
 
+class OverflowFlags:
+    """Holds a flag for each layer, which its append kernel sets when it has to clamp a value."""
+
+    def __init__(self, n_layers: int, device: torch.device) -> None:
+        self._flags = torch.zeros(n_layers, dtype=torch.int32, device=device)
+        self.by_layer = self._flags.split(1)
+
+    def take(self) -> list[int]:
+        """Return the layers whose flags are set, and clear those. On a GPU, this waits."""
+        flags = self._flags.tolist()
+        if not any(flags):
+            return []
+        self._flags.zero_()
+        return [layer for layer, flag in enumerate(flags) if flag]
+
+
+class PageCopy(NamedTuple):
+    """A page's bytes in host memory, and the types that its layers had at the time."""
+
+    contents: Tensor
+    caches: Mapping[int, LayerCache]
+
+
 class _Views(NamedTuple):
     """A block and all views of it. One assignment replaces them, so they always agree."""
 
+    caches: Mapping[int, LayerCache]
     block: Tensor
     cells: Tensor
     layers: dict[int, tuple[int, LayerPages]]
@@ -44,11 +68,12 @@ class PageStorage:
 
         `caches` has the layers that keep K/V, and `n_cells` is the size of a recurrent state.
         """
-        self.caches = caches
         self.n_cells = n_cells
         self._backend = backend
-        self.groups, self.page_bytes = grouped(caches, context_length)
-        self.most_pages = (sys.maxsize if most_bytes is None else most_bytes) // self.page_bytes
+        self.overflow_flags = OverflowFlags(max(caches) + 1, backend.device)
+        self._most_bytes = sys.maxsize if most_bytes is None else most_bytes
+        self.groups, page_bytes = grouped(caches, context_length)
+        self._hold_nothing(caches, page_bytes)
         self.snapshot_pages = ceil_div(n_cells * CELL * torch.float32.itemsize, self.page_bytes)
         least = len(self.groups) + 2 * self.snapshot_pages
         if self.most_pages < least:
@@ -57,7 +82,19 @@ class PageStorage:
                 f"max_cache_bytes is {most_bytes}, but one page of {PAGE_SIZE} tokens{states} "
                 f"{self.page_bytes * least}"
             )
-        self._hold(torch.empty(0, self.page_bytes, dtype=torch.uint8, device=backend.device))
+
+    @property
+    def caches(self) -> Mapping[int, LayerCache]:
+        """What each layer keeps. `widen` replaces it with another object."""
+        return self._views.caches
+
+    @property
+    def page_bytes(self) -> int:
+        return self._views.block.shape[1]
+
+    @property
+    def most_pages(self) -> int:
+        return self._most_bytes // self.page_bytes
 
     @property
     def block(self) -> Tensor:
@@ -75,10 +112,10 @@ class PageStorage:
 
     def grow(self, n_pages: int) -> None:
         if n_pages > len(self.block):
-            self._hold(self._backend.grow_block(self.block, n_pages, self.most_pages))
+            self._hold(self.caches, self._backend.grow_block(self.block, n_pages, self.most_pages))
 
     def shrink(self, n_pages: int) -> None:
-        self._hold(self._backend.shrink_block(self.block, n_pages))
+        self._hold(self.caches, self._backend.shrink_block(self.block, n_pages))
         self._backend.release_memory(self.block)
 
     def copy(self, source: int, target: int) -> None:
@@ -90,6 +127,39 @@ class PageStorage:
 
     def write_page(self, page: int, contents: Tensor) -> None:
         self.block[page].copy_(contents)
+
+    def page_out(self, page: int) -> PageCopy:
+        """Return a copy of a page of K/V that stays valid even if layers are widened."""
+        return PageCopy(self.read_page(page), self.caches)
+
+    def page_in(self, page: int, group: int, copy: PageCopy) -> None:
+        if copy.caches is self.caches:
+            return self.write_page(page, copy.contents)
+        start = 0
+        for layer in self.groups[group].layers:
+            cache = copy.caches[layer]
+            parts = _as_parts(copy.contents[None, None, start : start + cache.n_bytes], cache)
+            for index, part in enumerate(parts):
+                self.write(layer, index, [page], part[0])
+            start += cache.n_bytes
+
+    def page_bytes_if_widened(self, layers: Collection[int]) -> int:
+        caches = self._widened(layers)
+        sizes = [sum(caches[layer].n_bytes for layer in group.layers) for group in self.groups]
+        return max(self.page_bytes, *sizes)
+
+    def widen(self, layers: Collection[int]) -> None:
+        """Give those float16 layers float32, and drop all pages.
+
+        The groups and the number of pages in a snapshot stay, so page tables keep their form.
+        """
+        self._hold_nothing(self._widened(layers), self.page_bytes_if_widened(layers))
+
+    def _widened(self, layers: Collection[int]) -> dict[int, LayerCache]:
+        return {
+            layer: cache._replace(dtype=torch.float32) if layer in layers else cache
+            for layer, cache in self.caches.items()
+        }
 
     def move_slots(self, group: int, sources: list[int], targets: list[int]) -> None:
         """Copy K/V from each source slot to its target, in all layers of a group."""
@@ -131,14 +201,18 @@ class PageStorage:
     def _index(self, pages: list[int]) -> Tensor:
         return torch.tensor(pages, dtype=torch.int64, device=self.block.device)
 
-    def _hold(self, block: Tensor) -> None:
-        """Make `block` the storage."""
+    def _hold_nothing(self, caches: Mapping[int, LayerCache], page_bytes: int) -> None:
+        device = self._backend.device
+        self._hold(caches, torch.empty(0, page_bytes, dtype=torch.uint8, device=device))
+
+    def _hold(self, caches: Mapping[int, LayerCache], block: Tensor) -> None:
+        """Make `block` the storage of those layers."""
         runs: list[list[list[Tensor]]] = [[] for _ in self.groups]
         parts: dict[int, list[Tensor]] = {}
         layers: dict[int, tuple[int, LayerPages]] = {}
         for number, group in enumerate(self.groups):
             start = 0
-            for cache, run in itertools.groupby(group.layers, self.caches.__getitem__):
+            for cache, run in itertools.groupby(group.layers, caches.__getitem__):
                 indices = list(run)
                 end = start + len(indices) * cache.n_bytes
                 views = _as_parts(block[:, start:end].unflatten(1, (len(indices), -1)), cache)
@@ -148,7 +222,7 @@ class PageStorage:
                     layers[index] = number, _k_and_v(parts[index])
                 start = end
         cells = block.view(torch.float32).unflatten(1, (-1, CELL))
-        self._views = _Views(block, cells, layers, parts, runs)
+        self._views = _Views(caches, block, cells, layers, parts, runs)
 
 
 def _k_and_v(parts: list[Tensor]) -> LayerPages:

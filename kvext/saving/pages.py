@@ -103,6 +103,10 @@ class _KvTensor(NamedTuple):
     part: int  # an index into _PARTS
 
 
+def _dequantised(codes: Streamed, scales: Streamed) -> Streamed:
+    return Streamed(torch.float32, codes.shape, lambda at: codes.fetch(at) * scales.fetch(at))
+
+
 class _SavedRow(NamedTuple):
     """A row that is to be restored, with what the file says about it."""
 
@@ -149,11 +153,19 @@ class PageReader:
 
     def _find_layer_tensors(self) -> None:
         for layer, cache in self._runtime.storage.caches.items():
-            for part, (shape, dtype) in enumerate(cache.parts):
+            # An earlier release used int8 even in layers where that saved no memory.
+            was_int8 = f"{_PARTS[1]}.{layer}" in self._stored
+            stored_cache = cache._replace(dtype=torch.int8) if was_int8 else cache
+            tensors = []
+            for part, (shape, dtype) in enumerate(stored_cache.parts):
                 types = _FLOATS if dtype.is_floating_point else (dtype,)
                 n_pages = self._n_pages.get(cache.window)  # a window's first tensor sets it
                 tensor = self._stored.tensor(f"{_PARTS[part]}.{layer}", types, n_pages, *shape)
                 self._n_pages[cache.window] = tensor.shape[0]
+                tensors.append(tensor)
+            if stored_cache != cache:
+                tensors = [_dequantised(*tensors)]
+            for part, tensor in enumerate(tensors):
                 self._kv.append(_KvTensor(tensor, range(layer, layer + 1), part))
 
     def add(self, name: str, row: Row, n_cached: int) -> None:
@@ -186,6 +198,8 @@ class PageReader:
     def restore(self) -> None:
         """Take pages from the pool, fill them from the file, and give them to the added rows."""
         rows = self._runtime.rows
+        if self._rows and (layers := self._overflowing_layers()):
+            self._runtime.widen(layers)
         tables = [self._wanted_pages(saved) for saved in self._rows]
         needed = sorted({(group, at) for table in tables for group, at in table if at != FREED})
         rows.collect()
@@ -204,6 +218,19 @@ class PageReader:
                     rows.pool.share(snapshot_pages[number])
                     row.snapshots[length] = snapshot_pages[number]
         rows.pool.release(itertools.chain(kv_pages.values(), *snapshot_pages.values()))
+
+    def _overflowing_layers(self) -> set[int]:
+        """Return the float16 layers for which the file has values beyond that type's range."""
+        caches = self._runtime.storage.caches
+        largest = torch.finfo(torch.float16).max
+        found = set()
+        for kv in self._kv:
+            layers = [layer for layer in kv.layers if caches[layer].dtype == torch.float16]
+            if layers and kv.tensor.dtype != torch.float16:
+                pieces = (contents.float().abs() for _, contents in kv.tensor.pieces())
+                if any((magnitudes > largest).any() for magnitudes in pieces):
+                    found.update(layers)
+        return found
 
     def _restore_snapshots(self) -> dict[int, list[int]]:
         """Copy snapshots into the pool, and return their pages by their numbers in the file.

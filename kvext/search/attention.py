@@ -41,7 +41,7 @@ def mean_attention(
         return Observer(on_queries=add)
 
     row = sequence.fork().row
-    observed = chunking._replace(observer_of=observer_of)
+    observed = chunking._replace(observer_of=observer_of, on_restart=totals.zero_)
     runtime.forward({row: n_queries}, observed, lambda _targets, _states: None, hidden=True)
     means = totals.div_(n_queries).cpu().numpy()
     if not sequence.padding:

@@ -62,7 +62,8 @@ def prefill(
         if count <= MOST_KEPT and not source.row.tree:
             n_to_keep[source.row] = max(count, n_to_keep.get(source.row, 0))
     collector = StateCollector(n_to_keep)
-    compute_logits(runtime, distinct.values(), chunking._replace(observer_of=collector.observer))
+    observed = chunking._replace(observer_of=collector.observer, on_restart=collector.found.clear)
+    compute_logits(runtime, distinct.values(), observed)
     for sequence, source in sources.items():
         if sequence is not source:
             runtime.rows.share_prefix(sequence.row, source.row, source.row.n_cached)

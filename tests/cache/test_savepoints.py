@@ -33,7 +33,7 @@ class Pretend:
         pass
 
     def copy(self, source, target):
-        self.write_page(target, self.contents(source))
+        self.page_in(target, 0, self.contents(source))
 
     def move_slots(self, _, sources, targets):
         self.slots.update(zip(targets, [self.slots[slot] for slot in sources], strict=True))
@@ -41,11 +41,11 @@ class Pretend:
     def contents(self, page):
         return [self.slots.get(page * PAGE + offset) for offset in range(PAGE)]
 
-    def read_page(self, page):
+    def page_out(self, page):
         self.n_swapped += 1
         return self.contents(page)
 
-    def write_page(self, page, contents):
+    def page_in(self, page, _, contents):
         self.slots.update(enumerate(contents, page * PAGE))
 
     def run(self, *rows):

@@ -138,3 +138,16 @@ def test_steps_of_one_token_are_recorded_once_for_each_block(scale, monkeypatch)
     )
     torch.testing.assert_close(found, expected)
     assert len(made) == 2
+
+
+@pytest.mark.parametrize("given", [torch.float16, None], ids=["as dtype", "by the first K"])
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_value_that_the_caches_type_cannot_hold_is_refused(each_device, given, name):
+    layer = kvext.PagedCache(1, 1, 8, dtype=given)[0]
+    ones = torch.ones(1, 1, 1, 8, device=each_device)
+    layer.attend(ones.half(), ones.half(), ones.half())
+    entries = {"k": ones, "v": ones, name: ones * -70000}
+    with pytest.raises(ValueError, match=f"{name} has a value of magnitude 70000, .* 65504"):
+        layer.attend(ones, **entries)
+    assert layer.seq_len == 1
+    assert layer.update(ones * 65504, ones)[0].max().item() == 65504

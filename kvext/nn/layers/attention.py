@@ -1,6 +1,7 @@
 """Attention over a row's pages."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -150,17 +151,17 @@ class Attention:
         for key, part in ("v_norm", heads.v), ("q_norm", heads.q), ("k_norm", heads.k):
             if key in context.weights.norms:
                 context.normalise(key, part, part)
-        rotation = activations.rotations[self.rope]
-        context.queue.rope_append(*pages, heads.q, heads.k, heads.v, slots, rotation)
+        append = partial(context.queue.checked_rope_append, *pages, heads.q, heads.k, heads.v)
+        overflowed = context.cache.overflow_flags[self._kv_layer(context)]
+        append(slots, activations.rotations[self.rope], overflowed)
         if self.query_scale:
             # Without slots, the kernel stores nothing, and so changes only q.
-            scales = activations.rotations[self.query_scale]
-            context.queue.rope_append(
-                *pages, heads.q, heads.k, heads.v, activations.no_slots, scales
-            )
+            append(activations.no_slots, activations.rotations[self.query_scale], overflowed)
         return heads
 
+    def _kv_layer(self, context: LayerContext) -> int:
+        return context.layer_index if self.kv_source is None else self.kv_source
+
     def _pages(self, context: LayerContext) -> tuple[StepIndices, LayerPages]:
-        layer = context.layer_index if self.kv_source is None else self.kv_source
-        group, pages = context.cache.pages[layer]
+        group, pages = context.cache.pages[self._kv_layer(context)]
         return context.cache.groups[group], pages

@@ -20,6 +20,7 @@ class StepCache(NamedTuple):
     groups: Sequence[StepIndices]  # for each layer group
     pages: Mapping[int, tuple[int, LayerPages]]  # a layer's group, and its K and V, if it keeps any
     states: States
+    overflow_flags: Sequence[Tensor]  # int32 [1] for each layer: set if float16 cannot hold it
     on_queries: OnQueries | None = None  # only with a queue that runs each kernel at once
 
 
