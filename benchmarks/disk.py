@@ -108,7 +108,7 @@ def first_token(options: argparse.Namespace, cache_dir: Path) -> None:
 
 
 def llama(options: argparse.Namespace, slots: Path) -> None:
-    gguf = with_vocabulary(peer.hub_folder(options.model))
+    gguf = with_vocabulary(peer.hub_folder(options.model), into=slots)
     command = [options.llama_server, "-m", gguf, "--threads", options.threads, "--log-disable"]
     command += ["--parallel", 1, "--ctx-size", options.tokens + 256, "--slot-save-path", slots]
 
@@ -125,7 +125,7 @@ def llama(options: argparse.Namespace, slots: Path) -> None:
     def restored(is_cold: bool) -> float:
         with servers.running(*command) as server:
             if is_cold:
-                drop_from_system_cache(own_files(slots))
+                drop_from_system_cache([slots / "slot"])
             start = time.perf_counter()
             slot(server.url, "restore")
             assert ask(server.url, 1) <= N_ASKED

@@ -31,7 +31,7 @@ Messages = list[dict[str, str]]
 Engine = Callable[[list[Messages]], list[tuple[str, float]]]
 
 
-def with_vocabulary(folder: Path) -> Path:
+def with_vocabulary(folder: Path, into: Path = peer.EXPORTS) -> Path:
     def vocabulary(writer: gguf.GGUFWriter) -> None:
         definition = json.loads((folder / "tokenizer.json").read_bytes())
         ids, n_special = definition["model"]["vocab"], len(definition["added_tokens"])
@@ -41,8 +41,8 @@ def with_vocabulary(folder: Path) -> Path:
         writer.add_token_types([3] * n_special + [1] * (len(ids) - n_special))
         gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
-    peer.EXPORTS.mkdir(parents=True, exist_ok=True)
-    to_gguf.write_f16(folder, str(path := peer.EXPORTS / "served-F16.gguf"), vocabulary)
+    into.mkdir(parents=True, exist_ok=True)
+    to_gguf.write_f16(folder, str(path := into / "served-F16.gguf"), vocabulary)
     return path
 
 

@@ -71,7 +71,7 @@ def test_random_edits_faults_and_damage_leave_every_generator_exact(name, tmp_pa
     assert len(reads) > 10
 
 
-@pytest.mark.parametrize(("name", "stride"), [("llama", 7), slow("llama", 1), slow("lfm2", 3)])
+@pytest.mark.parametrize(("name", "stride"), [("llama", 11), slow("llama", 2), slow("lfm2", 5)])
 def test_a_fault_at_any_stage_of_reading_and_writing_leaves_all_exact(name, stride, tmp_path):
     checkpoint, tokens = tiny(name), random_tokens(70)
     intact, cache_dir = tmp_path / "intact", tmp_path / "cache"

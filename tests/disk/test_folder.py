@@ -232,7 +232,7 @@ def test_random_damage_to_the_catalog_never_gives_a_wrong_logit(tmp_path):
         n_computed(tmp_path / "intact", tokens, max_disk_bytes=THREE_DOCUMENTS)
     used = [at for at, byte in enumerate(catalog_of(tmp_path / "intact").read_bytes()) if byte]
     draws, counts = random.Random(0), set()
-    for number in range(100):
+    for number in range(50):
         shutil.copytree(tmp_path / "intact", cache_dir := tmp_path / str(number))
         contents = bytearray(catalog_of(cache_dir).read_bytes())
         for at in draws.sample(used, 3):

@@ -204,8 +204,8 @@ def _weights_of(kind, folder):
         folder.mkdir()
         write_gguf(path := folder / "model.gguf", "llama")
         return path, path
-    source = exported("llama") if kind == "export" else tiny("llama", shard_size="40KB").folder
-    shutil.copytree(source, folder)
+    checkpoint = exported("llama") if kind == "export" else tiny("llama", shard_size="40KB")
+    shutil.copytree(checkpoint.folder, folder)
     return folder, max(folder.glob("*.data" if kind == "export" else "*.safetensors"))
 
 

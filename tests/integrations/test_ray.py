@@ -50,6 +50,7 @@ def test_two_actors_give_the_results_of_one_process_though_one_is_killed(
             "question",
             n_actors=2,
             dtype="float32",
+            cache_dir=tmp_path / "kv",
             **OPTIONS,
         )
         .sort("id")
@@ -62,6 +63,7 @@ def test_two_actors_give_the_results_of_one_process_though_one_is_killed(
         assert ours == own | added
     assert (bad["error"], bad["tokens"]) == ("the prompt is empty", None)
     assert len(list(tmp_path.glob("actor *"))) == 3
+    assert list(tmp_path.glob("kv/kvext-cache/pages-*"))
 
 
 @pytest.mark.parametrize(
