@@ -22,6 +22,7 @@ from tests.checkpoints import (
     THRESHOLD,
     assert_close,
     generate,
+    mean_kl,
     new_generator,
     random_tokens,
     talker,
@@ -31,6 +32,7 @@ from tests.disk.folders import N_LEFT, PROMPT, ask, n_computed, page_files, quer
 from tests.dropin.exports import exported
 from tests.editing import images
 from tests.editing.faults import assert_pool_is_sound
+from tests.editing.test_overflow import LOUD, QUIET, loud
 from tests.loading.gguf_files import write_gguf
 
 FAMILIES = ["llama", "gemma3", "phi3_4k", "lfm2", "qwen3_5"]
@@ -102,6 +104,21 @@ def test_a_page_of_one_rope_regime_never_serves_the_other(tmp_path):
     prompts = [PROMPT[:THRESHOLD], PROMPT] * 2
     counts = [n_computed(tmp_path, tokens, checkpoint) for tokens in prompts]
     assert counts == [THRESHOLD, 200, THRESHOLD % 16 or 1, N_LEFT]
+
+
+def test_pages_from_before_and_after_a_layer_is_widened_are_kept_apart(tmp_path):
+    checkpoint, quiet = loud(), QUIET[:200]
+    overflowing = [*QUIET[:100], LOUD, *QUIET[100:199]]
+    counts = []
+    for _ in range(2):
+        model = checkpoint.load(dtype="auto", cache_dir=tmp_path)
+        for tokens in quiet, overflowing:
+            logits, count = ask(model, tokens)
+            assert mean_kl([checkpoint.logits(tokens)], [logits]) < 1e-4
+            counts.append(count)
+            model.flush_cache()
+    n_until_widened = 200 - 96  # Each model starts narrow, and so runs into the overflow.
+    assert counts == [200, n_until_widened + 200, N_LEFT, n_until_widened + N_LEFT]
 
 
 def test_an_adapter_has_pages_of_its_own_down_to_one_weight(tmp_path):
