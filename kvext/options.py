@@ -102,11 +102,11 @@ class Options:
         values = np.array([value for _, value in self.logit_bias], np.float32)
         return ids, values
 
-    @property
+    @functools.cached_property
     def slides(self) -> bool:
         return self.context_overflow == "slide"
 
-    @property
+    @functools.cached_property
     def speculates(self) -> bool:
         return bool(self.ngram_size or self.draft_runtime)
 

@@ -28,12 +28,13 @@ class Record:
 
     def log_undo(self, log: UndoLog) -> None:
         """Add to the log what puts this record back as it is now."""
-        fields = self.__dict__
-        log.append((dict.update, fields, fields.copy()))
-        for name in self.growing:
-            values = fields[name]
-            log.append((_cut_back, values, len(values)))
+        fields = self.__dict__.copy()
+        lengths = [*map(len, map(fields.__getitem__, self.growing))]
+        log.append((_put_back, self, (fields, lengths)))
 
 
-def _cut_back(values: list[Any], length: int) -> None:
-    del values[length:]
+def _put_back(record: Record, saved: tuple[dict[str, Any], list[int]]) -> None:
+    fields, lengths = saved
+    record.__dict__.update(fields)
+    for name, length in zip(record.growing, lengths, strict=True):
+        del fields[name][length:]

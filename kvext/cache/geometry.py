@@ -4,7 +4,6 @@ import bisect
 from collections.abc import Sequence
 
 from kvext.cache.row import FREED, Row
-from kvext.checks import ceil_div
 
 MARGIN = 512  # tokens that are kept before a window's start, so that most rewinds find their K/V
 
@@ -29,7 +28,7 @@ class Geometry:
 
     def entries_for(self, n_tokens: int) -> int:
         """Return the length of the page table that holds `n_tokens`."""
-        return ceil_div(n_tokens, self.page_size) * self.n_groups
+        return (n_tokens + self.page_size - 1) // self.page_size * self.n_groups
 
     def slots(self, pages: Sequence[int], group: int, indices: Sequence[int]) -> list[int]:
         """Return a group's slots for the tokens at `indices`, under the page table `pages`."""

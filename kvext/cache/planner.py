@@ -50,8 +50,9 @@ class Planner:
         is_recurrent = self._geometry.snapshot_pages > 0
 
         while first_wanted:
-            step = Step(slots=[[] for _ in self._geometry.windows])
-            runs = {}
+            step = Step(self._geometry.n_groups)
+            ends = {}
+            runs = {}  # only a recurrent model needs these
             for row, first in list(first_wanted.items()):
                 room = chunk_size - len(step.tokens)
                 if room <= 0:
@@ -63,11 +64,13 @@ class Planner:
                 if row.images:
                     end = image_steps.end_of_run(row, start, end)
                 self._add(step, row, start, end)
-                draft_start = min(len(row.tokens) - wanted[row] + 1, row.n_before_tree)
-                runs[row] = Run(start, end, [*shared_lengths.get(row, ()), draft_start])
-                n_logits = max(end - first, 0)
-                step.logit_index += range(len(step.tokens) - n_logits, len(step.tokens))
-                step.logit_targets += [targets[row]] * n_logits
+                ends[row] = end
+                if is_recurrent:
+                    draft_start = min(len(row.tokens) - wanted[row] + 1, row.n_before_tree)
+                    runs[row] = Run(start, end, [*shared_lengths.get(row, ()), draft_start])
+                if end > first:
+                    step.logit_index += range(len(step.tokens) - end + first, len(step.tokens))
+                    step.logit_targets += [targets[row]] * (end - first)
                 if end == len(row.tokens):
                     del first_wanted[row]
                 else:
@@ -76,13 +79,15 @@ class Planner:
 
             yield step
 
+            for row, end in ends.items():
+                self._commit(row, end, new_snapshots.get(row))
+            if waiting:
+                self._share_ready_prefixes(waiting)
+            if self._geometry.windowed_groups:
+                for row, end in ends.items():
+                    allocation.free_before_windows(self._rows, row, end)
             for row, run in runs.items():
-                self._commit(row, run.end, new_snapshots.get(row))
-            self._share_ready_prefixes(waiting)
-            for row, run in runs.items():
-                allocation.free_before_windows(self._rows, row, run.end)
-                if is_recurrent:
-                    snapshots.free_unwanted(self._rows, row, run)
+                snapshots.free_unwanted(self._rows, row, run)
             if once or not first_wanted:
                 return
             between()
@@ -107,7 +112,8 @@ class Planner:
         try:
             waiting = self._reuse_prefixes(first_wanted)
             running = [row for row in first_wanted if row not in waiting]
-            allocation.make_room(rows, running, list(stale.values()), self._n_after_waits(waiting))
+            n_more = self._n_after_waits(waiting) if waiting else 0
+            allocation.make_room(rows, running, list(stale.values()), n_more)
         except CacheFullError:
             for row, old in stale.items():
                 rows.share_prefix(row, old, old.n_cached)
@@ -132,14 +138,16 @@ class Planner:
         index = self._rows.index
         for row, first in first_wanted.items():
             self._rows.swap_in(row)
-            self._start(row, first)  # This drops K/V from which the row cannot resume.
+            if self._geometry.windowed_groups:
+                self._start(row, first)  # This drops K/V from which the row cannot resume.
             if self._reuses_prefixes and index.is_unsearched(row):
                 self._search_index(row, first)
         waiting = find_shared_prefixes(self._geometry, first_wanted)
         for row, first in first_wanted.items():
             if row.missed_key and row not in waiting and index.has_gained(row):
                 self._search_index(row, first)
-        self._share_ready_prefixes(waiting)
+        if waiting:
+            self._share_ready_prefixes(waiting)
         return waiting
 
     def _search_index(self, row: Row, first_wanted: int) -> None:
@@ -171,8 +179,9 @@ class Planner:
 
     def _add(self, step: Step, row: Row, start: int, end: int) -> None:
         """Add the row's tokens from `start` to `end` to the step, and reserve their slots."""
-        # A long append has no use for the margin that the row kept before its windows.
-        allocation.free_before_windows(self._rows, row, start)
+        if self._geometry.windowed_groups:
+            # A long append has no use for the margin that the row kept before its windows.
+            allocation.free_before_windows(self._rows, row, start)
         if end > row.n_cached:
             allocation.reserve(self._rows, row, end)
         row.n_reused = min(row.n_reused, start)

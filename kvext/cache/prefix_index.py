@@ -181,7 +181,10 @@ class PrefixIndex:
     def is_unsearched(self, row: Row) -> bool:
         """Return whether the row has changed since its last search, and still lacks a full page."""
         size = self._geometry.page_size
-        return row.n_cached // size < row.n_indexable // size and row.n_searched != len(row.tokens)
+        end_of_next_page = (row.n_cached // size + 1) * size
+        if len(row.tokens) < end_of_next_page:  # as in most decode steps
+            return False
+        return end_of_next_page <= row.n_indexable and row.n_searched != len(row.tokens)
 
     def has_gained(self, row: Row) -> bool:
         """Return whether the first page that the row's last search missed is here now."""

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvext.cache.row import Row
@@ -31,39 +30,39 @@ class Ancestry(NamedTuple):
     seen: int  # Bit j is set if it sees the key at `start + j`.
 
 
-@dataclass
 class Step:
     """The tokens of one forward pass, where their K/V lies, and which logits to return."""
 
-    # These lists have one entry for each token.
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    regimes: list[int] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)  # an index into `segments`
-    kv_lens: list[int] = field(default_factory=list)
-    adapters: list[Any] = field(default_factory=list)  # None stands for the base model
-    # For each layer group, each token's slot. It is -1 if the token's K/V is already stored.
-    slots: list[list[int]] = field(default_factory=list)
-    # These lists have one entry for each row.
-    segments: list[Segment] = field(default_factory=list)
-    segment_rows: list[Row] = field(default_factory=list)
-    page_tables: list["array[int]"] = field(default_factory=list)  # the rows' own, not copies
-    # In a recurrent model: the pages of each snapshot that the step reads or writes.
-    snapshots: list[Sequence[int]] = field(default_factory=list)
-    # For each row, the index in `snapshots` of the one that it starts from, or -1 for none.
-    sources: list[int] = field(default_factory=list)
-    # By a token's index in the step, the index in `snapshots` of the one to write after it.
-    targets: dict[int, int] = field(default_factory=dict)
-    # The tokens whose logits are wanted, and where in the result each goes.
-    logit_index: list[int] = field(default_factory=list)
-    logit_targets: list[int] = field(default_factory=list)
-    wants_hidden: bool = False  # whether to return final normed states in place of logits
-    # The vectors that replace some tokens' embeddings, by the token's index in the step.
-    embeddings: dict[int, Any] = field(default_factory=dict)
-    # For each token that sees later tokens of its image, by its index in the step: how many of
-    # its row's tokens there are up to that image's end.
-    image_ends: dict[int, int] = field(default_factory=dict)
-    # A grid's tokens all have its start in `positions`. Their rows and columns count from there.
-    grids: list[Grid] = field(default_factory=list)
-    # For each node of a tree that is no chain, by its index in the step.
-    ancestries: dict[int, Ancestry] = field(default_factory=dict)
+    def __init__(self, n_groups: int) -> None:
+        # These lists have one entry for each token.
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.regimes: list[int] = []
+        self.rows: list[int] = []  # an index into `segments`
+        self.kv_lens: list[int] = []
+        self.adapters: list[Any] = []  # None stands for the base model
+        # For each layer group, each token's slot. It is -1 if the token's K/V is already stored.
+        self.slots: list[list[int]] = [[] for _ in range(n_groups)]
+        # These lists have one entry for each row.
+        self.segments: list[Segment] = []
+        self.segment_rows: list[Row] = []
+        self.page_tables: list[array[int]] = []  # the rows' own, not copies
+        # In a recurrent model: the pages of each snapshot that the step reads or writes.
+        self.snapshots: list[Sequence[int]] = []
+        # For each row, the index in `snapshots` of the one that it starts from, or -1 for none.
+        self.sources: list[int] = []
+        # By a token's index in the step, the index in `snapshots` of the one to write after it.
+        self.targets: dict[int, int] = {}
+        # The tokens whose logits are wanted, and where in the result each goes.
+        self.logit_index: list[int] = []
+        self.logit_targets: list[int] = []
+        self.wants_hidden = False  # whether to return final normed states in place of logits
+        # The vectors that replace some tokens' embeddings, by the token's index in the step.
+        self.embeddings: dict[int, Any] = {}
+        # For each token that sees later tokens of its image, by its index in the step: how many
+        # of its row's tokens there are up to that image's end.
+        self.image_ends: dict[int, int] = {}
+        # A grid's tokens all have its start in `positions`. Rows and columns count from there.
+        self.grids: list[Grid] = []
+        # For each node of a tree that is no chain, by its index in the step.
+        self.ancestries: dict[int, Ancestry] = {}

@@ -55,12 +55,12 @@ class FrequencyRope(Rope):
     def rotate(
         self, out: NDArray[np.float32], positions: Sequence[int], regimes: Sequence[int]
     ) -> None:
-        chosen = np.asarray(regimes)
-        angles = np.asarray(positions, np.float32)[:, None] * self.frequencies[chosen]
+        angles = self.frequencies.take(regimes, 0)
+        angles *= np.asarray(positions, np.float32)[:, None]
         np.cos(angles, out=out[:, 0])
         np.sin(angles, out=out[:, 1])
-        if any(magnitude != 1 for magnitude in self.magnitudes):
-            out *= np.asarray(self.magnitudes, np.float32)[chosen, None, None]
+        if set(self.magnitudes) != {1}:
+            out *= np.asarray(self.magnitudes, np.float32).take(regimes)[:, None, None]
 
 
 @dataclass(frozen=True, eq=False)

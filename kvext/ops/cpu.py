@@ -104,7 +104,7 @@ class CpuBackend:
         recorder.replay(self._threads())
 
     def replay_size(self, segments: Sequence[Segment]) -> int | None:
-        n_tokens = sum(segment.size for segment in segments)
+        n_tokens = segments[-1].first + segments[-1].size
         return n_tokens if n_tokens <= self.most_replayed_tokens else None
 
     def wait(self) -> None:

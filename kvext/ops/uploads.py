@@ -5,11 +5,13 @@ from torch import Tensor
 
 
 def upload(target: Tensor, source: Tensor) -> None:
+    if target is source:
+        return
     if target.is_cuda:
         # A copy from unpinned memory would wait for the GPU. Torch keeps the pinned copy alive
         # until the GPU has read it.
         target.copy_(source.pin_memory(), non_blocking=True)
-    elif target is not source:
+    else:
         target.copy_(source)
 
 

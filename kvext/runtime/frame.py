@@ -17,6 +17,7 @@ from kvext.nn.rope import rotate_in_grid
 from kvext.ops.backend import States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
+from kvext.runtime.logits import Results, as_results
 from kvext.runtime.observer import Observer
 from kvext.runtime.storage import PageStorage
 
@@ -89,6 +90,7 @@ class Frame:
         self._logits = None
         if replay_logits is not None and shape.wants_all_logits:
             self._logits = replay_logits[: shape.n_tokens]
+            self._results = as_results(self._logits)
         self._masked = [run.adapter for run in shape.runs] if shape.masks_adapters else []
 
         # The inputs are views of one buffer, which is filled on the host and uploaded in one copy.
@@ -116,6 +118,11 @@ class Frame:
 
         on_host, rotations_on_host = views(self._host)
         self._inputs = {name: view.numpy() for name, view in on_host.items()}
+        # For each group, each row's page table. A memoryview takes an array with a plain copy.
+        self._tables = [
+            [table.data.cast("B").cast("i") for table in tables]
+            for tables in self._inputs["page_tables"]
+        ]
         self._rotations = [view.numpy() for view in rotations_on_host]
 
         inputs, rotations = views(self._device)
@@ -135,7 +142,7 @@ class Frame:
             runs = tuple(run._replace(mask=mask) for run, mask in zip(runs, masks, strict=True))
         self._activations = decoder.activations(tokens, positions, rotations, runs)
 
-    def run(self, step: Step, storage: PageStorage, observer: Observer) -> Tensor | None:
+    def run(self, step: Step, storage: PageStorage, observer: Observer) -> Results | None:
         """Run the step, and return any logits that it wants: float32 [n_wanted, vocab_size]."""
         decoder = self._decoder
         backend = decoder.backend
@@ -156,17 +163,19 @@ class Frame:
         if not n_wanted:
             return None
         if self._logits is not None:
-            return decoder.finish_logits(self._logits[:n_tokens].clone())
+            decoder.finish_logits(self._logits)
+            shared = self._results[:n_tokens]  # The next step overwrites it.
+            return shared.copy() if isinstance(shared, np.ndarray) else shared.clone()
         hidden = self._activations.normed[:n_tokens]
         runs = adapter_runs([step.adapters[index] for index in step.logit_index])
         if n_wanted < n_tokens:
             index = uploaded(torch.tensor(step.logit_index, device="cpu"), backend.device)
             hidden = self._run_selected(index, runs, storage) if stops_early else hidden[index]
         if step.wants_hidden:
-            return hidden.to(torch.float32, copy=True)
+            return as_results(hidden.to(torch.float32, copy=True))
         logits = hidden.new_empty(n_wanted, decoder.architecture.vocab_size, dtype=torch.float32)
         decoder.head(backend.queue(), self._activations, logits, hidden, runs)
-        return decoder.finish_logits(logits)
+        return as_results(decoder.finish_logits(logits))
 
     def _recording(self, storage: PageStorage) -> Kernels:
         """Return the recorded pass, and record it first if this is the frame's first step."""
@@ -205,7 +214,7 @@ class Frame:
             per_token[:_N_TOKEN_FIELDS, n_tokens:] = 0
             per_token[_N_TOKEN_FIELDS:, n_tokens:] = -1
         n_groups = len(self._groups)
-        for group, tables in enumerate(self._inputs["page_tables"]):
+        for group, tables in enumerate(self._tables):
             self._groups[group].segments = step.segments
             for table, pages in zip(tables, step.page_tables, strict=False):
                 table[: len(pages) // n_groups] = pages[group::n_groups]

@@ -18,7 +18,7 @@ from kvext.nn.decoder import Decoder
 from kvext.runtime import widening
 from kvext.runtime.frame import Frame, Shape
 from kvext.runtime.layout import PAGE_SIZE, layer_caches
-from kvext.runtime.logits import Logits, RowLogits, split_rows
+from kvext.runtime.logits import Logits, Results, RowLogits, on_host
 from kvext.runtime.observer import UNOBSERVED, Observer
 from kvext.runtime.storage import PageStorage
 from kvext.runtime.transactions import Transactions
@@ -116,7 +116,7 @@ class Runtime:
 
     def _n_pages_held(self) -> int:
         """Return how many pages take memory. On the host, one takes none until it is first used."""
-        return self.rows.pool.n_pages if self._decoder.backend.is_host else len(self.storage.block)
+        return self.rows.pool.n_pages if self._decoder.backend.is_host else self.storage.n_pages
 
     def __reduce__(self) -> NoReturn:
         # A copy would write to every page of the block, which is as large as the machine's memory.
@@ -165,9 +165,10 @@ class Runtime:
         """
         found: list[list[RowLogits]] = [[] for _ in wanted]
 
-        def collect(targets: list[int], logits: torch.Tensor) -> None:
-            for target, row_logits in zip(targets, split_rows(logits), strict=True):
-                found[target].append(row_logits)
+        def collect(targets: list[int], logits: Results) -> None:
+            # A strict zip would read past an array's end, where NumPy raises, which is slow.
+            for target, row_logits in zip(targets, logits, strict=False):
+                found[target].append(RowLogits(row_logits))
 
         self.forward(wanted, chunking, collect)
         return dict(zip(wanted, found, strict=True))
@@ -184,8 +185,8 @@ class Runtime:
         chunking = chunking._replace(size=min(chunking.size or most, most))
         unfilled = [iter(own) for own in places.values()]
 
-        def write(targets: list[int], results: torch.Tensor) -> None:
-            for target, values in zip(targets, results.cpu().numpy(), strict=True):
+        def write(targets: list[int], results: Results) -> None:
+            for target, values in zip(targets, on_host(results), strict=True):
                 next(unfilled[target])[:] = values
 
         self.forward(wanted, chunking, write, hidden)
@@ -194,7 +195,7 @@ class Runtime:
         self,
         wanted: Mapping[Row, int],
         chunking: Chunking,
-        on_results: Callable[[list[int], torch.Tensor], None],
+        on_results: Callable[[list[int], Results], None],
         hidden: bool = False,
     ) -> None:
         """Run what the rows lack for the logits of their last `wanted[row]` tokens.
@@ -207,7 +208,7 @@ class Runtime:
         given: list[int] = []  # the target of each logit that `on_results` has had
         repeats: Counter[int] | None = None  # of those, how many a new attempt has yet to pass
 
-        def give(targets: list[int], results: torch.Tensor) -> None:
+        def give(targets: list[int], results: Results) -> None:
             if repeats:
                 targets, results = _without_repeats(targets, results, repeats)
             if targets:
@@ -225,7 +226,7 @@ class Runtime:
         self,
         wanted: Mapping[Row, int],
         chunking: Chunking,
-        on_results: Callable[[list[int], torch.Tensor], None],
+        on_results: Callable[[list[int], Results], None],
         hidden: bool,
     ) -> None:
         n_pages_taken = self.rows.pool.n_taken
@@ -273,10 +274,10 @@ class Runtime:
         """Wait until the device has computed all that was asked for, which `logits` does not."""
         self._decoder.backend.wait()
 
-    def _run(self, step: Step, observer: Observer) -> torch.Tensor | None:
-        if self._n_pages_recorded != len(self.storage.block):
+    def _run(self, step: Step, observer: Observer) -> Results | None:
+        if self._n_pages_recorded != self.storage.n_pages:
             self._frames.clear()  # The pages have moved, and the recordings point at the old ones.
-            self._n_pages_recorded = len(self.storage.block)
+            self._n_pages_recorded = self.storage.n_pages
         backend = self._decoder.backend
         # A recording is causal, so it cannot serve tokens that see later ones.
         # Nor can it stop at each layer for an observer.
@@ -300,8 +301,8 @@ class Runtime:
 
 
 def _without_repeats(
-    targets: list[int], results: torch.Tensor, repeats: Counter[int]
-) -> tuple[list[int], torch.Tensor]:
+    targets: list[int], results: Results, repeats: Counter[int]
+) -> tuple[list[int], Results]:
     """Leave out each target's first `repeats[target]` results, and count those off."""
     kept = []
     for index, target in enumerate(targets):
@@ -309,5 +310,4 @@ def _without_repeats(
             repeats[target] -= 1
         else:
             kept.append(index)
-    on_device = torch.tensor(kept, dtype=torch.int64, device=results.device)
-    return [targets[index] for index in kept], results[on_device]
+    return [targets[index] for index in kept], results[kept]

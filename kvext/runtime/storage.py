@@ -21,10 +21,12 @@ class OverflowFlags:
     def __init__(self, n_layers: int, device: torch.device) -> None:
         self._flags = torch.zeros(n_layers, dtype=torch.int32, device=device)
         self.by_layer = self._flags.split(1)
+        # It is read after each step, and an array is quicker to read than a tensor.
+        self._readable = self._flags if self._flags.is_cuda else self._flags.numpy()
 
     def take(self) -> list[int]:
         """Return the layers whose flags are set, and clear those. On a GPU, this waits."""
-        flags = self._flags.tolist()
+        flags = self._readable.tolist()
         if not any(flags):
             return []
         self._flags.zero_()
@@ -43,6 +45,7 @@ class _Views(NamedTuple):
 
     caches: Mapping[int, LayerCache]
     block: Tensor
+    n_pages: int
     cells: Tensor
     layers: dict[int, tuple[int, LayerPages]]
     parts: dict[int, list[Tensor]]  # each layer's, as `LayerCache.parts` lists them
@@ -99,6 +102,10 @@ class PageStorage:
     @property
     def block(self) -> Tensor:
         return self._views.block
+
+    @property
+    def n_pages(self) -> int:
+        return self._views.n_pages
 
     @property
     def cells(self) -> Tensor:
@@ -222,7 +229,7 @@ class PageStorage:
                     layers[index] = number, _k_and_v(parts[index])
                 start = end
         cells = block.view(torch.float32).unflatten(1, (-1, CELL))
-        self._views = _Views(caches, block, cells, layers, parts, runs)
+        self._views = _Views(caches, block, len(block), cells, layers, parts, runs)
 
 
 def _k_and_v(parts: list[Tensor]) -> LayerPages:

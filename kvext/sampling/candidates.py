@@ -1,4 +1,8 @@
-"""Applies temperature, top-k, top-p and min-p to one row, without sorting the vocabulary."""
+"""Applies temperature, top-k, top-p and min-p to one row, without sorting the vocabulary.
+
+This runs for each row of each step. So it calls arrays' methods, and not NumPy's functions of the
+same names, which wrap them in Python.
+"""
 
 import math
 from typing import NamedTuple
@@ -30,8 +34,8 @@ class Candidates(NamedTuple):
 
     def draw(self, uniform: float) -> int:
         """Return the token at which `uniform` falls. It is at least 0 and under 1."""
-        running = np.cumsum(self.weights, dtype=np.float64)
-        index = int(np.searchsorted(running, uniform * running[-1], side="right"))
+        running = self.weights.cumsum(dtype=np.float64)
+        index = int(running.searchsorted(uniform * running[-1], "right"))
         return index if self.ids is None else int(self.ids[index])
 
 
@@ -55,9 +59,13 @@ def largest(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:
     # columns' maxima, and usually few more do, so only those need to be partitioned.
     n_columns = min(len(values), max(1024, 4 * count))
     maxima = values[: len(values) // n_columns * n_columns].reshape(-1, n_columns).max(0)
-    above = np.flatnonzero(values >= np.partition(maxima, -count)[-count])
+    maxima.partition(-count)
+    [above] = (values >= maxima[-count]).nonzero()
     found = values[above]
-    return np.compress(found >= np.partition(found, -count)[-count], above)
+    ranked = found.copy()
+    ranked.partition(-count)
+    indices: NDArray[np.intp] = above.compress(found >= ranked[-count])
+    return indices
 
 
 def candidates(
@@ -89,14 +97,14 @@ def candidates(
         needed = top_p * float(weights.sum())
         # Lower a floor until the tokens above it hold enough, so that only those are sorted.
         for floor in _FLOORS:
-            kept = np.flatnonzero(weights >= max(floor, min_p))
+            [kept] = (weights >= max(floor, min_p)).nonzero()
             if floor <= min_p or weights[kept].sum(dtype=np.float64) >= needed:
                 break
-        kept = kept[np.argsort(-weights[kept], kind="stable")]
-        running = np.cumsum(weights[kept], dtype=np.float64)
-        kept = kept[: np.searchsorted(running, needed) + 1]
+        kept = kept[(-weights[kept]).argsort(kind="stable")]
+        running = weights[kept].cumsum(dtype=np.float64)
+        kept = kept[: running.searchsorted(needed) + 1]
     elif min_p > 0:
-        kept = np.flatnonzero(weights >= min_p)
+        [kept] = (weights >= min_p).nonzero()
     else:
         return Candidates(ids, weights)
     return Candidates(kept if ids is None else ids[kept], weights[kept])

@@ -46,6 +46,7 @@ class TokenRules:
         self._by_prefix = {prefix: _additions(each) for prefix, each in by_prefix.items()}
         self._prefix_lengths = sorted(set(map(len, by_prefix)))
         self._at_start = _additions(dict.fromkeys(at_start, -math.inf)) if at_start else None
+        self.has_additions = bool(by_prefix or at_start)
 
     def additions(self, tokens: Sequence[int], length: int, starts_reply: bool) -> list[Additions]:
         """Return the additions to the logits that follow the first `length` of the tokens."""

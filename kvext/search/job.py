@@ -51,9 +51,11 @@ class Job(Record):
     def set_options(self, options: Options) -> None:
         core = self.core
         self.options = options
-        self.guide = options.grammar and Guide(
-            options.grammar, core.vocab_size, core.token_ids.eos, core.token_rules.never_chosen
-        )
+        self.guide: Guide | None = None
+        if options.grammar:
+            self.guide = Guide(
+                options.grammar, core.vocab_size, core.token_ids.eos, core.token_rules.never_chosen
+            )
         self.speculator = Speculator(core.runtime, options)
         for sequence in self.all_sequences():
             sequence.row.salt = options.salt

@@ -56,7 +56,8 @@ def append(searches: Sequence[Search], extend: Callable[[Search], list[Extension
 
 def _chunking(searches: Sequence[Search]) -> Chunking:
     """Keep each pass within every search's chunk size, and let any of them cancel the call."""
-    size = min([each.options.chunk_size for each in searches if each.options.chunk_size] or [0])
+    sizes = [search.options.chunk_size for search in searches]
+    size = min(filter(None, sizes), default=0)  # 0 sets no limit
     return Chunking(size, partial(_each, searches, lambda search: search.termination.check()))
 
 

@@ -22,13 +22,18 @@ def compute_logits(runtime: Runtime, sequences: Collection[Sequence], chunking: 
 
     If the chunking stops after one pass, only the sequences that the pass reaches get any.
     """
+    lacking = []
+    wanted = {}
     for sequence in sequences:
-        if sequence.logits is None and (drafted := sequence.logits_from_draft()):
+        if sequence.logits is not None:
+            continue
+        if sequence.draft and (drafted := sequence.logits_from_draft()):
             sequence.set_logits(drafted)
-    lacking = [sequence for sequence in sequences if sequence.logits is None]
+        else:
+            lacking.append(sequence)
+            wanted[sequence.row] = 1 + len(sequence.row.tree or ())
     if not lacking:
         return
-    wanted = {each.row: 1 + len(each.row.tokens) - each.n_real for each in lacking}
     try:
         found = runtime.logits(wanted, chunking)
     except CacheFullError:

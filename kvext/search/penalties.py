@@ -24,28 +24,25 @@ def processing_for(
     allowed: Mask | None,
 ) -> Processing | None:
     """Return None if the logits are sampled from as they are. Padding never counts."""
-    banned = _banned(sequence, options, eos, rules)
+    banned = None
+    # Tokens that a slide or a compaction has dropped still count towards min_length.
+    is_too_short = len(sequence.history) < options.min_length
+    if is_too_short or (rules.min_new_tokens and _has_too_few_new(sequence, rules)):
+        banned = _as_array(eos) if eos else None
+    if options.no_repeat_ngram_size:
+        repeats = _completing_a_repeat(sequence, options.no_repeat_ngram_size)
+        if len(repeats):
+            banned = repeats if banned is None else np.concatenate([banned, repeats])
     penalised = None
     if options.repetition_penalty not in (0, 1):
         penalised = _seen(sequence).ids
-    added = _additions(sequence, options, rules)
+    added = None
+    has_penalties = options.presence_penalty or options.frequency_penalty
+    if rules.has_additions or has_penalties or options.logit_bias:
+        added = _additions(sequence, options, rules)
     if banned is None and penalised is None and added is None and allowed is None:
         return None
     return Processing(allowed, penalised, options.repetition_penalty or 1, banned, added)
-
-
-def _banned(
-    sequence: Sequence, options: Options, eos: tuple[int, ...], rules: TokenRules
-) -> NDArray[np.int64] | None:
-    parts = []
-    # Tokens that a slide or a compaction has dropped still count towards min_length.
-    if len(sequence.history) < options.min_length or _has_too_few_new(sequence, rules):
-        parts.append(_as_array(eos))
-    if options.no_repeat_ngram_size:
-        parts.append(_completing_a_repeat(sequence, options.no_repeat_ngram_size))
-    if not any(map(len, parts)):
-        return None
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 @functools.cache
@@ -55,7 +52,7 @@ def _as_array(ids: tuple[int, ...]) -> NDArray[np.int64]:
 
 def _has_too_few_new(sequence: Sequence, rules: TokenRules) -> bool:
     """Return whether fewer than `min_new_tokens` were generated since the last append."""
-    return rules.min_new_tokens > 0 and APPENDED in sequence.history[-rules.min_new_tokens :]
+    return APPENDED in sequence.history[-rules.min_new_tokens :]
 
 
 def _completing_a_repeat(sequence: Sequence, size: int) -> NDArray[np.int64]:

@@ -4,11 +4,13 @@ import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from kvext.cache.row import Row
 from kvext.errors import InputError
 from kvext.ops.uploads import uploaded
+from kvext.runtime.logits import Results
 from kvext.runtime.runtime import Chunking, Runtime
 
 
@@ -79,7 +81,8 @@ def score_more(
             most_tokens -= count
     unscored = [iter(scoring.tokens[len(scoring.found) :]) for scoring in active]
 
-    def note(targets: list[int], logits: torch.Tensor) -> None:
+    def note(targets: list[int], results: Results) -> None:
+        logits = torch.from_numpy(results) if isinstance(results, np.ndarray) else results
         tokens = [next(unscored[target]) for target in targets]
         n_best = [active[target].n_best for target in targets]
         for target, found in zip(targets, logprobs_of(logits, tokens, n_best), strict=True):

@@ -61,7 +61,7 @@ class Sequence(Record):
     @property
     def extent(self) -> int:
         """The position that the next real token will have."""
-        return self.row.position(self.n_real)
+        return self.row.position(len(self.history_indices))
 
     @property
     def stop_reason(self) -> str | None:
@@ -81,7 +81,7 @@ class Sequence(Record):
 
     def last_real_index(self) -> int:
         if not self.padding:
-            return self.n_real - 1
+            return len(self.tokens) - 1
         return bisect.bisect_left(range(len(self) + 1), self.n_real, key=self.n_real_before) - 1
 
     def ngram_index(self, size: int) -> NgramIndex:

@@ -39,19 +39,21 @@ def step(
     The model takes the jobs in their order. If the chunking stops after one pass, a job whose
     prompt is not yet through has no outcome. `given_logits` are used in place of the model's.
     """
-    scoring = [job for job in jobs if job.is_scoring]
+    scoring = [job for job in jobs if job.prompt_scoring and job.is_scoring]
     if scoring:
         _score_prompts(runtime, scoring, chunking)
         jobs = [job for job in jobs if job not in scoring]
 
     # Masks wait for the logits, so that they overlap a GPU's work and are not computed for each
     # chunk of a prompt. Only a grammar that may force a token, and so save a pass, goes first.
-    allowed = _masks(job for job in jobs if _skips_forced(job))
-    logits = _forced_logits(allowed)
+    guided = [job for job in jobs if job.guide]
+    allowed = _masks(filter(_skips_forced, guided)) if guided else {}
+    logits = _forced_logits(allowed) if allowed else {}
     logits.update(given_logits or ())
     logits |= next_logits(runtime, jobs, chunking, skipped=logits)
+    if guided:
+        allowed |= _masks(j for j in guided if j.sequence in logits and not _skips_forced(j))
     ready = [job for job in jobs if job.sequence in logits]
-    allowed |= _masks(job for job in ready if not _skips_forced(job))
 
     samples = sample_jobs(ready, logits, allowed)
     _note_logprobs(samples, logits)

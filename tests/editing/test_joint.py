@@ -304,7 +304,7 @@ def test_a_fault_at_any_stage_leaves_all_undone_or_all_done(appends):
     generators = prepared()
     numbers = stages(call)
     done = future()
-    for stage in numbers:
+    for stage in numbers[::4]:  # test_faults.py tries every stage, with one generator.
         generators = prepared()
         has_raised = fails(call, stage, ERRORS[stage % 3], model)
         assert_pool_is_sound(model)
