@@ -307,6 +307,29 @@ def test_forks_take_different_branches_of_one_tree(checkpoint, model):
     assert_pool_is_sound(model)
 
 
+def test_a_joint_append_takes_each_fork_along_its_own_branch(checkpoint, model):
+    twins = [with_tree(model)]
+    twins += [twins[0].fork(), twins[0].fork()]
+    with computes(model, 2):
+        model.append_tokens(twins, [[20, 31, 5], [10, 11, 5], [20]])
+    model.generate_next_tokens(twins)
+    for twin in twins:
+        checkpoint.assert_exact(twin)
+
+
+def test_reading_a_row_leaves_its_tree_in_place(checkpoint, model):
+    plain = new_generator(model, PROMPT)
+    plain.append_tokens([20, 31])
+    generator = with_tree(model)
+    generator.append_tokens([20, 31])
+    assert_close(generator.get_output("logits")[0], checkpoint.all_logits([*PROMPT, 20, 31])[-2:])
+    assert_close(generator.get_attention(2), plain.get_attention(2))
+    assert_close(generator.score([32, 5]), plain.score([32, 5]))
+    with computes(model, 1):
+        generator.append_tokens([32, 5])
+    checkpoint.assert_exact(generator)
+
+
 def test_a_rewind_drops_the_tree_and_its_pages():
     checkpoint = tiny("llama")
     model = checkpoint.load()
