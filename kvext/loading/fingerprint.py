@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvext.checks import ceil_div
@@ -100,5 +101,15 @@ def _digest(tensor: Tensor) -> str:
         tensor = tensor.T
     data = tensor.reshape(-1).view(torch.uint8).numpy()
     words = data[: len(data) // 8 * 8].view(np.uint64)
-    parts = words.sum(), words[:: len(words) // _SAMPLES | 1], data[words.nbytes :]
+    parts = _sum(words), words[:: len(words) // _SAMPLES | 1], data[words.nbytes :]
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+
+def _sum(words: NDArray[np.uint64]) -> np.uint64:
+    """Return the sum modulo 2^64. It is the first read of a file's pages, so all threads take part.
+
+    Torch cannot view an array that is read-only or not aligned.
+    """
+    if words.flags.writeable and words.flags.aligned:
+        return np.uint64(int(torch.from_numpy(words.view(np.int64)).sum()) % 2**64)
+    return np.uint64(words.sum())

@@ -1,4 +1,8 @@
-"""A folder in a repository on the Hugging Face hub, fetched file by file into its cache."""
+"""A folder in a repository on the Hugging Face hub, fetched file by file into its cache.
+
+The hub's library takes as long to import as all of kvext, and a local model does not need it. It
+imports each of its functions at first use, and its errors are imported here where they are caught.
+"""
 
 import functools
 import logging
@@ -9,15 +13,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import (
-    HfApi,
-    constants,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-)
-from huggingface_hub import errors as hub_errors
+import huggingface_hub
 
 from kvext.errors import InputError
 
@@ -77,7 +73,11 @@ class Folder:
         """The files in and below the folder, or none if the hub will not list them."""
         revision, outage = self._snapshot
         try:
-            names = [] if outage else HfApi().list_repo_files(self._repository, revision=revision)
+            names = (
+                []
+                if outage
+                else huggingface_hub.HfApi().list_repo_files(self._repository, revision=revision)
+            )
         except Exception:  # the error comes from the hub's HTTP library, which varies by version
             return []
         return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
@@ -97,7 +97,9 @@ class Folder:
         for name in self._main_files:
             cached = self._cached(name, self._revision)
             if isinstance(cached, Path):
-                url = hf_hub_url(self._repository, self._prefix + name, revision=self._revision)
+                url = huggingface_hub.hf_hub_url(
+                    self._repository, self._prefix + name, revision=self._revision
+                )
                 if outage := _outage(url):
                     return _Snapshot(self._commit_of(name, cached), outage)
                 break
@@ -121,8 +123,12 @@ class Folder:
 
     def _cached(self, name: str, revision: str | None) -> Path | str | None:
         """Return the file's path, or a reason if it is known to be absent, or else None."""
+        from huggingface_hub import errors as hub_errors
+
         try:
-            found = try_to_load_from_cache(self._repository, self._prefix + name, revision=revision)
+            found = huggingface_hub.try_to_load_from_cache(
+                self._repository, self._prefix + name, revision=revision
+            )
         except hub_errors.HFValidationError as error:
             raise self.not_fetched(name, str(error)) from error
         if isinstance(found, str):
@@ -130,8 +136,14 @@ class Folder:
         return None if found is None else f"commit {revision} has no such file"
 
     def _download(self, name: str, revision: str | None) -> Path | str:
+        from huggingface_hub import errors as hub_errors
+
         try:
-            return Path(hf_hub_download(self._repository, self._prefix + name, revision=revision))
+            return Path(
+                huggingface_hub.hf_hub_download(
+                    self._repository, self._prefix + name, revision=revision
+                )
+            )
         except Exception as error:  # It may come from any HTTP library that the hub's uses.
             is_wrapped = isinstance(error, hub_errors.LocalEntryNotFoundError)
             cause = (is_wrapped and error.__cause__) or error
@@ -176,12 +188,17 @@ def _outage(url: str) -> str | None:
 
     The hub's library would retry for half a minute over each file that its cache lacks.
     """
+    from huggingface_hub import constants
+    from huggingface_hub import errors as hub_errors
+
     timeout = constants.HF_HUB_ETAG_TIMEOUT
     try:
         # The library's own timeout starts again for each of the hub's addresses, and does not cover
         # looking them up. So the request runs on a thread, which is left behind if it is late.
         with ThreadPool(1) as pool:
-            request = pool.apply_async(get_hf_file_metadata, [url], {"timeout": 2 * timeout})
+            request = pool.apply_async(
+                huggingface_hub.get_hf_file_metadata, [url], {"timeout": 2 * timeout}
+            )
             if request.get(timeout).commit_hash:
                 return None
         problem = "something other than the hub answered"
@@ -198,6 +215,8 @@ def _outage(url: str) -> str | None:
 
 
 def _status(error: BaseException) -> int | None:
+    from huggingface_hub import errors as hub_errors
+
     if isinstance(error, hub_errors.HfHubHTTPError) and error.response is not None:
         return int(error.response.status_code)
     return None

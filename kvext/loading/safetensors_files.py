@@ -12,6 +12,7 @@ from kvext.loading.source import Source
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = _WHOLE, _INDEX
+_BYTES_PER_MAPPING = 32 << 20
 
 
 class SafetensorsFiles:
@@ -19,6 +20,8 @@ class SafetensorsFiles:
 
     def __init__(self, source: Source) -> None:
         self._paths: dict[str, Path] = {}
+        self._opened: dict[Path, Any] = {}
+        self._n_bytes_read = 0  # from those
         names = _file_names(source)
         source.fetch(names)
         for name in names:
@@ -36,10 +39,17 @@ class SafetensorsFiles:
         return iter(self._paths)
 
     def __getitem__(self, name: str) -> Tensor:
-        # Each tensor has its own mapping, so that the file's pages leave memory along with it.
-        with _open(self._paths[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
+        path = self._paths[name]
+        if path not in self._opened:
+            self._opened[path] = _open(path)
+        tensor: Tensor = self._opened[path].get_tensor(name)
+        # A file's pages leave memory only with the last tensor of their mapping. But each opening
+        # parses the whole header. So a few tensors share each mapping.
+        self._n_bytes_read += tensor.nbytes
+        if self._n_bytes_read >= _BYTES_PER_MAPPING:
+            self._opened = {}
+            self._n_bytes_read = 0
+        return tensor
 
 
 def _file_names(source: Source) -> list[str]:

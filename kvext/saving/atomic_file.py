@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
-
 from kvext.checks import checked_path
 from kvext.errors import InputError
 from kvext.system import files
@@ -34,7 +32,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         try:
             with files.open_movable(temporary, is_new=True) as file:
                 with contextlib.suppress(OSError):  # some file systems have no locks
-                    filelock.lock_descriptor(file.fileno())
+                    _lock(file.fileno(), blocking=True)
                 if not temporary.exists():  # another save removed it just before it was locked
                     continue
                 yield file
@@ -51,5 +49,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def _remove_abandoned(folder: Path) -> None:
     for temporary in folder.glob(_TEMPORARY_NAME.format("[0-9a-f]" * 16)):
         with contextlib.suppress(OSError), files.open_movable(temporary, is_new=False) as file:
-            if filelock.lock_descriptor(file.fileno(), blocking=False):
+            if _lock(file.fileno(), blocking=False):
                 temporary.unlink()
+
+
+def _lock(descriptor: int, blocking: bool) -> bool:
+    import filelock  # It is slow to import, and most programs never save.
+
+    return filelock.lock_descriptor(descriptor, blocking=blocking)
