@@ -161,7 +161,17 @@ def in_a_new_process(recipe: Recipe, threads: int, prompt: Tokens, n_steps: int)
     return figure if n_steps else figure - start
 
 
-def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> list[list[str]]:
+def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> None:
+    """Print this checkout's speeds as multiples of those of `options.beside`."""
+    short = text[: min(options.contexts)].tolist()
+    long = text[: max(options.contexts)].tolist()
+    works = {
+        f"prefill {len(short)}": (options.decode_rounds, "prefill", short),
+        f"prefill {len(long)}": (options.prefill_rounds, "prefill", long),
+        f"decode {len(short)}": (3 * options.decode_rounds, "decode", short),
+        f"decode {len(long)}": (options.decode_rounds, "decode", long),
+        f"16 samples at {len(long)}": (options.prefill_rounds, "decode", long, 16),
+    }
     rows = []
     roots = earlier.HERE, earlier.built(options.beside)
     for precision in None, "int8", "int4":
@@ -169,16 +179,14 @@ def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> 
             earlier.Worker(root, "plain_work.py", folder, options.threads, precision)
             for root in roots
         ]
+        for worker in workers:
+            worker("load")
         row = [precision or "default"]
-        for rounds, *call in (
-            (options.decode_rounds, "load"),
-            (options.prefill_rounds, "prefill", text[: max(options.contexts)].tolist()),
-            (options.decode_rounds, "decode", text[: min(options.contexts)].tolist()),
-        ):
+        for rounds, *call in works.values():
             now, then = medians({w: partial(w, *call) for w in workers}, rounds).values()
             row.append(f"{then / now:.2f}")
         rows.append(row)
-    return rows
+    print_table(["weights", *works], rows)
 
 
 def limit(engine: Genai, context: int, bandwidth: float) -> float:
@@ -221,8 +229,7 @@ def main() -> None:
         folder = folder_of(options.model)
         text = prose(long) % json.loads((folder / "config.json").read_bytes())["vocab_size"]
         print(f"{options.model} on {hardware()}; speeds as multiples of {options.beside}'s")
-        header = ["weights", "load", f"prefill {long}", f"decode {short}"]
-        return print_table(header, beside_a_commit(folder, text, options))
+        return beside_a_commit(folder, text, options)
 
     recipes = recipes_for(options.model)
     loaded = {recipe: engines.load(recipe, threads, long + KL_STEPS + 1) for recipe in recipes}

@@ -40,6 +40,7 @@ def test_each_hot_stage_of_a_phi3_mini_step_has_work_for_32_threads(
     monkeypatch.setattr(random_models, "FOLDER", tmp_path)
     changes = {"num_hidden_layers": 1, "vocab_size": 1024, "num_key_value_heads": n_kv_heads}
     model = Model(random_models.write("phi3", random_models.PHI3_MINI | changes), "cpu")
+    torch.set_num_threads(32)
     generate(new_generator(model, random_tokens(5 if n_kv_heads == 32 else 256)), 2)
     *_, frame = model.core.runtime._frames.values()
     # Five matrices, and attention. The other stages only pass over one token's activations.

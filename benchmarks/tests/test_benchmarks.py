@@ -3,11 +3,12 @@
 import json
 import time
 
+import numpy as np
 import pytest
 import torch
 
 import kvext
-from benchmarks import trees
+from benchmarks import step_profile, trees
 from benchmarks.micro.__main__ import main
 from benchmarks.peers.engines import Genai
 from benchmarks.quantized_files import bytes_of_a_step
@@ -51,6 +52,16 @@ def test_a_step_counts_each_matrix_in_whole_panels_and_no_embedding(name):
 def test_a_tree_and_a_chain_are_timed_on_equal_work():
     lines = trees.compare(tiny("llama").load(), list(range(3, 43)), 1, time.perf_counter)
     assert [n_computed for *_, n_computed in lines] == ["16", "16", "0"]
+
+
+def test_a_steps_profile_counts_every_weight_once():
+    engine = Genai(kvext, kvext.Model(tiny("llama_wide").folder, "cpu"))
+    engine.start(20)
+    engine.append(np.arange(3, 9, dtype=np.int32))
+    engine.step()
+    stages = step_profile.timed_step(engine)
+    assert sum(n_bytes for _, n_bytes, _, _ in stages) == bytes_of_a_step(engine)
+    assert all(0 <= waiting <= seconds for *_, seconds, waiting in stages)
 
 
 def test_results_before_a_failure_are_kept(monkeypatch, tmp_path, capsys):

@@ -16,7 +16,22 @@ float* states_of(const Attention& a, const Tile& tile, const Scratch& states, in
   return states.as<float>() + (tile.first_state + task * tile.n_tokens * a.group()) * state_size(a);
 }
 
-void attend(const Attention& a, const Plan& plan, const Scratch& states, int64_t task) {
+// Returns how many KV heads one thread takes together. More heads make longer reads, but the
+// threads must each get enough tasks. A head's result does not depend on it.
+int heads_at_once(const Attention& a, const Plan& plan, int n_threads) {
+  if (plan.has_large_tiles) return 1;
+  int n_heads = a.pool.n_kv_heads;
+  for (; n_heads > 1; --n_heads) {
+    const int64_t n_tasks = plan.n_tasks / n_heads;
+    if (a.pool.n_kv_heads % n_heads == 0 && (n_tasks % n_threads == 0 || n_tasks >= 8 * n_threads))
+      break;
+  }
+  return n_heads;
+}
+
+// Runs `n_heads` of the plan's tasks, from `task` on. They differ only in their KV heads.
+void attend(const Attention& a, const Plan& plan, const Scratch& states, int64_t task,
+            int n_heads) {
   const auto starts_later = [](int64_t t, const Tile& tile) { return t < tile.first_task; };
   const Tile& tile = std::upper_bound(plan.tiles.begin(), plan.tiles.end(), task, starts_later)[-1];
   task -= tile.first_task;
@@ -26,16 +41,17 @@ void attend(const Attention& a, const Plan& plan, const Scratch& states, int64_t
     const int64_t n_before = n_blocks * split / std::max(tile.n_splits, 1);
     return int(std::min<int64_t>(tile.end, tile.begin + n_before * kBlockKeys));
   };
-  const int64_t split = task / a.pool.n_kv_heads;
-  const bool has_many = tile.n_tokens > 1 && tile.n_tokens * a.group() >= kManyQueries;
+  const int begin = edge(task / a.pool.n_kv_heads), end = edge(task / a.pool.n_kv_heads + 1);
+  float* own = tile.n_splits ? states_of(a, tile, states, task) : nullptr;
   with_page_type(a.pool.dtype, [&](auto t) {
     using T = decltype(t);
-    auto loop = has_many ? attend_tile<T, FloatProducts> : attend_split<T>;
+    if (!has_many_queries(a, tile))
+      return attend_split<T>(a, tile, kv_head, n_heads, begin, end, own);
+    auto loop = attend_tile<T, FloatProducts>;
     if constexpr (std::is_same_v<T, Half> || std::is_same_v<T, int8_t>) {
-      if (has_many && a.takes_integers) loop = attend_tile<T, IntegerProducts>;
+      if (a.takes_integers) loop = attend_tile<T, IntegerProducts>;
     }
-    loop(a, tile, kv_head, edge(split), edge(split + 1),
-         tile.n_splits ? states_of(a, tile, states, task) : nullptr);
+    loop(a, tile, kv_head, begin, end, own);
   });
 }
 
@@ -74,12 +90,17 @@ template <>
 void add_vector_stages<kInstructionSet>(Program& program, const Attention& a) {
   const auto plan = std::make_shared<Plan>();
   Scratch* states = &program.scratch;
+  const Program* team = &program;
   program.add(1, [=](int64_t) {
     plan->make(a);
+    plan->heads_at_once = heads_at_once(a, *plan, team->n_threads());
     states->reserve(plan->n_states * state_size(a) * sizeof(float));
   });
-  program.add_counted([=] { return plan->n_tasks; },
-                      [=](int64_t task) { attend(a, *plan, *states, task); });
+  const auto attend_heads = [=](int64_t task) {
+    attend(a, *plan, *states, task * plan->heads_at_once, plan->heads_at_once);
+  };
+  program.add_counted([=] { return plan->n_tasks / plan->heads_at_once; }, attend_heads,
+                      {"attention", 0, {}});
   if (a.n_tokens == 1) return program.add(1, [=](int64_t) { merge(a, *plan, *states, 0); });
   program.add_counted([=] { return int64_t(plan->merged.size()); },
                       [=](int64_t i) { merge(a, *plan, *states, plan->merged[i]); });

@@ -1,9 +1,9 @@
 #include "cpu/indices.h"
 
-#include <algorithm>
 #include <string>
 
 #include "bind/tensor.h"
+#include "cpu/slot_set.h"
 
 namespace kvext::cpu {
 namespace {
@@ -23,13 +23,15 @@ void check_in_pool(const Pool& pool, const char* name, const int32_t* slots, int
   }
 }
 
-void check_distinct(const char* name, std::vector<int32_t> slots) {
-  std::sort(slots.begin(), slots.end());
-  const auto twice =
-      std::adjacent_find(std::lower_bound(slots.begin(), slots.end(), 0), slots.end());
-  if (twice != slots.end()) {
-    bind::refuse(std::string(name) + " holds " + to_string(*twice) +
-                 " twice, but a slot can be written only once");
+void check_distinct(const char* name, const std::vector<int32_t>& slots) {
+  SlotSet seen(slots.size());
+  for (const int32_t slot : slots) {
+    if (slot < 0) continue;
+    if (seen.has(slot)) {
+      bind::refuse(std::string(name) + " holds " + to_string(slot) +
+                   " twice, but a slot can be written only once");
+    }
+    seen.add(slot);
   }
 }
 
@@ -47,7 +49,7 @@ void check_indices(const Compact& c) {
   for (int i = 0; i < c.n_moves; ++i) {
     if (c.is_move(i)) written.push_back(c.dst_slots[i]);
   }
-  check_distinct("dst_slots", std::move(written));
+  check_distinct("dst_slots", written);
 }
 
 void check_indices(const Attention& a) {

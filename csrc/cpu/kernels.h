@@ -11,12 +11,23 @@ namespace kvext::cpu {
 // A Linear whose weights are quantised. It has a type of its own because it is also built for VNNI.
 struct BlockLinear : Linear {};
 
-struct Quantize {
+// A matrix as checkpoints store it, with each output's weights end to end.
+struct Rows {
+  Heads weights;  // [n_outputs, n_inputs]
+  int n_outputs, n_inputs;
+};
+
+struct FillPanels : Rows {
+  char* panels;  // [n_panels, n_inputs, 32]
+};
+
+struct SumSquares : Rows {
+  float* sums;  // [n_inputs]
+};
+
+struct Quantize : Rows {
   Blocks blocks;
-  const void* panels;
-  Dtype dtype;
   const float* input_scales;
-  int n_inputs;
 };
 
 struct Pack {
@@ -27,6 +38,7 @@ struct Pack {
 
 void add_stages(Program&, const Append&);
 void add_stages(Program&, const Compact&);
+void add_stages(Program&, const FillPanels&);
 void add_stages(Program&, const Pack&);
 
 // Specialised for each of the other kernels.

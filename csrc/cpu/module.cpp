@@ -25,20 +25,40 @@ void check_float32(const char* name, const Heads& activations) {
   }
 }
 
+Rows rows_of(bind::Target target, py::handle weight) {
+  const bind::Tensor rows(weight, "rows", target);
+  rows.floating().shaped({bind::kAny, bind::kAny}, "[n_outputs, n_inputs]").last_axis_contiguous();
+  return {rows.heads(), rows.size(0), rows.size(1)};
+}
+
+FillPanels fill_panels(bind::Target target, py::handle result, py::handle weight) {
+  const Rows rows = rows_of(target, weight);
+  const bind::Tensor panels(result, "panels", target);
+  panels.typed({rows.weights.dtype});
+  panels.shaped({ceil_div(rows.n_outputs, kPanelWidth), rows.n_inputs, kPanelWidth},
+                "[n_panels, n_inputs, panel_width]");
+  return {rows, panels.contiguous().data};
+}
+
+SumSquares sum_squares(bind::Target target, py::handle result, py::handle weight) {
+  const Rows rows = rows_of(target, weight);
+  const bind::Tensor sums(result, "sums", target);
+  sums.typed({Dtype::kFloat32}).shaped({rows.n_inputs}, "[n_inputs]");
+  return {rows, sums.contiguous().as<float>()};
+}
+
 Quantize quantize(bind::Target target, py::handle records, py::handle weight,
                   py::handle input_scales) {
-  using bind::kAny;
-  const bind::Tensor panels(weight, "panels", target), scales(input_scales, "input_scales", target);
-  panels.floating().shaped({kAny, kAny, kPanelWidth}, "[n_panels, n_inputs, panel_width]");
-  const int n_inputs = panels.size(1);
-  scales.typed({Dtype::kFloat32}).shaped({n_inputs}, "[n_inputs]");
-  const Blocks blocks = bind::blocks(target, records, "blocks", panels.size(0), n_inputs);
+  const Rows rows = rows_of(target, weight);
+  const bind::Tensor scales(input_scales, "input_scales", target);
+  scales.typed({Dtype::kFloat32}).shaped({rows.n_inputs}, "[n_inputs]");
+  const Blocks blocks =
+      bind::blocks(target, records, "blocks", ceil_div(rows.n_outputs, kPanelWidth), rows.n_inputs);
   if (blocks.record_bytes != blocks.bits * kRowBytes + kPanelWidth * 2 ||
       blocks.scale_type != Dtype::kBFloat16 || blocks.is_float) {
     bind::refuse("blocks must have only a bfloat16 scale for each block");
   }
-  return {blocks, panels.contiguous().data, panels.dtype, scales.contiguous().as<float>(),
-          n_inputs};
+  return {rows, blocks, scales.contiguous().as<float>()};
 }
 
 // bind::Tensor has no uint8 type, so the codes come packed four to an int32.
@@ -80,6 +100,8 @@ class Processor {
 
   void add(const Append& a) { add_stages(program_, a); }
   void add(const Compact& c) { add_stages(program_, c); }
+  void add(const FillPanels& f) { add_stages(program_, f); }
+  void add(const SumSquares& s) { add_vector(s); }
   void add(const Pack& p) { add_stages(program_, p); }
   void add(const RopeAppend& r) { check_float32("q", r.q), add_vector(r); }
   void add(const Norm& n) { check_float32("x", n.x), add_vector(n); }
@@ -96,6 +118,14 @@ class Processor {
     check_float32("x", linear.x);
     if (linear.dense) return add_vector(linear);
     add_with_vnni(BlockLinear{linear});
+  }
+
+  auto profile(int n_threads) {
+    std::vector<std::tuple<std::string, int64_t, double, double>> stages;
+    for (const StageTime& stage : program_.profile(std::max(n_threads, 1))) {
+      stages.emplace_back(stage.name, stage.bytes, stage.seconds, stage.waiting);
+    }
+    return stages;
   }
 
   std::vector<int64_t> task_counts() const { return program_.task_counts(); }
@@ -137,6 +167,9 @@ PYBIND11_MODULE(_cpu, module) {
   });
   auto queue = bind::def_queue<Processor, std::string, bool>(module);
   queue.def("task_counts", [](const bind::Queue<Processor>& q) { return q.device.task_counts(); });
+  queue.def("profile", [](bind::Queue<Processor>& q, int n) { return q.device.profile(n); });
+  bind::def_kernel(queue, "fill_panels", fill_panels);
+  bind::def_kernel(queue, "sum_squares", sum_squares);
   bind::def_kernel(queue, "quantize", quantize);
   bind::def_kernel(queue, "pack", pack);
 }

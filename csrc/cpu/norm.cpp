@@ -12,6 +12,7 @@ void normalise(const Norm& a, int64_t item) {
   const int64_t token = item / a.n_heads, head = item % a.n_heads;
   const int n = a.width;
   const float* x = a.x.at<float>(token, head);
+  for (int i = 0; item == 0 && a.weight && i < n; i += 16) __builtin_prefetch(a.weight + i);
   if (a.residual) {
     float* stream = a.residual + item * n;
     const float scale = a.residual_scale;

@@ -1,9 +1,10 @@
-// Packs the codes of an already quantised file into the words of blocks (see blocks.h).
+// Lays a checkpoint's matrix out in panels, as a model loads: either its dense weights, or the
+// codes of an already quantised file, which go into the words of blocks (see blocks.h).
 //   codes  [n_outputs, n_blocks, 32] bytes
-// Bound by arithmetic: it is scalar, and runs once, as a model loads.
+// Dense weights are bound by memory, and codes by arithmetic, which is scalar.
 #include <cstring>
 
-#include "cpu/kernels.h"
+#include "cpu/transpose.h"
 
 namespace kvext::cpu {
 namespace {
@@ -33,7 +34,22 @@ void pack_block(const uint8_t* codes, uint32_t* words) {
   }
 }
 
+template <class T>
+void fill_panel(const FillPanels& f, int64_t panel) {
+  T* to = reinterpret_cast<T*>(f.panels) + panel * f.n_inputs * kPanelWidth;
+  for (int first = 0; first < f.n_inputs; first += kBlockInputs) {
+    prefetch_next_panel<T>(f, panel, first);
+    transpose_block(to + int64_t{first} * kPanelWidth, f, panel, first);
+  }
+}
+
 }  // namespace
+
+void add_stages(Program& program, const FillPanels& f) {
+  program.add(ceil_div(f.n_outputs, kPanelWidth), [f](int64_t panel) {
+    size_of(f.weights.dtype) == 2 ? fill_panel<uint16_t>(f, panel) : fill_panel<uint32_t>(f, panel);
+  });
+}
 
 void add_stages(Program& program, const Pack& p) {
   program.add(p.blocks.n_panels, [p](int64_t panel) {

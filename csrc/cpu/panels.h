@@ -9,13 +9,17 @@
 namespace kvext::cpu {
 namespace {
 
-// The weights are read in order, so prefetch those 4 KiB ahead.
-template <int kBytes>
-inline void prefetch_ahead(const void* now) {
-  KVEXT_UNROLL
-  for (int byte = 0; byte < kBytes; byte += 64) {
-    __builtin_prefetch(static_cast<const char*>(now) + 4096 + byte);
-  }
+// A core reads memory half again as fast from a few distant places at once as from one. So a step
+// of few tokens multiplies this many panels together, and takes a turn of about kTurnBytes at each.
+constexpr int kStreams = 4;
+constexpr int kTurnBytes = 512;
+constexpr int kAheadBytes = 1024;  // how far each stream is prefetched
+constexpr int kBurstBytes = 1024;  // a longer burst of prefetches stalls the arithmetic
+
+// A locality of 3 prefetches into L1, and one of 2 into L2.
+template <int kLocality>
+inline void prefetch_bytes(const char* first, int n_bytes) {
+  for (int byte = 0; byte < n_bytes; byte += 64) __builtin_prefetch(first + byte, 0, kLocality);
 }
 
 // Returns a size that cuts the tokens into even tiles. A small last tile would have too few
@@ -29,13 +33,24 @@ struct Product : Linear {
   const int* tokens = nullptr;  // null means tokens 0, 1, 2 and so on
   int n_before = 0;             // tokens of other products, which come first in the scratch memory
   int tile = 1, n_bands = 1;
-  int64_t first_tile = 0, first_task = 0;
+  int64_t first_tile = 0;
 
   const float* x_of(int index) const {
     return x.at<float>(tokens ? tokens[index] / x_repeats : index);
   }
   float* out_of(int index) const { return out.at<float>(tokens ? tokens[index] : index); }
   int n_tiles() const { return ceil_div(n_tokens, tile); }
+
+  // The panels before this one may have another format than the rest.
+  int first_of_rest() const { return dense ? n_panels() : std::min(first.n_panels, n_panels()); }
+
+  int64_t bytes_of(int panel) const {
+    return dense ? int64_t{n_inputs} * kPanelWidth * size_of(dtype) : blocks_of(panel).panel_bytes;
+  }
+
+  const char* data_of(int panel) const {
+    return dense ? static_cast<const char*>(dense) + panel * bytes_of(0) : records_of(panel);
+  }
 
   // Narrows the weights and the bias to that expert's.
   void select_expert(int expert) {
@@ -51,20 +66,61 @@ struct Product : Linear {
   }
 };
 
-// Cuts a Linear into tasks. A band is as many tiles of tokens as fit in L2. Each panel of weights
-// is read from memory once for each band.
+// One tile of tokens, times up to kStreams panels of one format.
+struct Pass {
+  int first_panel, panel_stride, n_panels;  // the stride is 0 unless the panels are Streams'
+  int first_token, n_tokens;
+  // If several tiles multiply a panel, each prefetches its own part of the next panel.
+  int part = 0, n_parts = 1;
+
+  int panel(int stream) const { return first_panel + stream * panel_stride; }
+};
+
+// How the threads share some panels of one format, for a single tile of tokens. Each thread has a
+// run of them, which it cuts into kStreams streams. A task takes the next panel of each stream.
+struct Streams {
+  int first_panel, n_panels, n_threads;
+
+  int tasks_per_thread() const { return ceil_div(ceil_div(n_panels, n_threads), kStreams); }
+
+  Pass pass(int thread, int task, int n_tokens) const {
+    const int begin = ceil_div(int64_t{n_panels} * thread, n_threads) + task;
+    const int end = ceil_div(int64_t{n_panels} * (thread + 1), n_threads);
+    const int stride = tasks_per_thread();
+    return {first_panel + begin, stride, int(ceil_div(std::max(end - begin, 0), stride)), 0,
+            n_tokens};
+  }
+};
+
+// Returns how many tasks each thread has in a product of one tile.
+inline int tasks_per_thread(const Product& p, int n_threads) {
+  const int n_first = p.first_of_rest();
+  return Streams{0, n_first, n_threads}.tasks_per_thread() +
+         Streams{n_first, p.n_panels() - n_first, n_threads}.tasks_per_thread();
+}
+
+// Returns the pass that is one of those tasks. It may have no panels.
+inline Pass streamed_pass(const Product& p, int n_threads, int thread, int task) {
+  const int n_first = p.first_of_rest();
+  const Streams first{0, n_first, n_threads}, rest{n_first, p.n_panels() - n_first, n_threads};
+  if (task < first.tasks_per_thread()) return first.pass(thread, task, p.n_tokens);
+  return rest.pass(thread, task - first.tasks_per_thread(), p.n_tokens);
+}
+
+// Cuts a Linear into tasks. A product of one tile goes in streams. A larger one goes in bands, each
+// of as many tiles as fit in L2, and each panel of weights is read from memory once for each band.
 class Products {
  public:
-  Products(const Linear& whole, int most_tokens, int64_t token_bytes, int64_t panel_bytes)
-      : per_task(ceil_div(kTaskBytes, panel_bytes)),
-        per_band(ceil_div(whole.n_panels(), per_task)),
-        whole_(whole),
+  Products(const Linear& whole, int most_tokens, int64_t token_bytes)
+      : whole_{whole},
         most_tokens_(most_tokens),
-        band_tokens_(std::max<int64_t>(48, kBandBytes / token_bytes)) {}
+        band_tokens_(std::max<int64_t>(48, kBandBytes / token_bytes)),
+        per_task_(ceil_div(kTaskBytes, whole_.bytes_of(0))),
+        per_band_(ceil_div(whole.n_panels(), per_task_)) {}
 
   void plan() {
-    all_.clear(), n_tiles = n_tasks = 0;
-    if (!whole_.experts) return add({whole_});
+    all_.clear(), n_tiles = 0;
+    if (!whole_.experts) return add(whole_);
     tokens_.resize(whole_.n_tokens);
     std::iota(tokens_.begin(), tokens_.end(), 0);
     const auto key = [&](int token) { return std::pair(whole_.expert_of(token), token); };
@@ -78,14 +134,57 @@ class Products {
     }
   }
 
-  // Returns the product that has that tile or task.
-  const Product& with(int64_t Product::* first, int64_t index) const {
-    const auto starts_later = [&](int64_t i, const Product& p) { return i < p.*first; };
+  // Returns the product that has that tile.
+  const Product& with_tile(int64_t index) const {
+    const auto starts_later = [&](int64_t i, const Product& p) { return i < p.first_tile; };
     return std::upper_bound(all_.begin(), all_.end(), index, starts_later)[-1];
   }
 
-  const int per_task, per_band;  // the panels in a task, and the tasks in a band
-  int64_t n_tiles = 0, n_tasks = 0;
+  int64_t n_tasks(int n_threads) const {
+    int64_t total = 0;
+    for (const Product& p : all_) total += tasks_of(p, n_threads);
+    return total;
+  }
+
+  // Calls body(product, pass) for each of a task's passes.
+  template <class Body>
+  void for_passes(int64_t task, int n_threads, Body body) const {
+    const Product* p = all_.data();
+    for (; p != &all_.back() && task >= tasks_of(*p, n_threads); ++p)
+      task -= tasks_of(*p, n_threads);
+    if (p->n_tokens == p->tile) {
+      const int per_thread = tasks_per_thread(*p, n_threads);
+      const Pass pass = streamed_pass(*p, n_threads, task / per_thread, task % per_thread);
+      if (pass.n_panels) body(*p, pass);
+      return;
+    }
+    const int64_t band = task / per_band_;
+    const int first_tile = band * p->n_tiles() / p->n_bands;
+    const int n_parts = (band + 1) * p->n_tiles() / p->n_bands - first_tile;
+    const int first = task % per_band_ * per_task_;
+    for (int panel = first; panel < std::min(p->n_panels(), first + per_task_); ++panel) {
+      for (int part = 0; part < n_parts; ++part) {
+        const int token = (first_tile + part) * p->tile;
+        body(*p, Pass{panel, 0, 1, token, std::min(p->tile, p->n_tokens - token), part, n_parts});
+      }
+    }
+  }
+
+  // See Reads::warm. The whole Linear must be one product of one tile.
+  bool warm(int n_threads, int thread, int piece) const {
+    constexpr int kPieceBytes = 512, kPieces = 16;
+    if (whole_.input_scales && thread == 0 && piece == 0) {
+      prefetch_bytes<2>(reinterpret_cast<const char*>(whole_.input_scales),
+                        whole_.n_inputs * sizeof(float));
+    }
+    const Pass pass = streamed_pass(whole_, n_threads, thread, 0);
+    for (int stream = 0; stream < pass.n_panels; ++stream) {
+      prefetch_bytes<2>(whole_.data_of(pass.panel(stream)) + piece * kPieceBytes, kPieceBytes);
+    }
+    return piece + 1 < kPieces;
+  }
+
+  int64_t n_tiles = 0;
 
  private:
   static constexpr int64_t kBandBytes = 256 << 10, kTaskBytes = 32 << 10;
@@ -93,79 +192,137 @@ class Products {
   void add(Product p) {
     p.tile = tile_size(p.n_tokens, most_tokens_);
     p.n_bands = ceil_div(p.n_tiles(), band_tokens_ / p.tile);
-    p.first_tile = n_tiles, p.first_task = n_tasks;
-    n_tiles += p.n_tiles(), n_tasks += int64_t{p.n_bands} * per_band;
+    p.first_tile = n_tiles;
+    n_tiles += p.n_tiles();
     all_.push_back(p);
   }
 
-  Linear whole_;
+  int64_t tasks_of(const Product& p, int n_threads) const {
+    if (p.n_tokens == p.tile) return int64_t{n_threads} * tasks_per_thread(p, n_threads);
+    return int64_t{p.n_bands} * per_band_;
+  }
+
+  Product whole_;
   int most_tokens_;
   int64_t band_tokens_;
+  int per_task_, per_band_;  // the panels in a band's task, and the tasks in a band
   std::vector<Product> all_;
   std::vector<int> tokens_;
 };
 
 // Adds the stages of a Linear. The first calls pack(product, x, first_token, n_tokens) for each
-// tile, unless `packs` is false. The second calls multiply(product, x, panel, first_token,
-// n_tokens) for each panel and tile. `x` is the tile's scratch memory, which has `token_bytes` for
-// each token.
+// tile, unless `packs` is false. The second calls multiply(product, x, pass) for each pass. `x` is
+// the tile's scratch memory, which has `token_bytes` for each token.
 template <class Pack, class Multiply>
 void add_products(Program& program, const Linear& l, int most_tokens, int64_t token_bytes,
-                  int64_t panel_bytes, bool packs, Pack pack, Multiply multiply) {
-  const auto all = std::make_shared<Products>(l, most_tokens, token_bytes, panel_bytes);
-  Scratch* scratch = &program.scratch;
-  scratch->reserve(l.n_tokens * token_bytes);
+                  bool packs, Pack pack, Multiply multiply) {
+  if (!l.n_panels()) return;
+  const auto all = std::make_shared<Products>(l, most_tokens, token_bytes);
+  const Program* team = &program;
+  program.scratch.reserve(l.n_tokens * token_bytes);
   const auto tile_at = [=](const Product& p, int token) {
-    return scratch->as<char>() + (p.n_before + token) * token_bytes;
+    return team->scratch.as<char>() + (p.n_before + token) * token_bytes;
   };
   l.experts ? program.add(1, [=](int64_t) { all->plan(); }) : all->plan();
   const auto pack_tile = [=](int64_t index) {
-    const Product& p = all->with(&Product::first_tile, index);
+    const Product& p = all->with_tile(index);
     const int token = (index - p.first_tile) * p.tile;
     pack(p, tile_at(p, token), token, std::min(p.tile, p.n_tokens - token));
   };
   if (packs && l.experts) program.add_counted([=] { return all->n_tiles; }, pack_tile);
   if (packs && !l.experts) program.add(all->n_tiles, pack_tile);
-  program.add_counted(
-      [=] { return all->n_tasks; },
-      [=](int64_t task) {
-        const Product& p = all->with(&Product::first_task, task);
-        const int64_t band = (task - p.first_task) / all->per_band;
-        const auto edge = [&](int64_t at) { return int(at * p.n_tiles() / p.n_bands * p.tile); };
-        const int first = (task - p.first_task) % all->per_band * all->per_task;
-        const int begin = edge(band), end = edge(band + 1);
-        for (int panel = first; panel < std::min(p.n_panels(), first + all->per_task); ++panel) {
-          for (int token = begin; token < end; token += p.tile) {
-            multiply(p, tile_at(p, token), panel, token, std::min(p.tile, p.n_tokens - token));
-          }
-        }
-      });
+
+  Reads reads{l.experts ? "experts" : "linear", 0, {}};
+  if (!l.experts) {
+    const Product whole{l};
+    const int n_first = whole.first_of_rest();
+    reads.bytes = n_first * whole.bytes_of(0) + (l.n_panels() - n_first) * whole.bytes_of(n_first);
+  }
+  if (!l.experts && l.n_tokens <= most_tokens) {
+    reads.warm = [=](int thread, int piece) { return all->warm(team->n_threads(), thread, piece); };
+  }
+  program.add_counted([=] { return all->n_tasks(team->n_threads()); },
+                      [=](int64_t task) {
+                        all->for_passes(task, team->n_threads(), [&](const Product& p, Pass pass) {
+                          multiply(p, tile_at(p, pass.first_token), pass);
+                        });
+                      },
+                      reads);
 }
 
-// Calls body(n_tokens, n_vectors, first_lane) until a panel's outputs are covered, with as many
-// vectors at a time as the registers allow.
-template <int kMostTokens, class Body>
-inline void across_panel(int n_tokens, Body body) {
-  with_count<kMostTokens>(n_tokens, [&](auto count) {
-    // Only NEON has enough registers, and short enough vectors, to give one token eight vectors.
-    constexpr int kMostVectors = count <= kMostTokens / 12 ? 8 : count <= kMostTokens / 3 ? 4 : 2;
-    constexpr int kVectors = std::min(kPanelWidth / kLanes, kMostVectors);
-    for (int lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {
-      body(count, std::integral_constant<int, kVectors>{}, lane);
+// `sums` is [kTokens, kVectors]. The last panel may extend past the last output.
+template <int kTokens, int kVectors>
+inline void store_outputs(const Product& p, const Vec* sums, int first_token, int first_output) {
+  const int n_left = p.n_outputs - first_output;
+  const bool adds = p.adds;
+  const float* biases = p.bias ? p.bias + first_output : nullptr;
+  for (int t = 0; t < kTokens; ++t, sums += kVectors) {
+    if (p.mask && !p.mask[first_token + t]) continue;
+    float* out = p.out_of(first_token + t) + first_output;
+    if (!adds && !biases && n_left >= kVectors * kLanes) {
+      std::memcpy(out, sums, kVectors * sizeof(Vec));
+      continue;
     }
-  });
+    for (int i = 0; i < std::min(n_left, kVectors * kLanes); i += kLanes) {
+      const int n = n_left - i;
+      const Vec bias = biases ? load(biases + i, n) : Vec{};
+      store(out + i, sums[i / kLanes] + (adds ? bias + load(out + i, n) : bias), n);
+    }
+  }
 }
 
-// `sums` is [n_tokens, n_vectors]. The last panel may extend past the last output.
-inline void store_outputs(const Product& p, const Vec* sums, int n_tokens, int n_vectors,
-                          int first_token, int output) {
-  for (int v = 0; v < n_vectors && output < p.n_outputs; ++v, output += kLanes) {
-    const int n = p.n_outputs - output;
-    const Vec bias = p.bias ? load(p.bias + output, n) : Vec{};
-    for (int t = 0; t < n_tokens; ++t) {
-      if (p.mask && !p.mask[first_token + t]) continue;
-      float* out = p.out_of(first_token + t) + output;
-      store(out, sums[t * n_vectors + v] + (p.adds ? bias + load(out, n) : bias), n);
+// Returns how many vectors of outputs the registers can hold for each of a tile's tokens.
+constexpr int vectors_for(int n_tokens, int most_tokens) {
+  // Only NEON has enough registers, and short enough vectors, to give one token eight vectors.
+  const int most = n_tokens <= most_tokens / 12 ? 8 : n_tokens <= most_tokens / 3 ? 4 : 2;
+  return std::min(kPanelWidth / kLanes, most);
+}
+
+// Runs a pass in turns, and prefetches before each. A panel is `n_steps` steps of equal size.
+// add(sums, panel's data, lane, first step, end step) must add those steps' products to `sums`,
+// which is [kTokens, kVectors] and holds the outputs from `lane` on. order(sums) must then put them
+// in the order of the outputs. Each output is summed step by step, however the turns fall.
+template <int kTokens, int kVectors, class Add, class Order>
+__attribute__((always_inline)) inline void multiply_in_turns(const Product& p, const Pass& pass,
+                                                             int n_steps, Add add, Order order) {
+  constexpr int kWidth = kVectors * kLanes, kSweeps = kPanelWidth / kWidth;
+  Vec sums[kStreams][kSweeps][kTokens * kVectors];
+  std::memset(sums, 0, pass.n_panels * sizeof sums[0]);
+  for (int t = 0; t < kTokens; ++t) {
+    for (int stream = 0; stream < pass.n_panels; ++stream) {
+      const float* out = p.out_of(pass.first_token + t) + pass.panel(stream) * kPanelWidth;
+      __builtin_prefetch(out, 1), __builtin_prefetch(out + kPanelWidth / 2, 1);
+    }
+  }
+  const int64_t panel_bytes = p.bytes_of(pass.first_panel);
+  const char* const first = p.data_of(pass.first_panel);
+  const int step_bytes = ceil_div(panel_bytes, n_steps);
+  const bool is_streamed = pass.panel_stride != 0;
+  const int n_shares = kSweeps * pass.n_parts;  // that prefetch a turn's bytes between them
+  const int turn_bytes = is_streamed ? kTurnBytes : kBurstBytes * n_shares;
+  const int turn = std::clamp(turn_bytes / step_bytes, 1, n_steps);
+  const int sweep_bytes = ceil_div(turn * step_bytes, n_shares);
+  int64_t ahead = is_streamed ? kAheadBytes : panel_bytes + panel_bytes * pass.part / pass.n_parts;
+  for (int begin = 0; begin < n_steps; begin += turn, ahead += kSweeps * sweep_bytes) {
+    const int end = std::min(begin + turn, n_steps);
+    for (int stream = 0; stream < pass.n_panels; ++stream) {
+      const char* panel = first + stream * pass.panel_stride * panel_bytes;
+      _Pragma("GCC unroll 1") for (int sweep = 0; sweep < kSweeps; ++sweep) {
+        const char* wanted = panel + ahead + sweep * sweep_bytes;
+        if (is_streamed) {
+          prefetch_bytes<3>(wanted, sweep_bytes);
+        } else {
+          prefetch_bytes<2>(wanted, sweep_bytes);
+        }
+        add(sums[stream][sweep], panel, sweep * kWidth, begin, end);
+      }
+    }
+  }
+  for (int stream = 0; stream < pass.n_panels; ++stream) {
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      order(sums[stream][sweep]);
+      store_outputs<kTokens, kVectors>(p, sums[stream][sweep], pass.first_token,
+                                       pass.panel(stream) * kPanelWidth + sweep * kWidth);
     }
   }
 }

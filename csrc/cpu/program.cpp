@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <thread>
 
@@ -14,12 +15,20 @@ struct alignas(64) Counter {
   std::atomic<int64_t> value{0};
 };
 
+bool has_reached(const Counter& counter, int64_t value) {
+  return counter.value.load(std::memory_order_acquire) >= value;
+}
+
 // A stage lasts microseconds, so this spins. But cores are often shared, so it soon yields.
 void wait_until(const Counter& counter, int64_t value) {
-  for (int spins = 0; counter.value.load(std::memory_order_acquire) < value; ++spins) {
+  for (int spins = 0; !has_reached(counter, value); ++spins) {
     if (spins > 2000) std::this_thread::yield();
     spin_once();
   }
+}
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace
@@ -36,8 +45,8 @@ void* task_scratch(int64_t bytes) {
   return scratch.as<void>();
 }
 
-void Program::add_counted(std::function<int64_t()> count, Task task) {
-  stages_.push_back({std::move(count), std::move(task)});
+void Program::add_counted(std::function<int64_t()> count, Task task, Reads reads) {
+  stages_.push_back({std::move(count), std::move(task), std::move(reads)});
 }
 
 void Program::add(int64_t n_tasks, Task task) {
@@ -66,16 +75,37 @@ std::vector<int64_t> Program::task_counts() const {
   return counts;
 }
 
+std::vector<StageTime> Program::profile(int n_threads) {
+  std::vector<Stamps> stamps(n_threads * stages_.size());
+  double start = now();
+  run_stages(n_threads, stamps.data());
+  std::vector<StageTime> times;
+  for (size_t index = 0; index < stages_.size(); ++index) {
+    const auto of_thread = [&](int thread) { return stamps[thread * stages_.size() + index]; };
+    const double end = of_thread(0).end;
+    double waiting = 0;
+    for (int thread = 0; thread < n_threads; ++thread) {
+      waiting += (end - std::clamp(of_thread(thread).idle, start, end)) / n_threads;
+    }
+    const Reads& reads = stages_[index].reads;
+    times.push_back({reads.name, reads.bytes, end - start, waiting});
+    start = end;
+  }
+  return times;
+}
+
 // Each thread takes its own run of a stage's tasks, so that it streams through memory, and then
 // helps the others. A stage ends when its tasks are done, not when all threads have arrived: a
 // thread that has lost its core holds up no one unless it holds a task.
-void Program::run(int n_threads) {
+void Program::run_stages(int n_threads, Stamps* stamps) {
+  n_threads_ = n_threads;
   // For each stage: how far each thread's run has been taken, then the tasks finished.
   std::vector<Counter> counters(stages_.size() * (n_threads + 1));
   std::atomic<bool> failed{false};
   std::exception_ptr error;
 
-  const auto run_stage = [&](size_t index, int thread) {
+  // Returns how many tasks the stage has.
+  const auto take_tasks = [&](size_t index, int thread) {
     const Stage& stage = stages_[index];
     Counter* taken = &counters[index * (n_threads + 1)];
     Counter& finished = taken[n_threads];
@@ -97,10 +127,29 @@ void Program::run(int n_threads) {
       }
     }
     if (n_done) finished.value.fetch_add(n_done, std::memory_order_release);
-    wait_until(finished, n_tasks);
+    return n_tasks;
   };
   run_team(n_threads, [&](int thread) {
-    for (size_t index = 0; index < stages_.size(); ++index) run_stage(index, thread);
+    size_t warmed = 0;  // the next stage that can be warmed
+    int piece = 0;
+    bool has_more = true;
+    for (size_t index = 0; index < stages_.size(); ++index) {
+      const int64_t n_tasks = take_tasks(index, thread);
+      const Counter& finished = counters[index * (n_threads + 1) + n_threads];
+      Stamps* stamp = stamps ? &stamps[thread * stages_.size() + index] : nullptr;
+      if (stamp) stamp->idle = now();
+      if (warmed <= index) {
+        warmed = index + 1;
+        while (warmed < stages_.size() && !stages_[warmed].reads.warm) ++warmed;
+        piece = 0;
+        has_more = warmed < stages_.size();
+      }
+      while (has_more && (piece == 0 || !has_reached(finished, n_tasks))) {
+        has_more = stages_[warmed].reads.warm(thread, piece++);
+      }
+      wait_until(finished, n_tasks);
+      if (stamp) stamp->end = now();
+    }
   });
   if (error) std::rethrow_exception(error);
 }

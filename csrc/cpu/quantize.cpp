@@ -1,10 +1,12 @@
-// Quantises panels of weights into blocks (see blocks.h). For each output's 32 weights it tries a
-// range of scales, each rounded as it would be stored, and keeps the one with the least squared
-// error.
-//   panels        [n_panels, n_inputs, 32], as for `linear`
+// Quantises a matrix into blocks (see blocks.h). For each output's 32 weights it tries a range of
+// scales, each rounded as it would be stored, and keeps the one with the least squared error.
+// Saved generators hold K/V that was computed with this rounding, so a change to it would make them
+// stale.
+//   weights       [n_outputs, n_inputs]
 //   input_scales  [n_inputs], which the weights are divided by first
 // Bound by arithmetic. Each lane is an output, so nothing is summed across lanes.
 #include "cpu/simd/simd.h"
+#include "cpu/transpose.h"
 
 namespace kvext::cpu {
 namespace {
@@ -17,6 +19,25 @@ inline Vec nearest_code(Vec weight, Vec inverse) {
 }
 
 inline Vec inverse_of(Vec scale) { return max(scale, -scale) > 1e-36f ? 1.0f / scale : Vec{}; }
+
+// Returns the squared error of a block under one scale. A code is clamped only at the ends of its
+// range that this scale can pass.
+template <int kZero, bool kClampsLow, bool kClampsHigh>
+inline Vec error_of(const Vec* weights, Vec scale) {
+  const Vec inverse = inverse_of(scale);
+  const Ints lowest = Ints(splat(kRounder - kZero)), highest = Ints(splat(kRounder + (kZero - 1)));
+  Vec errors[4] = {};
+  KVEXT_UNROLL
+  for (int i = 0; i < kBlockInputs; ++i) {
+    // As integers, these floats have the same order, and leave the multipliers free.
+    Ints shifted = Ints(fma(weights[i], inverse, splat(kRounder)));
+    if (kClampsLow) shifted = shifted < lowest ? lowest : shifted;
+    if (kClampsHigh) shifted = shifted > highest ? highest : shifted;
+    const Vec miss = fma(Vec(shifted) - kRounder, -scale, weights[i]);
+    errors[i % 4] = fma(miss, miss, errors[i % 4]);
+  }
+  return (errors[0] + errors[1]) + (errors[2] + errors[3]);
+}
 
 // Quantises one block of kLanes outputs. `words` and `scales` point to the first output's.
 template <class R>
@@ -35,14 +56,12 @@ void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
   Vec least = splat(kInfinity), best = extreme / -float(R::kZero);
   for (int attempt = 0; attempt < kTries; ++attempt) {
     store(scales, extreme / (attempt * kStep - kWidest));
-    const Vec scale = load(scales), inverse = inverse_of(scale);
-    Vec errors[4] = {};
-    KVEXT_UNROLL
-    for (int i = 0; i < kBlockInputs; ++i) {
-      const Vec miss = fma(nearest_code<R::kZero>(weights[i], inverse), -scale, weights[i]);
-      errors[i % 4] = fma(miss, miss, errors[i % 4]);
-    }
-    const Vec error = (errors[0] + errors[1]) + (errors[2] + errors[3]);
+    const Vec scale = load(scales);
+    // This is the most that a weight can be, in units of the rounded scale.
+    const float reach = (kWidest - attempt * kStep) * 1.004f;
+    const Vec error = reach >= R::kZero + 0.5f   ? error_of<R::kZero, true, true>(weights, scale)
+                      : reach >= R::kZero - 0.5f ? error_of<R::kZero, false, true>(weights, scale)
+                                                 : error_of<R::kZero, false, false>(weights, scale);
     best = error < least ? scale : best, least = min(least, error);
   }
   store(scales, best + nan_unless_finite);  // a weight that is not finite makes its output NaN
@@ -63,16 +82,19 @@ void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
     std::memcpy(words + row * kRowBytes, rows + row, sizeof(Bits));
 }
 
+template <class T>
 void quantize_block(const Quantize& q, int64_t panel, int block) {
-  const int first = block * kBlockInputs;
+  const int first = block * kBlockInputs, n_inputs = std::min(kBlockInputs, q.n_inputs - first);
+  T stored[kBlockInputs * kPanelWidth];
+  prefetch_next_panel<T>(q, panel, first);
+  transpose_block(stored, q, panel, first);
+  float inverses[kBlockInputs];
+  for (int i = 0; i < n_inputs; ++i) inverses[i] = 1 / q.input_scales[first + i];
   for (int lane = 0; lane < kPanelWidth; lane += kLanes) {
-    Vec weights[kBlockInputs] = {};
-    with_type(q.dtype, [&](auto t) {
-      const auto* w = static_cast<const decltype(t)*>(q.panels) + panel * q.n_inputs * kPanelWidth;
-      for (int i = first; i < std::min(q.n_inputs, first + kBlockInputs); ++i) {
-        weights[i - first] = load(w + int64_t{i} * kPanelWidth + lane) * (1 / q.input_scales[i]);
-      }
-    });
+    Vec weights[kBlockInputs];
+    for (int i = 0; i < kBlockInputs; ++i) {
+      weights[i] = i < n_inputs ? load(stored + i * kPanelWidth + lane) * inverses[i] : Vec{};
+    }
     char* words = q.blocks.panel(panel) + q.blocks.words(block) + lane * sizeof(uint32_t);
     auto* scales = reinterpret_cast<BFloat16*>(q.blocks.panel(panel) + q.blocks.scales(block, 0));
     q.blocks.with_codes([&](auto codes) {
@@ -81,13 +103,50 @@ void quantize_block(const Quantize& q, int64_t panel, int block) {
   }
 }
 
+constexpr int kTaskInputs = 512;
+
+// Sums the squares of `n` inputs' weights over all the outputs. It adds the outputs in sixteens,
+// and those sums in sixteens, which keeps the rounding error small.
+template <class T>
+void sum_squares(const SumSquares& s, int first, int n) {
+  constexpr int kFew = 16;
+  Vec totals[kTaskInputs / kLanes] = {};
+  for (int begin = 0; begin < s.n_outputs; begin += kFew * kFew) {
+    Vec subtotals[kTaskInputs / kLanes] = {};
+    for (int from = begin; from < std::min(s.n_outputs, begin + kFew * kFew); from += kFew) {
+      for (int i = 0; i < n; i += kLanes) {
+        Vec squares{};
+        for (int output = from; output < std::min(s.n_outputs, from + kFew); ++output) {
+          const Vec weight = load(s.weights.at<const T>(output) + first + i, n - i);
+          squares = fma(weight, weight, squares);
+        }
+        subtotals[i / kLanes] += squares;
+      }
+    }
+    for (int v = 0; v < kTaskInputs / kLanes; ++v) totals[v] += subtotals[v];
+  }
+  std::memcpy(s.sums + first, totals, n * sizeof(float));
+}
+
 }  // namespace
 
 template <>
 void add_vector_stages<kInstructionSet>(Program& program, const Quantize& q) {
-  const int n_blocks = ceil_div(q.n_inputs, kBlockInputs);
-  program.add_items(int64_t{q.blocks.n_panels} * n_blocks, kBlockInputs * kPanelWidth,
-                    [=](int64_t item) { quantize_block(q, item / n_blocks, item % n_blocks); });
+  program.add(q.blocks.n_panels, [=](int64_t panel) {
+    with_type(q.weights.dtype, [&](auto t) {
+      for (int block = 0; block < ceil_div(q.n_inputs, kBlockInputs); ++block) {
+        quantize_block<decltype(t)>(q, panel, block);
+      }
+    });
+  });
+}
+
+template <>
+void add_vector_stages<kInstructionSet>(Program& program, const SumSquares& s) {
+  program.add(ceil_div(s.n_inputs, kTaskInputs), [=](int64_t task) {
+    const int first = task * kTaskInputs, n = std::min(kTaskInputs, s.n_inputs - first);
+    with_type(s.weights.dtype, [&](auto t) { sum_squares<decltype(t)>(s, first, n); });
+  });
 }
 
 }  // namespace kvext::cpu

@@ -71,6 +71,14 @@ def fill_panels(panels: Tensor, rows: Tensor) -> Tensor:
     return panels
 
 
+def dense_panels(queue: "Queue", allocate: Allocate, weight: Tensor) -> Tensor:
+    """Return a dense matrix in the CPU's layout, which is [n_panels, n_inputs, PANEL_WIDTH]."""
+    n_outputs, n_inputs = weight.shape
+    panels = allocate((n_panels_of(n_outputs), n_inputs, PANEL_WIDTH), weight.dtype)
+    queue.fill_panels(panels, weight.contiguous())
+    return panels
+
+
 def n_panels_of(n_outputs: int) -> int:
     return ceil_div(n_outputs, PANEL_WIDTH)
 
@@ -102,10 +110,9 @@ def _pieces(records: Records) -> Iterator[tuple[Records, slice]]:
         )
 
 
-def _rms_of_each_input(weight: Tensor) -> Tensor:
-    squares = torch.zeros(weight.shape[1], dtype=torch.float32, device="cpu")
-    for rows in weight.split(256):
-        squares += rows.to(torch.float32, copy=True).square_().sum(0)
+def _rms_of_each_input(queue: "Queue", weight: Tensor) -> Tensor:
+    squares = torch.empty(weight.shape[1], dtype=torch.float32, device="cpu")
+    queue.sum_squares(squares, weight)
     return squares.div_(len(weight)).sqrt_().clamp_(min=1e-20)
 
 
@@ -141,6 +148,7 @@ def _quantized(
     is_table: bool,
 ) -> Blocks:
     """Quantise the first `n_narrow` outputs to `widths[0]` bits, and the rest to `widths[1]`."""
+    weight = weight.contiguous()
     n_outputs, n_inputs = weight.shape
     if n_narrow < n_outputs:
         n_narrow -= n_narrow % PANEL_WIDTH
@@ -150,14 +158,12 @@ def _quantized(
     if is_table:
         input_scales = torch.ones(n_inputs, dtype=torch.float32, device="cpu")
     else:
-        input_scales = _rms_of_each_input(weight)
+        input_scales = _rms_of_each_input(queue, weight)
 
     def records(rows: Tensor, bits: int) -> Records:
         kind = Format(bits, BLOCK_INPUTS, torch.bfloat16)
         found = _new_records(allocate, len(rows), n_inputs, kind)
-        for piece, outputs in _pieces(found):
-            panels = rows.new_zeros(len(piece.words), n_inputs, PANEL_WIDTH)
-            queue.quantize(piece, fill_panels(panels, rows[outputs]), input_scales)
+        queue.quantize(found, rows, input_scales)
         return found
 
     narrow = records(weight[:n_narrow], widths[0])

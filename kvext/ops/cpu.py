@@ -12,7 +12,7 @@ from kvext.errors import CacheFullError
 from kvext.ops import blocks, native
 from kvext.ops.backend import Matrix, attend_in_pages
 from kvext.ops.blocks import Role
-from kvext.ops.native import PANEL_WIDTH, Kernels
+from kvext.ops.native import Kernels
 from kvext.ops.quantized import Stack
 from kvext.system import allowance
 from kvext.system.allowance import Room
@@ -120,9 +120,7 @@ class CpuBackend:
         allocate = self._adapter_arena if role is Role.ADAPTER else self._arena
         stored = blocks.stored(queue, allocate, weight, self._quantize, role, n_sensitive)
         if isinstance(stored, Tensor):
-            stored = _narrowed(stored)
-            shape = blocks.n_panels_of(len(stored)), stored.shape[1], PANEL_WIDTH
-            stored = blocks.fill_panels(allocate(shape, stored.dtype), stored)
+            stored = blocks.dense_panels(queue, allocate, _narrowed(stored))
         else:
             self._is_quantized = True
         self.weight_bytes = self._arena.n_taken

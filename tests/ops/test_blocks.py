@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvext.ops import queues
+from kvext.ops import blocks, queues
 from kvext.ops.blocks import Role
 from kvext.ops.cpu import CpuBackend
 from tests.ops.formats import FORMATS, STACKS, random_stack
@@ -27,9 +27,9 @@ def stood_for(matrix, n_outputs, n_inputs):
 
 def plain_error(weight, zero):
     """Return the error of rounding that gives each block's extreme weight the lowest code."""
-    blocks = weight.double().view(-1, 32)
-    scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -zero
-    return ((blocks / scales).round().clamp(-zero, zero - 1) * scales - blocks).square().mean()
+    groups = weight.double().view(-1, 32)
+    scales = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -zero
+    return ((groups / scales).round().clamp(-zero, zero - 1) * scales - groups).square().mean()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -40,6 +40,38 @@ def test_the_search_beats_plain_rounding(instruction_set, kind, zero, size, dtyp
     matrix = quantized(weight, kind)
     found = stood_for(matrix, 1100, 64)
     assert (found.double() - weight).square().mean() < 0.95 * plain_error(weight, zero)
+
+
+@pytest.mark.parametrize(("bits", "step"), [(4, 0.17), (5, 0.22), (8, 0.7)])
+def test_the_rounding_is_the_one_that_saved_generators_were_computed_with(
+    instruction_set, bits, step
+):
+    weight = torch.randn(200, 64).bfloat16()
+    role = Role.SENSITIVE if bits == 5 else Role.LAYER
+    found = stood_for(quantized(weight, "int8" if bits == 8 else "int4", role=role), 200, 64)
+
+    zero = 1 << (bits - 1)
+    sizes = weight.double().square().mean(0).sqrt()
+    groups = (weight / sizes).view(-1, 32)
+    extremes = groups.gather(1, groups.abs().argmax(1, keepdim=True))
+    scales = (extremes / (torch.arange(16)[:, None, None] * step - zero - 1.1)).bfloat16()
+    tries = (groups / scales).round().clamp(-zero, zero - 1) * scales
+    best = (tries - groups).square().sum(2).argmin(0)
+    expected = tries[best, range(len(groups))].view(200, 64) * sizes
+    # Float32 may decide a near tie the other way.
+    assert torch.isclose(found.double(), expected, atol=0, rtol=1e-4).double().mean() > 0.995
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (7, 9), (32, 8), (77, 100)], ids=str)
+def test_dense_panels_hold_each_weight_and_then_zeros(shape, dtype):
+    weight = torch.randn(shape[::-1]).to(dtype).T
+    panels = blocks.dense_panels(
+        queues.queue(weight.device), lambda size, kind: torch.full(size, 7, dtype=kind), weight
+    )
+    rows = panels.transpose(1, 2).flatten(0, 1)
+    assert torch.equal(rows[: len(weight)], weight)
+    assert not rows[len(weight) :].any()
 
 
 def test_a_tables_rows_are_the_weights_that_it_multiplies_by():

@@ -1,6 +1,6 @@
 // Attention of a few queries over one split of a row's keys. Vectors run along the head dimension,
 // and K and V are read straight from their pages and widened in registers.
-// Bound by memory: K and V are read once for all the queries, and prefetched a block ahead.
+// Bound by memory: K and V are read once for all the queries, and prefetched half a block ahead.
 #pragma once
 
 #include "cpu/attention/tile.h"
@@ -8,35 +8,45 @@
 namespace kvext::cpu {
 namespace {
 
-constexpr int kQueriesAtOnce = kRegisters == 32 ? 4 : 3;
+constexpr int kQueriesAtOnce = 4;
 
 inline void scale_block(float* row, const float* scales) {
   for (int i = 0; i < kBlockKeys; i += kLanes) store(row + i, load(row + i) * load(scales + i));
 }
 
-// scores [kQueries, kBlockKeys] = q [kQueries, padded] . keys
+// scores [kQueries, kBlockKeys] = q [kQueries, padded] . keys. It ticks once for every four keys.
 template <int kQueries, class T>
 void score_keys(const KeyBlock<T>& block, const float* q, int dim, int padded, float* scores,
-                bool fetch_values) {
-  for (int key = 0; key < block.size; key += 4) {
-    Vec dots[kQueries][4] = {};
+                Prefetcher<T>& ahead) {
+  constexpr int kKeys = kQueries * 5 < kRegisters ? 4 : 2;  // as many as the registers allow
+  for (int first = 0; first < block.size; first += kKeys) {
+    if (first % 4 == 0) ahead.tick();
+    Vec dots[kQueries * kKeys] = {};
     const auto add = [&](int i, int n) __attribute__((always_inline)) {
+      Vec queries[kQueries];
       KVEXT_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        const Vec k = load(block.k[key + j] + i, n);
+      for (int r = 0; r < kQueries; ++r) queries[r] = load(q + r * padded + i);
+      KVEXT_UNROLL
+      for (int j = 0; j < kKeys; ++j) {
+        const Vec k = load(block.k[first + j] + i, n);
         KVEXT_UNROLL
-        for (int r = 0; r < kQueries; ++r)
-          dots[r][j] = fma(load(q + r * padded + i), k, dots[r][j]);
+        for (int r = 0; r < kQueries; ++r) {
+          dots[r * kKeys + j] = fma(queries[r], k, dots[r * kKeys + j]);
+        }
       }
     };
-    for (int j = 0; fetch_values && j < 4; ++j) prefetch(block.v[key + j], dim);
     int i = 0;
-    for (; i + kLanes <= dim; i += kLanes) add(i, kLanes);
+    _Pragma("GCC unroll 2") for (; i + kLanes <= dim; i += kLanes) add(i, kLanes);
     if (kLanes > 8 && i < dim) add(i, 8);
+    Vec4 totals[kQueries * kKeys / 4];
+    KVEXT_UNROLL
+    for (int j = 0; j < kQueries * kKeys; j += 4) {
+      totals[j / 4] = sums(dots[j], dots[j + 1], dots[j + 2], dots[j + 3]);
+    }
     KVEXT_UNROLL
     for (int r = 0; r < kQueries; ++r) {
-      const Vec4 four = sums(dots[r][0], dots[r][1], dots[r][2], dots[r][3]);
-      std::memcpy(scores + r * kBlockKeys + key, &four, sizeof four);
+      std::memcpy(scores + r * kBlockKeys + first, reinterpret_cast<float*>(totals) + r * kKeys,
+                  kKeys * sizeof(float));
     }
   }
 }
@@ -62,18 +72,22 @@ inline void weigh(float* scores, float* state, int padded) {
 }
 
 // Adds weights [kQueries, kBlockKeys] . values to `kVectors` vectors of each state, from `first`.
+// It ticks once for every four keys. The keys past the block's size have weights of zero.
 template <int kQueries, int kVectors, int kWidth, class T>
 void add_values(const KeyBlock<T>& block, const float* weights, int first, float* states,
-                int stride, const KeyBlock<T>* next) {
+                int stride, Prefetcher<T>& ahead) {
   Vec sums[kQueries][kVectors] = {};
-  for (int key = 0; key < block.size; ++key) {
-    if (next) prefetch(next->k[key] + first, kVectors * kWidth);
-    KVEXT_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Vec value = load(block.v[key] + first + v * kLanes, kWidth);
+  for (int key = 0; key < block.size;) {
+    ahead.tick();
+    _Pragma("GCC unroll 4") for (const int end = key + 4; key < end; ++key) {
+      Vec splats[kQueries];
       KVEXT_UNROLL
-      for (int r = 0; r < kQueries; ++r) {
-        sums[r][v] = fma(splat(weights[r * kBlockKeys + key]), value, sums[r][v]);
+      for (int r = 0; r < kQueries; ++r) splats[r] = splat(weights[r * kBlockKeys + key]);
+      KVEXT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec value = load(block.v[key] + first + v * kLanes, kWidth);
+        KVEXT_UNROLL
+        for (int r = 0; r < kQueries; ++r) sums[r][v] = fma(splats[r], value, sums[r][v]);
       }
     }
   }
@@ -87,58 +101,82 @@ void add_values(const KeyBlock<T>& block, const float* weights, int first, float
   }
 }
 
-// Writes a softmax state for each of the tile's queries, over the keys [begin, end).
+// Returns how many vectors of a value `add_values` takes at a time, as the registers allow.
+constexpr int value_vectors(int n_queries) { return n_queries * 5 < kRegisters ? 4 : 2; }
+
+// Adds one block of keys to the softmax states of one KV head's queries. It prefetches the block's
+// values while it reads the keys, and then the keys of `next`, which may be null.
 template <class T>
-void attend_split(const Attention& a, const Tile& tile, int kv_head, int begin, int end,
-                  float* states) {
+void attend_block(const Attention& a, const Tile& tile, int kv_head, KeyBlock<T>& block,
+                  const KeyBlock<T>* next, const float* q, float* states) {
   const int n_queries = tile.n_tokens * a.group();
   const int dim = a.pool.head_dim, padded = padded_dim(a), stride = state_size(a);
+  const int whole = dim / kLanes * kLanes;
+  block.read_scales(a.pool, tile.pages, kv_head);
+  const bool is_masked = tile.is_masked(block.first, block.size);
+  if (is_masked) block.move_faults_to_keys(dim);
+  const bool all_seen = (tile.tokens || tile.n_tokens == 1) && block.size == kBlockKeys &&
+                        !a.sparsity.block_size && !is_masked;
+  for (int first = 0; first < n_queries; first += kQueriesAtOnce) {
+    with_count<kQueriesAtOnce>(n_queries - first, [&](auto n) {
+      constexpr int kVectors = value_vectors(n);
+      const int n_ticks = ceil_div(block.size, 4);
+      alignas(64) float scores[n * kBlockKeys];
+      float* state = states + first * stride;
+      Prefetcher<T> own_values(first == 0 ? block.v : nullptr, dim, n_ticks);
+      score_keys<n>(block, q + first * padded, dim, padded, scores, own_values);
+      for (int r = 0; r < n; ++r) {
+        float* row = scores + r * kBlockKeys;
+        if (block.kIsScaled) scale_block(row, block.k_scales);
+        if (a.score_cap) cap_scores(a, row, ceil_div(block.size, kLanes) * kLanes);
+        if (!all_seen)
+          mask(a, query_of(a, tile, kv_head, first + r), block.first, block.size, row, 1);
+        weigh(row, state + r * stride, padded);
+        if (block.kIsScaled) scale_block(row, block.v_scales);
+      }
+      Prefetcher<T> next_keys(next && first == 0 ? next->k : nullptr, dim,
+                              n_ticks * ceil_div(dim, kVectors * kLanes));
+      for (int i = 0; i < whole; i += kVectors * kLanes) {
+        with_count<kVectors>((whole - i) / kLanes, [&](auto n_vectors) {
+          add_values<n, n_vectors, kLanes>(block, scores, i, state, stride, next_keys);
+        });
+      }
+      if constexpr (kLanes > 8) {
+        if (whole < dim) add_values<n, 1, 8>(block, scores, whole, state, stride, next_keys);
+      }
+    });
+  }
+}
+
+// Writes a softmax state for each of the tile's queries and each of `n_heads` KV heads, over the
+// keys [begin, end). A page's heads lie end to end, so a block goes through them all in turn.
+template <class T>
+void attend_split(const Attention& a, const Tile& tile, int first_head, int n_heads, int begin,
+                  int end, float* states) {
+  const int n_queries = tile.n_tokens * a.group();
+  const int padded = padded_dim(a), stride = state_size(a);
   KeyBlock<T> blocks[2], *block = blocks, *next = blocks + 1;
   if (begin < end) {
-    block->locate(a.pool, tile.pages, kv_head, begin, end);
-    for (int key = 0; key < block->size; ++key) prefetch(block->k[key], dim);
+    block->locate(a.pool, tile.pages, first_head, begin, end);
+    Prefetcher<T>(block->k, a.pool.head_dim, 1).tick();
   }
-  float* q = static_cast<float*>(task_scratch(sizeof(float) * n_queries * padded));
-  std::fill_n(states, n_queries * stride, 0.0f);
-  for (int i = 0; i < n_queries; ++i) {
-    load_query(a, query_of(a, tile, kv_head, i), q + i * padded);
+  float* q = static_cast<float*>(task_scratch(sizeof(float) * n_heads * n_queries * padded));
+  std::fill_n(states, n_heads * n_queries * stride, 0.0f);
+  for (int i = 0; i < n_heads * n_queries; ++i) {
+    load_query(a, query_of(a, tile, first_head + i / n_queries, i % n_queries), q + i * padded);
     states[i * stride + padded] = kLowest;
   }
 
-  for (int left = end - begin; left > 0; left -= kBlockKeys, std::swap(block, next)) {
-    const bool has_next = left > kBlockKeys;
-    if (has_next) next->locate(a.pool, tile.pages, kv_head, block->first + kBlockKeys, end);
-    block->read_scales(a.pool, tile.pages, kv_head);
-    const bool is_masked = tile.is_masked(block->first, block->size);
-    if (is_masked) block->move_faults_to_keys(dim);
-    const bool all_seen = (tile.tokens || tile.n_tokens == 1) && block->size == kBlockKeys &&
-                          !a.sparsity.block_size && !is_masked;
-    for (int first = 0; first < n_queries; first += kQueriesAtOnce) {
-      with_count<kQueriesAtOnce>(n_queries - first, [&](auto n) {
-        alignas(64) float scores[n * kBlockKeys];
-        float* state = states + first * stride;
-        score_keys<n>(*block, q + first * padded, dim, padded, scores, first == 0);
-        for (int r = 0; r < n; ++r) {
-          float* row = scores + r * kBlockKeys;
-          if (block->kIsScaled) scale_block(row, block->k_scales);
-          if (a.score_cap) cap_scores(a, row, ceil_div(block->size, kLanes) * kLanes);
-          if (!all_seen) {
-            mask(a, query_of(a, tile, kv_head, first + r), block->first, block->size, row, 1);
-          }
-          weigh(row, state + r * stride, padded);
-          if (block->kIsScaled) scale_block(row, block->v_scales);
-        }
-        const KeyBlock<T>* ahead = first == 0 && has_next ? next : nullptr;
-        const int whole = dim / kLanes * kLanes;
-        for (int i = 0; i < whole; i += 4 * kLanes) {
-          with_count<4>((whole - i) / kLanes, [&](auto n_vectors) {
-            add_values<n, n_vectors, kLanes>(*block, scores, i, state, stride, ahead);
-          });
-        }
-        if constexpr (kLanes > 8) {
-          if (whole < dim) add_values<n, 1, 8>(*block, scores, whole, state, stride, ahead);
-        }
-      });
+  for (int64_t from = begin; from < end; from += kBlockKeys) {
+    for (int head = 0; head < n_heads; ++head, std::swap(block, next)) {
+      const bool is_last_head = head + 1 == n_heads;
+      const int64_t next_from = is_last_head ? from + kBlockKeys : from;
+      if (next_from < end) {
+        next->locate(a.pool, tile.pages, first_head + (is_last_head ? 0 : head + 1), next_from,
+                     end);
+      }
+      attend_block(a, tile, first_head + head, *block, next_from < end ? next : nullptr,
+                   q + head * n_queries * padded, states + head * n_queries * stride);
     }
   }
 }

@@ -17,6 +17,10 @@ constexpr int kTileQueries = 192;
 constexpr int kManyQueries = 2 * kLanes;  // from this many on, one query for each lane is faster
 constexpr int kLeastShared = 64;          // sharing fewer keys saves less than the merge costs
 
+inline bool has_many_queries(const Attention& a, const Tile& tile) {
+  return tile.n_tokens > 1 && tile.n_tokens * a.group() >= kManyQueries;
+}
+
 class Plan {
  public:
   // Records that a tile covers some of a token's keys. A token's shares form a linked list.
@@ -30,10 +34,11 @@ class Plan {
     first_share.assign(a.n_tokens, -1);
     tokens_.reserve(a.n_tokens);  // tiles point into it, so it must not move
     n_tasks = n_states = 0;
+    has_large_tiles = false;
     for (int token = 0; token < a.n_tokens;) {
       Tile tile = run_from(a, token);
       token += tile.n_tokens;
-      if (tile.pages && tile.n_tokens > 1 && tile.n_tokens * a.group() >= kManyQueries) {
+      if (tile.pages && has_many_queries(a, tile)) {
         add(a, tile, false);
         continue;
       }
@@ -55,6 +60,8 @@ class Plan {
   std::vector<int> first_share;  // for each token
   std::vector<int> merged;       // the tokens that have shares
   int64_t n_tasks = 0, n_states = 0;
+  bool has_large_tiles = false;  // whether any tile has many queries
+  int heads_at_once = 1;         // how many neighbouring tasks a thread takes together
 
  private:
   // A row that may share its keys [from, to) with others.
@@ -95,6 +102,8 @@ class Plan {
                                                     n_keys / kBlockKeys);
       tile.n_splits =
           std::clamp<int>(std::max<int>(ceil_div(n_keys, kSplitKeys), finer), 1, kMaxSplits);
+      if (tile.n_splits > 1)
+        tile.n_splits += tile.n_splits % 2;  // so that two threads get the same
       for (int index = 0; index < tile.n_tokens; ++index) {
         int& first = first_share[tile.token(index)];
         if (first < 0) merged.push_back(tile.token(index));
@@ -110,6 +119,7 @@ class Plan {
     tile.first_task = n_tasks, tile.first_state = n_states;
     n_tasks += int64_t{a.pool.n_kv_heads} * std::max(tile.n_splits, 1);
     n_states += int64_t{tile.n_splits} * tile.n_tokens * a.n_heads;
+    has_large_tiles |= has_many_queries(a, tile);
     tiles.push_back(tile);
   }
 

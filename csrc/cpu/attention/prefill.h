@@ -32,8 +32,9 @@ void attend_tile(const Attention& a, const Tile& tile, int kv_head, int begin, i
 
   KeyBlock<T> block{};
   if (begin < end) block.locate(a.pool, tile.pages, kv_head, begin, end);
-  for (int key = 0; key < block.size; ++key)
-    prefetch(block.k[key], dim), prefetch(block.v[key], dim);
+  for (const auto* heads : {block.k, block.v}) {
+    Prefetcher<T>(begin < end ? heads : nullptr, dim, 1).tick();
+  }
 
   float head[kMaxHeadDim];
   std::memset(states, 0, state_bytes);
@@ -51,6 +52,9 @@ void attend_tile(const Attention& a, const Tile& tile, int kv_head, int begin, i
     products.take(block);
     const bool has_next = from + kBlockKeys < end;
     if (has_next) block.locate(a.pool, tile.pages, kv_head, from + kBlockKeys, end);
+    const int n_ticks = n_strips * kBlockKeys / kStripRows;
+    Prefetcher<T> next_keys(has_next ? block.k : nullptr, dim, n_ticks);
+    Prefetcher<T> next_values(has_next ? block.v : nullptr, dim, n_ticks);
     for (int first = 0; first < n_queries; first += kStripQueries) {
       const int count = std::min(kStripQueries, n_queries - first);
       const KeySpan earliest = a.span(query(first).token);
@@ -61,9 +65,8 @@ void attend_tile(const Attention& a, const Tile& tile, int kv_head, int begin, i
       with_count<Products::kMostVectors>(ceil_div(count, kLanes), [&](auto n) {
         Strip scores[kBlockKeys];
         for (int key = 0; key < n_keys; key += kStripRows) {
-          for (int i = key; has_next && first == 0 && i < key + kStripRows; ++i) {
-            prefetch(block.k[i], dim), prefetch(block.v[i], dim);
-          }
+          next_keys.tick();
+          next_values.tick();
           products.template score<n>(scores, key, state_of(first) + n_first, progress_of(first));
         }
         for (int key = 0; a.score_cap && key < n_keys; ++key) {

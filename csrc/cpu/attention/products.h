@@ -31,10 +31,10 @@ inline void multiply_strips(const A* a, int row_stride, int stride, const Strip*
                             Finish finish) {
   constexpr bool kIsFloat = std::is_same_v<A, float>;
   std::conditional_t<kIsFloat, Vec, Ints> sums[kStripRows][kVectors] = {};
-  _Pragma("GCC unroll 2") for (int i = 0; i < depth; ++i, a += stride) {
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec column[kVectors];
     KVEXT_UNROLL
-    for (int h = 0; h < kVectors; ++h) column[h] = b[i].part[h];
+    for (int h = 0; h < kVectors; ++h) column[h] = b->part[h];
     KVEXT_UNROLL
     for (int r = 0; r < kStripRows; ++r) {
       KVEXT_UNROLL
@@ -46,7 +46,12 @@ inline void multiply_strips(const A* a, int row_stride, int stride, const Strip*
         }
       }
     }
-  }
+    a += stride;
+    ++b;
+  };
+  // GCC's own unrolling of this loop spills the sums.
+  if (depth % 2) step();
+  _Pragma("GCC unroll 1") for (int i = 0; i < depth / 2; ++i) step(), step();
   KVEXT_UNROLL
   for (int r = 0; r < kStripRows; ++r) {
     KVEXT_UNROLL
@@ -86,12 +91,18 @@ class FloatProducts {
 
   template <class T>
   void take(const KeyBlock<T>& block) {
-    for (int key = 0; key < kBlockKeys; ++key) {
-      for (int i = 0; i < dim_; i += kLanes) {
-        store(k_ + key * pitch_ + i, element(block.k[key], i, dim_, block.k_scales[key]));
-        store(v_ + key * pitch_ + i, element(block.v[key], i, dim_, block.v_scales[key]));
+    const int dim = dim_, pitch = pitch_;  // copies, which the stores cannot change
+    const auto widen = [&](float* to, const T* const* heads, const float* scales) {
+      for (int key = 0; key < kBlockKeys; ++key, to += pitch) {
+        const T* head = heads[key];
+        const float scale = scales[key];
+        _Pragma("GCC unroll 4") for (int i = 0; i < dim; i += kLanes) {
+          store(to + i, element(head, i, kLanes <= 8 ? i + kLanes : dim, scale));
+        }
       }
-    }
+    };
+    widen(v_, block.v, block.v_scales);
+    widen(k_, block.k, block.k_scales);
   }
 
   // Scores kStripRows keys, from `key` on.
@@ -106,11 +117,14 @@ class FloatProducts {
     Vec tops[kVectors], weights[kVectors] = {};
     std::copy_n(progress.top.part, kVectors, tops);
     raise_to_tops(tops, scores, n_keys);
-    for (int key = 0; key < n_keys; ++key) {
-      KVEXT_UNROLL
-      for (int h = 0; h < kVectors; ++h) {
-        weights[h] += scores[key].part[h] = exp2(scores[key].part[h] - tops[h]);
+    // One vector at a time leaves enough registers for exp2's constants.
+    _Pragma("GCC unroll 1") for (int h = 0; h < kVectors; ++h) {
+      const Vec top = tops[h];
+      Vec total{};
+      for (int key = 0; key < n_keys; ++key) {
+        total += scores[key].part[h] = exp2(scores[key].part[h] - top);
       }
+      weights[h] = total;
     }
     Strip rescale;
     for (int h = 0; h < kVectors; ++h) {

@@ -45,6 +45,30 @@ inline void prefetch(const T* head, int head_dim) {
   for (int i = 0; i < head_dim; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);
 }
 
+// Prefetches a block's keys, or its values, evenly over a number of ticks. It goes round the
+// block's four pages, because several streams come from memory faster than one.
+template <class T>
+class Prefetcher {
+ public:
+  // `heads` may be null, and nothing is then prefetched.
+  Prefetcher(const T* const* heads, int dim, int n_ticks)
+      : heads_(heads), dim_(dim), rate_(heads ? ceil_div(kWhole, n_ticks) : 0) {}
+
+  void tick() {
+    due_ = std::min(due_ + rate_, kWhole);
+    for (; done_ < due_ / kOneKey; ++done_) {
+      prefetch(heads_[done_ % 4 * (kBlockKeys / 4) + done_ / 4], dim_);
+    }
+  }
+
+ private:
+  static constexpr unsigned kOneKey = 1 << 16, kWhole = kBlockKeys * kOneKey;
+
+  const T* const* heads_;
+  int dim_;
+  unsigned rate_, due_ = 0, done_ = 0;
+};
+
 struct Query {
   int token, head;
 };

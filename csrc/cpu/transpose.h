@@ -1,0 +1,62 @@
+// Turns a checkpoint's rows of weights into the order of a panel.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/kernels.h"
+
+namespace kvext::cpu {
+namespace {
+
+// Writes up to kBlockInputs of a panel's inputs, from `first_input` on, as [n_inputs, 32]. Outputs
+// past the matrix's last are zeros.
+template <class T>
+inline void transpose_block(T* __restrict to, const Rows& rows, int64_t panel, int first_input) {
+  const int n_inputs = std::min(kBlockInputs, rows.n_inputs - first_input);
+  const int n_outputs = std::min<int64_t>(kPanelWidth, rows.n_outputs - panel * kPanelWidth);
+  if (n_outputs < kPanelWidth) std::memset(to, 0, sizeof(T) * n_inputs * kPanelWidth);
+  const auto row = [&](int output) {
+    return rows.weights.at<const T>(panel * kPanelWidth + output) + first_input;
+  };
+  // The compiler turns a square of constant size into shuffles.
+  constexpr int kSide = 16 / sizeof(T);
+  for (int output = 0; output < n_outputs; output += kSide) {
+    int input = 0;
+    for (; output + kSide <= n_outputs && input + kSide <= n_inputs; input += kSide) {
+      T square[kSide * kSide], shuffled[kSide * kSide];
+      for (int i = 0; i < kSide; ++i) std::memcpy(square + i * kSide, row(output + i) + input, 16);
+      // Each round interleaves the two halves, and log2(kSide) rounds make a transposition.
+      _Pragma("GCC unroll 3") for (int round = 1; round < kSide; round *= 2) {
+        constexpr int kHalf = kSide * kSide / 2;
+        for (int i = 0; i < kHalf; ++i) {
+          shuffled[2 * i] = square[i];
+          shuffled[2 * i + 1] = square[kHalf + i];
+        }
+        std::memcpy(square, shuffled, sizeof square);
+      }
+      for (int i = 0; i < kSide; ++i) {
+        std::memcpy(to + (input + i) * kPanelWidth + output, square + i * kSide, 16);
+      }
+    }
+    for (; input < n_inputs; ++input) {
+      for (int i = output; i < std::min(n_outputs, output + kSide); ++i) {
+        std::memcpy(to + input * kPanelWidth + i, row(i) + input, sizeof(T));
+      }
+    }
+  }
+}
+
+// Prefetches a part of the next panel's rows. The calls for all of a panel's blocks cover them.
+template <class T>
+inline void prefetch_next_panel(const Rows& rows, int64_t panel, int first_input) {
+  const int64_t end = std::min<int64_t>(rows.n_outputs, (panel + 2) * kPanelWidth);
+  if (end <= (panel + 1) * kPanelWidth) return;
+  const char* next = rows.weights.at<const char>((panel + 1) * kPanelWidth);
+  constexpr int kBytes = kBlockInputs * kPanelWidth * sizeof(T);
+  next += int64_t{first_input} / kBlockInputs * kBytes;
+  for (int byte = 0; byte < kBytes; byte += 64) __builtin_prefetch(next + byte, 0, 2);
+}
+
+}  // namespace
+}  // namespace kvext::cpu
