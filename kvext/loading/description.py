@@ -11,13 +11,13 @@ from kvext.loading.gguf.reader import read_gguf, vocab_size
 from kvext.loading.gguf.vocabulary import GgufTexts
 from kvext.loading.hub_tensors import HubTensors
 from kvext.loading.onnx.reader import read_exported
+from kvext.loading.quantized_folders import check_quantization_config, check_tensor_names
 from kvext.loading.safetensors_files import WEIGHT_FILES, SafetensorsFiles
 from kvext.loading.source import Source
 from kvext.loading.texts import FolderTexts, Texts, tokenizers_eos
 from kvext.nn.architecture import Architecture, Checkpoint
 from kvext.nn.families import architecture_of, language_model
 from kvext.nn.families.phi import SMALL_END_OF_TURN
-from kvext.nn.layers.experts import Experts
 from kvext.settings import LARGEST_SIZE, Settings
 from kvext.text.token_ids import TokenIds
 
@@ -115,7 +115,9 @@ def read_checkpoint(description: Description) -> Checkpoint:
     if isinstance(config, Header):
         return read_gguf(description.source, config)
     family, architecture = read_architecture(description)
-    tensors = HubTensors(SafetensorsFiles(description.source), architecture)
+    files = SafetensorsFiles(description.source)
+    check_tensor_names(files, description.source.name)
+    tensors = HubTensors(files, architecture)
     return Checkpoint(family, architecture, tensors.names(), tensors)
 
 
@@ -133,7 +135,7 @@ def read_architecture(description: Description) -> tuple[str, Architecture]:
     _check_is_causal_lm(config, is_multimodal=text is not config)
     _check_names_no_other_files(config)
     for each in config, text:
-        _check_quantization(each, architecture)
+        check_quantization_config(each, architecture)
     return text.text("model_type"), architecture
 
 
@@ -147,14 +149,6 @@ def _check_names_no_other_files(config: Settings) -> None:
             f"transformers_weights is {weights!r:.80}, "
             f"but kvext reads only {' or '.join(WEIGHT_FILES)}"
         )
-
-
-def _check_quantization(config: Settings, architecture: Architecture) -> None:
-    if "quantization_config" not in config:
-        return
-    method = config.section("quantization_config").text("quant_method", "an unnamed method")
-    if method != "mxfp4" or not isinstance(architecture.base_feed_forward, Experts):
-        raise config.error(f"the weights are quantised with {method}, which kvext cannot read")
 
 
 def _check_is_causal_lm(config: Settings, is_multimodal: bool) -> None:
