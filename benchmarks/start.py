@@ -24,7 +24,12 @@ import kvext
 times.append(clock())
 model = kvext.Model(source, "cpu", quantize=quantize)
 times.append(clock())
-assert len(model.chat("What is the capital of France?", max_new_tokens=1).tokens) == 1
+tokenizer = kvext.Tokenizer(model)
+messages = json.dumps([{"role": "user", "content": "What is the capital of France?"}])
+generator = kvext.Generator(model, kvext.GeneratorParams(model))
+generator.append_tokens(tokenizer.encode(tokenizer.apply_chat_template(messages)))
+generator.generate_next_token()
+assert tokenizer.decode(generator.get_next_tokens())
 times.append(clock())
 print(json.dumps([kvext.__file__, [end - start for start, end in zip(times, times[1:])]]))
 """
