@@ -23,12 +23,10 @@ inline Vec inverse_of(Vec scale) { return max(scale, -scale) > 1e-36f ? 1.0f / s
 // Returns the squared error of a block under one scale. A code is clamped only at the ends of its
 // range that this scale can pass.
 template <int kZero, bool kClampsLow, bool kClampsHigh>
-inline Vec error_of(const Vec* weights, Vec scale) {
-  const Vec inverse = inverse_of(scale);
+inline Vec error_of(const Vec* weights, Vec scale, Vec inverse) {
   const Ints lowest = Ints(splat(kRounder - kZero)), highest = Ints(splat(kRounder + (kZero - 1)));
   Vec errors[4] = {};
-  KVEXT_UNROLL
-  for (int i = 0; i < kBlockInputs; ++i) {
+  _Pragma("GCC unroll 32") for (int i = 0; i < kBlockInputs; ++i) {
     // As integers, these floats have the same order, and leave the multipliers free.
     Ints shifted = Ints(fma(weights[i], inverse, splat(kRounder)));
     if (kClampsLow) shifted = shifted < lowest ? lowest : shifted;
@@ -42,9 +40,11 @@ inline Vec error_of(const Vec* weights, Vec scale) {
 // Quantises one block of kLanes outputs. `words` and `scales` point to the first output's.
 template <class R>
 void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
-  Vec extreme{}, nan_unless_finite{};
+  Vec extreme{}, largest_size{}, nan_unless_finite{};
   for (int i = 0; i < kBlockInputs; ++i) {
-    extreme = max(weights[i], -weights[i]) > max(extreme, -extreme) ? weights[i] : extreme;
+    const Vec size = Vec(Bits(weights[i]) & 0x7fffffff);
+    extreme = size > largest_size ? weights[i] : extreme;
+    largest_size = max(largest_size, size);
     nan_unless_finite += weights[i] * 0.0f;
   }
   // Codes reach one step further below zero than above, so the scale's sign maps the weight of the
@@ -54,14 +54,20 @@ void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
                                           : 0.055f * (R::kBits - 1),
                   kWidest = R::kZero + 1.1f;
   Vec least = splat(kInfinity), best = extreme / -float(R::kZero);
+  Vec candidates[kTries], inverses[kTries];  // computed first, so that the divisions overlap
   for (int attempt = 0; attempt < kTries; ++attempt) {
     store(scales, extreme / (attempt * kStep - kWidest));
-    const Vec scale = load(scales);
+    candidates[attempt] = load(scales);
+    inverses[attempt] = inverse_of(candidates[attempt]);
+  }
+  for (int attempt = 0; attempt < kTries; ++attempt) {
+    const Vec scale = candidates[attempt], inverse = inverses[attempt];
     // This is the most that a weight can be, in units of the rounded scale.
     const float reach = (kWidest - attempt * kStep) * 1.004f;
-    const Vec error = reach >= R::kZero + 0.5f   ? error_of<R::kZero, true, true>(weights, scale)
-                      : reach >= R::kZero - 0.5f ? error_of<R::kZero, false, true>(weights, scale)
-                                                 : error_of<R::kZero, false, false>(weights, scale);
+    const Vec error =
+        reach >= R::kZero + 0.5f   ? error_of<R::kZero, true, true>(weights, scale, inverse)
+        : reach >= R::kZero - 0.5f ? error_of<R::kZero, false, true>(weights, scale, inverse)
+                                   : error_of<R::kZero, false, false>(weights, scale, inverse);
     best = error < least ? scale : best, least = min(least, error);
   }
   store(scales, best + nan_unless_finite);  // a weight that is not finite makes its output NaN

@@ -3,11 +3,18 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "cpu/kernels.h"
 
 namespace kvext::cpu {
 namespace {
+
+// Returns a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1] and so on, which is one instruction.
+template <int kFirst, class Vector, size_t... kLane>
+inline Vector zipped(Vector a, Vector b, std::index_sequence<kLane...>) {
+  return Vector{(kLane % 2 ? b : a)[kFirst + kLane / 2]...};
+}
 
 // Writes up to kBlockInputs of a panel's inputs, from `first_input` on, as [n_inputs, 32]. Outputs
 // past the matrix's last are zeros.
@@ -19,24 +26,26 @@ inline void transpose_block(T* __restrict to, const Rows& rows, int64_t panel, i
   const auto row = [&](int output) {
     return rows.weights.at<const T>(panel * kPanelWidth + output) + first_input;
   };
-  // The compiler turns a square of constant size into shuffles.
+  using Eight = uint16_t __attribute__((vector_size(16)));
+  using Four = uint32_t __attribute__((vector_size(16)));
+  using Vector = std::conditional_t<sizeof(T) == 2, Eight, Four>;
   constexpr int kSide = 16 / sizeof(T);
   for (int output = 0; output < n_outputs; output += kSide) {
     int input = 0;
     for (; output + kSide <= n_outputs && input + kSide <= n_inputs; input += kSide) {
-      T square[kSide * kSide], shuffled[kSide * kSide];
-      for (int i = 0; i < kSide; ++i) std::memcpy(square + i * kSide, row(output + i) + input, 16);
+      Vector square[kSide], shuffled[kSide];
+      for (int i = 0; i < kSide; ++i) std::memcpy(square + i, row(output + i) + input, 16);
       // Each round interleaves the two halves, and log2(kSide) rounds make a transposition.
       _Pragma("GCC unroll 3") for (int round = 1; round < kSide; round *= 2) {
-        constexpr int kHalf = kSide * kSide / 2;
-        for (int i = 0; i < kHalf; ++i) {
-          shuffled[2 * i] = square[i];
-          shuffled[2 * i + 1] = square[kHalf + i];
+        constexpr auto kEach = std::make_index_sequence<kSide>{};
+        for (int i = 0; i < kSide / 2; ++i) {
+          shuffled[2 * i] = zipped<0>(square[i], square[kSide / 2 + i], kEach);
+          shuffled[2 * i + 1] = zipped<kSide / 2>(square[i], square[kSide / 2 + i], kEach);
         }
-        std::memcpy(square, shuffled, sizeof square);
+        for (int i = 0; i < kSide; ++i) square[i] = shuffled[i];
       }
       for (int i = 0; i < kSide; ++i) {
-        std::memcpy(to + (input + i) * kPanelWidth + output, square + i * kSide, 16);
+        std::memcpy(to + (input + i) * kPanelWidth + output, square + i, 16);
       }
     }
     for (; input < n_inputs; ++input) {
