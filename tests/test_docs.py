@@ -10,7 +10,7 @@ import pytest
 from tests.checkpoints import TOLERANCE
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
     f"{page.name}-{index}": code
     for page in PAGES
@@ -30,6 +30,11 @@ def test_every_link_leads_somewhere():
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], link
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"]\((docs/[\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert linked == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
 
 
 @pytest.mark.parametrize(
