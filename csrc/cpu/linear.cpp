@@ -2,7 +2,7 @@
 //   x       [n_tokens, n_inputs]
 //   panels  [n_panels, n_inputs, 32]: W, 32 outputs at a time, so that each is read in order
 // With a few tokens it is bound by memory, and reads each weight once, in several streams (see
-// panels.h). With many it is bound by arithmetic.
+// panel_tasks.h). With many it is bound by arithmetic.
 // Every output is summed in input order, so it is the same whatever else is in the step.
 #include "cpu/panels.h"
 
