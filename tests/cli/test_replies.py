@@ -183,9 +183,9 @@ def test_only_a_terminal_shows_progress_and_speed(is_terminal, run, monkeypatch)
     screen.isatty = lambda: is_terminal
     run_step = Runtime._run
 
-    def slowly(runtime, step):
+    def slowly(runtime, step, observer):
         time.sleep(0.1 * (len(step.tokens) > 1))
-        return run_step(runtime, step)
+        return run_step(runtime, step, observer)
 
     monkeypatch.setattr(Runtime, "_run", slowly)
     monkeypatch.setattr(Runtime, "chunk_size", lambda runtime, asked: 100)
