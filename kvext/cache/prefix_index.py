@@ -243,8 +243,9 @@ class PrefixIndex:
         if geometry.snapshot_pages:
             common &= self._resumable_with_snapshot(row, lengths, first_wanted, keys)
         n_shared = self._n_pages_seen(row, lengths)
-        if n_shared not in common and n_shared * size <= first_wanted:
+        if n_shared * size <= first_wanted:
             # Prompts diverge here, so a window or a snapshot here is likely to serve the next one.
+            # One that is already indexed needs this too, or the row would discard it after use.
             row.add_resume_point(n_shared * size)
         if not common:
             return None

@@ -54,9 +54,9 @@ def test_a_pool_that_is_over_half_full_still_keeps_the_near_checkpoints(checkpoi
 
 
 def test_a_short_common_prefix_is_reused_once_two_prompts_have_parted_there(checkpoint):
-    model, prompts = checkpoint.load(), [TOKENS[:100] + random_tokens(30, s) for s in (1, 2, 3)]
+    model, prompts = checkpoint.load(), [TOKENS[:100] + random_tokens(30, s) for s in range(1, 7)]
     costs = [cost(model, functools.partial(new_generator, model, tokens)) for tokens in prompts]
-    assert costs == [130, 130, 130 - 96]
+    assert costs == [130, 130, *[130 - 96] * 4]
     checkpoint.assert_exact(new_generator(model, prompts[2]))
 
 
