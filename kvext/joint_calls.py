@@ -27,9 +27,10 @@ def generate_next_tokens(core: ModelCore, generators: Any) -> None:
 
 
 def append_tokens(core: ModelCore, generators: Any, tokens: Any) -> None:
+    for name, value in ("generators", generators), ("tokens", tokens):
+        if isinstance(value, set | frozenset):
+            raise TypeError(f"{name} must be a list, not a set, which has no order to pair by")
     holders = _checked_generators(core, generators)
-    if isinstance(tokens, set | frozenset):
-        raise TypeError("tokens must be a list in the generators' order, not a set")
     items = checked_items("tokens", tokens, "a list with ids for each generator")
     given = list(itertools.islice(items, len(holders) + 1))
     if len(given) != len(holders):

@@ -225,6 +225,16 @@ def test_bad_tokens_are_named_and_none_is_appended(tokens, message):
     assert [each.token_count() for each in generators] == [1, 1]
 
 
+def test_a_set_is_refused_because_it_would_pair_generators_and_tokens_at_random():
+    model = tiny("llama").load()
+    generators = [new_generator(model, [5]) for _ in range(2)]
+    with pytest.raises(TypeError, match="generators must be a list, not a set"):
+        model.append_tokens(set(generators), [6, 7])
+    with pytest.raises(TypeError, match="tokens must be a list, not a set"):
+        model.append_tokens(generators, {6, 7})
+    assert [each.token_count() for each in generators] == [1, 1]
+
+
 def test_a_generator_that_can_choose_no_token_takes_back_the_others_tokens():
     model = talker().load()
     good = new_generator(model, [5, 6], **SAMPLED)
