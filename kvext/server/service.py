@@ -41,7 +41,12 @@ class Client:
     responses: ResponseStore = field(default_factory=ResponseStore)
 
     def salt(self, cache_salt: str) -> bytes:
-        """Return what keeps a request's pages apart from those of other keys and salts."""
+        """Return what keeps a request's pages apart from those of other keys and salts.
+
+        With neither, it is empty as in every other front, so that they share a cache on disk.
+        """
+        if not self.key and not cache_salt:
+            return b""
         return hashlib.sha256(json.dumps([self.key, cache_salt]).encode()).digest()
 
 

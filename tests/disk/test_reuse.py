@@ -34,6 +34,7 @@ from tests.editing import images
 from tests.editing.faults import assert_pool_is_sound
 from tests.editing.test_overflow import LOUD, QUIET, loud
 from tests.loading.gguf_files import write_gguf
+from tests.server.serving import served
 
 FAMILIES = ["llama", "gemma3", "phi3_4k", "lfm2", "qwen3_5"]
 
@@ -291,6 +292,18 @@ def test_every_front_reads_and_writes(tmp_path):
             model.flush_cache()
             counts.append(model.cache_stats().computed_tokens)
         assert counts[0] >= 200 > 18 > counts[1], number
+
+
+def test_the_server_shares_pages_with_other_fronts_only_without_a_key_or_a_salt(tmp_path):
+    def n_cached(*flags, **fields):
+        with served(talker().folder, f"--cache-dir={tmp_path}", *flags) as server:
+            body = {"prompt": PROMPT, "max_tokens": 1, **fields}
+            response = server.http.post("/v1/completions", json=body, headers={"x-api-key": "a"})
+        return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    n_computed(tmp_path, checkpoint=talker())
+    assert n_cached() == len(PROMPT) - N_LEFT
+    assert n_cached(cache_salt="x") == n_cached("--api-key=a") == 0
 
 
 def _one_token(request):
