@@ -9,16 +9,21 @@ from pathlib import Path
 
 import kvext
 
+LONGEST_DOCUMENT = 12_000  # characters. The rest is cut off, to fit the model's context.
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path, help="with .md or .txt files")
 parser.add_argument("question")
 parser.add_argument("--cache-dir", default="~/.cache/kvext-example")
 flags = parser.parse_args()
+paths = sorted([*flags.folder.glob("*.md"), *flags.folder.glob("*.txt")])
+if not paths:
+    parser.error(f"there is no .md or .txt file in {flags.folder}")
 
 model = kvext.Model("HuggingFaceTB/SmolLM2-135M-Instruct", cache_dir=flags.cache_dir)
-for path in sorted([*flags.folder.glob("*.md"), *flags.folder.glob("*.txt")]):
+for path in paths:
     # The document comes first, so that its pages also serve any other question.
-    document = path.read_text(encoding="utf-8")[:12_000]
+    document = path.read_text(encoding="utf-8", errors="replace")[:LONGEST_DOCUMENT]
     start = time.perf_counter()
     reply = model.chat(f"{document}\n\n{flags.question}", max_new_tokens=24)
     seconds = time.perf_counter() - start

@@ -99,9 +99,17 @@ def test_the_examples_check_themselves(name, promised, capsys):
 
 
 def test_the_documents_example_computes_a_document_only_once(capsys, monkeypatch, tmp_path):
-    (tmp_path / "ada.txt").write_text("The lighthouse keeper is called Ada. " * 10)
+    text = "The lighthouse keeper is called Ada. " * 10 + "Voil\xe0."
+    (tmp_path / "ada.txt").write_bytes(text.encode("latin-1"))  # It need not be UTF-8.
     for question in "Who keeps the lighthouse?", "What does Ada keep?":
         monkeypatch.setattr(sys, "argv", ["", str(tmp_path), question, f"--cache-dir={tmp_path}"])
         runpy.run_path(str(ROOT / "examples" / "ask_about_documents.py"))["model"].flush_cache()
     first, second = map(int, re.findall(r"(\d+) tokens cached", capsys.readouterr().out))
     assert (first, second >= 96) == (0, True)
+
+
+def test_the_documents_example_says_so_if_there_is_no_document(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "missing"), "Why?"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples" / "ask_about_documents.py"))
+    assert "there is no .md or .txt file in" in capsys.readouterr().err
