@@ -4,6 +4,7 @@ That includes the functions of Python's library and of torch, such as a context'
 """
 
 import contextlib
+import gc
 import sys
 from collections import Counter
 from pathlib import Path
@@ -30,11 +31,16 @@ def watched(call, on_point):
         if event in ("call", "c_return") and not _is_the_tests_own(frame):
             on_point((frame.f_code, frame.f_lasti))
 
+    # A collection would run other objects' finalisers, and so change the points' numbers.
+    was_collecting = gc.isenabled()
+    gc.disable()
     sys.setprofile(profile)
     try:
         call()
     finally:
         sys.setprofile(None)
+        if was_collecting:
+            gc.enable()
 
 
 def stages(call):
