@@ -63,15 +63,23 @@ class Folder:
         self.path = cache_dir / _OWN_FOLDER
         self.most_bytes = most_bytes
         self._has_warned = False
+        self._was_locked = False  # whether the last look-up gave up on another process's lock
 
     # Reading. Call these within a model's transaction.
 
     def look_up(self, search: Callable[[Catalog], T]) -> T | None:
-        """Return the result of `search`, or None if the catalog cannot be read."""
+        """Return the result of `search`, or None if the catalog cannot be read.
+
+        A wait holds up all the model's calls. So after one that was in vain, no look-up waits
+        again until the lock has been seen to be free.
+        """
+        wait = 0 if self._was_locked else _READER_WAIT
+        self._was_locked = False
         try:
             files.check_private_folder(self.path)
-            return self._transaction(search, writes=False)
-        except _FAULTS:
+            return self._transaction(search, wait, writes=False)
+        except _FAULTS as error:
+            self._was_locked = _sqlite_code(error) == sqlite3.SQLITE_BUSY
             return None
 
     def read(self, places: Mapping[bytes, Place]) -> Iterator[tuple[bytes, NDArray[np.uint8]]]:
@@ -187,11 +195,10 @@ class Folder:
         files.check_private_folder(self.path)
         with contextlib.suppress(FileExistsError):  # SQLite would let everyone read a new file.
             files.open_movable(self.path / _CATALOG, is_new=True).close()
-        return self._transaction(guarded, writes=True)
+        return self._transaction(guarded, _WRITER_WAIT, writes=True)
 
-    def _transaction(self, work: Callable[[Catalog], T], writes: bool) -> T:
+    def _transaction(self, work: Callable[[Catalog], T], wait: float, writes: bool) -> T:
         address = f"{(self.path / _CATALOG).as_uri()}?mode=rw"  # This mode creates no file.
-        wait = _WRITER_WAIT if writes else _READER_WAIT
         connection = sqlite3.connect(address, timeout=wait, isolation_level=None, uri=True)
         # Ctrl-C could cut a context manager's exit short, and leave the catalog locked.
         try:
@@ -277,5 +284,9 @@ def _checksum(key: bytes, page: NDArray[np.uint8]) -> int:
 
 
 def _is_damage(error: BaseException) -> bool:
-    primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return not isinstance(error, OSError) and primary_code not in _OUT_OF_REACH
+    return not isinstance(error, OSError) and _sqlite_code(error) not in _OUT_OF_REACH
+
+
+def _sqlite_code(error: BaseException) -> int:
+    """Return the error's primary result code, or 0 if it is not SQLite's."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

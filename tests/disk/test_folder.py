@@ -251,3 +251,27 @@ def test_a_catalog_that_stays_locked_is_a_miss(tmp_path, monkeypatch, caplog):
         assert n_computed(tmp_path) == 200
     assert caplog.text.count("database is locked") == 1
     assert n_computed(tmp_path) == N_LEFT
+
+
+def test_only_one_prompt_waits_for_a_catalog_that_stays_locked(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_READER_WAIT", 0.01)
+    monkeypatch.setattr(folder, "_WRITER_WAIT", 0.02)
+    n_computed(tmp_path)
+    model = tiny("llama").load(cache_dir=tmp_path)
+    waits = []
+    connect = sqlite3.connect
+
+    def noting_waits(*given, timeout, **more):
+        waits.append(timeout)
+        return connect(*given, timeout=timeout, **more)
+
+    monkeypatch.setattr(sqlite3, "connect", noting_waits)
+    for documents in DOCUMENTS[:3], DOCUMENTS[3:]:
+        with closing(connect(catalog_of(tmp_path), isolation_level=None)) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            waits.clear()
+            list(model.generate_many(documents, 1))
+            assert waits.count(folder._READER_WAIT) == 1
+        model.release_cache()
+        assert ask(model)[1] == N_LEFT
+        model.flush_cache()
