@@ -41,6 +41,7 @@ def tree_logits(
     """Return the logits that follow each node, [n_nodes, vocab_size], and keep the tree."""
     tree, indices = Tree.arranged(tokens, parents)
     if not tree:
+        sequence.drop_draft()
         return np.empty((0, runtime.architecture.vocab_size), np.float32)
     if sequence.extent + tree.height > runtime.rows.n_positions:
         raise InputError(

@@ -439,6 +439,15 @@ def test_a_tree_needs_one_row_that_has_tokens_and_may_be_empty(checkpoint):
             generator.get_tree_logits([5], [-1], row=row)
 
 
+def test_an_empty_tree_frees_the_last_one(checkpoint, model):
+    generator = new_generator(model, PROMPT)
+    before = model.cache_stats().used_bytes
+    generator.get_tree_logits(*random_tree(40))
+    generator.get_tree_logits([], [])
+    assert model.cache_stats().used_bytes == before
+    checkpoint.assert_exact(generator)
+
+
 FAULTY_CALLS = {
     "tree": lambda generator: generator.get_tree_logits([20, 31, 7, 32, 8], [-1, 0, 0, 1, 3]),
     "gather": lambda generator: generator.append_tokens([20]),
