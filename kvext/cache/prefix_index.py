@@ -64,8 +64,8 @@ class PrefixIndex:
         self._geometry = geometry
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}  # the inverse of `_pages`
-        # In a model whose layers all have windows: the keys of the pages that were last computed,
-        # indexed or not. Nothing else would show where a later prompt leaves an earlier one.
+        # The keys of recently computed pages, indexed or not, in a model whose layers all have
+        # windows. In other models, the index itself shows where two prompts diverge.
         self._seen: OrderedDict[bytes, None] = OrderedDict()
         self._lower_tier: Callable[[], LowerTier | None] = lambda: None
 
@@ -219,7 +219,7 @@ class PrefixIndex:
         return Match(n_pages * size, pages, first_kept, snapshot)
 
     def _needed_from(self, row: Row, first_wanted: int, keys: Container[bytes]) -> list[bytes]:
-        """Return those of the keys that the longest prefix among them is made of."""
+        """Return the keys of the pages that the row would reuse, if it could have all of `keys`."""
         best = self._longest(row, first_wanted, keys)
         if best is None:
             return []
@@ -228,7 +228,7 @@ class PrefixIndex:
     def _longest(
         self, row: Row, first_wanted: int, keys: Container[bytes]
     ) -> tuple[int, list[int]] | None:
-        """Return the pages in the longest prefix that those keys give, and its `first_kept`."""
+        """Return how many pages the longest prefix within `keys` has, and its `first_kept`."""
         geometry = self._geometry
         size = geometry.page_size
         row.missed_key = None

@@ -43,7 +43,12 @@ def _add_model_arguments(
     add("--cache-dtype", default="auto", choices=["auto", "int8"], help="int8: half the K/V")
     add("--max-cache-bytes", type=int, metavar="N", help="for K/V (default: what memory allows)")
     add("--cache-dir", metavar="FOLDER", help="keep K/V there, for later runs (default: nowhere)")
-    add("--max-disk-bytes", type=int, metavar="N", help="there (default: a tenth of what is free)")
+    add(
+        "--max-disk-bytes",
+        type=int,
+        metavar="N",
+        help="the most that --cache-dir may hold (default: a tenth of the free space)",
+    )
 
 
 def _add_speculation_arguments(parser: argparse.ArgumentParser) -> None:

@@ -81,7 +81,8 @@ class Catalog:
         """Record the file that `next_file` names, with the checksum of each of its pages.
 
         A page is useless without those before it, so it must not outlive them. The file therefore
-        counts as last used when the file of the page `parent` was. If that has gone, it goes first.
+        takes its time of last use from the file that holds the page `parent`. If that page has been
+        evicted, the new file is the first in line for eviction.
         """
         execute = self._connection.execute
         file = self.next_file()

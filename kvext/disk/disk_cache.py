@@ -17,7 +17,8 @@ from kvext.errors import CacheFullError
 from kvext.runtime.runtime import Runtime
 
 _MOST_WAITING_BYTES = 256 << 20  # of pages that are copied out of the pool and not yet written
-# A file is read and evicted whole. It holds at most this much, and this fraction of the limit.
+# A file is read and evicted whole, so it is small: at most these bytes, and at most the folder's
+# limit divided by this number.
 _MOST_FILE_BYTES = 4 << 20
 _FILE_DIVISOR = 16
 _MOST_WAITING_USES = 64  # Each holds all the keys of a prefix.
@@ -30,7 +31,7 @@ class _Write:
     extension: Extension
     # Once they are copied out of the pool: their contents, by their keys on disk.
     pages: dict[bytes, NDArray[np.uint8]] | None = None
-    namespace: bytes = b""  # as it was at that time
+    namespace: bytes = b""  # the cache's namespace when they were copied
 
 
 @dataclass
@@ -150,7 +151,7 @@ class DiskCache:
         for write in writes:
             if write.pages is None:
                 n_pages += len(write.extension.keys)
-                # The first is copied in any case, because the others cannot go ahead of it.
+                # The oldest write is copied whatever its size, or it would block all the others.
                 if n_pages * storage.page_bytes > _MOST_WAITING_BYTES and write is not writes[0]:
                     return
                 write.namespace = namespace

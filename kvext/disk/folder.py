@@ -51,7 +51,7 @@ _OUT_OF_REACH = {
 }
 
 # A fork waits for this lock, or the child would inherit SQLite's record of a lock that it does not
-# hold. Within a model's transaction, which a fork also waits for, it must not be taken.
+# hold. Never take it within a model's transaction: a fork waits for that too, and could deadlock.
 _fork_lock = forking.new_lock()
 _log = logging.getLogger("kvext.disk")
 

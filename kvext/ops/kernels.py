@@ -207,8 +207,8 @@ def paged_attention(
     """Attend with any number of queries for each row, whose own K and V are already in the pages.
 
     Row r has the queries `q[q_starts[r] : q_starts[r + 1]]`, which are the last of its `kv_lens[r]`
-    tokens. A query sees all the tokens before those. Of those themselves it sees the ones that
-    its row of `mask` names or, by default, its own and the earlier ones.
+    tokens. A query sees all of the row's earlier tokens. `mask` says which of the queries' own
+    tokens it sees, and the default is causal.
 
     With `window`, a query sees only the last `window - 1` of its visible keys before its own. A
     hidden key does not count, so a node of a tree has the window that it would have in a chain.

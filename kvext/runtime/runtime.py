@@ -206,7 +206,8 @@ class Runtime:
         If K/V overflows float16, its layer is widened and the rows are computed again.
         """
         given: list[int] = []  # the target of each logit that `on_results` has had
-        repeats: Counter[int] | None = None  # of those, how many a new attempt has yet to pass
+        # After a restart: for each target, how many of those logits must still be skipped.
+        repeats: Counter[int] | None = None
 
         def give(targets: list[int], results: Results) -> None:
             if repeats:

@@ -28,7 +28,7 @@ def widen(rows: Rows, storage: PageStorage, layers: Collection[int]) -> None:
         )
     rows.vacate()
     most_idle = pool.most_idle * storage.page_bytes // page_bytes
-    # Should Ctrl-C strike after these two, the pool is only smaller than it may be.
+    # The limits go first. If Ctrl-C strikes before the pages grow, they are merely too low.
     pool.capacity = capacity
     pool.most_idle = most_idle
     storage.widen(layers)

@@ -22,7 +22,10 @@ class DraftLogits(NamedTuple):
 
     @classmethod
     def of(cls, root: RowLogits, tree: Tree, nodes: Iterable["DraftLogits"]) -> "DraftLogits":
-        """Link the tree's nodes, which have no children yet. Its last ones may be missing."""
+        """Link each of `nodes` to its parent, and return the root.
+
+        `nodes` is in the tree's order, and may stop before the tree's end.
+        """
         linked = {ROOT: cls(root, {})}
         for index, node in enumerate(nodes):
             linked[tree.parents[index]].children[tree.tokens[index]] = node

@@ -18,7 +18,7 @@ class KeptStates(NamedTuple):
     """Holds the final normed states of a pass's last real tokens, [n, hidden_size]."""
 
     states: Tensor
-    # They hold only while this very object is the sequence's `last_pass`, and its adapter is this.
+    # The states are valid while the sequence has this same `last_pass` object and this adapter.
     last_pass: range
     adapter_fingerprint: str | None
 
@@ -37,7 +37,7 @@ class KeptStates(NamedTuple):
 class StateCollector:
     """Copies the states of each row's last `counts[row]` tokens from the passes that run them.
 
-    It makes no token run, so it finds nothing for those whose K/V is reused.
+    It only watches, so it has no state for a token whose K/V is reused and which does not run.
     """
 
     def __init__(self, counts: Mapping[Row, int]) -> None:

@@ -43,7 +43,7 @@ class Termination:
 class Extension(NamedTuple):
     """Holds a sequence that has gained tokens on which the model has yet to run."""
 
-    job: Job  # It goes on from that sequence if the append succeeds.
+    job: Job  # It continues from `sequence` if the append succeeds.
     sequence: Sequence
     n_tokens: int  # padding included
 

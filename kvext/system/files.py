@@ -54,7 +54,7 @@ else:
         os.replace(source, target)
 
     def check_private_folder(path: Path) -> None:
-        """Take from others any access to the folder. Raise an OSError if it is not this user's."""
+        """Make the folder private to this user, or raise an OSError if another user owns it."""
         status = path.stat()
         if status.st_uid != os.geteuid():
             raise PermissionError("it belongs to another user")
