@@ -9,7 +9,7 @@ FLOATS, INTEGERS = r"fmla\tv\d+\.4s", r"smull2?\tv\d+\.4s"
 # For each kernel, what some hot loop of it must have: the products, the widening of float16 and
 # bfloat16, and MXFP4's table.
 EXPECTED = {
-    "linear": [FLOATS, r"fcvtl\t", r"shll\t"],
+    "linear": [FLOATS, r"fcvtl\t", r"shl\tv\d+\.4s.*#16"],
     "block_linear": [INTEGERS, r"tbl\t"],
     "attention": [FLOATS, INTEGERS, r"fcvtl\t"],
 }
@@ -35,13 +35,6 @@ def count(pattern, lines):
     return sum(bool(re.match(pattern, line)) for line in lines)
 
 
-def n_kept_on_stack(name):
-    """A quantised tile of several tokens keeps its totals there on purpose, and adds to each once
-    for a whole block of inputs."""
-    tile = re.search(r"multiply<(\d+), (\d+), kvext::\w*Codes", name)
-    return int(tile[1]) * int(tile[2]) if tile and tile[1] != "1" else 0
-
-
 def problems(kernel, path):
     hot = [loop for loop in innermost_loops(path) if count(f"{FLOATS}|{INTEGERS}", loop[1]) >= 2]
     print(f"{kernel}: {len(hot)} hot loops")
@@ -51,7 +44,7 @@ def problems(kernel, path):
     for name, lines in hot:
         if count(SCALAR_PRODUCT, lines):
             yield f"{name} has scalar products"
-        if count(VECTOR_ON_STACK, lines) > 2 * n_kept_on_stack(name):
+        if count(VECTOR_ON_STACK, lines):
             yield f"{name} spills"
 
 

@@ -49,9 +49,13 @@ inline void multiply_strips(const A* a, int row_stride, int stride, const Strip*
     a += stride;
     ++b;
   };
-  // GCC's own unrolling of this loop spills the sums.
-  if (depth % 2) step();
-  _Pragma("GCC unroll 1") for (int i = 0; i < depth / 2; ++i) step(), step();
+  // Each way of unrolling makes GCC spill the sums with the other number of registers.
+  if constexpr (kRegisters == 16) {
+    if (depth % 2) step();
+    _Pragma("GCC unroll 1") for (int i = 0; i < depth / 2; ++i) step(), step();
+  } else {
+    _Pragma("GCC unroll 2") for (int i = 0; i < depth; ++i) step();
+  }
   KVEXT_UNROLL
   for (int r = 0; r < kStripRows; ++r) {
     KVEXT_UNROLL
