@@ -288,6 +288,7 @@ def test_a_decode_steps_allocations_do_not_grow_with_the_context(checkpoint):
         tracemalloc.stop()
         with torch.profiler.profile(profile_memory=True) as profile:
             generator.generate_next_token()
+            torch.empty(1)  # The step may allocate nothing, so this shows that the profiler counts.
         return python_peak, sum(max(e.self_cpu_memory_usage, 0) for e in profile.events())
 
     short, long = allocated(100), allocated(8004)

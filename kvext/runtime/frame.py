@@ -217,7 +217,8 @@ class Frame:
         for group, tables in enumerate(self._tables):
             self._groups[group].segments = step.segments
             for table, pages in zip(tables, step.page_tables, strict=False):
-                table[: len(pages) // n_groups] = pages[group::n_groups]
+                own = pages if n_groups == 1 else pages[group::n_groups]  # A slice is a copy.
+                table[: len(own)] = own
         for rope, rotation in zip(self._ropes, self._rotations, strict=True):
             rope.rotate(rotation[:n_tokens], step.positions, step.regimes)
         if step.grids:
