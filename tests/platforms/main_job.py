@@ -51,6 +51,8 @@ if __name__ == "__main__":
     print(greedy(started(quantized, kvext.Tokenizer(quantized).encode(PROMPT)), 8))
     command = [sys.executable, "-m", "kvext", "generate", source, "-", "--raw", "--device=cpu"]
     question = "東京 東京 東京 東京 東京".encode()
-    answer = subprocess.check_output([*command, "--max-new-tokens=12"], input=question).decode()
+    done = subprocess.run([*command, "--max-new-tokens=12"], input=question, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    answer = done.stdout.decode()
     assert "東京" in answer
     print(ascii(answer.strip()))
