@@ -1,7 +1,8 @@
 """Turns rows of several queries into the arrays that the attention kernel takes for each query."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -46,6 +47,8 @@ def queries_of(
         _check_rows(n_tokens, q_starts, kv_lens, capacity)
     if mask is not None:
         _check_mask(mask, n_tokens, counts)
+    if kv_lens.is_cpu:
+        return _on_host(q_starts, kv_starts, kv_lens, mask)
 
     tokens = torch.arange(n_tokens, dtype=torch.int32, device=device)
     rows = torch.searchsorted(q_starts[1:-1].contiguous(), tokens, right=True, out_int32=True)
@@ -62,14 +65,40 @@ def queries_of(
         # are made to ascend, because only then can neighbouring queries share a tile.
         ends = (firsts + n_columns).clamp(tokens + 1, q_starts[1:][rows]).cummax(0).values
         queries = Queries(rows, starts, (own_lens, ends + to_key, words, firsts + to_key))
-    if kv_lens.is_cpu:
-        return queries
     is_sound = (q_starts[0] == 0) & (q_starts[-1] == n_tokens)
     is_sound &= (q_starts[:-1] <= q_starts[1:]).all()
     if mask is not None:
         is_sound &= pad(counts, (0, 1)).max() == mask.shape[1]
     is_usable = is_sound & (counts <= kv_lens) & (kv_lens.long() <= capacity)
     return queries._replace(rows=rows.masked_fill(~is_usable[rows], -1))
+
+
+def _on_host(
+    q_starts: Tensor, kv_starts: Tensor | None, kv_lens: Tensor, mask: Tensor | None
+) -> Queries:
+    """Compute the same arrays in NumPy. Torch's small calls would take as long as the kernel."""
+
+    def as_tensor(values: Any) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values, np.int32))
+
+    edges = q_starts.numpy()
+    rows = np.repeat(np.arange(len(kv_lens)), edges[1:] - edges[:-1])
+    next_tokens = np.arange(1, len(rows) + 1)
+    to_key = (kv_lens.numpy() - edges[1:])[rows]
+    own_lens = as_tensor(next_tokens + to_key)
+    starts = None if kv_starts is None else as_tensor(kv_starts.numpy()[rows])
+    if mask is None:
+        return Queries(as_tensor(rows), starts, (own_lens, None, None, None))
+    n_bits = max(1, ceil_div(mask.shape[1], SEEN_BITS)) * SEEN_BITS
+    bits = np.zeros((len(rows), n_bits), bool)
+    bits[:, : mask.shape[1]] = mask.numpy()
+    words = np.packbits(bits, axis=1, bitorder="little").view(np.int32)
+    n_columns = (n_bits - bits[:, ::-1].argmax(1)) * bits.any(1)
+    firsts = edges[rows]
+    ends = np.minimum(np.maximum(firsts + n_columns, next_tokens), edges[1:][rows])
+    ends = np.maximum.accumulate(ends)
+    keys = own_lens, as_tensor(ends + to_key), as_tensor(words), as_tensor(firsts + to_key)
+    return Queries(as_tensor(rows), starts, keys)
 
 
 def _check_rows(n_tokens: int, q_starts: Tensor, kv_lens: Tensor, capacity: int) -> None:
