@@ -27,6 +27,7 @@ from tests import peer
 
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 N_ASKED, N_LOOKED_UP, PAGES_IN_A_FILE = 16, 256, 6
+TURN_TOKENS = 16  # Short turns keep the machine's drift out of a ratio of decode speeds.
 PARTS = ["first-token", "llama", "writing", "scale"]
 
 
@@ -154,23 +155,29 @@ def writing(options: argparse.Namespace, cache_dir: Path) -> None:
         start = time.process_time()
         return np.array([seconds(work), time.process_time() - start])
 
-    def run(model: kvext.Model, number: int) -> dict[str, np.ndarray]:
-        def decode() -> None:
-            for _ in range(options.new_tokens):
-                generator.generate_next_token()
-            model.flush_cache()
+    def run(model: kvext.Model, work: Callable[[], object]) -> np.ndarray:
+        return timed(lambda: (work(), model.flush_cache()))
 
-        tokens = [100 + number, *prose(options.tokens - 1)]
-        model.release_cache()
-        with new_generator(model) as generator:
-            prefill = timed(lambda: (generator.append_tokens(tokens), generator.get_logits()))
-            return {"prefill": prefill, "decode": timed(decode)}
+    def decode(generator: kvext.Generator) -> None:
+        for _ in range(TURN_TOKENS):
+            generator.generate_next_token()
 
     for number in range(options.rounds):
         order = models[::-1] if number % 2 else models
-        times = {model: run(model, number) for model in order}
+        tokens = [100 + number, *prose(options.tokens - 1)]
+        generators = {model: new_generator(model) for model in order}
+        times = {}
+        for model, generator in generators.items():
+            model.release_cache()
+            times[model, "prefill"] = run(model, partial(generator.append_tokens, tokens))
+            times[model, "decode"] = np.zeros(2)
+        for _ in range(0, options.new_tokens, TURN_TOKENS):
+            for model, generator in generators.items():
+                times[model, "decode"] += run(model, partial(decode, generator))
+        for generator in generators.values():
+            generator.close()
         for work in "prefill", "decode":
-            shares = times[models[0]][work] / times[models[1]][work]
+            shares = times[models[0], work] / times[models[1], work]
             for clock, share in zip(("wall", "processor"), shares, strict=True):
                 ratios.setdefault((work, clock), []).append(share)
     rows = [
