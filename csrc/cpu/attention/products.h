@@ -49,8 +49,8 @@ inline void multiply_strips(const A* a, int row_stride, int stride, const Strip*
     a += stride;
     ++b;
   };
-  // Each way of unrolling makes GCC spill the sums with the other number of registers.
-  if constexpr (kRegisters == 16) {
+  // With integers in 16 registers, GCC's own unrolling spills the sums.
+  if constexpr (kRegisters == 16 && !kIsFloat) {
     if (depth % 2) step();
     _Pragma("GCC unroll 1") for (int i = 0; i < depth / 2; ++i) step(), step();
   } else {
@@ -121,14 +121,11 @@ class FloatProducts {
     Vec tops[kVectors], weights[kVectors] = {};
     std::copy_n(progress.top.part, kVectors, tops);
     raise_to_tops(tops, scores, n_keys);
-    // One vector at a time leaves enough registers for exp2's constants.
-    _Pragma("GCC unroll 1") for (int h = 0; h < kVectors; ++h) {
-      const Vec top = tops[h];
-      Vec total{};
-      for (int key = 0; key < n_keys; ++key) {
-        total += scores[key].part[h] = exp2(scores[key].part[h] - top);
+    for (int key = 0; key < n_keys; ++key) {
+      KVEXT_UNROLL
+      for (int h = 0; h < kVectors; ++h) {
+        weights[h] += scores[key].part[h] = exp2(scores[key].part[h] - tops[h]);
       }
-      weights[h] = total;
     }
     Strip rescale;
     for (int h = 0; h < kVectors; ++h) {
