@@ -65,7 +65,7 @@ struct Product : Linear {
 
 // One tile of tokens, times up to kStreams panels of one format.
 struct Pass {
-  int first_panel, panel_stride, n_panels;  // the stride is 0 unless the panels are Streams'
+  int first_panel, panel_stride, n_panels;  // The stride is 0 if the product has several tiles.
   int first_token, n_tokens;
   // If several tiles multiply a panel, each prefetches its own part of the next panel.
   int part = 0, n_parts = 1;

@@ -76,7 +76,10 @@ def queries_of(
 def _on_host(
     q_starts: Tensor, kv_starts: Tensor | None, kv_lens: Tensor, mask: Tensor | None
 ) -> Queries:
-    """Compute the same arrays in NumPy. Torch's small calls would take as long as the kernel."""
+    """Return the result of `queries_of` for CPU tensors that it has already checked.
+
+    This uses NumPy, because torch's many small calls would take as long as the attention kernel.
+    """
 
     def as_tensor(values: Any) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values, np.int32))

@@ -14,7 +14,7 @@ from kvext.nn.adapter import AdapterRun, adapter_runs
 from kvext.nn.decoder import Decoder, LayerRange
 from kvext.nn.layers.context import StepCache
 from kvext.nn.rope import rotate_in_grid
-from kvext.ops.backend import States, StepIndices
+from kvext.ops.backend import SEEN_BITS, States, StepIndices
 from kvext.ops.native import Kernels
 from kvext.ops.uploads import upload, uploaded
 from kvext.runtime.logits import Results, as_results
@@ -26,7 +26,6 @@ _NARROWEST_TABLE = 64
 # stored their K/V. The wanted ones then attend one at a time, which pays only if they are few.
 _MOST_SELECTED = 16
 _N_TOKEN_FIELDS = 4  # each token's id, position, row and number of keys
-_WORD_BITS = 32
 
 
 class Shape(NamedTuple):
@@ -62,7 +61,7 @@ class Shape(NamedTuple):
         n_words = 0
         if step.ancestries:
             n_bits = max(each.seen for each in step.ancestries.values()).bit_length()
-            n_words = _power_of_two(ceil_div(n_bits, _WORD_BITS))
+            n_words = _power_of_two(ceil_div(n_bits, SEEN_BITS))
         return cls(
             n_tokens, n_rows, width, n_snapshots, n_words, wants_all_logits, runs, masks_adapters
         )

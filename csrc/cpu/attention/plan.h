@@ -102,8 +102,8 @@ class Plan {
                                                     n_keys / kBlockKeys);
       tile.n_splits =
           std::clamp<int>(std::max<int>(ceil_div(n_keys, kSplitKeys), finer), 1, kMaxSplits);
-      if (tile.n_splits > 1)
-        tile.n_splits += tile.n_splits % 2;  // so that two threads get the same
+      // An even number of splits can be shared equally by two threads.
+      if (tile.n_splits > 1) tile.n_splits += tile.n_splits % 2;
       for (int index = 0; index < tile.n_tokens; ++index) {
         int& first = first_share[tile.token(index)];
         if (first < 0) merged.push_back(tile.token(index));
