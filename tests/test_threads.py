@@ -6,6 +6,7 @@ import torch
 
 from kvext import Model
 from kvext.cli.main import main
+from kvext.ops.cpu import CpuBackend
 from kvext.system import allowance
 from tests import random_models
 from tests.checkpoints import generate, new_generator, random_tokens, talker, tiny
@@ -45,6 +46,18 @@ def test_each_hot_stage_of_a_phi3_mini_step_has_work_for_32_threads(
     *_, frame = model.core.runtime._frames.values()
     # Five matrices, and attention. The other stages only pass over one token's activations.
     assert sum(count >= 32 for count in frame._recorder.task_counts()) == 6
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("n_tokens", [1, 16, 128])
+def test_a_small_matrix_has_work_for_as_many_threads_as_it_has_panels(quantize, n_tokens):
+    backend = CpuBackend(torch.float16, n_threads=16, quantize=quantize)
+    matrix = backend.matrix(torch.randn(16 * 32, 128).bfloat16(), None)
+    recorder = backend.recorder()
+    out, x = torch.empty(n_tokens, 16 * 32), torch.randn(n_tokens, 128)
+    recorder.linear(out, x, *matrix)
+    backend.replay(recorder)
+    assert recorder.task_counts()[-1] >= 16
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ namespace {
 
 struct Move {
   int src_page, src_offset, dst_page, dst_offset;
-  // If an earlier move overwrites the source, that is first copied to scratch memory. This is its
-  // place there, or else -1.
+  // If an earlier move overwrites this move's source, the source is first saved in scratch memory.
+  // This is its index there, or -1.
   int staged_at;
 };
 

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "cpu/prefetch.h"
 #include "cpu/simd/simd.h"
 
 namespace kvext::cpu {
@@ -12,12 +13,6 @@ namespace {
 // A core reads memory faster from a few distant places at once than from one. So a step of few
 // tokens multiplies this many panels together.
 constexpr int kStreams = 4;
-
-// A locality of 3 prefetches into L1, and one of 2 into L2.
-template <int kLocality>
-inline void prefetch_bytes(const char* first, int n_bytes) {
-  for (int byte = 0; byte < n_bytes; byte += 64) __builtin_prefetch(first + byte, 0, kLocality);
-}
 
 // Returns a size that cuts the tokens into even tiles. A small last tile would have too few
 // independent sums to hide their latency.
@@ -30,7 +25,7 @@ struct Product : Linear {
   const int* tokens = nullptr;  // null means tokens 0, 1, 2 and so on
   int n_before = 0;             // tokens of other products, which come first in the scratch memory
   int tile = 1, n_bands = 1;
-  int64_t first_tile = 0;
+  int64_t first_tile = 0, first_task = 0;
 
   const float* x_of(int index) const {
     return x.at<float>(tokens ? tokens[index] / x_repeats : index);
@@ -38,7 +33,7 @@ struct Product : Linear {
   float* out_of(int index) const { return out.at<float>(tokens ? tokens[index] : index); }
   int n_tiles() const { return ceil_div(n_tokens, tile); }
 
-  // The panels before this one may have another format than the rest.
+  // Returns the first panel in the `rest` format. For a dense matrix, that is the number of panels.
   int first_of_rest() const { return dense ? n_panels() : std::min(first.n_panels, n_panels()); }
 
   int64_t bytes_of(int panel) const {
@@ -54,7 +49,7 @@ struct Product : Linear {
     const int64_t n_skipped = int64_t{expert} * n_panels();
     if (bias) bias += n_skipped * kPanelWidth;
     if (dense) {
-      dense = static_cast<const char*>(dense) + n_skipped * kPanelWidth * n_inputs * size_of(dtype);
+      dense = static_cast<const char*>(dense) + n_skipped * bytes_of(0);
       return;
     }
     const int in_first = std::min<int64_t>(n_skipped, first.n_panels);
@@ -65,7 +60,9 @@ struct Product : Linear {
 
 // One tile of tokens, times up to kStreams panels of one format.
 struct Pass {
-  int first_panel, panel_stride, n_panels;  // The stride is 0 if the product has several tiles.
+  int first_panel;
+  int panel_stride;  // The distance between streams, in panels. 0 marks a pass without streams.
+  int n_panels;
   int first_token, n_tokens;
   // If several tiles multiply a panel, each prefetches its own part of the next panel.
   int part = 0, n_parts = 1;
@@ -104,20 +101,21 @@ inline Pass streamed_pass(const Product& p, int n_threads, int thread, int task)
   return rest.pass(thread, task - first.tasks_per_thread(), p.n_tokens);
 }
 
-// Cuts a Linear into tasks. A product of one tile goes in streams. A larger one goes in bands, each
-// of as many tiles as fit in L2, and each panel of weights is read from memory once for each band.
+// Cuts a Linear into tasks. A product of one tile is read in streams. A larger one is cut into
+// bands of as many tiles as fit in L2, and each band reads the weights once.
 class Products {
  public:
   Products(const Linear& whole, int most_tokens, int64_t token_bytes)
       : whole_{whole},
         most_tokens_(most_tokens),
         band_tokens_(std::max<int64_t>(48, kBandBytes / token_bytes)),
-        per_task_(ceil_div(kTaskBytes, whole_.bytes_of(0))),
-        per_band_(ceil_div(whole.n_panels(), per_task_)) {}
+        most_per_task_(ceil_div(kTaskBytes, whole_.bytes_of(0))) {
+    if (!whole_.experts) add(whole_);
+  }
 
-  void plan() {
+  // Makes a product for each expert that some token chose.
+  void sort_by_expert(int n_threads) {
     all_.clear(), n_tiles = 0;
-    if (!whole_.experts) return add(whole_);
     tokens_.resize(whole_.n_tokens);
     std::iota(tokens_.begin(), tokens_.end(), 0);
     const auto key = [&](int token) { return std::pair(whole_.expert_of(token), token); };
@@ -127,6 +125,7 @@ class Products {
       while (end < whole_.n_tokens && whole_.expert_of(tokens_[end]) == expert) ++end;
       Product product{whole_, &tokens_[first], first};
       product.n_tokens = end - first, product.select_expert(expert);
+      product.first_task = n_tasks(n_threads);
       add(product);
     }
   }
@@ -138,28 +137,27 @@ class Products {
   }
 
   int64_t n_tasks(int n_threads) const {
-    int64_t total = 0;
-    for (const Product& p : all_) total += tasks_of(p, n_threads);
-    return total;
+    return all_.empty() ? 0 : all_.back().first_task + tasks_of(all_.back(), n_threads);
   }
 
   // Calls body(product, pass) for each of a task's passes.
   template <class Body>
   void for_passes(int64_t task, int n_threads, Body body) const {
-    const Product* p = all_.data();
-    for (; p != &all_.back() && task >= tasks_of(*p, n_threads); ++p)
-      task -= tasks_of(*p, n_threads);
+    const auto starts_later = [](int64_t i, const Product& p) { return i < p.first_task; };
+    const Product* p = &std::upper_bound(all_.begin(), all_.end(), task, starts_later)[-1];
+    task -= p->first_task;
     if (p->n_tokens == p->tile) {
       const int per_thread = tasks_per_thread(*p, n_threads);
       const Pass pass = streamed_pass(*p, n_threads, task / per_thread, task % per_thread);
       if (pass.n_panels) body(*p, pass);
       return;
     }
-    const int64_t band = task / per_band_;
+    const int per_task = panels_per_task(n_threads), per_band = ceil_div(p->n_panels(), per_task);
+    const int64_t band = task / per_band;
     const int first_tile = band * p->n_tiles() / p->n_bands;
     const int n_parts = (band + 1) * p->n_tiles() / p->n_bands - first_tile;
-    const int first = task % per_band_ * per_task_;
-    for (int panel = first; panel < std::min(p->n_panels(), first + per_task_); ++panel) {
+    const int first = task % per_band * per_task;
+    for (int panel = first; panel < std::min(p->n_panels(), first + per_task); ++panel) {
       for (int part = 0; part < n_parts; ++part) {
         const int token = (first_tile + part) * p->tile;
         body(*p, Pass{panel, 0, 1, token, std::min(p->tile, p->n_tokens - token), part, n_parts});
@@ -171,12 +169,11 @@ class Products {
   bool warm(int n_threads, int thread, int piece) const {
     constexpr int kPieceBytes = 512, kPieces = 16;
     if (whole_.input_scales && thread == 0 && piece == 0) {
-      prefetch_bytes<2>(reinterpret_cast<const char*>(whole_.input_scales),
-                        whole_.n_inputs * sizeof(float));
+      prefetch<Cache::kL2>(whole_.input_scales, whole_.n_inputs * sizeof(float));
     }
     const Pass pass = streamed_pass(whole_, n_threads, thread, 0);
     for (int stream = 0; stream < pass.n_panels; ++stream) {
-      prefetch_bytes<2>(whole_.data_of(pass.panel(stream)) + piece * kPieceBytes, kPieceBytes);
+      prefetch<Cache::kL2>(whole_.data_of(pass.panel(stream)) + piece * kPieceBytes, kPieceBytes);
     }
     return piece + 1 < kPieces;
   }
@@ -194,15 +191,20 @@ class Products {
     all_.push_back(p);
   }
 
+  // A band's task takes several small panels, but only if that leaves a few tasks for each thread.
+  int panels_per_task(int n_threads) const {
+    return std::clamp(whole_.n_panels() / (2 * n_threads), 1, most_per_task_);
+  }
+
   int64_t tasks_of(const Product& p, int n_threads) const {
     if (p.n_tokens == p.tile) return int64_t{n_threads} * tasks_per_thread(p, n_threads);
-    return int64_t{p.n_bands} * per_band_;
+    return p.n_bands * ceil_div(p.n_panels(), panels_per_task(n_threads));
   }
 
   Product whole_;
   int most_tokens_;
   int64_t band_tokens_;
-  int per_task_, per_band_;  // the panels in a band's task, and the tasks in a band
+  int most_per_task_;  // the most panels in one of a band's tasks
   std::vector<Product> all_;
   std::vector<int> tokens_;
 };
@@ -220,7 +222,7 @@ void add_products(Program& program, const Linear& l, int most_tokens, int64_t to
   const auto tile_at = [=](const Product& p, int token) {
     return team->scratch.as<char>() + (p.n_before + token) * token_bytes;
   };
-  l.experts ? program.add(1, [=](int64_t) { all->plan(); }) : all->plan();
+  if (l.experts) program.add(1, [=](int64_t) { all->sort_by_expert(team->n_threads()); });
   const auto pack_tile = [=](int64_t index) {
     const Product& p = all->with_tile(index);
     const int token = (index - p.first_tile) * p.tile;

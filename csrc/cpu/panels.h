@@ -61,7 +61,8 @@ __attribute__((always_inline)) inline void multiply_in_turns(const Product& p, c
   const char* const first = p.data_of(pass.first_panel);
   const int step_bytes = ceil_div(panel_bytes, n_steps);
   const bool is_streamed = pass.panel_stride != 0;
-  const int n_shares = kSweeps * pass.n_parts;  // that prefetch a turn's bytes between them
+  // This many sweeps and tiles share the prefetching of one turn.
+  const int n_shares = kSweeps * pass.n_parts;
   const int turn_bytes = is_streamed ? kTurnBytes : kBurstBytes * n_shares;
   const int turn = std::clamp(turn_bytes / step_bytes, 1, n_steps);
   const int sweep_bytes = ceil_div(turn * step_bytes, n_shares);
@@ -73,9 +74,9 @@ __attribute__((always_inline)) inline void multiply_in_turns(const Product& p, c
       _Pragma("GCC unroll 1") for (int sweep = 0; sweep < kSweeps; ++sweep) {
         const char* wanted = panel + ahead + sweep * sweep_bytes;
         if (is_streamed) {
-          prefetch_bytes<3>(wanted, sweep_bytes);
+          prefetch<Cache::kL1>(wanted, sweep_bytes);
         } else {
-          prefetch_bytes<2>(wanted, sweep_bytes);
+          prefetch<Cache::kL2>(wanted, sweep_bytes);
         }
         add(sums[stream][sweep], panel, sweep * kWidth, begin, end);
       }

@@ -27,7 +27,8 @@ inline Vec error_of(const Vec* weights, Vec scale, Vec inverse) {
   const Ints lowest = Ints(splat(kRounder - kZero)), highest = Ints(splat(kRounder + (kZero - 1)));
   Vec errors[4] = {};
   _Pragma("GCC unroll 32") for (int i = 0; i < kBlockInputs; ++i) {
-    // As integers, these floats have the same order, and leave the multipliers free.
+    // These floats are positive, so they can be compared as integers. That leaves the
+    // floating-point units free.
     Ints shifted = Ints(fma(weights[i], inverse, splat(kRounder)));
     if (kClampsLow) shifted = shifted < lowest ? lowest : shifted;
     if (kClampsHigh) shifted = shifted > highest ? highest : shifted;
@@ -62,7 +63,8 @@ void quantize_lanes(const Vec* weights, char* words, BFloat16* scales) {
   }
   for (int attempt = 0; attempt < kTries; ++attempt) {
     const Vec scale = candidates[attempt], inverse = inverses[attempt];
-    // This is the most that a weight can be, in units of the rounded scale.
+    // This is the most that a weight can be, in units of the rounded scale. The factor 1.004
+    // allows for rounding the scale to bfloat16.
     const float reach = (kWidest - attempt * kStep) * 1.004f;
     const Vec error =
         reach >= R::kZero + 0.5f   ? error_of<R::kZero, true, true>(weights, scale, inverse)

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/kernels.h"
+#include "cpu/prefetch.h"
 
 namespace kvext::cpu {
 namespace {
@@ -56,7 +57,7 @@ inline void transpose_block(T* __restrict to, const Rows& rows, int64_t panel, i
   }
 }
 
-// Prefetches a part of the next panel's rows. The calls for all of a panel's blocks cover them.
+// Prefetches one block's share of the next panel's rows.
 template <class T>
 inline void prefetch_next_panel(const Rows& rows, int64_t panel, int first_input) {
   const int64_t end = std::min<int64_t>(rows.n_outputs, (panel + 2) * kPanelWidth);
@@ -64,7 +65,7 @@ inline void prefetch_next_panel(const Rows& rows, int64_t panel, int first_input
   const char* next = rows.weights.at<const char>((panel + 1) * kPanelWidth);
   constexpr int kBytes = kBlockInputs * kPanelWidth * sizeof(T);
   next += int64_t{first_input} / kBlockInputs * kBytes;
-  for (int byte = 0; byte < kBytes; byte += 64) __builtin_prefetch(next + byte, 0, 2);
+  prefetch<Cache::kL2>(next, kBytes);
 }
 
 }  // namespace

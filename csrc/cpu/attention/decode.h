@@ -14,7 +14,8 @@ inline void scale_block(float* row, const float* scales) {
   for (int i = 0; i < kBlockKeys; i += kLanes) store(row + i, load(row + i) * load(scales + i));
 }
 
-// scores [kQueries, kBlockKeys] = q [kQueries, padded] . keys. It ticks once for every four keys.
+// scores [kQueries, kBlockKeys] = q [kQueries, padded] . keys.
+// It calls `ahead.tick()`, which prefetches a little, once for every four keys.
 template <int kQueries, class T>
 void score_keys(const KeyBlock<T>& block, const float* q, int dim, int padded, float* scores,
                 Prefetcher<T>& ahead) {
@@ -72,7 +73,7 @@ inline void weigh(float* scores, float* state, int padded) {
 }
 
 // Adds weights [kQueries, kBlockKeys] . values to `kVectors` vectors of each state, from `first`.
-// It ticks once for every four keys. The keys past the block's size have weights of zero.
+// It prefetches as `score_keys` does. The keys past the block's size have weights of zero.
 template <int kQueries, int kVectors, int kWidth, class T>
 void add_values(const KeyBlock<T>& block, const float* weights, int first, float* states,
                 int stride, Prefetcher<T>& ahead) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "cpu/prefetch.h"
 #include "cpu/simd/simd.h"
 
 namespace kvext::cpu {
@@ -41,12 +42,13 @@ inline int state_size(const Attention& a) { return padded_dim(a) + kLanes; }
 // Prefetches into L2 only. Pages lie a multiple of 4 KiB apart, so in L1 they would evict each
 // other.
 template <class T>
-inline void prefetch(const T* head, int head_dim) {
-  for (int i = 0; i < head_dim; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);
+inline void prefetch_head(const T* head, int head_dim) {
+  prefetch<Cache::kL2>(head, head_dim * sizeof(T));
 }
 
-// Prefetches a block's keys, or its values, evenly over a number of ticks. It goes round the
-// block's four pages, because several streams come from memory faster than one.
+// Prefetches a block's keys, or its values, evenly over a number of ticks. It takes the block's
+// four quarters in turn, because several streams come from memory faster than one. At the default
+// page size, each quarter is a page.
 template <class T>
 class Prefetcher {
  public:
@@ -57,7 +59,7 @@ class Prefetcher {
   void tick() {
     due_ = std::min(due_ + rate_, kWhole);
     for (; done_ < due_ / kOneKey; ++done_) {
-      prefetch(heads_[done_ % 4 * (kBlockKeys / 4) + done_ / 4], dim_);
+      prefetch_head(heads_[done_ % 4 * (kBlockKeys / 4) + done_ / 4], dim_);
     }
   }
 
@@ -129,7 +131,7 @@ struct KeyBlock {
       const int stop = i + std::min(size - i, pool.page_size - offset);
       if constexpr (kIsScaled) {
         const int64_t at = pool.scale_offset(*pages, kv_head, offset);
-        prefetch(pool.scale_at(false, at), stop - i), prefetch(pool.scale_at(true, at), stop - i);
+        for (bool is_v : {false, true}) prefetch_head(pool.scale_at(is_v, at), stop - i);
       }
       for (; i < stop; ++i) {
         k[i] = reinterpret_cast<const T*>(key), key += pool.k.offset_stride;
