@@ -193,7 +193,7 @@ def limit(engine: Genai, context: int, bandwidth: float) -> float:
     """Tokens a second, if a step took only the time to read each weight and K/V byte once."""
     runtime = engine.model.core.runtime
     token_bytes = runtime.storage.page_bytes / runtime.rows.page_size
-    return bandwidth / (runtime._decoder.backend.weight_bytes + context * token_bytes)
+    return bandwidth / (runtime.decoder.backend.weight_bytes + context * token_bytes)
 
 
 def plot(path: Path, title: str, speeds: dict[int, Figures], limits: dict[int, Figures]) -> None:
@@ -277,7 +277,7 @@ def main() -> None:
         ]
         shares = (", ".join(f"{share:.0%}" for share in own) for own in (of_memory, of_arithmetic))
         rate = prefills[long][f"rate of {name}"] / 1e9
-        megabytes = ours[name].model.core.runtime._decoder.backend.weight_bytes / 1e6
+        megabytes = ours[name].model.core.runtime.decoder.backend.weight_bytes / 1e6
         rows.append([name, *ratios, *shares, f"{rate:.0f}", f"{megabytes:.0f}"])
     works = [f"{work} {n}" for work in ("decode", "prefill") for n in (short, long)]
     print(

@@ -91,7 +91,7 @@ def main() -> None:
         exact = kvext.Model(folder, "cpu", "float32")
         rounded = kvext.Model(folder, "cpu", quantize="int4")
         figures = [f"{mean_divergence(exact, rounded, text):.3f}" for text in texts.values()]
-        megabytes = rounded.core.runtime._decoder.backend.weight_bytes / 1e6
+        megabytes = rounded.core.runtime.decoder.backend.weight_bytes / 1e6
         rows.append([name, *figures, f"{megabytes:.0f}"])
     print_table(["model", *texts, "weights, MB"], rows)
     in_chats()

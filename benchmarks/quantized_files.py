@@ -48,7 +48,7 @@ def resident_bytes(path: Path) -> int:
 
 
 def bytes_of_a_step(engine: Genai) -> int:
-    decoder = engine.model.core.runtime._decoder
+    decoder = engine.model.core.runtime.decoder
     weights = decoder.weights
     unread = 0 if weights.embedding is weights.head else weights.embedding.weights.nbytes
     return decoder.backend.weight_bytes - unread
@@ -94,7 +94,7 @@ def measured(path: Path, own: Genai, text: Tokens, options: argparse.Namespace) 
     }
     speeds = medians(races, options.rounds)
     size = (path if is_gguf else path / "model.onnx.data").stat().st_size
-    held = ours.model.core.runtime._decoder.backend.weight_bytes
+    held = ours.model.core.runtime.decoder.backend.weight_bytes
     byte_time = speeds[own] * bytes_of_a_step(own) / (speeds[ours] * bytes_of_a_step(ours))
     row = [f"{size / 1e6:.0f}", f"{held / size:.2f}", f"{speeds[ours]:.0f}", f"{byte_time:.2f}"]
     row.append(f"{speeds[ours] / max(map(speeds.get, peers)):.2f}" if is_gguf else "")

@@ -69,7 +69,7 @@ def main() -> None:
             for name, root in roots.items():
                 results[name].append(start(root, source, quantize, options.clock))
         for name, rounds in results.items():
-            # The first round only fills the system's file cache, and Python's of byte code.
+            # The first round only fills the system's file cache, and Python's byte-code cache.
             parts = list(zip(*rounds[1:], strict=True))
             medians = [f"{statistics.median(part):.2f}" for part in parts]
             rows.append([weights, name, *medians, f"{min(parts[-1]):.2f}-{max(parts[-1]):.2f}"])

@@ -25,7 +25,7 @@ def timed_step(engine: Genai) -> list[Stage]:
     def replay(recorder: Any) -> None:
         stages.extend(recorder.profile(torch.get_num_threads()))
 
-    backend = engine.model.core.runtime._decoder.backend
+    backend = engine.model.core.runtime.decoder.backend
     backend.replay = replay
     try:
         engine.step()
@@ -36,7 +36,7 @@ def timed_step(engine: Genai) -> list[Stage]:
 
 def outside_the_program(engine: Genai) -> float:
     """Return the seconds that a step spends in Python, sampling included."""
-    backend = engine.model.core.runtime._decoder.backend
+    backend = engine.model.core.runtime.decoder.backend
     inside: list[float] = []
     replay = backend.replay
     backend.replay = lambda recorder: inside.append(seconds(lambda: replay(recorder)))

@@ -101,7 +101,7 @@ def _peer_prefill(forward: Any, device: str, prompt: list[int]) -> Call:
 
 def _unread_bytes(model: kvext.Model, step: Call) -> int:
     """Run a step without a recording, and return the bytes of the experts that no token chose."""
-    backend, unread = model.core.runtime._decoder.backend, []
+    backend, unread = model.core.runtime.decoder.backend, []
     multiply = backend.multiply_experts
 
     def counting(*arguments: Any) -> None:
@@ -139,7 +139,7 @@ def measure(
     # Of the embedding, a step reads only a row. Quantised, it is in 8 bits and a scale for 32.
     n_embedded = config["vocab_size"] * config["hidden_size"]
     file_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    all_bytes = model.core.runtime._decoder.backend.weight_bytes
+    all_bytes = model.core.runtime.decoder.backend.weight_bytes
     all_bytes -= n_embedded * 34 // 32 if quantize else 2 * n_embedded
     n_bytes = all_bytes - _unread_bytes(model, _prefill(model, prompt[:1]))
     case = {"model": name, "weights": quantize or "bfloat16", "context": sizes.context}

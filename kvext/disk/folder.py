@@ -135,9 +135,7 @@ class Folder:
         """Remove the damaged files, note that those pages were used, and return those it lacks."""
 
         def mark(catalog: Catalog) -> set[bytes]:
-            for file in damaged:
-                catalog.remove_file(file)
-                self._path_of(file).unlink(missing_ok=True)
+            self._remove(catalog, damaged)
             stored = self._stored(catalog, keys)
             catalog.mark_used({place.file for place in stored.values()})
             return set(keys) - stored.keys()
@@ -220,10 +218,13 @@ class Folder:
         places = {key: place for key in keys if (place := catalog.place(key))}
         sizes = {place.file: place.file_bytes for place in places.values()}
         gone = {file for file, n_bytes in sizes.items() if not self._is_whole(file, n_bytes)}
-        for file in gone:
+        self._remove(catalog, gone)
+        return {key: place for key, place in places.items() if place.file not in gone}
+
+    def _remove(self, catalog: Catalog, files: Collection[int]) -> None:
+        for file in files:
             catalog.remove_file(file)
             self._path_of(file).unlink(missing_ok=True)
-        return {key: place for key, place in places.items() if place.file not in gone}
 
     def _evict(self, catalog: Catalog, n_unwritten: int = 0) -> Collection[int]:
         """Apply the limit. The catalog lists `n_unwritten` bytes that are not on the disk yet."""

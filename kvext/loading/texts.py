@@ -80,7 +80,10 @@ class FolderTexts:
         is_byte_level = bool(tokenizer_config.byte_level_steps(tokenizer))
         config = TokenizerConfig(source, self._config, is_byte_level)
         config.apply(tokenizer)
-        return JsonCodec(tokenizer), config
+        codec = JsonCodec(tokenizer)
+        if codec.size > LARGEST_SIZE:
+            raise source.damaged(_VOCABULARY, f"it has the id {codec.size - 1}")
+        return codec, config
 
     def _templates(self) -> dict[str, str]:
         """Return the chat templates by name, each from the first file that has it."""
@@ -97,13 +100,9 @@ class FolderTexts:
 def _read_tokenizer_json(source: Source) -> tokenizers.Tokenizer:
     definition = source.text(_VOCABULARY)
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
+        return tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # the library raises nothing narrower
         raise source.damaged(_VOCABULARY, error) from error
-    largest_id = max(tokenizer.get_vocab().values(), default=0)
-    if largest_id >= LARGEST_SIZE:
-        raise source.damaged(_VOCABULARY, f"it has the id {largest_id}")
-    return tokenizer
 
 
 def _read_tiktoken(source: Source) -> Codec:

@@ -62,13 +62,12 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.zeros(shape, dtype=dtype, device="cpu")
 
 
-def fill_panels(panels: Tensor, rows: Tensor) -> Tensor:
+def _fill_panels(panels: Tensor, rows: Tensor) -> None:
     """Copy rows [n_outputs, ...] into zeroed panels [n_panels, ..., PANEL_WIDTH]."""
     n_whole, n_left = divmod(len(rows), PANEL_WIDTH)
     whole, left = rows.split([n_whole * PANEL_WIDTH, n_left])
     panels[:n_whole] = whole.unflatten(0, (n_whole, PANEL_WIDTH)).movedim(1, -1)
     panels[n_whole:, ..., :n_left] = left.movedim(0, -1)
-    return panels
 
 
 def dense_panels(queue: "Queue", allocate: Allocate, weight: Tensor) -> Tensor:
@@ -225,7 +224,7 @@ def _fill(queue: "Queue", records: Records, parts: list[Groups]) -> None:
 
     def write(target: Tensor, pieces: list[Tensor]) -> None:
         values = _joined(pieces).unflatten(1, (n_records, -1))
-        fill_panels(target.view(values.dtype).unflatten(2, (-1, PANEL_WIDTH)), values)
+        _fill_panels(target.view(values.dtype).unflatten(2, (-1, PANEL_WIDTH)), values)
 
     write(headers[..., :scale_words], [part.scales for part in parts])
     if kind.has_offsets:

@@ -59,8 +59,7 @@ class Side:
         weight = self._on_host(n_outputs, n_inputs).div(n_inputs**0.5).to(dtype)
         if self.is_gpu:
             return weight.to(self.device)
-        panels = blocks.zeros((blocks.n_panels_of(n_outputs), n_inputs, PANEL_WIDTH), dtype)
-        return blocks.fill_panels(panels, weight)
+        return blocks.dense_panels(native.cpu_queue(1), blocks.zeros, weight)
 
     def quantised(self, n_inputs: int, *formats: Format) -> Blocks:
         """Return two panels in the two given formats, or without any in kvext's own int4."""

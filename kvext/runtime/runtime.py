@@ -62,7 +62,7 @@ class Runtime:
 
     def __init__(self, decoder: Decoder, most_bytes: int | None, reuses_prefixes: bool) -> None:
         self.architecture = arch = decoder.architecture
-        self._decoder = decoder
+        self.decoder = decoder
         caches = layer_caches(arch, decoder.cache_types)
         self.storage = storage = PageStorage(
             caches, decoder.n_cells, arch.context_length, decoder.backend, most_bytes
@@ -90,7 +90,7 @@ class Runtime:
 
     def _pool(self, most_bytes: int | None) -> PagePool:
         storage = self.storage
-        backend = self._decoder.backend
+        backend = self.decoder.backend
         capacity = storage.most_pages
         limit = "max_cache_bytes"
         room = backend.room_for_pages(most_bytes)
@@ -110,13 +110,13 @@ class Runtime:
         """
         pool = self.rows.pool
         page_bytes = self.storage.page_bytes
-        n_pages = self._n_pages_held() + self._decoder.backend.available_bytes() // page_bytes
+        n_pages = self._n_pages_held() + self.decoder.backend.available_bytes() // page_bytes
         pool.most_idle = int(min(n_pages, pool.capacity) * _IDLE_SHARE)
         self._next_measurement = pool.n_taken + _BYTES_BETWEEN_MEASUREMENTS // page_bytes
 
     def _n_pages_held(self) -> int:
         """Return how many pages take memory. On the host, one takes none until it is first used."""
-        return self.rows.pool.n_pages if self._decoder.backend.is_host else self.storage.n_pages
+        return self.rows.pool.n_pages if self.decoder.backend.is_host else self.storage.n_pages
 
     def __reduce__(self) -> NoReturn:
         # A copy would write to every page of the block, which is as large as the machine's memory.
@@ -258,7 +258,7 @@ class Runtime:
 
     def logits_of(self, states: torch.Tensor, row: Row) -> torch.Tensor:
         """Return the logits for the final normed states of some of the row's tokens."""
-        return self._decoder.logits_of(states, row.adapter)
+        return self.decoder.logits_of(states, row.adapter)
 
     def _let_others_in(self) -> None:
         caches = self.storage.caches
@@ -268,18 +268,18 @@ class Runtime:
 
     def chunk_size(self, asked: int) -> int:
         """Return the most tokens in a pass. 0 asks for the back end's own limit."""
-        most = self._decoder.backend.chunk_size
+        most = self.decoder.backend.chunk_size
         return min(asked or most, most)
 
     def wait(self) -> None:
         """Wait until the device has computed all that was asked for, which `logits` does not."""
-        self._decoder.backend.wait()
+        self.decoder.backend.wait()
 
     def _run(self, step: Step, observer: Observer) -> Results | None:
         if self._n_pages_recorded != self.storage.n_pages:
             self._frames.clear()  # The pages have moved, and the recordings point at the old ones.
             self._n_pages_recorded = self.storage.n_pages
-        backend = self._decoder.backend
+        backend = self.decoder.backend
         # A recording is causal, so it cannot serve tokens that see later ones.
         # Nor can it stop at each layer for an observer.
         size = (
@@ -291,7 +291,7 @@ class Runtime:
         shape = Shape.of(step, size or len(step.tokens), masks_adapters)
         frame = self._frames.pop(shape, None) if replayed else None
         shared_logits = self._replay_logits if replayed else None
-        frame = frame or Frame(self._decoder, shape, self.storage, shared_logits)
+        frame = frame or Frame(self.decoder, shape, self.storage, shared_logits)
         logits = frame.run(step, self.storage, observer)
         if replayed:
             self._frames[shape] = frame
