@@ -221,7 +221,7 @@ class Folder:
         self._remove(catalog, gone)
         return {key: place for key, place in places.items() if place.file not in gone}
 
-    def _remove(self, catalog: Catalog, files: Collection[int]) -> None:
+    def _remove(self, catalog: Catalog, files: Iterable[int]) -> None:
         for file in files:
             catalog.remove_file(file)
             self._path_of(file).unlink(missing_ok=True)

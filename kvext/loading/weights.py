@@ -1,5 +1,6 @@
 """Reads the tensors that a model's layers declare, checks them, and lays them out for a device."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -80,6 +81,23 @@ def _in_whole_panels(parts: list[Weight]) -> list[Weight]:
     return [*parts, parts[0][torch.zeros(n_more, dtype=torch.int64, device="cpu")]]
 
 
+class _Joiner:
+    """Concatenates matrices in one buffer, so each result is valid only until the next call.
+
+    With fresh memory for each, the system's page faults would take a sixth of a load's time.
+    """
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def __call__(self, parts: list[Tensor]) -> Tensor:
+        dtype = functools.reduce(torch.promote_types, [part.dtype for part in parts])
+        n_bytes = sum(map(Tensor.numel, parts)) * dtype.itemsize
+        if n_bytes > len(self._buffer):
+            self._buffer = torch.empty(n_bytes, dtype=torch.uint8, device="cpu")
+        return torch.cat(parts, out=self._buffer[:n_bytes].view(dtype).view(-1, parts[0].shape[1]))
+
+
 class _Loader:
     """Loads one checkpoint for one back end."""
 
@@ -88,6 +106,7 @@ class _Loader:
         self._arch = checkpoint.architecture
         self._names = checkpoint.names
         self._backend = backend
+        self._join = _Joiner()
 
     def weights(self) -> Weights:
         arch = self._arch
@@ -100,6 +119,7 @@ class _Loader:
         # The bar shows only on a terminal, and only once a load has taken a while.
         with tqdm(range(arch.n_layers), "Loading", unit="layer", delay=2, disable=None) as indices:
             layers = [self._layer(index) for index in indices]
+        self._join = _Joiner()  # This frees its buffer before the tables take their memory.
         embedding_name, head_name = self._table_names()
         bias = self._read(f"{names.head}.bias", arch.vocab_size) if "head" in arch.biased else None
         head = self._table(head_name, arch.vocab_size, bias)
@@ -145,7 +165,7 @@ class _Loader:
             return self._read(f"{name}.bias", n_outputs)
 
         biases = torch.cat(list(map(dense, _read_parts(spec, layer, bias)))) if has_bias else None
-        weights = stacked(_read_parts(spec, layer, weight))
+        weights = stacked(_read_parts(spec, layer, weight), self._join)
         n_layers = self._arch.n_layers
         is_near_an_end = min(layer, n_layers - 1 - layer) < n_layers // 5
         role = Role.SENSITIVE if spec.is_sensitive_near_ends and is_near_an_end else spec.role

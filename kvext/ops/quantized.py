@@ -124,15 +124,16 @@ def dense(weight: Weight) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dense()
 
 
-def stacked(parts: list[Weight]) -> Stack:
+def stacked(parts: list[Weight], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> Stack:
     """Stack the parts along their outputs, into one matrix.
 
-    If any part is dense, or only some have MXFP4's codes, all of them are dequantised.
+    If any part is dense, or only some have MXFP4's codes, all of them are dequantised and
+    given to `join`.
     """
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
     if len(quantized) == len(parts) and len({part.format.is_float for part in quantized}) == 1:
         return quantized
-    return torch.cat(list(map(dense, parts))) if len(parts) > 1 else dense(parts[0])
+    return join(list(map(dense, parts))) if len(parts) > 1 else dense(parts[0])
 
 
 MXFP4 = Format(4, 32, torch.bfloat16, is_float=True)
