@@ -92,6 +92,7 @@ modules: .venv/base
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(RUN) pip install --quiet \
 		--no-binary llama-cpp-python llama-cpp-python==0.3.36
 	$(RUN) pip install --quiet --no-deps openvino==2026.4.1 openvino-tokenizers==2026.4.1.0 openvino-genai==2026.4.1.0
+	$(RUN) pip install --quiet --no-deps ik-llama-cpp-python==0.1.5
 	touch $@
 
 # OpenVINO's exporter needs other versions than ours. Without its telemetry package it sends nothing.

@@ -1,4 +1,4 @@
-"""Speed, accuracy and memory on the CPU, beside onnxruntime-genai, llama.cpp and OpenVINO."""
+"""Speed, accuracy and memory on the CPU, beside other engines."""
 
 import argparse
 import json
@@ -34,9 +34,14 @@ STEPS, KL_STEPS = 16, 128
 REFERENCE = "onnxruntime-genai fp32"
 # For each of our precisions, the peers. The fastest counts.
 RIVALS = {
-    "kvext default": ["llama.cpp F16", "OpenVINO fp16", REFERENCE],
-    "kvext int8": ["llama.cpp Q8_0", "OpenVINO int8"],
-    "kvext int4": ["llama.cpp Q4_0", "OpenVINO int4", "onnxruntime-genai int4"],
+    "kvext default": ["llama.cpp F16", "ik_llama.cpp F16", "OpenVINO fp16", REFERENCE],
+    "kvext int8": ["llama.cpp Q8_0", "ik_llama.cpp Q8_0", "OpenVINO int8"],
+    "kvext int4": [
+        "llama.cpp Q4_0",
+        "ik_llama.cpp Q4_0",
+        "OpenVINO int4",
+        "onnxruntime-genai int4",
+    ],
 }
 Figures = dict[str, float]  # by engine
 
@@ -61,7 +66,8 @@ def recipes_for(model: str) -> list[Recipe]:
         export = openvino.export(folder, Path(f"{stem}-openvino-{precision}"), precision)
         recipes.append(Recipe("OpenVINO", precision, export))
     for precision, path in to_gguf.files(folder, Path(f"{stem}-gguf")).items():
-        recipes += [Recipe("llama.cpp", precision, path, flash) for flash in (False, True)]
+        for library in "llama.cpp", "ik_llama.cpp":
+            recipes += [Recipe(library, precision, path, flash) for flash in (False, True)]
     return recipes
 
 
@@ -200,7 +206,7 @@ def plot(path: Path, title: str, speeds: dict[int, Figures], limits: dict[int, F
     figure, axes = new_plot("context, tokens", "decode, tokens a second")
     contexts = sorted(speeds)
     for colour, (ours, rivals) in enumerate(RIVALS.items()):
-        for name, style in zip([ours, *rivals], ["o-", "s--", "^--", "v--"], strict=False):
+        for name, style in zip([ours, *rivals], ["o-", "s--", "x--", "^--", "v--"], strict=False):
             look = {"linewidth": 2.5} if name == ours else {"linewidth": 1, "markersize": 4}
             line = [speeds[context][name] for context in contexts]
             axes.plot(contexts, line, style, color=f"C{colour}", label=name, **look)

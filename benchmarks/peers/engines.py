@@ -12,7 +12,7 @@ Tokens = NDArray[np.int32]
 
 
 class Recipe(NamedTuple):
-    library: str  # "kvext", "onnxruntime-genai", "llama.cpp" or "OpenVINO"
+    library: str  # "kvext", "onnxruntime-genai", "llama.cpp", "ik_llama.cpp" or "OpenVINO"
     precision: str
     path: Path
     flash: bool = False
@@ -95,6 +95,10 @@ class LlamaCpp:
 def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
     if recipe.library == "llama.cpp":
         return LlamaCpp(recipe, threads, capacity)
+    if recipe.library == "ik_llama.cpp":
+        from benchmarks.peers.ik_llama import IkLlama
+
+        return IkLlama(recipe.path, threads, capacity, recipe.flash)
     if recipe.library == "OpenVINO":
         from benchmarks.peers.openvino import OpenVino
 
