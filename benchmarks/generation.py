@@ -31,6 +31,7 @@ from benchmarks.peers.openvino import OpenVino
 from tests import peer, random_models
 
 STEPS, KL_STEPS = 16, 128
+PRECISIONS = "default", "int8", "int4"
 REFERENCE = "onnxruntime-genai fp32"
 # For each of our precisions, the peers. The fastest counts.
 RIVALS = {
@@ -58,7 +59,7 @@ def folder_of(model: str) -> Path:
 def recipes_for(model: str) -> list[Recipe]:
     folder = folder_of(model)
     stem = peer.EXPORTS / model.replace("/", "--")
-    recipes = [Recipe("kvext", precision, folder) for precision in ("default", "int8", "int4")]
+    recipes = [Recipe("kvext", precision, folder) for precision in PRECISIONS]
     for precision in "fp32", "int4":
         export = peer.export(folder, Path(f"{stem}-{precision}"), precision)
         recipes.append(Recipe("onnxruntime-genai", precision, export))
@@ -85,7 +86,8 @@ def prefill(loaded: dict[Recipe, Engine], prompt: Tokens, rounds: int) -> Figure
             loaded[recipe].start(len(prompt) + KL_STEPS + 1)
             speeds[recipe].append(len(prompt) / seconds(partial(loaded[recipe].append, prompt)))
         contenders = best_settings({recipe: speeds[recipe][0] for recipe in contenders})
-    rates = {f"rate of {name}": statistics.median(speeds[name]) for name in RIVALS}
+    ours = [recipe.name for recipe in loaded if recipe.library == "kvext"]
+    rates = {f"rate of {name}": statistics.median(speeds[name]) for name in ours}
     return rates | {recipe.name: statistics.median(speeds[recipe]) for recipe in contenders}
 
 
@@ -180,14 +182,15 @@ def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> 
     }
     rows = []
     roots = earlier.HERE, earlier.built(options.beside)
-    for precision in None, "int8", "int4":
+    for precision in options.weights:
+        quantize = None if precision == "default" else precision
         workers = [
-            earlier.Worker(root, "plain_work.py", folder, options.threads, precision)
+            earlier.Worker(root, "plain_work.py", folder, options.threads, quantize)
             for root in roots
         ]
         for worker in workers:
             worker("load")
-        row = [precision or "default"]
+        row = [precision]
         for rounds, *call in works.values():
             now, then = medians({w: partial(w, *call) for w in workers}, rounds).values()
             row.append(f"{then / now:.2f}")
@@ -205,8 +208,10 @@ def limit(engine: Genai, context: int, bandwidth: float) -> float:
 def plot(path: Path, title: str, speeds: dict[int, Figures], limits: dict[int, Figures]) -> None:
     figure, axes = new_plot("context, tokens", "decode, tokens a second")
     contexts = sorted(speeds)
-    for colour, (ours, rivals) in enumerate(RIVALS.items()):
-        for name, style in zip([ours, *rivals], ["o-", "s--", "x--", "^--", "v--"], strict=False):
+    for colour, ours in enumerate(limits[contexts[0]]):
+        for name, style in zip(
+            [ours, *RIVALS[ours]], ["o-", "s--", "x--", "^--", "v--"], strict=False
+        ):
             look = {"linewidth": 2.5} if name == ours else {"linewidth": 1, "markersize": 4}
             line = [speeds[context][name] for context in contexts]
             axes.plot(contexts, line, style, color=f"C{colour}", label=name, **look)
@@ -220,6 +225,7 @@ def plot(path: Path, title: str, speeds: dict[int, Figures], limits: dict[int, F
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL_135M, help="a Llama-family hub id, or phi3-shape")
+    parser.add_argument("--weights", nargs="+", default=PRECISIONS, choices=PRECISIONS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 512, 1024, 2048, 4096])
     parser.add_argument("--prefill-rounds", type=int, default=3)
@@ -237,10 +243,14 @@ def main() -> None:
         print(f"{options.model} on {hardware()}; speeds as multiples of {options.beside}'s")
         return beside_a_commit(folder, text, options)
 
-    recipes = recipes_for(options.model)
+    wanted = set() if options.speed_only else {REFERENCE}
+    for precision in options.weights:
+        wanted |= {f"kvext {precision}", *RIVALS[f"kvext {precision}"]}
+    recipes = [recipe for recipe in recipes_for(options.model) if recipe.name in wanted]
     loaded = {recipe: engines.load(recipe, threads, long + KL_STEPS + 1) for recipe in recipes}
     ours = {recipe.name: loaded[recipe] for recipe in recipes if recipe.library == "kvext"}
-    text = prose(long + KL_STEPS) % ours["kvext default"].model.core.runtime.architecture.vocab_size
+    vocab_size = next(iter(ours.values())).model.core.runtime.architecture.vocab_size
+    text = prose(long + KL_STEPS) % vocab_size
     prefills, decodes, limits, bandwidth = {}, {}, {}, ReadBandwidth()
     for context in sorted(options.contexts, reverse=True):  # those between come by rewinding
         if context in (short, long):
@@ -273,9 +283,9 @@ def main() -> None:
         ],
     )
     rows = []
-    for name, rivals in RIVALS.items():
+    for name in ours:
         races = decodes[short], decodes[long], prefills[short], prefills[long]
-        ratios = [f"{speed[name] / max(map(speed.get, rivals)):.2f}" for speed in races]
+        ratios = [f"{speed[name] / max(map(speed.get, RIVALS[name])):.2f}" for speed in races]
         of_memory = [decodes[n][name] / limits[n][name] for n in (short, long)]
         of_arithmetic = [
             prefills[n][name] * operations(ours[name], n) / prefills[n][f"rate of {name}"]

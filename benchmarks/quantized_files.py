@@ -18,7 +18,7 @@ from benchmarks.harness.measure import hardware, medians, print_table
 from benchmarks.harness.workload import SMOL_135M, prose
 from benchmarks.peers import engines, to_gguf
 from benchmarks.peers.engines import Engine, Genai, Recipe, Tokens
-from tests import peer
+from tests import gguf_form, peer
 
 CONTEXT = 128
 UNTIED = "shared_embeddings=false op_types_to_quantize=MatMul/Gather"
@@ -63,7 +63,7 @@ def widened(path: Path) -> Path:
                 writer.add_key_value(name, field.contents(), field.types[0])
         for tensor in reader.tensors:
             writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
-        to_gguf.finish(writer)
+        gguf_form.finish(writer)
     return target
 
 
