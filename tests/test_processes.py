@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kvext
-from tests.checkpoints import assert_close, new_generator, random_tokens, tiny
+from tests.checkpoints import assert_close, new_generator, random_tokens, talker, tiny
 
 PROMPT = random_tokens(200)
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -120,3 +120,39 @@ def test_the_command_starts_either_way(command):
     assert "usage: kvext" in subprocess.check_output(
         [sys.executable, *command, "--help"], text=True
     )
+
+
+@pytest.mark.parametrize("thread", ["kvext-chat", "kvext-disk"])
+def test_an_exit_waits_for_a_thread_that_is_freeing_the_model(thread, tmp_path):
+    """A thread that is still freeing tensors when Python exits would abort the process."""
+    script = """
+import sys, threading, time, kvext
+from kvext.disk.folder import Folder
+from kvext.scheduling.stepper import Stepper
+is_dropped, is_being_freed = threading.Event(), threading.Event()
+
+def held_up(method):
+    return lambda *given, **named: is_dropped.wait() and method(*given, **named)
+
+class SlowToFree:
+    def __del__(self):
+        is_being_freed.set()
+        time.sleep(0.3)
+        print("freed", "elsewhere" if threading.get_ident() != main else "here")
+
+main = threading.get_ident()
+if sys.argv[1] == "kvext-chat":
+    Stepper.fail_all = held_up(Stepper.fail_all)
+    model = kvext.Model(sys.argv[2], "cpu")
+    model.chat("Hi", max_new_tokens=2)
+else:
+    Folder.write = held_up(Folder.write)
+    model = kvext.Model(sys.argv[2], "cpu", cache_dir=sys.argv[3])
+    list(model.generate_many([[5] * 40], 1))
+model.core.runtime.slow = SlowToFree()
+del model
+is_dropped.set()
+assert is_being_freed.wait(20)
+"""
+    result = python(script, thread, talker().folder, tmp_path)
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", "freed elsewhere\n")

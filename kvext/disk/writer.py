@@ -91,22 +91,29 @@ def _work(
     entries: deque[_Entry[T]], wake_ups: SimpleQueue[bool], on_error: Callable[[Exception], None]
 ) -> None:
     while wake_ups.get():
+        _busy.add(threading.current_thread())
         while entries:
             try:
                 while not entries[0].perform(entries[0].task):
                     time.sleep(_POLL_SECONDS)
             except Exception as error:  # The thread must go on, or a flush would never return.
                 on_error(error)
-            entries.popleft()
+            entries.popleft()  # This may free the whole model, and its writer.
+        _busy.remove(threading.current_thread())
 
 
+_busy: set[threading.Thread] = set()
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()  # type: ignore[type-arg]
 
 
 @atexit.register
 def _flush_all() -> None:
+    """Wait until no thread is busy, because one that is inside torch as Python exits aborts it."""
     for writer in list(_writers):
         writer.flush()
+    # In a forked process, the parent's threads are no longer alive.
+    while any(thread.is_alive() for thread in list(_busy)):
+        time.sleep(_POLL_SECONDS)
 
 
 @functools.cache

@@ -24,35 +24,37 @@ class Background:
         with self._lock:
             worker = self._worker
             # In a forked process, the parent's worker is no longer alive.
-            if worker and worker.is_alive() and not worker.is_finished:
+            if worker and worker.is_alive() and not worker.is_finished and worker.stepper:
                 worker.stepper.submit(submission, post)
             else:
-                worker = self._worker = _Worker(self.core, self._lock)
-                worker.stepper.submit(submission, post)
-                worker.start()
+                stepper = Stepper(self.core, batch_options(self.core, {}))
+                stepper.submit(submission, post)
+                self._worker = _Worker(stepper, self._lock)
+                self._worker.start()
 
     def cancel(self, submission: Submission) -> None:
         """Have a request dropped before the next step. A finaliser may call this."""
-        if self._worker:
-            self._worker.stepper.cancel(submission)
+        if self._worker and (stepper := self._worker.stepper):
+            stepper.cancel(submission)
 
 
 class _Worker(threading.Thread):
     """Takes steps until no request is left."""
 
-    def __init__(self, core: ModelCore, lock: threading.RLock) -> None:
+    def __init__(self, stepper: Stepper, lock: threading.RLock) -> None:
         """Take the lock that `Background.submit` holds while it adds a request.
 
         The worker holds the same lock while it decides to finish. So no request can be added to
         a worker that has taken its last step.
         """
         super().__init__(name="kvext-chat", daemon=True)
-        self.stepper = Stepper(core, batch_options(core, {}))
+        self.stepper: Stepper | None = stepper
         self.is_finished = False
         self._lock = lock
         _workers.add(self)
 
     def run(self) -> None:
+        assert self.stepper
         while not self.is_finished:
             try:
                 self.stepper.advance(timeout=0)
@@ -61,6 +63,8 @@ class _Worker(threading.Thread):
             with self._lock:
                 self.is_finished |= self.stepper.is_idle
         self.stepper.fail_all(TerminatedError("the process is exiting"))
+        # This may free the whole model, which must happen while an exit still waits for the thread.
+        self.stepper = None
 
     def finish(self) -> None:
         """End its requests after the current step, and wait for that."""
