@@ -183,7 +183,7 @@ def beside_a_commit(folder: Path, text: Tokens, options: argparse.Namespace) -> 
     rows = []
     roots = earlier.HERE, earlier.built(options.beside)
     for precision in options.weights:
-        quantize = None if precision == "default" else precision
+        quantize = engines.quantize_of(precision)
         workers = [
             earlier.Worker(root, "plain_work.py", folder, options.threads, quantize)
             for root in roots
@@ -208,10 +208,10 @@ def limit(engine: Genai, context: int, bandwidth: float) -> float:
 def plot(path: Path, title: str, speeds: dict[int, Figures], limits: dict[int, Figures]) -> None:
     figure, axes = new_plot("context, tokens", "decode, tokens a second")
     contexts = sorted(speeds)
-    for colour, ours in enumerate(limits[contexts[0]]):
-        for name, style in zip(
-            [ours, *RIVALS[ours]], ["o-", "s--", "x--", "^--", "v--"], strict=False
-        ):
+    our_engines = list(limits[contexts[0]])  # Only kvext's engines have limits.
+    styles = "o-", "s--", "x--", "^--", "v--"
+    for colour, ours in enumerate(our_engines):
+        for name, style in zip([ours, *RIVALS[ours]], styles, strict=False):
             look = {"linewidth": 2.5} if name == ours else {"linewidth": 1, "markersize": 4}
             line = [speeds[context][name] for context in contexts]
             axes.plot(contexts, line, style, color=f"C{colour}", label=name, **look)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.harness import earlier
 from benchmarks.harness.measure import hardware, print_table
+from benchmarks.peers.engines import quantize_of
 from tests import peer
 
 _PARTS = ["import", "load", "first token"]
@@ -63,7 +64,7 @@ def main() -> None:
 
     rows = []
     for weights in options.weights:
-        quantize = None if weights == "default" else weights
+        quantize = quantize_of(weights)
         results: dict[str, list[list[float]]] = {name: [] for name in roots}
         for _ in range(1 + options.rounds):
             for name, root in roots.items():

@@ -11,7 +11,7 @@ import kvext
 from benchmarks.generation import folder_of
 from benchmarks.harness.measure import ReadBandwidth, hardware, print_table, seconds
 from benchmarks.harness.workload import SMOL_135M, prose
-from benchmarks.peers.engines import Genai
+from benchmarks.peers.engines import Genai, quantize_of
 
 STEPS = 16
 SMALL = "small kernels"  # the stages that only pass over a token's activations
@@ -102,7 +102,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     bandwidth = ReadBandwidth()
     for precision in options.precisions:
-        quantize = None if precision == "default" else precision
+        quantize = quantize_of(precision)
         model = kvext.Model(folder_of(options.model), "cpu", quantize=quantize)
         for context in options.contexts:
             print(f"\n{options.model}, {precision}, at {context} tokens, on {hardware()}")

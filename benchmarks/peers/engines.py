@@ -92,6 +92,11 @@ class LlamaCpp:
         return np.ctypeslib.as_array(self._get_logits(self._llama.ctx, -1), [self._vocab_size])
 
 
+def quantize_of(precision: str) -> str | None:
+    """Return the value of kvext's `quantize` argument for one of its precisions."""
+    return None if precision == "default" else precision
+
+
 def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
     if recipe.library == "llama.cpp":
         return LlamaCpp(recipe, threads, capacity)
@@ -109,7 +114,7 @@ def load(recipe: Recipe, threads: int, capacity: int = 0) -> Any:
         import kvext
 
         torch.set_num_threads(threads)
-        quantize = None if recipe.precision == "default" else recipe.precision
+        quantize = quantize_of(recipe.precision)
         options = {"prefix_cache": False, "cache_dtype": recipe.cache or "auto"}
         return Genai(kvext, kvext.Model(recipe.path, "cpu", quantize=quantize, **options))
     from tests import peer

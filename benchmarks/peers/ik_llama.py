@@ -12,6 +12,8 @@ from ik_llama_cpp import _ctypes_api as api
 from ik_llama_cpp._lib_loader import load_shared_library
 from numpy.typing import NDArray
 
+from benchmarks.peers.engines import Tokens
+
 _LIBRARY = load_shared_library()
 # The library logs every tensor that it loads, unless it is given a function for that.
 _DROP_LOG = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
@@ -45,7 +47,7 @@ class IkLlama:
     def start(self, capacity: int) -> None:
         self.rewind(0)
 
-    def append(self, tokens: NDArray[np.int32]) -> None:
+    def append(self, tokens: Tokens) -> None:
         ids = (api.llama_token * len(tokens))(*tokens.tolist())
         batch = api.llama_batch(len(ids), ids, all_pos_0=self._length, all_pos_1=1)
         if status := api.llama_decode(self._context, batch):

@@ -3,6 +3,7 @@
 // Bound by memory; the passes after the first find the vector in L1.
 #include <cmath>
 
+#include "cpu/prefetch.h"
 #include "cpu/simd/simd.h"
 
 namespace kvext::cpu {
@@ -12,7 +13,7 @@ void normalise(const Norm& a, int64_t item) {
   const int64_t token = item / a.n_heads, head = item % a.n_heads;
   const int n = a.width;
   const float* x = a.x.at<float>(token, head);
-  for (int i = 0; item == 0 && a.weight && i < n; i += 16) __builtin_prefetch(a.weight + i);
+  if (item == 0 && a.weight) prefetch<Cache::kL1>(a.weight, n * sizeof(float));
   if (a.residual) {
     float* stream = a.residual + item * n;
     const float scale = a.residual_scale;

@@ -131,10 +131,7 @@ class Products {
   }
 
   // Returns the product that has that tile.
-  const Product& with_tile(int64_t index) const {
-    const auto starts_later = [&](int64_t i, const Product& p) { return i < p.first_tile; };
-    return std::upper_bound(all_.begin(), all_.end(), index, starts_later)[-1];
-  }
+  const Product& with_tile(int64_t index) const { return containing(&Product::first_tile, index); }
 
   int64_t n_tasks(int n_threads) const {
     return all_.empty() ? 0 : all_.back().first_task + tasks_of(all_.back(), n_threads);
@@ -143,8 +140,7 @@ class Products {
   // Calls body(product, pass) for each of a task's passes.
   template <class Body>
   void for_passes(int64_t task, int n_threads, Body body) const {
-    const auto starts_later = [](int64_t i, const Product& p) { return i < p.first_task; };
-    const Product* p = &std::upper_bound(all_.begin(), all_.end(), task, starts_later)[-1];
+    const Product* p = &containing(&Product::first_task, task);
     task -= p->first_task;
     if (p->n_tokens == p->tile) {
       const int per_thread = tasks_per_thread(*p, n_threads);
@@ -183,6 +179,13 @@ class Products {
  private:
   static constexpr int64_t kBandBytes = 256 << 10, kTaskBytes = 32 << 10;
 
+  // Returns the product that has a tile or a task. `start` is the member that holds a product's
+  // first tile or task.
+  const Product& containing(int64_t Product::* start, int64_t index) const {
+    const auto starts_later = [&](int64_t i, const Product& p) { return i < p.*start; };
+    return std::upper_bound(all_.begin(), all_.end(), index, starts_later)[-1];
+  }
+
   void add(Product p) {
     p.tile = tile_size(p.n_tokens, most_tokens_);
     p.n_bands = ceil_div(p.n_tiles(), band_tokens_ / p.tile);
@@ -191,7 +194,7 @@ class Products {
     all_.push_back(p);
   }
 
-  // A band's task takes several small panels, but only if that leaves a few tasks for each thread.
+  // A band's task takes several small panels, but only if that leaves two tasks for each thread.
   int panels_per_task(int n_threads) const {
     return std::clamp(whole_.n_panels() / (2 * n_threads), 1, most_per_task_);
   }

@@ -42,8 +42,8 @@ inline int state_size(const Attention& a) { return padded_dim(a) + kLanes; }
 // Prefetches into L2 only. Pages lie a multiple of 4 KiB apart, so in L1 they would evict each
 // other.
 template <class T>
-inline void prefetch_head(const T* head, int head_dim) {
-  prefetch<Cache::kL2>(head, head_dim * sizeof(T));
+inline void prefetch_elements(const T* first, int count) {
+  prefetch<Cache::kL2>(first, count * sizeof(T));
 }
 
 // Prefetches a block's keys, or its values, evenly over a number of ticks. It takes the block's
@@ -59,7 +59,7 @@ class Prefetcher {
   void tick() {
     due_ = std::min(due_ + rate_, kWhole);
     for (; done_ < due_ / kOneKey; ++done_) {
-      prefetch_head(heads_[done_ % 4 * (kBlockKeys / 4) + done_ / 4], dim_);
+      prefetch_elements(heads_[done_ % 4 * (kBlockKeys / 4) + done_ / 4], dim_);
     }
   }
 
@@ -131,7 +131,7 @@ struct KeyBlock {
       const int stop = i + std::min(size - i, pool.page_size - offset);
       if constexpr (kIsScaled) {
         const int64_t at = pool.scale_offset(*pages, kv_head, offset);
-        for (bool is_v : {false, true}) prefetch_head(pool.scale_at(is_v, at), stop - i);
+        for (bool is_v : {false, true}) prefetch_elements(pool.scale_at(is_v, at), stop - i);
       }
       for (; i < stop; ++i) {
         k[i] = reinterpret_cast<const T*>(key), key += pool.k.offset_stride;
