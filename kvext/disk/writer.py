@@ -102,13 +102,16 @@ def _work(
         _busy.remove(threading.current_thread())
 
 
-_busy: set[threading.Thread] = set()
+_busy: set[threading.Thread] = set()  # the writers' threads that are not waiting for work
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()  # type: ignore[type-arg]
 
 
 @atexit.register
 def _flush_all() -> None:
-    """Wait until no thread is busy, because one that is inside torch as Python exits aborts it."""
+    """Wait for the writes that are due, and then for any thread that is freeing its model.
+
+    The process would abort if Python exited while such a thread was inside torch.
+    """
     for writer in list(_writers):
         writer.flush()
     # In a forked process, the parent's threads are no longer alive.

@@ -84,7 +84,7 @@ def _in_whole_panels(parts: list[Weight]) -> list[Weight]:
 class _Joiner:
     """Concatenates matrices in one buffer, so each result is valid only until the next call.
 
-    With fresh memory for each, the system's page faults would take a sixth of a load's time.
+    With a new buffer for each matrix, page faults would take a sixth of a load's time.
     """
 
     def __init__(self) -> None:
@@ -119,7 +119,7 @@ class _Loader:
         # The bar shows only on a terminal, and only once a load has taken a while.
         with tqdm(range(arch.n_layers), "Loading", unit="layer", delay=2, disable=None) as indices:
             layers = [self._layer(index) for index in indices]
-        self._join = _Joiner()  # This frees its buffer before the tables take their memory.
+        self._join = _Joiner()  # Free the old buffer before the embedding and the head load.
         embedding_name, head_name = self._table_names()
         bias = self._read(f"{names.head}.bias", arch.vocab_size) if "head" in arch.biased else None
         head = self._table(head_name, arch.vocab_size, bias)
